@@ -1,0 +1,157 @@
+/* The thread pool and scratch memory. */
+#include "engine.h"
+
+#include <sched.h>
+#include <stdlib.h>
+#include <time.h>
+
+enum {
+    /* Longer than the gap between two decode steps, after which an idle worker sleeps. */
+    SPIN_NANOSECONDS = 2000000,
+    /* Work that repays handing it to another core and fetching its result back. */
+    TASK_CYCLES = 6000,
+};
+
+static void relax(unsigned spins) {
+    if (spins % 256 == 0) sched_yield(); /* the thread we wait for may need this core */
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+static void drain(tk_engine *e, int thread) {
+    int left = atomic_load(&e->unclaimed);
+    while (left > 0) {
+        if (!atomic_compare_exchange_weak(&e->unclaimed, &left, left - 1)) continue;
+        e->task(e->context, e->tasks - left, thread);
+        atomic_fetch_sub(&e->unfinished, 1);
+        left = atomic_load(&e->unclaimed);
+    }
+}
+
+static int wanted(tk_engine *e) { return atomic_load(&e->unclaimed) > 0 || atomic_load(&e->closing); }
+
+static void await_job(tk_engine *e) {
+    int64_t deadline = 0;
+    for (unsigned spins = 1; !wanted(e); spins++) {
+        relax(spins);
+        if (spins % 256) continue;
+        if (!deadline) deadline = nanoseconds() + SPIN_NANOSECONDS;
+        if (nanoseconds() < deadline) continue;
+        pthread_mutex_lock(&e->lock);
+        atomic_fetch_add(&e->sleepers, 1);
+        if (!wanted(e)) pthread_cond_wait(&e->wake, &e->lock);
+        atomic_fetch_sub(&e->sleepers, 1);
+        pthread_mutex_unlock(&e->lock);
+        deadline = 0;
+    }
+}
+
+static void *work(void *engine) {
+    tk_engine *e = engine;
+    int thread = atomic_fetch_add(&e->started, 1) + 1;
+    for (; !atomic_load(&e->closing); await_job(e)) drain(e, thread);
+    return NULL;
+}
+
+static void wake_sleepers(tk_engine *e) {
+    if (!atomic_load(&e->sleepers)) return;
+    pthread_mutex_lock(&e->lock);
+    pthread_cond_broadcast(&e->wake);
+    pthread_mutex_unlock(&e->lock);
+}
+
+/* The caller waits for tasks, not for threads: a worker that was descheduled delays nothing. */
+void tk_parallel(tk_engine *e, int tasks, tk_task *task, const void *context) {
+    if (tasks <= 1 || e->threads == 1) {
+        for (int i = 0; i < tasks; i++) task(context, i, 0);
+        return;
+    }
+    e->task = task;
+    e->context = context;
+    e->tasks = tasks;
+    atomic_store(&e->unfinished, tasks);
+    atomic_store(&e->unclaimed, tasks);
+    wake_sleepers(e);
+    drain(e, 0);
+    for (unsigned spins = 1; atomic_load(&e->unfinished); spins++) relax(spins);
+}
+
+int tk_task_count(const tk_engine *e, int items, size_t cycles) {
+    size_t worthwhile = items * cycles / TASK_CYCLES, threads = e->threads;
+    if (worthwhile < 2 || threads == 1) return items > 0;
+    /* One task a thread keeps streams long; only long jobs are cut finer, to even out slow cores. */
+    size_t each = worthwhile / threads / 32, tasks = threads * (each < 1 ? 1 : each > 16 ? 16 : each);
+    return min_int(items, (int)(worthwhile < tasks ? worthwhile : tasks));
+}
+
+static int grow(tk_memory *memory, size_t bytes) {
+    if (bytes <= memory->bytes) return 1;
+    free(memory->data);
+    bytes = round_up(bytes + bytes / 4, 4096);
+    memory->data = aligned_alloc(4096, bytes);
+    memory->bytes = memory->data ? bytes : 0;
+    return memory->data != NULL;
+}
+
+int tk_reserve(tk_engine *e, size_t shared, size_t per_thread) {
+    /* A thread keeps its own pages from op to op, and with them its cache lines. */
+    if (per_thread > e->thread_stride) e->thread_stride = round_up(per_thread, 4096);
+    if (grow(&e->shared, shared) && grow(&e->per_thread, e->thread_stride * e->threads)) return 1;
+    e->thread_stride = 0;
+    atomic_store(&e->status, TK_NO_MEMORY);
+    return 0;
+}
+
+EXPORT tk_engine *tk_open(int tier, int threads) {
+    tk_engine *e = aligned_alloc(LINE, sizeof *e);
+    if (!e) return NULL;
+    memset(e, 0, sizeof *e);
+    e->tier = tk_tiers[tier];
+    e->workers = calloc(threads, sizeof *e->workers);
+    pthread_mutex_init(&e->lock, NULL);
+    pthread_cond_init(&e->wake, NULL);
+    e->threads = 1;
+    while (e->workers && e->threads < threads && !pthread_create(&e->workers[e->threads], NULL, work, e)) e->threads++;
+    if (e->threads == threads) return e;
+    tk_close(e);
+    return NULL;
+}
+
+EXPORT void tk_close(tk_engine *e) {
+    atomic_store(&e->closing, 1);
+    wake_sleepers(e);
+    for (int i = 1; i < e->threads; i++) pthread_join(e->workers[i], NULL);
+    pthread_mutex_destroy(&e->lock);
+    pthread_cond_destroy(&e->wake);
+    free(e->workers);
+    free(e->shared.data);
+    free(e->per_thread.data);
+    free(e);
+}
+
+typedef struct {
+    const tk_engine *engine;
+    const char *data;
+    size_t bytes;
+} stream_job;
+
+static void stream_task(const void *context, int task, int thread) {
+    const stream_job *job = context;
+    size_t blocks = job->bytes / 256, parts = job->engine->threads;
+    size_t first = blocks * task / parts, end = blocks * (task + 1) / parts;
+    (void)thread;
+    job->engine->tier->stream(job->data + first * 256, (end - first) * 256);
+}
+
+EXPORT void tk_stream(tk_engine *e, const void *data, size_t bytes) {
+    tk_parallel(e, e->threads, stream_task, &(stream_job){e, data, bytes});
+}

@@ -1,0 +1,77 @@
+/* What the files that drive the kernels share. */
+#ifndef TK_ENGINE_H
+#define TK_ENGINE_H
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "kernels.h"
+
+#define EXPORT __attribute__((visibility("default")))
+
+typedef void tk_task(const void *context, int task, int thread);
+
+typedef struct {
+    char *data;
+    size_t bytes;
+} tk_memory;
+
+struct tk_engine {
+    const tk_tier *tier;
+    int threads;
+    atomic_int status;
+    tk_memory shared, per_thread;
+    size_t thread_stride;
+
+    pthread_t *workers;
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+    atomic_int started, sleepers, closing;
+
+    /* The job. Its fields change only while no task is unclaimed or unfinished. */
+    _Alignas(LINE) atomic_int unclaimed;
+    int tasks;
+    tk_task *task;
+    const void *context;
+    _Alignas(LINE) atomic_int unfinished;
+};
+
+extern const tk_tier *const tk_tiers[];
+
+/* Runs tasks 0..tasks on the pool and returns when all are done. */
+void tk_parallel(tk_engine *engine, int tasks, tk_task *task, const void *context);
+
+/* How many tasks to cut `items` into, if each takes about `cycles`. */
+int tk_task_count(const tk_engine *engine, int items, size_t cycles);
+
+/* The first of `items` that belongs to part `part` of `parts`. */
+static inline int tk_share(int items, int part, int parts) { return (int)((int64_t)items * part / parts); }
+
+/* Makes room in the scratch memory, whose contents are lost. On failure sets the status and returns 0. */
+int tk_reserve(tk_engine *engine, size_t shared, size_t per_thread);
+
+static inline void *tk_scratch(const tk_engine *engine, int thread) {
+    return engine->per_thread.data + thread * engine->thread_stride;
+}
+
+/* One op of one step. */
+typedef struct {
+    tk_engine *engine;
+    const tk_op *op;
+    const tk_step *step;
+    int rows;
+} tk_call;
+
+static inline float *tk_buffer(const tk_call *call, int index) { return index < 0 ? NULL : call->step->buffers[index]; }
+
+/* Copies one stored row to `to`. On failure sets the status. */
+void tk_read_row(tk_engine *engine, const tk_matrix *matrix, int row, void *to);
+/* Turns the bytes of one stored row into floats. */
+void tk_decode_row(const tk_matrix *matrix, int row, const uint8_t *bytes, float *to);
+
+void tk_attend(const tk_call *call);
+void tk_matmul_dense(const tk_call *call);
+void tk_matmul_int8(const tk_call *call);
+void tk_matmul_unpacked(const tk_call *call);
+void tk_rescore(const tk_call *call);
+
+#endif

@@ -1,0 +1,136 @@
+/* Integer weights times int8 inputs, by byte dot products. */
+
+static void round_row(const tk_rounded *to, int token, const float *x, int cols, int block) {
+    int8_t *codes = to->codes + (size_t)token * to->depth;
+    size_t segment = (size_t)token * to->segments;
+    for (int start = 0; start < cols; start += block) {
+        float factor = int8_factor(x + start, min_int(block, cols - start)), scale = 1.0f / factor;
+        int end = start + block >= cols ? to->depth : start + block;
+        for (int k = start; k < end; segment++) {
+            vi sum = {0};
+            for (int stop = min_int(k + to->segment, end); k < stop; k += LANES) {
+                vf value = k < cols ? load_some(x + k, cols - k) : (vf){0};
+                vi code = (vi)((vu)(value * factor + ROUNDER) << 24) >> 24;
+                store_i8(codes + k, code);
+                sum += code;
+            }
+            to->scales[segment] = scale;
+            to->sums[segment] = (int32_t)sum_lanes(to_floats(sum)); /* below 2^24, so exact */
+        }
+    }
+}
+
+INLINE vi splat_quad(const int8_t *x) {
+    int32_t quad;
+    memcpy(&quad, x, 4);
+    return quad + (vi){0};
+}
+
+/* Adds the products of `count` inputs, few enough for 16-bit lanes, to `sums`. */
+INLINE void dot_run(vi sums[][PER_LINE], const char *line, const int8_t *x, size_t depth, int count,
+                    const int format, const int tokens) {
+    const int bits = format_bits(format), quads = 8 / bits;
+    /* A lone token's odd ternary quads stay where they are, times 4: that saves two shifts a
+     * line. It needs a sum per quad, which also hides the latency of fused dot products. */
+    const int in_place = format == TK_TRITS && tokens == 1;
+    const int chains = in_place || (FUSED_DOT && tokens == 1) ? 4 : 1;
+    vd parts[DOT_TOKENS][PER_LINE];
+    vi wide[DOT_TOKENS][PER_LINE];
+    UNROLL for (int i = 0; i < tokens * chains; i++)
+        UNROLL for (int v = 0; v < PER_LINE; v++) parts[i][v] = (vd){0}, wide[i][v] = (vi){0};
+
+    for (int k = 0; k < count; k += 16) {
+        UNROLL for (int quad = 0; quad < 4; quad++) {
+            int plane = quad % quads, shift = in_place ? plane / 2 * 4 : plane * bits;
+            uint32_t mask = ((1u << bits) - 1) * 0x01010101u << (plane * bits - shift);
+            vi codes[PER_LINE];
+            if (plane == 0) prefetch(line, AHEAD);
+            UNROLL for (int v = 0; v < PER_LINE; v++) codes[v] = (vi)((vu)load(line + v * VECTOR_BYTES) >> shift & mask);
+            UNROLL for (int t = 0; t < tokens; t++) {
+                vi inputs = splat_quad(x + t * depth + k + 4 * quad);
+                int i = t + quad % chains;
+                UNROLL for (int v = 0; v < PER_LINE; v++) {
+                    if (format == TK_I8) {
+                        wide[i][v] = dot_i8(wide[i][v], codes[v], inputs);
+                        PIN(wide[i][v]);
+                    } else {
+                        parts[i][v] = dot_add(parts[i][v], codes[v], inputs);
+                        PIN(parts[i][v]);
+                    }
+                }
+            }
+            if (plane == quads - 1) line += LINE;
+        }
+    }
+
+    UNROLL for (int v = 0; v < PER_LINE; v++) {
+        UNROLL for (int i = 1; i < chains; i++) {
+            parts[0][v] += in_place && i % 2 ? parts[i][v] >> 2 : parts[i][v];
+            wide[0][v] += wide[i][v];
+        }
+        UNROLL for (int t = 0; t < tokens; t++) sums[t][v] += format == TK_I8 ? wide[t][v] : dot_total(parts[t][v]);
+    }
+}
+
+/* One panel times `tokens` tokens. `whole` promises that each segment is a single run. */
+INLINE void dot_panel(const tk_panels *w, const tk_rounded *x, const tk_tile *tile, int row, int token,
+                      const int format, const int tokens, const int whole) {
+    const int zero = format == TK_TRITS ? 1 : format == TK_I4 ? 8 : I8_ZERO;
+    const int run = format == TK_TRITS ? 256 : 32; /* 128 * 2 * 127 and 16 * 15 * 127 fit 16 bits */
+    const int depth = x->depth, segments = x->segments, segment = x->segment, scale_format = w->scale_format;
+    const char *lines = (const char *)w->lines + row / PANEL * tk_panel_bytes(w);
+    const char *scales = tk_panel_scales(w, row / PANEL, 0);
+    const int8_t *codes = x->codes + (size_t)token * depth;
+    const float *input_scale = x->scales + (size_t)token * segments;
+    const int32_t *input_sum = x->sums + (size_t)token * segments;
+
+    vf y[DOT_TOKENS][PER_LINE];
+    UNROLL for (int t = 0; t < tokens; t++)
+        UNROLL for (int v = 0; v < PER_LINE; v++) y[t][v] = (vf){0};
+
+    for (int k = 0, group_end = w->group; k < depth; input_scale++, input_sum++) {
+        vi sums[DOT_TOKENS][PER_LINE];
+        UNROLL for (int t = 0; t < tokens; t++)
+            UNROLL for (int v = 0; v < PER_LINE; v++) sums[t][v] = (vi){0};
+        int end = min_int(k + segment, depth);
+        do {
+            int count = whole ? end - k : min_int(run, end - k);
+            dot_run(sums, lines + (size_t)k * format_bits(format) * 2, codes + k, depth, count, format, tokens);
+            k += count;
+        } while (!whole && k < end);
+
+        UNROLL for (int v = 0; v < PER_LINE; v++) {
+            vf scale = load_scales(scales, v, scale_format);
+            UNROLL for (int t = 0; t < tokens; t++) {
+                vf sum = to_floats(sums[t][v] - zero * input_sum[t * segments]);
+                y[t][v] = fmadd(sum, scale * input_scale[t * segments], y[t][v]);
+            }
+        }
+        if (k == group_end) {
+            scales += scale_format == TK_F32 ? LINE : LINE / 2;
+            group_end += w->group;
+            prefetch(scales, AHEAD / 4);
+        }
+    }
+
+    for (int v = 0; v < PER_LINE && row < w->rows; v++, row += LANES) {
+        vf bias = tile->bias ? load_some(tile->bias + row, w->rows - row) : (vf){0};
+        for (int t = 0; t < tokens; t++) store_some(tile->y + (size_t)(token + t) * w->rows + row, y[t][v] + bias, w->rows - row);
+    }
+}
+
+INLINE void dot_tile(const tk_panels *w, const tk_rounded *x, const tk_tile *tile, const int format, const int whole) {
+    for (int row = tile->first_row; row < tile->end_row; row += PANEL) {
+        int t = tile->first_token, end = tile->end_token;
+        for (; t + DOT_TOKENS <= end; t += DOT_TOKENS) dot_panel(w, x, tile, row, t, format, DOT_TOKENS, whole);
+        for (; t + 2 <= end; t += 2) dot_panel(w, x, tile, row, t, format, 2, whole);
+        if (t < end) dot_panel(w, x, tile, row, t, format, 1, whole);
+    }
+}
+
+static void dot(const tk_panels *w, const tk_rounded *x, const tk_tile *tile) {
+    if (w->format == TK_TRITS) dot_tile(w, x, tile, TK_TRITS, 0);
+    else if (w->format == TK_I8) dot_tile(w, x, tile, TK_I8, 1);
+    else if (x->segment <= 32) dot_tile(w, x, tile, TK_I4, 1);
+    else dot_tile(w, x, tile, TK_I4, 0);
+}

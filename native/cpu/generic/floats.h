@@ -1,0 +1,142 @@
+/* Products on float inputs. */
+
+enum { DENSE_ROWS = 4, DENSE_TOKENS = 3 };
+
+/* Dot products of up to DENSE_ROWS stored rows with `tokens` tokens. */
+INLINE void dense_block(const tk_matrix *w, const float *x, const tk_tile *tile, int row, int token,
+                        const int format, const int tokens) {
+    const int cols = w->cols, size = format_bits(format) / 8;
+    const char *rows[DENSE_ROWS];
+    vf sums[DENSE_ROWS][DENSE_TOKENS];
+    UNROLL for (int r = 0; r < DENSE_ROWS; r++) {
+        rows[r] = (const char *)w->data + min_int(row + r, tile->end_row - 1) * w->row_bytes;
+        UNROLL for (int t = 0; t < tokens; t++) sums[r][t] = (vf){0};
+    }
+    x += (size_t)token * cols;
+
+#define DENSE_STEP(left) \
+    do { \
+        vf inputs[DENSE_TOKENS]; \
+        UNROLL for (int t = 0; t < tokens; t++) inputs[t] = load_some(x + (size_t)t * cols + k, left); \
+        UNROLL for (int r = 0; r < DENSE_ROWS; r++) { \
+            vf weights = load_some_as(rows[r] + k * size, left, format); \
+            UNROLL for (int t = 0; t < tokens; t++) sums[r][t] = fmadd(weights, inputs[t], sums[r][t]); \
+        } \
+    } while (0)
+
+    size_t k = 0;
+    for (; k + LANES <= (size_t)cols; k += LANES) {
+        if (tokens == 1) prefetch(rows[0], DENSE_ROWS * (w->row_bytes + k * size));
+        DENSE_STEP(LANES);
+    }
+    if (k < (size_t)cols) DENSE_STEP(cols - (int)k);
+
+    UNROLL for (int r = 0; r < DENSE_ROWS; r++) {
+        if (row + r >= tile->end_row) break;
+        float bias = tile->bias ? tile->bias[row + r] : 0;
+        UNROLL for (int t = 0; t < tokens; t++) tile->y[(size_t)(token + t) * w->rows + row + r] = sum_lanes(sums[r][t]) + bias;
+    }
+}
+
+INLINE void dense_tile(const tk_matrix *w, const float *x, const tk_tile *tile, const int format) {
+    for (int t = tile->first_token; t < tile->end_token; t += DENSE_TOKENS) {
+        int left = tile->end_token - t;
+        for (int row = tile->first_row; row < tile->end_row; row += DENSE_ROWS) {
+            if (left >= DENSE_TOKENS) dense_block(w, x, tile, row, t, format, DENSE_TOKENS);
+            else if (left == 2) dense_block(w, x, tile, row, t, format, 2);
+            else dense_block(w, x, tile, row, t, format, 1);
+        }
+    }
+}
+
+static void dense(const tk_matrix *w, const float *x, const tk_tile *tile) {
+    if (w->format == TK_F32) dense_tile(w, x, tile, TK_F32);
+    else if (w->format == TK_F16) dense_tile(w, x, tile, TK_F16);
+    else dense_tile(w, x, tile, TK_BF16);
+}
+
+INLINE void strip_block(const tk_strip *job, int first, const int format, const int rows) {
+    const int step = LANES * format_bits(format) / 8;
+    const size_t a_stride = job->a_stride, c_stride = job->c_stride;
+    const float *a = job->a + first * a_stride;
+    const char *b = job->b;
+    float *c = job->c + first * c_stride;
+    vf sums[STRIP_ROWS][PER_LINE];
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < PER_LINE; v++) sums[r][v] = job->accumulate ? load_f32(c + r * c_stride + v * LANES) : (vf){0};
+
+    _Pragma("GCC unroll 2") for (const float *end = a + job->depth; a < end; a++, b += step * PER_LINE) {
+        vf columns[PER_LINE];
+        prefetch(b, AHEAD);
+        UNROLL for (int v = 0; v < PER_LINE; v++) columns[v] = load_as(b + v * step, format);
+        UNROLL for (int r = 0; r < rows; r++) {
+            vf factor = splat(a[r * a_stride]);
+            UNROLL for (int v = 0; v < PER_LINE; v++) sums[r][v] = fmadd(factor, columns[v], sums[r][v]);
+        }
+    }
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < PER_LINE; v++) store(c + r * c_stride + v * LANES, (vi)sums[r][v]);
+}
+
+INLINE void strip_as(const tk_strip *job, const int format) {
+    int r = 0;
+    for (; r + STRIP_ROWS <= job->rows; r += STRIP_ROWS) strip_block(job, r, format, STRIP_ROWS);
+    if (STRIP_ROWS > 4)
+        for (; r + 4 <= job->rows; r += 4) strip_block(job, r, format, min_int(4, STRIP_ROWS));
+    if (job->rows - r == 3) strip_block(job, r, format, 3);
+    if (job->rows - r == 2) strip_block(job, r, format, 2);
+    if (job->rows - r == 1) strip_block(job, r, format, 1);
+}
+
+static void strip(const tk_strip *job) {
+    if (job->b_format == TK_F32) strip_as(job, TK_F32);
+    else if (job->b_format == TK_F16) strip_as(job, TK_F16);
+    else strip_as(job, TK_I8);
+}
+
+INLINE void unpack_as(float *to, const tk_panels *w, int panel, int first, int end, const int format) {
+    const int bits = format_bits(format), quads = 8 / bits;
+    const char *line = (const char *)w->lines + panel * tk_panel_bytes(w) + (size_t)first * bits * 2;
+    for (int k = first; k < end;) {
+        const char *scales = tk_panel_scales(w, panel, k);
+        vf scale[PER_LINE];
+        UNROLL for (int v = 0; v < PER_LINE; v++) scale[v] = load_scales(scales, v, w->scale_format);
+        for (int stop = min_int(end, (k / w->group + 1) * w->group); k < stop; k += 4 * quads) {
+            prefetch(line, AHEAD);
+            UNROLL for (int v = 0; v < PER_LINE; v++) {
+                vu words = (vu)load(line + v * VECTOR_BYTES);
+                UNROLL for (int i = 0; i < 4 * quads; i++) {
+                    int shift = i % 4 * 8 + i / 4 * bits;
+                    vi value = format == TK_I8 ? (vi)(words << (24 - shift)) >> 24
+                                               : (vi)(words >> shift & ((1u << bits) - 1)) - (format == TK_I4 ? 8 : 1);
+                    store(to + i * PANEL + v * LANES, (vi)(to_floats(value) * scale[v]));
+                }
+            }
+            line += LINE;
+            to += 4 * quads * PANEL;
+        }
+    }
+}
+
+static void unpack(float *to, const tk_panels *w, int panel, int first, int end) {
+    if (w->format == TK_TRITS) unpack_as(to, w, panel, first, end, TK_TRITS);
+    else if (w->format == TK_I4) unpack_as(to, w, panel, first, end, TK_I4);
+    else unpack_as(to, w, panel, first, end, TK_I8);
+}
+
+static void unpack_rows(float *to, const tk_panels *w, int col, int first, int end) {
+    for (int panel = first; panel < end; panel++) {
+        const uint32_t *words = (const uint32_t *)((const char *)w->lines + panel * tk_panel_bytes(w)) + col;
+        const char *stored = tk_panel_scales(w, panel, col);
+        float scales[PANEL];
+        prefetch(words, 8 * tk_panel_bytes(w));
+        UNROLL for (int v = 0; v < PER_LINE; v++) store(scales + v * LANES, (vi)load_scales(stored, v, w->scale_format));
+        for (int r = 0; r < PANEL; r++, to += PANEL) {
+            UNROLL for (int v = 0; v < PER_LINE; v++) {
+                vu input = (vu)lane_numbers() + v * LANES, shifts = (input & 3) * 8 + (input >> 2) * 2;
+                vi trits = (vi)((words[r] + (vu){0}) >> shifts & 3) - 1;
+                store(to + v * LANES, (vi)(to_floats(trits) * scales[r]));
+            }
+        }
+    }
+}

@@ -1,0 +1,103 @@
+/* Kernels on one row of floats. */
+
+/* e^x within 2 ulp. Results below e^-80 are zero, which keeps denormals out of later sums. */
+INLINE vf exponential(vf x) {
+    vi vanishes = x < -80.0f;
+    x = (vf)choose(x > 88.0f, (vi)splat(88.0f), (vi)x);
+    vf rounded = fmadd(x, splat(1.44269504f), splat(ROUNDER)), n = rounded - ROUNDER;
+    /* ln 2 in two parts; n times the first is exact. */
+    vf r = fmadd(n, splat(2.12194440e-4f), fmadd(n, splat(-0.693359375f), x));
+    static const float taylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+    vf series = splat(1.0f / 5040);
+    UNROLL for (int i = 0; i < 7; i++) series = fmadd(series, r, splat(taylor[i]));
+    vf power = (vf)(((vu)rounded + 127) << 23);
+    return (vf)((vi)(series * power) & ~vanishes);
+}
+
+static void add(float *y, const float *a, const float *b, int n) {
+    for (int i = 0; i < n; i += LANES) store_some(y + i, load_some(a + i, n - i) + load_some(b + i, n - i), n - i);
+}
+
+/* The sum of x - mean, or of its squares. Four chains hide the latency of additions. */
+INLINE float moment(const float *x, int n, float mean, const int squared) {
+    vf sums[4] = {{0}};
+    int i = 0;
+    for (; i + 4 * LANES <= n; i += 4 * LANES) {
+        UNROLL for (int c = 0; c < 4; c++) {
+            vf d = load_f32(x + i + c * LANES) - mean;
+            sums[c] = squared ? fmadd(d, d, sums[c]) : sums[c] + d;
+        }
+    }
+    float total = sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    for (; i < n; i++) total += squared ? (x[i] - mean) * (x[i] - mean) : x[i] - mean;
+    return total;
+}
+
+static void norm(float *y, const float *x, const float *gain, const float *shift, int n, float epsilon, int centre) {
+    float mean = centre ? moment(x, n, 0, 0) / n : 0;
+    float factor = 1.0f / sqrtf(moment(x, n, mean, 1) / n + epsilon);
+    for (int i = 0; i < n; i += LANES) {
+        vf value = (load_some(x + i, n - i) - mean) * factor * load_some(gain + i, n - i);
+        store_some(y + i, shift ? value + load_some(shift + i, n - i) : value, n - i);
+    }
+}
+
+static void activate(float *y, const float *x, const float *up, int n, int function) {
+    for (int i = 0; i < n; i += LANES) {
+        vf value = load_some(x + i, n - i);
+        if (function == TK_RELU2) {
+            value = (vf)((vi)value & ~(value < 0.0f));
+            value *= value;
+        } else {
+            value /= 1.0f + exponential(value * (function == TK_GELU ? -1.702f : -1.0f));
+        }
+        store_some(y + i, up ? value * load_some(up + i, n - i) : value, n - i);
+    }
+}
+
+static void rope(float *y, const float *x, const float *cos_sin, int n, int head_dim) {
+    int half = head_dim / 2;
+    for (int head = 0; head < n; head += head_dim) {
+        for (int i = 0; i < half; i += LANES) {
+            int left = half - i;
+            vf a = load_some(x + head + i, left), b = load_some(x + head + half + i, left);
+            vf cosine = load_some(cos_sin + i, left), sine = load_some(cos_sin + half + i, left);
+            store_some(y + head + i, a * cosine - b * sine, left);
+            store_some(y + head + half + i, b * cosine + a * sine, left);
+        }
+    }
+}
+
+/* All three arrays reach to a multiple of 16; the scores between n and there become zero. */
+static float softmax(float *scores, int n, float scale, float slope, const float *before, const float *after) {
+    const int padded = (int)round_up(n, PANEL);
+    vf peaks = splat(-INFINITY), sums = {0};
+    for (int i = 0; i < padded; i += LANES) {
+        vi distance = lane_numbers() + (i - n + 1);
+        vf score = before ? load_f32(scores + i) * load_f32(before + i) : load_f32(scores + i);
+        score = fmadd(to_floats(distance), splat(slope), score * scale);
+        score = (vf)choose(distance > 0, (vi)splat(-INFINITY), (vi)score);
+        peaks = max_f32(peaks, score);
+        store(scores + i, (vi)score);
+    }
+    float peak = peaks[0];
+    for (int i = 1; i < LANES; i++) peak = peaks[i] > peak ? peaks[i] : peak;
+    for (int i = 0; i < padded; i += LANES) {
+        vf weight = exponential(load_f32(scores + i) - peak);
+        sums += weight;
+        store(scores + i, after ? (vi)(weight * load_f32(after + i)) & (weight != 0.0f) : (vi)weight);
+    }
+    return sum_lanes(sums);
+}
+
+static uint32_t stream(const void *data, size_t bytes) {
+    vu sum = {0};
+    for (size_t i = 0; i < bytes / 4; i += LINE) {
+        UNROLL for (int part = 0; part < 4; part++) {
+            const char *line = (const char *)data + part * (bytes / 4) + i;
+            prefetch(line, AHEAD / 2);
+            sum ^= (vu)load(line);
+        }
+    }
+    return sum[0];
+}

@@ -1,0 +1,85 @@
+/* Builds the tier TIER from the primitives of one instruction set:
+ *
+ *   fmadd, max_f32, load_f16, load_bf16, load_i8, store_i8
+ *   dot_add(vd, codes, x)   adds the products of codes below 16 and signed bytes
+ *   dot_total(vd)           the sum of each 32-bit lane's products
+ *   dot_i8(vi, w, x)        adds the products of w + I8_ZERO and x, both signed bytes
+ *   FUSED_DOT               1 if one instruction does dot_add and vd has 32-bit lanes
+ *   DOT_TOKENS, STRIP_ROWS  tile heights that fit the registers
+ *   TABLE_FROM              see tk_tier */
+
+INLINE vf load_as(const void *p, int format) {
+    return format == TK_F32 ? load_f32(p) : format == TK_F16 ? load_f16(p) : format == TK_BF16 ? load_bf16(p) : load_i8(p);
+}
+
+/* Loads and stores of at most `left` elements; missing lanes read as zero. */
+INLINE vf load_some_as(const void *p, int left, int format) {
+    if (__builtin_expect(left >= LANES, 1)) return load_as(p, format);
+    char padded[VECTOR_BYTES] = {0};
+    memcpy(padded, p, (size_t)left * format_bits(format) / 8);
+    return load_as(padded, format);
+}
+
+INLINE vf load_some(const float *p, int left) { return load_some_as(p, left, TK_F32); }
+
+INLINE void store_some(float *p, vf v, int left) {
+    if (__builtin_expect(left >= LANES, 1)) {
+        store(p, (vi)v);
+    } else {
+        float all[LANES];
+        store(all, (vi)v);
+        memcpy(p, all, (size_t)left * sizeof(float));
+    }
+}
+
+INLINE vi lane_numbers(void) {
+    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load(numbers);
+}
+
+typedef float v4 __attribute__((vector_size(16)));
+
+INLINE float sum_lanes(vf v) {
+    v4 parts[LANES / 4];
+    memcpy(parts, &v, sizeof v);
+    UNROLL for (int i = 1; i < LANES / 4; i++) parts[0] += parts[i];
+    return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+}
+
+/* Vector v of a panel's 16 scales. */
+INLINE vf load_scales(const char *scales, int v, int format) {
+    if (format == TK_F32) return load_f32(scales + v * VECTOR_BYTES);
+    return format == TK_F16 ? load_f16(scales + v * LANES * 2) : load_bf16(scales + v * LANES * 2);
+}
+
+/* A prefetch may point past the end of an array; pointer arithmetic may not. */
+INLINE void prefetch(const void *p, size_t ahead) { __builtin_prefetch((const void *)((uintptr_t)p + ahead)); }
+
+/* How far ahead of a stream from memory to fetch, in bytes. */
+#ifndef AHEAD
+#define AHEAD 2048
+#endif
+
+#include "dot.h"
+#include "floats.h"
+#include "rows.h"
+#include "table.h"
+
+const tk_tier TIER = {
+    .name = TIER_NAME,
+    .round_row = round_row,
+    .dot = dot,
+    .table_from = TABLE_FROM,
+    .interleave = interleave,
+    .table = table,
+    .dense = dense,
+    .strip = strip,
+    .unpack = unpack,
+    .unpack_rows = unpack_rows,
+    .add = add,
+    .norm = norm,
+    .activate = activate,
+    .rope = rope,
+    .softmax = softmax,
+    .stream = stream,
+};

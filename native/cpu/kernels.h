@@ -1,0 +1,87 @@
+/* What a tier provides. Kernels neither allocate nor start threads.
+ *
+ * A token's result never depends on which kernel of a tier computed it or on its neighbours:
+ * integer sums are exact, and every float reduction has one fixed order. */
+#ifndef TK_KERNELS_H
+#define TK_KERNELS_H
+#include "scalar.h"
+
+enum {
+    PANEL = 16,        /* rows of a weight panel; keys of a cache block */
+    LINE = 64,         /* bytes */
+    TABLE_TOKENS = 32, /* tokens that share the lookup tables */
+    TABLE_ROWS = 1792, /* most rows of one table product: their sums must stay in L2 */
+    TABLE_SCRATCH = 32768 + TABLE_ROWS * TABLE_TOKENS * 6,
+};
+
+/* Inputs rounded to -127..127 and padded with zeros to the weights' depth. */
+typedef struct {
+    int depth, segment, segments;
+    int8_t *codes; /* (tokens, depth) */
+    float *scales; /* (tokens, segments) */
+    int32_t *sums; /* (tokens, segments): cancel the offset of unsigned weight codes */
+} tk_rounded;
+
+/* A rectangle of the product y (tokens, rows). */
+typedef struct {
+    int first_row, end_row; /* first_row is a multiple of PANEL for panels */
+    int first_token, end_token;
+    const float *bias;
+    float *y;
+} tk_tile;
+
+/* c (rows, 16) = a (rows, depth) b (depth, 16), added to c's own values if `accumulate`. */
+typedef struct {
+    float *c;
+    const float *a;
+    const void *b;
+    size_t c_stride, a_stride;
+    int rows, depth, b_format, accumulate;
+} tk_strip;
+
+typedef struct {
+    const char *name;
+
+    void (*round_row)(const tk_rounded *to, int token, const float *x, int cols, int block);
+    void (*dot)(const tk_panels *w, const tk_rounded *x, const tk_tile *tile);
+    /* Ternary products by lookup, faster than `dot` from `table_from` tokens on (0: never).
+     * `interleave` lays out up to TABLE_TOKENS tokens in tk_interleaved_bytes for `table`. */
+    int table_from;
+    void (*interleave)(void *to, const tk_rounded *x, int first_token, int end_token);
+    void (*table)(const tk_panels *w, const tk_rounded *x, const void *interleaved,
+                  const tk_tile *tile, void *scratch);
+
+    void (*dense)(const tk_matrix *w, const float *x, const tk_tile *tile);
+    void (*strip)(const tk_strip *job);
+    /* to (end - first, 16): inputs first..end of one panel, scaled. Bounds are multiples of 16. */
+    void (*unpack)(float *to, const tk_panels *w, int panel, int first, int end);
+    /* to ((end - first) * 16, 16): 16 inputs from `col` on, of ternary panels first..end. */
+    void (*unpack_rows)(float *to, const tk_panels *w, int col, int first, int end);
+
+    void (*add)(float *y, const float *a, const float *b, int n);
+    void (*norm)(float *y, const float *x, const float *gain, const float *shift, int n,
+                 float epsilon, int centre);
+    void (*activate)(float *y, const float *x, const float *up, int n, int function);
+    void (*rope)(float *y, const float *x, const float *cos_sin, int n, int head_dim);
+    /* Turns n scores into exp(score * scale + slope * (i - n + 1) - max), and returns their sum.
+     * Scores are first multiplied by `before` and weights afterwards by `after`, if not NULL. */
+    float (*softmax)(float *scores, int n, float scale, float slope, const float *before,
+                     const float *after);
+    uint32_t (*stream)(const void *data, size_t bytes);
+} tk_tier;
+
+static inline size_t tk_interleaved_bytes(const tk_rounded *x) {
+    return TABLE_TOKENS * ((size_t)x->depth + x->segments * sizeof(float));
+}
+
+static inline size_t tk_panel_bytes(const tk_panels *w) {
+    return (size_t)w->depth * format_bits(w->format) * PANEL / 8;
+}
+
+/* The 16 scales of one panel at input k. */
+static inline const char *tk_panel_scales(const tk_panels *w, int panel, int k) {
+    size_t index = (size_t)panel * ceil_div(w->depth, w->group) + k / w->group;
+    return (const char *)w->scales + index * PANEL * format_bits(w->scale_format) / 8;
+}
+
+#endif

@@ -1,0 +1,54 @@
+/* Which tiers this processor runs. Built for the baseline target, like all files but the tiers. */
+#include "engine.h"
+
+#if defined(__x86_64__) || defined(TK_EMULATE)
+#define X86_TIERS , &tk_avx2, &tk_avx_vnni, &tk_avx512, &tk_avx512_vnni
+#else
+#define X86_TIERS
+#endif
+#if defined(__aarch64__) || defined(TK_EMULATE)
+#define ARM_TIERS , &tk_neon, &tk_neon_dot
+#else
+#define ARM_TIERS
+#endif
+
+extern const tk_tier tk_portable, tk_avx2, tk_avx_vnni, tk_avx512, tk_avx512_vnni, tk_neon, tk_neon_dot;
+const tk_tier *const tk_tiers[] = {&tk_portable X86_TIERS ARM_TIERS};
+
+#if defined(__x86_64__) && !defined(TK_EMULATE)
+#include <cpuid.h>
+
+static int has(unsigned word, unsigned bits) { return (word & bits) == bits; }
+
+static int runs(const tk_tier *tier) {
+    unsigned a, b, c, d, saved, unused;
+    if (tier == &tk_portable) return 1;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || !has(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return 0;
+    /* The operating system must save the wide registers too: XCR0 bits 1-2, and 5-7 for AVX-512. */
+    __asm__("xgetbv" : "=a"(saved), "=d"(unused) : "c"(0));
+    if (!has(saved, 0x06) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has(b, bit_AVX2)) return 0;
+    if (tier == &tk_avx2) return 1;
+    if (tier == &tk_avx_vnni) return a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, 1 << 4);
+    if (!has(saved, 0xE0) || !has(b, bit_AVX512F | bit_AVX512BW)) return 0;
+    return tier == &tk_avx512 || has(c, bit_AVX512VNNI);
+}
+
+#elif defined(__aarch64__) && defined(__linux__) && !defined(TK_EMULATE)
+#include <sys/auxv.h>
+
+static int runs(const tk_tier *tier) { return tier != &tk_neon_dot || (getauxval(AT_HWCAP) & HWCAP_ASIMDDP); }
+
+#else /* emulated tiers, the portable one alone, or an Arm system whose baseline says it all */
+static int runs(const tk_tier *tier) {
+#if defined(__aarch64__) && !defined(__ARM_FEATURE_DOTPROD) && !defined(TK_EMULATE)
+    if (tier == &tk_neon_dot) return 0;
+#endif
+    return tier != NULL;
+}
+#endif
+
+EXPORT const char *tk_tier_name(int tier) {
+    return (size_t)tier < sizeof tk_tiers / sizeof *tk_tiers ? tk_tiers[tier]->name : NULL;
+}
+
+EXPORT int tk_tier_runs(int tier) { return runs(tk_tiers[tier]); }

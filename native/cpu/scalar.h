@@ -1,0 +1,74 @@
+/* Small arithmetic that every file shares. */
+#ifndef TK_SCALAR_H
+#define TK_SCALAR_H
+#include <math.h>
+#include <string.h>
+
+#include "tk.h"
+
+/* BitNet's floor on a token's largest magnitude; it makes zero inputs give zero outputs. */
+#define SMALLEST_PEAK 1e-5f
+
+static inline int min_int(int a, int b) { return a < b ? a : b; }
+static inline int max_int(int a, int b) { return a > b ? a : b; }
+static inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
+static inline size_t round_up(size_t a, size_t b) { return (a + b - 1) / b * b; }
+
+static inline int format_bits(int format) {
+    return format == TK_F32 ? 32 : format == TK_TRITS ? 2 : format == TK_I4 ? 4 : format == TK_I8 ? 8 : 16;
+}
+
+static inline uint32_t bits_of(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, 4);
+    return bits;
+}
+
+static inline float float_of(uint32_t bits) {
+    float x;
+    memcpy(&x, &bits, 4);
+    return x;
+}
+
+static inline float from_half(uint16_t h) {
+    uint32_t magnitude = (uint32_t)(h & 0x7FFF) << 13;
+    uint32_t bits = bits_of(float_of(magnitude) * 0x1p112f);
+    if (magnitude >= 0x7C00u << 13) bits |= 0x7F800000u;
+    return float_of(bits | (uint32_t)(h & 0x8000) << 16);
+}
+
+/* Rounds to nearest even. Overflow saturates, so that one large value does not spread NaN. */
+static inline uint16_t to_half(float x) {
+    uint32_t sign = bits_of(x) >> 16 & 0x8000, bits = bits_of(x) & 0x7FFFFFFF;
+    if (bits >= bits_of(65504.0f)) return (uint16_t)(sign | (bits > 0x7F800000u ? 0x7E00 : 0x7BFF));
+    if (bits < bits_of(0x1p-14f)) return (uint16_t)(sign | (bits_of(float_of(bits) + 0.5f) - bits_of(0.5f)));
+    return (uint16_t)(sign | (bits - (112u << 23) + 0xFFF + (bits >> 13 & 1)) >> 13);
+}
+
+/* Element i of an array of floats, which need not be aligned. */
+static inline float float_at(const void *array, size_t i, int format) {
+    if (format == TK_F32) {
+        float x;
+        memcpy(&x, (const char *)array + 4 * i, 4);
+        return x;
+    }
+    uint16_t h;
+    memcpy(&h, (const char *)array + 2 * i, 2);
+    return format == TK_F16 ? from_half(h) : float_of((uint32_t)h << 16);
+}
+
+/* The factor that takes x to -127..127; NaN if x holds one. */
+static inline float int8_factor(const float *x, int n) {
+    uint32_t peak = bits_of(SMALLEST_PEAK);
+    for (int i = 0; i < n; i++) {
+        uint32_t magnitude = bits_of(x[i]) & 0x7FFFFFFF;
+        peak = magnitude > peak ? magnitude : peak;
+    }
+    return 127.0f / float_of(peak);
+}
+
+/* Adding 1.5 * 2^23 rounds to nearest even and leaves the integer in the low bits. */
+#define ROUNDER 12582912.0f
+static inline int8_t to_int8(float x) { return (int8_t)bits_of(x + ROUNDER); }
+
+#endif

@@ -1,0 +1,112 @@
+/* Matrices as a model file stores them: reading rows, and repacking into panels. */
+#include <errno.h>
+#include <unistd.h>
+
+#include "engine.h"
+
+/* The five trits of each base-3 byte as 2-bit codes, first trit lowest. */
+#define SPREAD(b) ((b) % 3 | (b) / 3 % 3 << 2 | (b) / 9 % 3 << 4 | (b) / 27 % 3 << 6 | (b) / 81 % 3 << 8)
+#define SPREAD4(b) SPREAD(b), SPREAD(b + 1), SPREAD(b + 2), SPREAD(b + 3)
+#define SPREAD16(b) SPREAD4(b), SPREAD4(b + 4), SPREAD4(b + 8), SPREAD4(b + 12)
+#define SPREAD64(b) SPREAD16(b), SPREAD16(b + 16), SPREAD16(b + 32), SPREAD16(b + 48)
+static const uint16_t spread[256] = {SPREAD64(0), SPREAD64(64), SPREAD64(128), SPREAD64(192)};
+
+void tk_read_row(tk_engine *engine, const tk_matrix *m, int row, void *to) {
+    if (m->fd < 0) {
+        memcpy(to, (const char *)m->data + row * m->row_bytes, m->row_bytes);
+        return;
+    }
+    for (int64_t done = 0; done < m->row_bytes;) {
+        ssize_t got = pread(m->fd, (char *)to + done, m->row_bytes - done, m->offset + row * m->row_bytes + done);
+        if (got < 0 && errno == EINTR) continue;
+        if (got <= 0) {
+            atomic_store(&engine->status, TK_READ_FAILED);
+            return;
+        }
+        done += got;
+    }
+}
+
+void tk_decode_row(const tk_matrix *m, int row, const uint8_t *bytes, float *to) {
+    if (!m->scales) {
+        for (int k = 0; k < m->cols; k++) to[k] = float_at(bytes, k, m->format);
+        return;
+    }
+    size_t index = m->scale_rows == 1 ? 0 : (size_t)row * ceil_div(m->cols, m->group);
+    for (int k = 0; k < m->cols; index++) {
+        float scale = float_at(m->scales, index, m->scale_format);
+        for (int end = min_int(k + m->group, m->cols); k < end; k++) {
+            int value = m->format == TK_I8   ? (int8_t)bytes[k]
+                        : m->format == TK_I4 ? (bytes[k / 2] >> k % 2 * 4 & 15) - 8
+                                             : (spread[bytes[k / 5]] >> k % 5 * 2 & 3) - 1;
+            to[k] = value * scale;
+        }
+    }
+}
+
+/* 16 base-3 bytes make 80 trits: five words, PANEL apart, with input i in bits 2i. */
+static inline void spread_trits(uint32_t *words, const uint8_t *bytes) {
+    uint64_t q[4];
+    for (int i = 0; i < 4; i++) {
+        const uint8_t *b = bytes + 4 * i;
+        q[i] = spread[b[0]] | (uint64_t)spread[b[1]] << 10 | (uint64_t)spread[b[2]] << 20 | (uint64_t)spread[b[3]] << 30;
+    }
+    words[0 * PANEL] = (uint32_t)q[0];
+    words[1 * PANEL] = (uint32_t)(q[0] >> 32 | q[1] << 8);
+    words[2 * PANEL] = (uint32_t)(q[1] >> 24 | q[2] << 16);
+    words[3 * PANEL] = (uint32_t)(q[2] >> 16 | q[3] << 24);
+    words[4 * PANEL] = (uint32_t)(q[3] >> 8);
+}
+
+/* Writes one row's words, PANEL apart, with its inputs in their stored order. Inputs past the
+ * last column meet zeros, so their codes may be any valid ones. */
+static void place_row(uint32_t *words, int count, const tk_matrix *m, const uint8_t *bytes) {
+    int64_t left = m->row_bytes;
+    if (m->format != TK_TRITS) {
+        for (; left >= 4; left -= 4, bytes += 4, words += PANEL) memcpy(words, bytes, 4);
+        if (left) memcpy(words, bytes, left);
+        return;
+    }
+    for (; left >= 16 && count >= 5; left -= 16, bytes += 16, count -= 5, words += 5 * PANEL) spread_trits(words, bytes);
+    uint8_t tail[16] = {0};
+    uint32_t last[5 * PANEL];
+    memcpy(tail, bytes, left < 16 ? left : 16);
+    spread_trits(last, tail);
+    for (int i = 0; i < count; i++) words[i * PANEL] = last[i * PANEL];
+}
+
+/* Swaps the bits under `mask` with those `distance` above them. */
+static inline uint32_t swap_bits(uint32_t word, uint32_t mask, int distance) {
+    uint32_t differ = (word ^ word >> distance) & mask;
+    return word ^ differ ^ differ << distance;
+}
+
+typedef struct {
+    const tk_matrix *from;
+    const tk_panels *to;
+    int panels, tasks;
+} pack_job;
+
+static void pack_task(const void *context, int task, int thread) {
+    const pack_job *job = context;
+    const tk_matrix *m = job->from;
+    const size_t bytes = tk_panel_bytes(job->to), count = bytes / 4;
+    (void)thread;
+    for (int p = tk_share(job->panels, task, job->tasks); p < tk_share(job->panels, task + 1, job->tasks); p++) {
+        uint32_t *words = (uint32_t *)job->to->lines + p * count;
+        memset(words, 0, bytes);
+        for (int r = 0; r < min_int(PANEL, m->rows - p * PANEL); r++)
+            place_row(words + r, (int)(count / PANEL), m, (const uint8_t *)m->data + (p * PANEL + r) * m->row_bytes);
+        /* Input 4q + j moves to field q of byte j. */
+        if (m->format == TK_TRITS)
+            for (size_t i = 0; i < count; i++) words[i] = swap_bits(swap_bits(words[i], 0x00CC00CC, 6), 0x0000F0F0, 12);
+        if (m->format == TK_I4)
+            for (size_t i = 0; i < count; i++) words[i] = swap_bits(swap_bits(words[i], 0x0000FF00, 8), 0x00F000F0, 4);
+    }
+}
+
+EXPORT void tk_pack(tk_engine *engine, const tk_matrix *from, const tk_panels *to) {
+    pack_job job = {from, to, ceil_div(from->rows, PANEL), 0};
+    job.tasks = tk_task_count(engine, job.panels, (size_t)from->cols * PANEL / 2);
+    tk_parallel(engine, job.tasks, pack_task, &job);
+}

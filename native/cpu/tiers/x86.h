@@ -1,0 +1,9 @@
+/* The x86 intrinsics; with TK_EMULATE, SIMDe's portable versions, for testing absent tiers. */
+#ifdef TK_EMULATE
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#include <simde/x86/f16c.h>
+#include <simde/x86/fma.h>
+#else
+#include <immintrin.h>
+#endif

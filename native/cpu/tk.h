@@ -1,0 +1,109 @@
+/* The library's whole interface. cffi parses this file with its # lines removed.
+ *
+ * The caller owns every buffer and has checked every size and index. */
+#ifndef TK_H
+#define TK_H
+#include <stddef.h>
+#include <stdint.h>
+
+enum { TK_F32, TK_F16, TK_BF16, TK_I8, TK_I4, TK_TRITS };
+
+/* A matrix as a model file stores it: row-major floats, bytes, nibbles or base-3 trits. */
+typedef struct {
+    int32_t format, rows, cols;
+    int64_t row_bytes;
+    const void *data;
+    /* With fd >= 0, single rows are read from the file at `offset`: touching them through
+     * the mapping would make their neighbours resident too. */
+    int32_t fd;
+    int64_t offset;
+    const void *scales; /* (rows or 1, groups) floats of scale_format; NULL for floats */
+    int32_t scale_format, scale_rows, group;
+} tk_matrix;
+
+/* An integer matrix in the layout of the kernels: panels of 16 rows, each a run of 64-byte
+ * lines that hold one 32-bit word per row. Byte j of a word holds input j of each of its
+ * quads (4 inputs), quad q in bits q*b and up:
+ *
+ *     TK_TRITS  b = 2, 16 inputs a line, code t + 1
+ *     TK_I4     b = 4,  8 inputs a line, code w + 8
+ *     TK_I8     b = 8,  4 inputs a line, two's complement
+ *
+ * So a shift and a mask give the operand of a 4-way byte dot product with one row in each
+ * lane, and no sum ever crosses lanes. */
+typedef struct {
+    int32_t format, rows, cols;
+    int32_t depth; /* cols, rounded up to 16 */
+    int32_t group; /* inputs per scale: a multiple of 16, or depth */
+    int32_t scale_format;
+    void *lines;        /* (panels, depth * b / 32, 64) bytes, 64-byte aligned */
+    const void *scales; /* (panels, groups, 16) */
+} tk_panels;
+
+/* Keys are (layers, slots, kv_heads, capacity / 16, head_dim, 16) and values are
+ * (layers, slots, kv_heads, ceil(head_dim / 16), capacity, 16). */
+typedef struct {
+    int32_t format, slots, capacity; /* capacity is a multiple of 16 */
+    void *keys, *values;
+    float *key_scales, *value_scales; /* (layers, slots, kv_heads, capacity); TK_I8 only */
+} tk_cache;
+
+enum {
+    TK_GATHER, TK_WAVES, TK_SELECT, TK_SLICE, TK_ADD, TK_ROUND, TK_NORM, TK_AFFINE, TK_ACTIVATE,
+    TK_ROPE, TK_ATTEND, TK_MATMUL_DENSE, TK_MATMUL_INT8, TK_MATMUL_FLOAT, TK_MATMUL_TRANSPOSED,
+    TK_RESCORE
+};
+enum { TK_GELU, TK_SILU, TK_RELU2 };
+
+/* One weight of a product, and where its result goes. */
+typedef struct {
+    const tk_panels *panels;
+    const float *bias;
+    int32_t out;
+} tk_target;
+
+/* Buffers are indices into tk_step.buffers, or -1. Each is (rows, its width) floats. */
+typedef struct {
+    int32_t kind;
+    int32_t selected; /* runs on the output rows, not on every token */
+    int32_t out, width, in[3], in_width;
+    /* GATHER: by position. SLICE: first column. ROUND: a format. NORM: subtract the mean.
+     * ACTIVATE: the function. ATTEND: the layer. RESCORE: rows to keep. */
+    int32_t mode;
+    float number;            /* NORM: epsilon. WAVES: amplitude. ATTEND: score scale. */
+    const float *vectors[2]; /* gain and shift; frequencies and which are cosines; slopes; bias */
+    const tk_matrix *matrix;
+    int32_t heads, kv_heads, head_dim;
+    /* MATMUL_INT8: inputs share a scale per `block`. Within a `segment`, neither that scale nor
+     * a weight's changes; a segment is the whole depth or divides 256. */
+    int32_t block, segment;
+    int32_t target_count;
+    tk_target targets[3];
+} tk_op;
+
+typedef struct {
+    int32_t tokens, outputs;
+    const int32_t *ids, *slots, *positions; /* (tokens) */
+    const int32_t *rows;                    /* (outputs) */
+    float **buffers;
+    const tk_cache *cache;
+} tk_step;
+
+enum { TK_OK, TK_NO_MEMORY, TK_READ_FAILED };
+
+/* Tiers are numbered from slowest to fastest. The name is NULL past the last one. */
+const char *tk_tier_name(int tier);
+int tk_tier_runs(int tier);
+
+/* An engine is a tier, a thread pool and scratch memory. It serves one call at a time. */
+typedef struct tk_engine tk_engine;
+tk_engine *tk_open(int tier, int threads);
+void tk_close(tk_engine *engine);
+
+void tk_pack(tk_engine *engine, const tk_matrix *from, const tk_panels *to);
+int tk_run(tk_engine *engine, const tk_op *ops, int count, const tk_step *step);
+
+/* Reads `bytes` (a multiple of 256) on all threads, to measure memory bandwidth. */
+void tk_stream(tk_engine *engine, const void *data, size_t bytes);
+
+#endif

@@ -1,0 +1,149 @@
+"""Opening a model in any format, and bringing its weights to the precisions asked for."""
+
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from ternkit._errors import TernkitError, about, notes, require
+from ternkit._files.atomic import check_destination
+from ternkit._files.header import MODEL, SUFFIXES
+from ternkit._files.reader import is_model_file, read_file
+from ternkit._files.writer import role_of, write_file
+from ternkit._networks import Decoder, network_of, parameters_of
+from ternkit._networks.decoder import COARSE_GROUP, COARSE_HEAD
+from ternkit._networks.layers import Parameter
+from ternkit._plugins import registry
+from ternkit._precision import Precision, Slot
+from ternkit._probe import divergence
+from ternkit._progress import progress_bar
+from ternkit._quantize import quantize, relative_error, ternarize
+from ternkit._source import Source
+from ternkit._tensor import LazyWeights, Tensor
+from ternkit._threads import thread_count
+
+PathLike = str | os.PathLike[str]
+
+
+def open_source(location: PathLike, threads: int | None = None) -> Source:
+    name, found = os.fspath(location), registry()
+    path = Path(name)
+    if is_model_file(path) or (path.suffix.lower() in SUFFIXES and not path.is_dir()):
+        return read_file(path, thread_count(threads)).source
+    for importer in found.importers:
+        if importer.accepts(name):
+            return importer.read(name)
+    require(path.exists(), f"{name}: no such file or folder{found.failure_note()}")
+    formats = ", ".join([".nnmodel", ".nnckpt", *(importer.description for importer in found.importers)])
+    raise TernkitError(f"{name}: not a format that ternkit reads: {formats}{found.failure_note()}")
+
+
+@dataclass
+class Conversion:
+    """A lazy view of `original` in other precisions. `errors` fills as its tensors are read."""
+
+    original: Source
+    changes: dict[Slot, Precision] = field(default_factory=dict)
+    embedding: Precision | None = None
+    errors: dict[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._network = network_of(self.original.spec)
+        self._parameters = {parameter.name: parameter for parameter in parameters_of(self.original.spec)}
+        self.profile = self.original.profile.overridden(self.changes)
+        self._network.check(self.profile)
+        require(not self.embedding or isinstance(self._network, Decoder), "an MLP has no embedding to set a precision for")
+
+    def _target(self, parameter: Parameter) -> Precision | None:
+        """None leaves a tensor as it is."""
+        param = self.profile.param
+        # A model file's weights are already what its profile says; an importer's floats may not be.
+        moves = "param" in self.changes or ("version" not in self.original.origin and param is not Precision.T1_58)
+        if parameter.role == "linear":
+            return param if moves else None
+        if parameter.role == "table" and (self.embedding or moves):
+            # Tables are sensitive: four bits are too few for them.
+            return self.embedding or {Precision.T1_58: None, Precision.I4: Precision.I8}.get(param, param)
+        return param if moves and param is Precision.F32 else None
+
+    def _source_tensor(self, name: str) -> Tensor:
+        tensor, parameter = self.original.weights[name], self._parameters[name]
+        with about(f"tensor {name}"):
+            parameter.check(tensor)
+        return ternarize(tensor, tensor.scales) if tensor.is_latent and tensor.scales else tensor
+
+    def _tensor(self, name: str) -> Tensor:
+        if name == COARSE_HEAD:
+            return self._coarse_head()
+        tensor = self._source_tensor(name)
+        with about(f"tensor {name}"):
+            result = quantize(tensor, self._target(self._parameters[name]) or tensor.precision)
+        if result is not tensor and not result.precision.holds(tensor.precision) and (error := relative_error(tensor, result)):
+            self.errors[name] = error
+        return result
+
+    def _coarse_head(self) -> Tensor:
+        assert isinstance(self._network, Decoder)
+        head = self._network.head.weight
+        if COARSE_HEAD in self.original.weights and not self._target(head):
+            return self.original.weights[COARSE_HEAD]
+        with about(f"tensor {head.name}"):
+            return quantize(self._tensor(head.name), Precision.I4, COARSE_GROUP)
+
+    def _wants_coarse_head(self) -> bool:
+        if not isinstance(self._network, Decoder) or not self._network.suits_shortlist:
+            return False
+        head = self._network.head.weight
+        if target := self._target(head):
+            return target.is_float and not self.profile.param.is_float
+        if "version" in self.original.origin:
+            return COARSE_HEAD in self.original.weights
+        return self.original.weights[head.name].precision.is_float
+
+    def before(self) -> Source:
+        return replace(self.original, weights=LazyWeights(self._parameters, self._source_tensor))
+
+    def after(self) -> Source:
+        names = [*self._parameters, *([COARSE_HEAD] if self._wants_coarse_head() else [])]
+        return replace(self.original, profile=self.profile, weights=LazyWeights(names, self._tensor))
+
+
+@dataclass(frozen=True)
+class Report:
+    lossless: bool
+    kl_divergence: float  # nats a token from the source's output to the file's, on a short probe
+    errors: dict[str, float]  # relative RMS error of each tensor that changed, worst first
+
+
+def convert(src: PathLike, dst: PathLike, *, precision: str | None = None, embedding: str | None = None) -> Report:
+    """Writes the model at `src` (a file, a folder or a hub id) as a packed `.nnmodel`.
+
+    `precision` is that of the linear layers: by default ternary ones stay so and a float checkpoint's become i8.
+    `embedding` is that of the token table and of an untied output head.
+    """
+    return convert_with(src, dst, {"param": Precision.parse(precision)} if precision else {}, embedding)
+
+
+def convert_with(src: PathLike, dst: PathLike, changes: dict[Slot, Precision], embedding: str | None) -> Report:
+    path = Path(dst)
+    require(role_of(path) == MODEL, f"{path}: only training writes checkpoints; end the name in .nnmodel")
+    require("optimizer" not in changes, "a model file has no optimiser, so no precision for one")
+    check_destination(path)
+    require(not (path.exists() and Path(src).exists() and path.samefile(src)), f"{path} is the source; choose another name")
+    table_precision = Precision.parse(embedding) if embedding else None
+    conversion = Conversion(open_source(src), changes, table_precision)
+    if Precision.T1_58 in (changes.get("param"), table_precision) and conversion.original.profile.param is not Precision.T1_58:
+        notes.warning("Warning: this model was not trained to be ternary, and plain rounding ruins it.")
+    result = conversion.after()
+    if isinstance(network_of(result.spec), Decoder) and not result.text.tokenizer:
+        notes.info("The source has no tokenizer: the file will take token ids, but no text.")
+
+    sizes = {parameter.name: np.prod(parameter.shape) for parameter in parameters_of(result.spec)}
+    largest = max(sizes.values())
+    with progress_bar("Converting", sum(sizes.get(name, largest) for name in result.weights)) as advance:
+        write_file(path, result, written=lambda name: advance(sizes.get(name, largest)))
+    if not conversion.errors:
+        return Report(True, 0.0, {})
+    errors = dict(sorted(conversion.errors.items(), key=lambda item: -item[1]))
+    return Report(False, divergence(conversion.before(), Conversion(open_source(path)).before()), errors)

@@ -1,0 +1,27 @@
+"""How the library speaks to its user: one exception, and a logger for notes."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+notes = logging.getLogger("ternkit")
+
+
+class TernkitError(Exception):
+    """Bad input or a refused request. The message is one line that names the cause."""
+
+
+@contextmanager
+def about(subject: object) -> Iterator[None]:
+    """Names the file or tensor that an error raised inside concerns."""
+    try:
+        yield
+    except TernkitError as error:
+        raise TernkitError(f"{subject}: {error}") from None
+    except OSError as error:
+        raise TernkitError(f"{subject}: {error.strerror or error}") from None
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise TernkitError(message)

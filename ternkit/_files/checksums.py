@@ -1,0 +1,86 @@
+"""The CRC32 table after the tokenizer, and v8's SHA-256 footer."""
+
+import hashlib
+import os
+import struct
+import zlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import BinaryIO
+
+from ternkit._errors import require
+from ternkit._tensor import MappedFile
+
+MARK = b"TKCS"
+_ROW = struct.Struct("<QI")  # where a section ends, and its CRC32
+_FOOTER_MARK = b"NNEND"
+_FOOTER_BYTES = 32 + len(_FOOTER_MARK)
+_MAX_SECTIONS = 1 << 20
+_READ_BYTES = 256 << 10  # stays in cache between the read and the checksum
+
+
+class SectionWriter:
+    """Writes a file's sections, and then the checksums of them all."""
+
+    def __init__(self, stream: BinaryIO, footer: bool) -> None:
+        self.position = 0
+        self._stream, self._rows = stream, bytearray()
+        self._digest = hashlib.sha256() if footer else None
+
+    def _write(self, data: bytes | memoryview) -> None:
+        self.position += self._stream.write(data)
+        if self._digest:
+            self._digest.update(data)
+
+    def section(self, *parts: bytes | memoryview) -> None:
+        crc = 0
+        for part in parts:
+            self._write(part)
+            crc = zlib.crc32(part, crc)
+        self._rows += _ROW.pack(self.position, crc)
+
+    def finish(self) -> None:
+        self._write(MARK + self._rows + struct.pack("<I", len(self._rows) // _ROW.size) + MARK)
+        if self._digest:
+            self._stream.write(self._digest.digest() + _FOOTER_MARK)
+
+
+def _chunks(file: MappedFile, start: int, end: int) -> Iterator[bytes]:
+    """Read through the descriptor, so that checking a file does not make it resident."""
+    return (os.pread(file.descriptor, min(_READ_BYTES, end - at), at) for at in range(start, end, _READ_BYTES))
+
+
+def verify_footer(file: MappedFile) -> int:
+    """Returns where the footer begins."""
+    end = len(file.mapping) - _FOOTER_BYTES
+    require(end > 0 and file.mapping[end + 32 :] == _FOOTER_MARK, "truncated or damaged: its footer is missing")
+    digest = hashlib.sha256()
+    for chunk in _chunks(file, 0, end):
+        digest.update(chunk)
+    require(digest.digest() == file.mapping[end : end + 32], "damaged: its SHA-256 digest does not match")
+    return end
+
+
+def verify_sections(file: MappedFile, end: int, threads: int) -> int | None:
+    """Checks the table that stops at `end` and returns where it begins; None if there is no table."""
+    data = file.mapping
+    if end < 12 or data[end - 4 : end] != MARK:
+        return None
+    (count,) = struct.unpack("<I", data[end - 8 : end - 4])
+    start = end - 12 - count * _ROW.size
+    broken = "truncated or damaged: its table of checksums is broken"
+    require(0 < count <= _MAX_SECTIONS and start > 0 and data[start : start + 4] == MARK, broken)
+    rows = list(_ROW.iter_unpack(data[start + 4 : end - 8]))
+    bounds = [0, *(section_end for section_end, _ in rows)]
+    require(bounds == sorted(bounds) and bounds[-1] == start, broken)
+
+    def check(index: int) -> None:
+        crc = 0
+        for chunk in _chunks(file, bounds[index], bounds[index + 1]):
+            crc = zlib.crc32(chunk, crc)
+        what = "the header" if index == 0 else "the tokenizer" if index == count - 1 else f"tensor {index}"
+        require(crc == rows[index][1], f"damaged: the checksum of {what} does not match; fetch or convert it again")
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(check, range(count)))
+    return start

@@ -1,0 +1,130 @@
+"""Tensors to file entries and back."""
+
+import struct
+from dataclasses import replace
+
+import numpy as np
+
+from ternkit import _codecs
+from ternkit._errors import require
+from ternkit._precision import Precision
+from ternkit._quantize import absmean_scales
+from ternkit._records import Cursor, sized
+from ternkit._tensor import MappedFile, Scales, Tensor, row_bytes
+
+DENSE, LATENT, TWO_BIT, BASE3 = range(4)
+OUR_DENSE, OUR_LATENT, OUR_PACKED = 16, 17, 18
+ALIGNMENT = 64
+
+_HEAD = "BBQQQQ"  # kind, precision, rows, cols, aux bytes, payload bytes
+_GRID = "BBQQ"  # the scales' precision, whether they divide, their rows, inputs per group
+_TAGS = {Precision.F32: 0, Precision.F16: 2, Precision.BF16: 3, Precision.T1_58: 4, Precision.I4: 16, Precision.I8: 17}
+_PRECISIONS = {tag: precision for precision, tag in _TAGS.items()}
+
+
+def _precision(tag: int, floats_only: bool) -> Precision:
+    require(tag in _PRECISIONS and (_PRECISIONS[tag].is_float or not floats_only), f"unsupported precision tag {tag}")
+    return _PRECISIONS[tag]
+
+
+def _payload(file: MappedFile, cursor: Cursor, precision: Precision, rows: int, cols: int, scales: Scales | None) -> Tensor:
+    require(rows and cols, "it is empty")
+    offset, data = cursor.position, cursor.take(rows * row_bytes(precision, cols))
+    values = np.frombuffer(data, precision.dtype if precision.is_float else np.uint8).reshape(rows, -1)
+    return Tensor(precision, (rows, cols), values, scales, file, offset)
+
+
+def _scales(data: memoryview, precision: Precision, rows: int, group: int, divide: bool = False) -> Scales:
+    """Copied, as they are small: so their neighbours need not stay resident."""
+    scales = Scales(np.frombuffer(data, precision.dtype).reshape(rows, -1).copy(), group, divide)
+    with np.errstate(all="ignore"):
+        require(np.isfinite(scales.factors()).all(), "a scale is NaN or infinite")
+    return scales
+
+
+def _as_latent(tensor: Tensor) -> Tensor:
+    return replace(tensor, scales=absmean_scales(tensor))
+
+
+def read_matrix(file: MappedFile, cursor: Cursor, version: int, latent: bool) -> Tensor:
+    """Versions 4 to 6 hold bare float matrices."""
+    precision = _precision(cursor.unpack("B")[0] if version > 4 else 0, floats_only=True)
+    rows, cols = cursor.unpack("QQ")
+    tensor = _payload(file, cursor, precision, rows, cols, None)
+    return _as_latent(tensor) if latent else tensor
+
+
+def read_plain_entry(file: MappedFile, cursor: Cursor, ternary: bool) -> Tensor:
+    kind, tag, rows, cols, aux_bytes, size = cursor.unpack(_HEAD)
+    require(kind <= BASE3, f"unknown kind {kind}")
+    require((kind != DENSE) == ternary, f"kind {kind} does not fit a {'ternary' if ternary else 'float'} parameter")
+    require(rows and cols, "it is empty")
+    aux = cursor.take(aux_bytes)
+    if kind in (DENSE, LATENT):
+        precision = Precision.F16 if tag == _TAGS[Precision.F16] else Precision.F32
+        require(size == rows * row_bytes(precision, cols), "its size does not match its shape")
+        tensor = _payload(file, cursor, precision, rows, cols, None)
+        if kind == LATENT and len(aux) == 4 * rows:
+            return replace(tensor, scales=_scales(aux, Precision.F32, rows, cols))
+        return _as_latent(tensor) if kind == LATENT else tensor
+
+    require(len(aux) == 4 * rows, "it does not have one scale per row")
+    scales = _scales(aux, Precision.F32, rows, cols)
+    stride = row_bytes(Precision.T1_58, cols) if kind == BASE3 else -(-cols // 16) * 4
+    require(size == rows * stride, "its size does not match its shape")
+    if kind == BASE3:
+        return _payload(file, cursor, Precision.T1_58, rows, cols, scales)
+    words = np.frombuffer(cursor.take(size), np.uint8).reshape(rows, stride)
+    return Tensor.from_codes(Precision.T1_58, _codecs.unpack_two_bit(words, cols), scales)
+
+
+def read_our_entry(file: MappedFile, cursor: Cursor, name: str) -> Tensor:
+    kind, tag, rows, cols, aux_bytes, size = cursor.unpack(_HEAD)
+    require(kind in (OUR_DENSE, OUR_LATENT, OUR_PACKED), f"unknown kind {kind}")
+    precision = _precision(tag, floats_only=kind != OUR_PACKED)
+    require(precision.is_float == (kind != OUR_PACKED), f"kind {kind} does not fit precision {precision}")
+    aux = Cursor(cursor.take(aux_bytes))
+    require(aux.sized("H") == name.encode(), "another tensor stands in its place")
+    scales = None
+    if kind != OUR_DENSE:
+        tag, divide, grid_rows, group = aux.unpack(_GRID)
+        require(grid_rows and group and cols, "its scale grid is empty")
+        stored = _precision(tag, floats_only=True)
+        scales = _scales(aux.take(grid_rows * row_bytes(stored, -(-cols // group))), stored, grid_rows, group, bool(divide))
+    require(size == rows * row_bytes(precision, cols), "its size does not match its shape")
+    return _payload(file, cursor, precision, rows, cols, scales)
+
+
+def fits_plain_entry(tensor: Tensor, ternary: bool) -> bool:
+    scales = tensor.scales
+    if not ternary:
+        return tensor.precision in (Precision.F32, Precision.F16) and not scales
+    return (
+        tensor.precision in (Precision.T1_58, Precision.F32)
+        and scales is not None
+        and scales.values.shape == (tensor.shape[0], 1)
+        and not scales.divide
+        and Precision.of(scales.values) is Precision.F32
+    )
+
+
+def _head(kind: int, tag: int, tensor: Tensor, aux: bytes) -> bytes:
+    return struct.pack(f"<{_HEAD}", kind, tag, *tensor.shape, len(aux), tensor.data.nbytes) + aux
+
+
+def plain_entry_head(tensor: Tensor) -> bytes:
+    """All of an entry but its payload. neuralnet.cpp skips a latent's scales; they make a resumed run exact."""
+    if not tensor.scales:
+        return _head(DENSE, _TAGS[tensor.precision], tensor, b"")
+    return _head(LATENT if tensor.is_latent else BASE3, 0, tensor, tensor.scales.values.tobytes())
+
+
+def our_entry_head(tensor: Tensor, name: str, position: int) -> bytes:
+    """All of an entry but its payload, padded so that the payload is aligned if the entry starts at `position`."""
+    kind, aux = OUR_DENSE, sized("H", name.encode())
+    if scales := tensor.scales:
+        kind = OUR_LATENT if tensor.is_latent else OUR_PACKED
+        aux += struct.pack(f"<{_GRID}", _TAGS[Precision.of(scales.values)], scales.divide, len(scales.values), scales.group)
+        aux += scales.values.tobytes()
+    aux += bytes(-(position + struct.calcsize(f"<{_HEAD}") + len(aux)) % ALIGNMENT)
+    return _head(kind, _TAGS[tensor.precision], tensor, aux)

@@ -1,0 +1,66 @@
+"""Writes models as v7 and checkpoints as v8, one tensor at a time."""
+
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ternkit._errors import require
+from ternkit._files import entries
+from ternkit._files.atomic import replacing
+from ternkit._files.checksums import SectionWriter
+from ternkit._files.header import CHECKPOINT, MAGIC, MODEL, SUFFIXES, Header, has_plain_form, header_fields
+from ternkit._networks import parameters_of
+from ternkit._precision import Precision
+from ternkit._records import MAX_SECTION, Field, sized, write_record
+from ternkit._source import Source
+from ternkit._tensor import Tensor
+from ternkit._text import nnvocab
+
+
+def role_of(path: Path) -> int:
+    require(path.suffix.lower() in SUFFIXES, f"{path}: the name must end in .nnmodel, or .nnckpt for a checkpoint")
+    return SUFFIXES[path.suffix.lower()]
+
+
+def write_file(
+    path: Path,
+    source: Source,
+    state: Mapping[str, Field] | None = None,
+    moments: Sequence[Tensor] = (),
+    written: Callable[[str], None] = lambda name: None,
+) -> None:
+    """With a training `state`, the file is a checkpoint."""
+    parameters = {parameter.name: parameter for parameter in parameters_of(source.spec)}
+    derived = tuple(name for name in source.weights if name not in parameters)
+    header, weights, tokenizer = Header(source.spec, source.profile, False, source.text, derived), source.weights, source.text.tokenizer
+    if has_plain_form(header) and (not tokenizer or nnvocab.is_image(tokenizer)):
+        weights = dict(weights)  # every tensor decides the form; neuralnet.cpp's models are small
+        ternary = source.profile.param is Precision.T1_58
+        plain = all(entries.fits_plain_entry(weights[name], ternary and p.role == "linear") for name, p in parameters.items())
+        header = replace(header, plain=plain)
+
+    spec = write_record(header_fields(header))
+    require(max(len(spec), len(tokenizer)) <= MAX_SECTION, f"a tokenizer or template may take {MAX_SECTION >> 20} MiB at most")
+    start = struct.pack("<4sIBB", MAGIC, *((7, 0, MODEL) if state is None else (8, 0, CHECKPOINT))) + sized("Q", spec)
+    if state is not None:
+        start += sized("Q", write_record({**state, "optimizer_blob_count": len(moments)}))
+
+    with replacing(path) as stream:
+        out = SectionWriter(stream, footer=state is not None)
+
+        def write(name: str, tensor: Tensor, plain: bool) -> None:
+            head = entries.plain_entry_head(tensor) if plain else entries.our_entry_head(tensor, name, out.position)
+            out.section(head, tensor.data.view(np.uint8).data)
+            tensor.release()
+
+        out.section(start)
+        for moment in moments:
+            write("", moment, plain=True)
+        for name in [*parameters, *derived]:
+            write(name, weights[name], header.plain)
+            written(name)
+        out.section(sized("Q", tokenizer))
+        out.finish()

@@ -1,0 +1,122 @@
+"""The causal transformer behind GPT, Llama and BitNet."""
+
+from collections.abc import Mapping, Sequence
+
+from ternkit import _ops as ops
+from ternkit._networks import positions
+from ternkit._networks.layers import BitLinear, Layer, Linear, Norm, Parameter
+from ternkit._networks.specs import DecoderSpec
+from ternkit._ops import Buffer
+from ternkit._precision import Precision, Slot
+from ternkit._program import Builder
+
+# An i4 copy of a large float head, which a file may carry: it picks the rows worth scoring exactly.
+COARSE_HEAD = "head.coarse"
+COARSE_GROUP = 128
+SHORTLIST = 1024
+
+
+def _linear(spec: DecoderSpec, name: str, outputs: int, inputs: int, bias: bool, weight: Parameter | None = None) -> Linear:
+    linear = Linear(name, outputs, inputs, bias, weight)
+    return BitLinear(linear, spec.input_norm_epsilon) if spec.int8_inputs and name not in spec.float_inputs else linear
+
+
+def _norm(spec: DecoderSpec, name: str, width: int) -> Norm:
+    return Norm(name, width, spec.norm, spec.epsilon)
+
+
+class Attention(Layer):
+    supports: Mapping[Slot, Sequence[Precision]] = {"stable": [Precision.F32]}  # the softmax never leaves f32
+
+    def __init__(self, spec: DecoderSpec, name: str, index: int) -> None:
+        self.name, self.spec, self.index = name, spec, index
+        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        self.q = _linear(spec, f"{name}.q", queries, spec.width, spec.attention_bias)
+        self.k = _linear(spec, f"{name}.k", keys, spec.width, spec.attention_bias)
+        self.v = _linear(spec, f"{name}.v", keys, spec.width, spec.attention_bias)
+        self.o = _linear(spec, f"{name}.o", spec.width, queries, spec.attention_bias)
+        self.sub_norm = _norm(spec, f"{name}.sub_norm", queries) if spec.sub_norms else None
+        self.parts = [self.q, self.k, self.v, self.o, self.sub_norm]
+
+    def __call__(self, b: Builder, x: Buffer, waves: Buffer | None, select: bool = False) -> Buffer:
+        q, k, v = self.q(b, x), self.k(b, x), self.v(b, x)  # (tokens, heads or kv_heads * head_dim)
+        if waves:
+            q, k = b.emit(ops.Rope, q.width, q, waves), b.emit(ops.Rope, k.width, k, waves)
+        slopes = positions.alibi_slopes(self.spec.heads) if self.spec.positions == "alibi" else None
+        y = b.emit(ops.Attention, q.width, q, k, v, self.index, self.spec.head_dim, slopes)
+        y = b.rounded(b.emit(ops.Select, y.width, y) if select else y, b.profile.compute)
+        return self.o(b, self.sub_norm(b, y) if self.sub_norm else y)
+
+
+class FeedForward(Layer):
+    def __init__(self, spec: DecoderSpec, name: str) -> None:
+        self.name, self.spec = name, spec
+        inner, bias = spec.ffn_width, spec.ffn_bias
+        self.gate = _linear(spec, f"{name}.gate", inner, spec.width, bias) if spec.gate == "separate" else None
+        self.up = _linear(spec, f"{name}.up", 2 * inner if spec.gate == "fused" else inner, spec.width, bias)
+        self.down = _linear(spec, f"{name}.down", spec.width, inner, bias)
+        self.sub_norm = _norm(spec, f"{name}.sub_norm", inner) if spec.sub_norms else None
+        self.parts = [self.gate, self.up, self.down, self.sub_norm]
+
+    def __call__(self, b: Builder, x: Buffer) -> Buffer:
+        inner = self.spec.ffn_width
+        up: Buffer | None
+        if self.gate:
+            gate, up = self.gate(b, x), self.up(b, x)
+        elif self.spec.gate == "fused":
+            both = self.up(b, x)
+            gate, up = b.emit(ops.Slice, inner, both, 0), b.emit(ops.Slice, inner, both, inner)
+        else:
+            gate, up = self.up(b, x), None
+        y = b.rounded(b.emit(ops.Activate, inner, gate, up, self.spec.activation), b.profile.compute)
+        return self.down(b, self.sub_norm(b, y) if self.sub_norm else y)
+
+
+class Block(Layer):
+    def __init__(self, spec: DecoderSpec, index: int) -> None:
+        self.name = f"blocks.{index}"
+        self.attention = Attention(spec, f"{self.name}.attention", index)
+        self.attention_norm = _norm(spec, f"{self.name}.attention_norm", spec.width)
+        self.ffn = FeedForward(spec, f"{self.name}.ffn")
+        self.ffn_norm = _norm(spec, f"{self.name}.ffn_norm", spec.width)
+        self.parts = [self.attention, self.attention_norm, self.ffn, self.ffn_norm]
+
+    def __call__(self, b: Builder, x: Buffer, waves: Buffer | None, select: bool = False) -> Buffer:
+        """With `select`, only the rows that need logits go on after attention."""
+        attended = self.attention(b, self.attention_norm(b, x), waves, select)
+        x = b.emit(ops.Select, x.width, x) if select else x
+        x = b.rounded(b.emit(ops.Add, x.width, x, attended), b.profile.compute)
+        return b.rounded(b.emit(ops.Add, x.width, x, self.ffn(b, self.ffn_norm(b, x))), b.profile.compute)
+
+
+class Decoder(Layer):
+    def __init__(self, spec: DecoderSpec) -> None:
+        self.name, self.spec = "decoder", spec
+        table = (spec.vocabulary, spec.width)
+        self.embedding = Parameter("embedding", table, "table")
+        self.positions = Parameter("positions", (spec.context, spec.width), "table") if spec.positions == "learned" else None
+        self.blocks = [Block(spec, index) for index in range(spec.layers)]
+        self.norm = _norm(spec, "norm", spec.width)
+        weight = {"tied": self.embedding, "table": Parameter("head.weight", table, "table"), "linear": None}[spec.head]
+        self.head = _linear(spec, "head", *table, spec.head == "linear", weight)
+        self.parts = [self.embedding, self.positions, *self.blocks, self.norm, None if spec.head == "tied" else self.head]
+
+    def __call__(self, b: Builder) -> Buffer:
+        spec = self.spec
+        x = b.emit(ops.Gather, spec.width, self.embedding.name)  # (tokens, width)
+        if self.positions:
+            x = b.emit(ops.Add, x.width, x, b.emit(ops.Gather, x.width, self.positions.name, by_position=True))
+        elif spec.positions == "sinusoidal":
+            x = b.emit(ops.Add, x.width, x, positions.sinusoids(b, x.width))
+        waves = positions.rope_waves(b, spec) if spec.positions == "rope" else None
+        for block in self.blocks:
+            x = block(b, x, waves, select=block is self.blocks[-1])
+        x = self.norm(b, x)  # (rows that need logits, width)
+        if b.shortlist and COARSE_HEAD in b.weights:
+            return b.emit(ops.Shortlist, spec.vocabulary, x, COARSE_HEAD, COARSE_GROUP, self.head.weight.name, SHORTLIST)
+        return self.head(b, x)
+
+    @property
+    def suits_shortlist(self) -> bool:
+        """Whether the head is a bare product, and so large that scoring the shortlist again costs little."""
+        return type(self.head) is Linear and not self.head.bias and self.spec.vocabulary >= 16 * SHORTLIST

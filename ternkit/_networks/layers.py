@@ -1,0 +1,116 @@
+"""Layers declare their parameters and the precisions they support, and emit ops when called."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ternkit import _ops as ops
+from ternkit._errors import require
+from ternkit._ops import Buffer
+from ternkit._precision import Precision, Profile, Slot
+from ternkit._program import Builder
+from ternkit._tensor import Tensor
+
+# Inputs per int8 scale, for models that were not trained with rounded inputs.
+INPUT_BLOCKS = {Precision.T1_58: 128, Precision.I4: 32, Precision.I8: 32}
+
+Role = Literal["linear", "table", "gain", "bias", "mean", "variance"]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    shape: tuple[int, int]
+    role: Role
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.role in ("linear", "table")
+
+    def check(self, tensor: Tensor) -> None:
+        require(tensor.shape == self.shape, f"its shape is {tensor.shape}, but the model needs {self.shape}")
+        require(self.is_matrix or tensor.precision.is_float, f"it must hold floats, not {tensor.precision}")
+
+
+class Layer:
+    name: str
+    parts: Sequence["Layer | Parameter | None"] = ()  # in the order in which neuralnet.cpp stores them
+    supports: Mapping[Slot, Sequence[Precision]] = {}  # slots left out take any value
+
+    def parameters(self) -> Iterator[Parameter]:
+        for part in self.parts:
+            if isinstance(part, Layer):
+                yield from part.parameters()
+            elif part:
+                yield part
+
+    def check(self, profile: Profile) -> None:
+        for slot, allowed in self.supports.items():
+            value = getattr(profile, slot)
+            require(
+                value in allowed,
+                f"layer {self.name} ({type(self).__name__}) does not support {value} in slot {slot};"
+                f" allowed: {', '.join(allowed)}",
+            )
+        for part in self.parts:
+            if isinstance(part, Layer):
+                part.check(profile)
+
+
+class Norm(Layer):
+    def __init__(self, name: str, width: int, kind: Literal["rms", "layer"], epsilon: float) -> None:
+        self.name, self.epsilon = name, epsilon
+        self.gain = Parameter(f"{name}.gain", (width, 1), "gain")
+        self.shift = Parameter(f"{name}.shift", (width, 1), "bias") if kind == "layer" else None
+        self.parts = [self.gain, self.shift]
+
+    def __call__(self, b: Builder, x: Buffer) -> Buffer:
+        y = b.emit(ops.Norm, x.width, x, self.gain.name, self.shift.name if self.shift else None, self.epsilon)
+        return b.rounded(y, b.profile.stable)
+
+
+class BatchNorm(Layer):
+    def __init__(self, name: str, width: int, epsilon: float) -> None:
+        self.name, self.epsilon = name, epsilon
+        roles: dict[str, Role] = {"gain": "gain", "shift": "bias", "mean": "mean", "variance": "variance"}
+        self.parts = [Parameter(f"{name}.{part}", (width, 1), role) for part, role in roles.items()]
+
+    def __call__(self, b: Builder, x: Buffer) -> Buffer:
+        gain, shift, mean, variance = (parameter.name for parameter in self.parameters())
+        y = b.emit(ops.RunningNorm, x.width, x, gain, shift, mean, variance, self.epsilon)
+        return b.rounded(y, b.profile.stable)
+
+
+class Linear(Layer):
+    """y = W x + b, for a weight in any precision. With a ternary one it is neuralnet.cpp's BitLinear."""
+
+    def __init__(self, name: str, outputs: int, inputs: int, bias: bool, weight: Parameter | None = None) -> None:
+        self.name = name
+        self.weight = weight or Parameter(f"{name}.weight", (outputs, inputs), "linear")
+        self.bias = Parameter(f"{name}.bias", (outputs, 1), "bias") if bias else None
+        self.parts = [self.weight, self.bias]
+
+    def __call__(self, b: Builder, x: Buffer) -> Buffer:
+        return self._multiply(b, x, INPUT_BLOCKS.get(b.weights[self.weight.name].precision, 0) if b.rounding else 0)
+
+    def _multiply(self, b: Builder, x: Buffer, block: int) -> Buffer:
+        y = b.emit(ops.MatMul, self.weight.shape[0], x, self.weight.name, self.bias.name if self.bias else None, block)
+        return b.rounded(y, b.profile.compute)
+
+
+class BitLinear(Linear):
+    """BitNet's linear layer: it was trained on inputs rounded to int8 per token, and runs exactly so."""
+
+    supports: Mapping[Slot, Sequence[Precision]] = {"compute": [Precision.F32]}  # its activations overflow f16
+
+    def __init__(self, linear: Linear, norm_epsilon: float | None) -> None:
+        outputs, inputs = linear.weight.shape
+        super().__init__(linear.name, outputs, inputs, bool(linear.bias), linear.weight)
+        self.norm = Norm(f"{self.name}.norm", inputs, "rms", norm_epsilon) if norm_epsilon else None
+        self.parts = [*self.parts, self.norm]
+
+    def __call__(self, b: Builder, x: Buffer) -> Buffer:
+        x = self.norm(b, x) if self.norm else x
+        if b.rounding and not b.weights[self.weight.name].precision.is_float:
+            return self._multiply(b, x, block=x.width)
+        return self._multiply(b, b.rounded(x, Precision.I8), block=0)

@@ -1,0 +1,52 @@
+"""The `reference` backend: slow, plain numpy, and the definition that all others are held to."""
+
+from typing import Any
+
+import numpy as np
+
+from ternkit._backend import Backend, CacheMemory, CacheShape, Executable
+from ternkit._program import Program, Step
+from ternkit._reference.forward import RULES, Cache, Context
+
+
+class ReferenceBackend(Backend):
+    ops = frozenset(RULES)
+    chunk = 512  # each step decodes every weight again
+
+    def __init__(self, threads: int = 1) -> None:
+        self._threads = threads
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "name": "reference",
+            "device": "cpu",
+            "kernel": "numpy",
+            "threads": self._threads,
+            "int8_dot": False,
+            "int8_dot_accelerated": False,
+        }
+
+    def compile(self, program: Program) -> Executable:
+        return _Interpreter(program, self._threads)
+
+    def allocate_cache(self, shape: CacheShape) -> CacheMemory:
+        return Cache(shape)
+
+
+class _Interpreter(Executable):
+    def __init__(self, program: Program, threads: int) -> None:
+        from threadpoolctl import ThreadpoolController
+
+        self._program, self._threads, self._blas = program, threads, ThreadpoolController()
+        self._last_reader = {buffer: op for op in program.ops for buffer in op.reads}
+
+    def run(self, step: Step, cache: CacheMemory | None) -> np.ndarray:
+        assert cache is None or isinstance(cache, Cache)
+        program = self._program
+        context = Context(program.weights, step, cache, dict(zip(program.inputs, step.inputs, strict=True)))
+        with self._blas.limit(limits=self._threads), np.errstate(all="ignore"):
+            for op in program.ops:
+                context.buffers[op.out] = RULES[type(op)](op, context).astype(np.float32)
+                for buffer in {buffer for buffer in op.reads if self._last_reader[buffer] is op} - {program.output}:
+                    del context.buffers[buffer]
+        return context.buffers[program.output]

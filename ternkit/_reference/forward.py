@@ -1,0 +1,166 @@
+"""What each op computes.
+
+Sums run in f64 and results are rounded to f32, so the order in which BLAS adds does not show.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ternkit import _ops as ops
+from ternkit._backend import CacheMemory, CacheShape
+from ternkit._precision import Precision
+from ternkit._program import Step
+from ternkit._quantize import in_groups
+from ternkit._tensor import Tensor, row_blocks
+
+_LARGEST_F16 = 65504.0
+_SMALLEST_PEAK = np.float32(1e-5)  # BitNet's floor; it makes zero inputs give zero outputs
+
+
+class Cache(CacheMemory):
+    def __init__(self, shape: CacheShape) -> None:
+        self.precision = shape.precision
+        size = (shape.layers, shape.slots, shape.capacity, shape.kv_heads, shape.head_dim)
+        self.keys, self.values = np.zeros(size, np.float32), np.zeros(size, np.float32)
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        for array in (self.keys, self.values):
+            array[:, target, :length] = array[:, source, :length]
+
+
+@dataclass
+class Context:
+    weights: Mapping[str, Tensor]
+    step: Step
+    cache: Cache | None
+    buffers: dict[ops.Buffer, np.ndarray]
+
+    def __getitem__(self, buffer: ops.Buffer) -> np.ndarray:
+        return self.buffers[buffer].astype(np.float64)
+
+    def vector(self, name: str | None) -> np.ndarray:
+        return np.zeros(1) if name is None else self.weights[name].floats().ravel().astype(np.float64)
+
+
+def to_int8(x: np.ndarray, block: int) -> np.ndarray:
+    """(rows, cols) rounded to -127..127 times one scale per block. The f32 steps decide ties, as in BitNet."""
+    if not len(x):
+        return x
+    blocks = in_groups(x.astype(np.float32), block)
+    factors = 127 / np.maximum(np.abs(blocks).max(axis=2, keepdims=True), _SMALLEST_PEAK)
+    values = np.rint(blocks * factors).astype(np.float64) * (1 / factors)
+    return values.reshape(len(x), -1)[:, : x.shape[1]]
+
+
+def to_precision(x: np.ndarray, precision: Precision, block: int) -> np.ndarray:
+    if precision is Precision.I8:
+        return to_int8(x, block)
+    return np.clip(x, -_LARGEST_F16, _LARGEST_F16).astype(np.float16) if precision is Precision.F16 else x
+
+
+def product(x: np.ndarray, weight: Tensor, block: int = 0) -> np.ndarray:
+    x = to_int8(x, min(block, x.shape[1])) if block else x
+    return np.concatenate([x @ weight.floats(rows).T.astype(np.float64) for rows in row_blocks(*weight.shape)], axis=1)
+
+
+def function(name: ops.Function, x: np.ndarray) -> np.ndarray:
+    if name == "relu2":
+        return np.maximum(x, 0) ** 2
+    return x / (1 + np.exp(-x * (1.702 if name == "gelu" else 1)))
+
+
+def rotate(x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
+    heads = x.reshape(len(x), -1, 2 * cos.shape[1])  # (tokens, heads, head_dim)
+    a, b = np.split(heads, 2, axis=2)
+    cos, sin = cos[:, None], sin[:, None]
+    return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=2).reshape(x.shape)
+
+
+def attention_weights(op: ops.Attention, queries: np.ndarray, keys: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """(heads, tokens, keys) from queries (heads, tokens, head_dim) and keys (heads, keys, head_dim)."""
+    scores = queries @ keys.transpose(0, 2, 1) / np.sqrt(op.head_dim)
+    distance = positions[:, None] - np.arange(keys.shape[1])
+    if op.slopes is not None:
+        scores -= op.slopes[:, None, None] * distance
+    scores[:, distance < 0] = -np.inf
+    weights = np.exp(scores - scores.max(axis=2, keepdims=True))
+    return weights / weights.sum(axis=2, keepdims=True)
+
+
+def remembered(op: ops.Attention, cache: Cache, slot: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """A slot's keys and values, each repeated for its query heads: (heads, length, head_dim)."""
+    sharing = op.queries.width // op.keys.width
+    keys, values = (
+        array[op.layer, slot, :length].transpose(1, 0, 2).repeat(sharing, axis=0).astype(np.float64)
+        for array in (cache.keys, cache.values)
+    )
+    return keys, values
+
+
+def _gather(op: ops.Gather, c: Context) -> np.ndarray:
+    return c.weights[op.table].floats(c.step.positions if op.by_position else c.step.ids)
+
+
+def _waves(op: ops.Waves, c: Context) -> np.ndarray:
+    angles = (c.step.positions[:, None].astype(np.float32) * op.frequencies.astype(np.float32)).astype(np.float64)
+    return np.where(op.cosines, np.cos(angles), np.sin(angles)) * op.amplitude
+
+
+def _norm(op: ops.Norm, c: Context) -> np.ndarray:
+    x = c[op.x]
+    if op.shift:
+        x -= x.mean(axis=1, keepdims=True)
+    return x / np.sqrt((x * x).mean(axis=1, keepdims=True) + op.epsilon) * c.vector(op.gain) + c.vector(op.shift)
+
+
+def _running_norm(op: ops.RunningNorm, c: Context) -> np.ndarray:
+    standard = (c[op.x] - c.vector(op.mean)) / np.sqrt(c.vector(op.variance) + op.epsilon)
+    return standard * c.vector(op.gain) + c.vector(op.shift)
+
+
+def _attention(op: ops.Attention, c: Context) -> np.ndarray:
+    assert c.cache
+    step, by_head = c.step, (len(c.step.ids), -1, op.head_dim)
+    for array, new in ((c.cache.keys, op.keys), (c.cache.values, op.values)):
+        array[op.layer, step.slots, step.positions] = to_precision(c[new], c.cache.precision, op.head_dim).reshape(by_head)
+    queries = c[op.queries].reshape(by_head).transpose(1, 0, 2)  # (heads, tokens, head_dim)
+    mixed = np.empty_like(queries)
+    for slot in np.unique(step.slots):
+        own = step.slots == slot
+        keys, values = remembered(op, c.cache, slot, step.positions[own].max() + 1)
+        mixed[:, own] = attention_weights(op, queries[:, own], keys, step.positions[own]) @ values
+    return mixed.transpose(1, 0, 2).reshape(len(step.ids), -1)
+
+
+def _matmul_transposed(op: ops.MatMulTransposed, c: Context) -> np.ndarray:
+    x, weight = c[op.x], c.weights[op.weight]
+    return sum((x[:, rows] @ weight.floats(rows) for rows in row_blocks(*weight.shape)), np.zeros(1))
+
+
+def _shortlist(op: ops.Shortlist, c: Context) -> np.ndarray:
+    scores, weight = product(c[op.x], c.weights[op.coarse], op.block), c.weights[op.weight]
+    for row, x in zip(scores, c[op.x], strict=True):
+        best = np.argsort(row)[-op.keep :]
+        row[best] = weight.floats(best) @ x
+    return scores
+
+
+RULES: dict[type[ops.Op], Callable[[Any, Context], np.ndarray]] = {
+    ops.Gather: _gather,
+    ops.Waves: _waves,
+    ops.Select: lambda op, c: c[op.x][c.step.rows],
+    ops.Slice: lambda op, c: c[op.x][:, op.start : op.start + op.out.width],
+    ops.Add: lambda op, c: c[op.x] + c[op.y],
+    ops.Round: lambda op, c: to_precision(c[op.x], op.precision, op.x.width),
+    ops.Norm: _norm,
+    ops.RunningNorm: _running_norm,
+    ops.Activate: lambda op, c: function(op.function, c[op.x]) * (c[op.up] if op.up else 1),
+    ops.Rope: lambda op, c: rotate(c[op.x], *np.split(c[op.waves], 2, axis=1)),
+    ops.Attention: _attention,
+    ops.MatMul: lambda op, c: product(c[op.x], c.weights[op.weight], op.block) + c.vector(op.bias),
+    ops.MatMulTransposed: _matmul_transposed,
+    ops.Shortlist: _shortlist,
+}

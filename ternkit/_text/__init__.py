@@ -1,0 +1,8 @@
+"""Tokenizers and chat templates."""
+
+from ternkit._text import nnvocab
+from ternkit._text.tokenizer import HuggingFaceTokenizer, Tokenizer
+
+
+def open_tokenizer(data: bytes) -> Tokenizer:
+    return nnvocab.open_image(data) if nnvocab.is_image(data) else HuggingFaceTokenizer(data)

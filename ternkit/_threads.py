@@ -1,0 +1,37 @@
+"""How many threads to use."""
+
+import math
+import os
+from pathlib import Path
+
+from ternkit._errors import require
+
+MAX_THREADS = 1024
+
+
+def thread_count(requested: int | None) -> int:
+    if requested is None:
+        cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+        return usable_cores(cpus, Path("/"))
+    require(1 <= requested <= MAX_THREADS, f"threads must be between 1 and {MAX_THREADS}, not {requested}")
+    return requested
+
+
+def usable_cores(cpus: set[int], root: Path) -> int:
+    """The physical cores among `cpus`, within the container's quota. A core's second thread only slows the first."""
+    topology = root / "sys/devices/system/cpu"
+    cores = {_text(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus}
+    return max(1, int(min(len(cores), _quota(root))))
+
+
+def _quota(root: Path) -> float:
+    """CPUs' worth of time that control groups allow: the least of version 1's and of version 2's hierarchy."""
+    groups = root / "sys/fs/cgroup"
+    own = Path(_text(root / "proc/self/cgroup").rpartition("0::/")[2].partition("\n")[0])
+    limits = [_text(groups / folder / "cpu.max").split() for folder in (own, *own.parents)]
+    limits.append([_text(groups / "cpu" / name) for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")])
+    return min((int(limit[0]) / int(limit[1]) for limit in limits if limit and limit[0].isdigit()), default=math.inf)
+
+
+def _text(path: Path) -> str:
+    return path.read_text().strip() if os.access(path, os.R_OK) else ""

@@ -1,0 +1,45 @@
+"""All that a backend or converter plugin may import. docs/plugins.md says how to write one."""
+
+from ternkit import _ops as ops
+from ternkit._backend import Backend, CacheMemory, CacheShape, Executable
+from ternkit._errors import TernkitError, about, notes, require
+from ternkit._networks import parameters_of
+from ternkit._networks.layers import Parameter
+from ternkit._networks.specs import DecoderSpec, MlpSpec, validated
+from ternkit._plugins import INTERFACE_VERSION, BackendOffer, Importer, hookimpl
+from ternkit._precision import Precision, Profile
+from ternkit._program import Program, Step
+from ternkit._quantize import find_ternary
+from ternkit._source import Source, Text
+from ternkit._tensor import LazyWeights, Scales, Tensor
+
+__all__ = [
+    "INTERFACE_VERSION",
+    "Backend",
+    "BackendOffer",
+    "CacheMemory",
+    "CacheShape",
+    "DecoderSpec",
+    "Executable",
+    "Importer",
+    "LazyWeights",
+    "MlpSpec",
+    "Parameter",
+    "Precision",
+    "Profile",
+    "Program",
+    "Scales",
+    "Source",
+    "Step",
+    "Tensor",
+    "TernkitError",
+    "Text",
+    "about",
+    "find_ternary",
+    "hookimpl",
+    "notes",
+    "ops",
+    "parameters_of",
+    "require",
+    "validated",
+]
