@@ -58,8 +58,7 @@ class Conversion:
     def _target(self, parameter: Parameter) -> Precision | None:
         """None leaves a tensor as it is."""
         param = self.profile.param
-        # A model file's weights are already what its profile says; an importer's floats may not be.
-        moves = "param" in self.changes or ("version" not in self.original.origin and param is not Precision.T1_58)
+        moves = "param" in self.changes or not (self.original.converted or param is Precision.T1_58)
         if parameter.role == "linear":
             return param if moves else None
         if parameter.role == "table" and (self.embedding or moves):
@@ -97,7 +96,7 @@ class Conversion:
         head = self._network.head.weight
         if target := self._target(head):
             return target.is_float and not self.profile.param.is_float
-        if "version" in self.original.origin:
+        if self.original.converted:
             return COARSE_HEAD in self.original.weights
         return self.original.weights[head.name].precision.is_float
 

@@ -14,6 +14,7 @@ from ternkit._errors import notes, require
 from ternkit._files.header import MODEL
 from ternkit._files.writer import role_of, write_file
 from ternkit._generation import MAX_DRAFT, as_text, continue_ids, until_stop
+from ternkit._networks.specs import DecoderSpec
 from ternkit._plugins import open_backend
 from ternkit._runtime import Runtime
 from ternkit._sampling import Sampler, Sampling
@@ -32,6 +33,7 @@ class Model:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         data = self._runtime.source.text.tokenizer
+        require(isinstance(self._runtime.source.spec, DecoderSpec), "this model is a classifier: it takes features, not text")
         require(data, "this model has no tokenizer, so it takes no text; convert it from a source that has one")
         return open_tokenizer(data)
 
@@ -71,7 +73,6 @@ class Model:
         sampler = Sampler(Sampling(repetition_penalty, temperature, top_k, top_p, min_p, seed))
         stops = [stop] if isinstance(stop, str) else list(stop)
         check_limits(max_tokens, stops, speculate)
-        self._runtime.spec  # noqa: B018 - a classifier is refused before its missing tokenizer is
         ids = self.tokenizer._prompt(prompt) if isinstance(prompt, str) else prompt
         require(len(ids), "the prompt is empty, and this model has no token to start from")
         checked = self._runtime.checked_ids(ids)

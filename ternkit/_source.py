@@ -30,3 +30,4 @@ class Source:
     profile: Profile = field(default_factory=Profile)
     text: Text = field(default_factory=Text)
     origin: Mapping[str, object] = field(default_factory=dict)  # facts about the format, for `inspect`
+    converted: bool = False  # the weights are already as `profile` says, with any derived tensors

@@ -117,6 +117,13 @@ class Tensor:
             return self.data[rows].astype(np.float32)
         return self.codes(rows) * self.scales.spread(rows, self.shape[1])
 
+    def check_finite(self) -> None:
+        """For a tensor of floats. Comparing bits is many times faster than `isfinite` on 16-bit types."""
+        bits = self.data.view(f"u{self.data.itemsize}")
+        infinity = np.array(np.inf, self.data.dtype).view(bits.dtype)
+        for block in row_blocks(*self.shape):
+            require((bits[block] & infinity).max() < infinity, "it holds NaN or infinity")
+
     def release(self) -> None:
         """Drops mapped pages from memory. They come back if `data` is read again."""
         if self.file:

@@ -10,7 +10,7 @@ add_library(tk SHARED attention.c engine.c matmul_float.c matmul_int8.c probe.c 
                       stored.c tiers/portable.c)
 set_target_properties(tk PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden PREFIX "" SUFFIX .so)
 # Contraction would let the compiler round one formula in two ways in two kernels.
-target_compile_options(tk PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno)
+target_compile_options(tk PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno -fwrapv)
 target_compile_definitions(tk PRIVATE _FILE_OFFSET_BITS=64)
 find_package(Threads REQUIRED)
 target_link_libraries(tk PRIVATE Threads::Threads m)

@@ -83,7 +83,8 @@ def _read(file: MappedFile, threads: int) -> ModelFile:
         "form": "plain" if header.plain else "ternkit",
         "checksums": bool(table) or version == 8,
     }
-    return ModelFile(Source(header.spec, weights, profile, replace(header.text, tokenizer=tokenizer), origin), state, moments)
+    text = replace(header.text, tokenizer=tokenizer)
+    return ModelFile(Source(header.spec, weights, profile, text, origin, converted=True), state, moments)
 
 
 def _derived(header: Header) -> list[Parameter]:

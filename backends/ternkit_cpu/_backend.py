@@ -1,0 +1,58 @@
+"""Chooses a kernel tier, and ties the engine, the weights and the programs together."""
+
+import platform
+import time
+from typing import Any
+
+from ternkit.plugin import Backend, CacheMemory, CacheShape, Executable, Program, require
+from ternkit_cpu._cache import Cache
+from ternkit_cpu._executable import CpuExecutable
+from ternkit_cpu._lowering import OPS
+from ternkit_cpu._native import Engine, address, lib, tiers, zeroed_bytes
+from ternkit_cpu._weights import PanelStore
+
+_TIERS = {
+    "cpu-avx2": ("avx2", "avx-vnni", "avx512", "avx512-vnni"),
+    "cpu-neon": ("neon", "neon-dot"),
+    "cpu-portable": ("portable",),
+}
+_FUSED_DOT = ("avx-vnni", "avx512-vnni", "neon-dot")
+_STREAM_BYTES = 512 << 20  # beyond any cache
+
+
+class CpuBackend(Backend):
+    ops = OPS
+
+    def __init__(self, name: str, kernel: str | None, threads: int) -> None:
+        runnable = f"this processor runs {', '.join(tiers())}"
+        usable = [tier for tier in tiers() if tier in _TIERS[name] and kernel in (None, tier)]
+        require(usable, f"it has no kernel {kernel!r} here; {runnable}" if kernel else runnable)
+        self._name, self._engine = name, Engine(usable[-1], threads)
+        self._store = PanelStore(self._engine)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "name": self._name,
+            "device": f"{platform.machine()} CPU",
+            "kernel": self._engine.tier,
+            "kernels": [tier for tier in tiers() if tier in _TIERS[self._name]],
+            "threads": self._engine.threads,
+            "int8_dot": True,
+            "int8_dot_accelerated": self._engine.tier in _FUSED_DOT,
+        }
+
+    def compile(self, program: Program) -> Executable:
+        return CpuExecutable(program, self._engine, self._store)
+
+    def allocate_cache(self, shape: CacheShape) -> CacheMemory:
+        return Cache(shape)
+
+    def memory_bandwidth(self) -> float:
+        memory, seconds = zeroed_bytes(_STREAM_BYTES, huge=True), []
+        memory.fill(1)  # untouched pages would all be one page of zeros
+        with self._engine.held() as engine:
+            for _ in range(7):
+                start = time.perf_counter()
+                lib.tk_stream(engine, address(memory), len(memory))
+                seconds.append(time.perf_counter() - start)
+        return len(memory) / min(seconds)

@@ -1,0 +1,154 @@
+"""Turns a program's ops into the C library's, fusing products that share their input."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ternkit.plugin import Precision, Program, Tensor, ops, require
+from ternkit_cpu._native import FORMATS, PANEL, address, ffi, lib, round_up
+from ternkit_cpu._weights import Held, PanelStore, stored_matrix
+
+OPS = frozenset(
+    [ops.Gather, ops.Waves, ops.Select, ops.Slice, ops.Add, ops.Round, ops.Norm, ops.RunningNorm, ops.Activate]
+    + [ops.Rope, ops.Attention, ops.MatMul, ops.MatMulTransposed, ops.Shortlist]
+)
+_FUNCTIONS = {"gelu": lib.TK_GELU, "silu": lib.TK_SILU, "relu2": lib.TK_RELU2}
+_MAX_TARGETS = 3
+_LONGEST_RUN = 256  # inputs whose ternary products fit a 16-bit sum
+
+
+@dataclass
+class Instruction:
+    """A `tk_op` whose buffers have no numbers yet."""
+
+    kind: int
+    outs: list[ops.Buffer]
+    ins: list[ops.Buffer]
+    fields: dict[str, Any]
+    targets: list[dict[str, Any]] = field(default_factory=list)  # one for each of `outs`
+
+    def as_fields(self, numbers: dict[ops.Buffer, int]) -> dict[str, Any]:
+        out = self.outs[0]
+        return self.fields | {
+            "kind": self.kind,
+            "selected": out.selected,
+            "out": numbers[out],
+            "width": out.width,
+            "in": [numbers[buffer] for buffer in self.ins] + [-1] * (3 - len(self.ins)),
+            "in_width": self.ins[0].width if self.ins else 0,
+            "target_count": len(self.targets),
+            "targets": [target | {"out": numbers[to]} for target, to in zip(self.targets, self.outs, strict=False)],
+        }
+
+
+class Lowering:
+    """`instructions` point into memory that this object keeps alive."""
+
+    def __init__(self, program: Program, store: PanelStore) -> None:
+        self.instructions: list[Instruction] = []
+        self._owned: list[object] = []
+        self._weights, self._store = dict(program.weights), store
+        products = (self._weights[name] for op in program.ops if (name := _multiplied(op)))
+        store.add(tensor for tensor in products if not tensor.precision.is_float)
+        for op in program.ops:
+            self._lower(op)
+
+    def _emit(self, kind: int, op: ops.Op, **fields: Any) -> Instruction:
+        self.instructions.append(Instruction(kind, [op.out], op.reads, fields))
+        return self.instructions[-1]
+
+    def _hold(self, held: Held) -> Any:
+        self._owned.append(held)
+        return held.pointer
+
+    def _floats(self, values: np.ndarray | str | None) -> Any:
+        """A `float *` to some values or to a named vector; NULL for None."""
+        if values is None:
+            return ffi.NULL
+        array = self._weights[values].floats() if isinstance(values, str) else np.array(values, np.float32)
+        self._owned.append(array)
+        return address(array)
+
+    def _matrix(self, name: str) -> Any:
+        return self._hold(stored_matrix(self._weights[name]))
+
+    def _lower(self, op: ops.Op) -> None:
+        match op:
+            case ops.Gather():
+                self._emit(lib.TK_GATHER, op, mode=op.by_position, matrix=self._matrix(op.table))
+            case ops.Waves():
+                vectors = [self._floats(op.frequencies), self._floats(op.cosines)]
+                self._emit(lib.TK_WAVES, op, vectors=vectors, number=op.amplitude)
+            case ops.Select():
+                self._emit(lib.TK_SELECT, op)
+            case ops.Slice():
+                self._emit(lib.TK_SLICE, op, mode=op.start)
+            case ops.Add():
+                self._emit(lib.TK_ADD, op)
+            case ops.Round():
+                self._emit(lib.TK_ROUND, op, mode=FORMATS[op.precision])
+            case ops.Norm():
+                vectors = [self._floats(op.gain), self._floats(op.shift)]
+                self._emit(lib.TK_NORM, op, vectors=vectors, number=op.epsilon, mode=bool(op.shift))
+            case ops.RunningNorm():
+                gain, shift, mean, variance = (
+                    self._weights[name].floats().astype(np.float64) for name in (op.gain, op.shift, op.mean, op.variance)
+                )
+                with np.errstate(all="ignore"):
+                    factor = gain / np.sqrt(variance + op.epsilon)
+                self._emit(lib.TK_AFFINE, op, vectors=[self._floats(factor), self._floats(shift - mean * factor)])
+            case ops.Activate():
+                self._emit(lib.TK_ACTIVATE, op, mode=_FUNCTIONS[op.function])
+            case ops.Rope():
+                self._emit(lib.TK_ROPE, op, head_dim=op.waves.width)
+            case ops.Attention():
+                size = op.head_dim
+                shape = {"heads": op.queries.width // size, "kv_heads": op.keys.width // size, "head_dim": size}
+                self._emit(lib.TK_ATTEND, op, mode=op.layer, number=size**-0.5, vectors=[self._floats(op.slopes)], **shape)
+            case ops.MatMul():
+                self._product(op, op.weight, op.bias, op.block)
+            case ops.MatMulTransposed():
+                require(self._weights[op.weight].precision is Precision.T1_58, "a transposed product needs ternary weights")
+                self._emit(lib.TK_MATMUL_TRANSPOSED, op).targets.append(self._target(op.weight, None))
+            case ops.Shortlist():
+                require(self._weights[op.weight].precision.is_float, f"{op.weight} must hold floats to rescore a shortlist")
+                self._product(op, op.coarse, None, op.block)
+                self._emit(lib.TK_RESCORE, op, mode=op.keep, matrix=self._matrix(op.weight))
+
+    def _target(self, weight: str, bias: str | None) -> dict[str, Any]:
+        return {"panels": self._hold(self._store[self._weights[weight]]), "bias": self._floats(bias)}
+
+    def _product(self, op: ops.Op, name: str, bias: str | None, block: int) -> None:
+        weight = self._weights[name]
+        if weight.precision.is_float:
+            require(not block, f"float weight {name} takes no int8 inputs")
+            self._emit(lib.TK_MATMUL_DENSE, op, matrix=self._matrix(name), vectors=[self._floats(bias)])
+            return
+        target = self._target(name, bias)
+        if not block:
+            self._emit(lib.TK_MATMUL_FLOAT, op).targets.append(target)
+            return
+        fields = {"mode": target["panels"].format, "block": min(block, weight.shape[1]), "segment": _segment(weight, block)}
+        last = self.instructions[-1] if self.instructions else None
+        fuses = last and (last.kind, last.ins, last.fields) == (lib.TK_MATMUL_INT8, op.reads, fields)
+        if last and fuses and len(last.targets) < _MAX_TARGETS:
+            last.outs.append(op.out)
+        else:
+            last = self._emit(lib.TK_MATMUL_INT8, op, **fields)
+        last.targets.append(target)
+
+
+def _multiplied(op: ops.Op) -> str | None:
+    if isinstance(op, ops.Shortlist):
+        return op.coarse
+    return op.weight if isinstance(op, ops.MatMul | ops.MatMulTransposed) else None
+
+
+def _segment(weight: Tensor, block: int) -> int:
+    """Inputs over which neither the weights' scale nor the inputs' changes."""
+    assert weight.scales
+    cols = weight.shape[1]
+    cuts = [size for size in (weight.scales.group, block) if size < cols]
+    return math.gcd(_LONGEST_RUN, *cuts) if cuts else round_up(cols, PANEL)

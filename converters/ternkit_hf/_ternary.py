@@ -1,0 +1,31 @@
+"""transformers' two ternary forms, packed and latent, as trits with one scale."""
+
+import numpy as np
+
+from ternkit.plugin import Precision, Scales, Tensor, require
+
+_SMALLEST_SCALE = np.float32(1e-5)
+_BLOCK_ROWS = 64
+
+
+def from_packed(packed: np.ndarray, scale: np.ndarray, rows: int, divide: bool) -> Tensor:
+    """`packed` is (ceil(rows / 4), cols): bits 2i and 2i + 1 of a byte hold trit + 1 of a row in slab i."""
+    require(packed.dtype == np.uint8, f"the config says that it is packed, but it holds {packed.dtype}, not uint8")
+    require(scale.size == 1, f"it has {scale.size} scales, not one")
+    Precision.of(scale)
+    require(np.isfinite(scale).all() and not (divide and scale.item() == 0), f"its scale is {scale.item()}")
+    require(not (packed & packed >> 1 & 0x55).any(), "it holds the code 3, which is no trit")
+    trits = np.concatenate([packed >> shift & 3 for shift in range(0, 8, 2)])[:rows].view(np.int8)
+    trits -= 1
+    return Tensor.from_codes(Precision.T1_58, trits, Scales(scale.reshape(1, 1), packed.shape[1], divide))
+
+
+def from_latent(latent: np.ndarray) -> Tensor:
+    """Absmean over the whole tensor, in the f32 steps of BitNet's own quantiser."""
+    Precision.of(latent)
+    blocks = np.split(latent, range(_BLOCK_ROWS, len(latent), _BLOCK_ROWS))
+    total = sum(np.abs(block.astype(np.float32)).sum(dtype=np.float64) for block in blocks)
+    require(np.isfinite(total), "it holds NaN or infinity")
+    inverse = 1 / np.maximum(np.float32(total / latent.size), _SMALLEST_SCALE)
+    trits = np.concatenate([np.rint(block.astype(np.float32) * inverse).clip(-1, 1).astype(np.int8) for block in blocks])
+    return Tensor.from_codes(Precision.T1_58, trits, Scales(np.full((1, 1), 1 / inverse, np.float32), latent.shape[1]))
