@@ -1,6 +1,6 @@
 """A conversation that keeps its cache between turns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 
 import numpy as np
 
@@ -51,11 +51,13 @@ class Chat:
         self._system: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self.turns: list[Message] = []
 
-    def reply(self, message: str) -> Iterator[str]:
+    def reply(self, message: str) -> Generator[str, None, None]:
         """What was said before an interruption stays in the conversation."""
         prompt, said = self._fit({"role": "user", "content": message}), ""
         try:
-            for piece in self._model._continue(self._cache, prompt, TextStream(self._model.tokenizer), self._sampler, *self._limits):
+            for piece in self._model._continue(
+                self._cache, prompt, TextStream(self._model.tokenizer), self._sampler, *self._limits
+            ):
                 said += piece
                 yield piece
         finally:
@@ -72,9 +74,14 @@ class Chat:
             while len(turns) > 1 and len(ids) > capacity // 2:
                 turns = turns[2:]
                 ids = self._ids(turns)
-            require(len(ids) <= capacity, f"this message takes {len(ids)} tokens, but the context holds {capacity}; shorten it")
+            require(
+                len(ids) <= capacity,
+                f"this message takes {len(ids)} tokens, but the context holds {capacity}; shorten it",
+            )
             if forgotten := (len(self.turns) + 1 - len(turns)) // 2:
-                notes.info(f"The context is full: forgetting the oldest {forgotten} of {len(self.turns) // 2} exchanges.")
+                notes.info(
+                    f"The context is full: forgetting the oldest {forgotten} of {len(self.turns) // 2} exchanges."
+                )
         checked = self._model._runtime.checked_ids(ids)
         self.turns = turns
         return checked

@@ -53,7 +53,9 @@ class Conversion:
         self._parameters = {parameter.name: parameter for parameter in parameters_of(self.original.spec)}
         self.profile = self.original.profile.overridden(self.changes)
         self._network.check(self.profile)
-        require(not self.embedding or isinstance(self._network, Decoder), "an MLP has no embedding to set a precision for")
+        require(
+            not self.embedding or isinstance(self._network, Decoder), "an MLP has no embedding to set a precision for"
+        )
 
     def _target(self, parameter: Parameter) -> Precision | None:
         """None leaves a tensor as it is."""
@@ -78,7 +80,11 @@ class Conversion:
         tensor = self._source_tensor(name)
         with about(f"tensor {name}"):
             result = quantize(tensor, self._target(self._parameters[name]) or tensor.precision)
-        if result is not tensor and not result.precision.holds(tensor.precision) and (error := relative_error(tensor, result)):
+        if (
+            result is not tensor
+            and not result.precision.holds(tensor.precision)
+            and (error := relative_error(tensor, result))
+        ):
             self.errors[name] = error
         return result
 
@@ -129,10 +135,15 @@ def convert_with(src: PathLike, dst: PathLike, changes: dict[Slot, Precision], e
     require(role_of(path) == MODEL, f"{path}: only training writes checkpoints; end the name in .nnmodel")
     require("optimizer" not in changes, "a model file has no optimiser, so no precision for one")
     check_destination(path)
-    require(not (path.exists() and Path(src).exists() and path.samefile(src)), f"{path} is the source; choose another name")
+    require(
+        not (path.exists() and Path(src).exists() and path.samefile(src)), f"{path} is the source; choose another name"
+    )
     table_precision = Precision.parse(embedding) if embedding else None
     conversion = Conversion(open_source(src), changes, table_precision)
-    if Precision.T1_58 in (changes.get("param"), table_precision) and conversion.original.profile.param is not Precision.T1_58:
+    if (
+        Precision.T1_58 in (changes.get("param"), table_precision)
+        and conversion.original.profile.param is not Precision.T1_58
+    ):
         notes.warning("Warning: this model was not trained to be ternary, and plain rounding ruins it.")
     result = conversion.after()
     if isinstance(network_of(result.spec), Decoder) and not result.text.tokenizer:

@@ -71,7 +71,9 @@ def until_stop(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
         if found := [at for stop in stops if (at := held.find(stop)) >= 0]:
             held = held[: min(found)]
             break
-        ready = next(at for at in range(len(held) + 1) if at == len(held) or any(stop.startswith(held[at:]) for stop in stops))
+        ready = next(
+            at for at in range(len(held) + 1) if at == len(held) or any(stop.startswith(held[at:]) for stop in stops)
+        )
         if ready:
             yield held[:ready]
             held = held[ready:]

@@ -33,7 +33,10 @@ class Model:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         data = self._runtime.source.text.tokenizer
-        require(isinstance(self._runtime.source.spec, DecoderSpec), "this model is a classifier: it takes features, not text")
+        require(
+            isinstance(self._runtime.source.spec, DecoderSpec),
+            "this model is a classifier: it takes features, not text",
+        )
         require(data, "this model has no tokenizer, so it takes no text; convert it from a source that has one")
         return open_tokenizer(data)
 
@@ -77,14 +80,25 @@ class Model:
         require(len(ids), "the prompt is empty, and this model has no token to start from")
         checked = self._runtime.checked_ids(ids)
         cache = self._runtime.new_cache(len(checked) + max_tokens)
-        return self._continue(cache, checked, TextStream(self.tokenizer, checked.tolist()), sampler, max_tokens, stops, speculate)
+        return self._continue(
+            cache, checked, TextStream(self.tokenizer, checked.tolist()), sampler, max_tokens, stops, speculate
+        )
 
     def _continue(
-        self, cache: KVCache, ids: np.ndarray, stream: TextStream, sampler: Sampler, limit: int, stops: list[str], speculate: int
+        self,
+        cache: KVCache,
+        ids: np.ndarray,
+        stream: TextStream,
+        sampler: Sampler,
+        limit: int,
+        stops: list[str],
+        speculate: int,
     ) -> Iterator[str]:
         runtime = self._runtime
         stop_ids = {*runtime.source.text.stop_ids, *self.tokenizer._conventions(runtime.spec.vocabulary).stop_ids}
-        return until_stop(as_text(continue_ids(runtime, cache, ids, sampler, limit, stop_ids, speculate), stream), stops)
+        return until_stop(
+            as_text(continue_ids(runtime, cache, ids, sampler, limit, stop_ids, speculate), stream), stops
+        )
 
     def save(self, path: PathLike) -> None:
         """Writes a packed `.nnmodel`."""
@@ -119,5 +133,7 @@ def load(
     lazy = conversion.after()
     source = replace(lazy, weights=dict(lazy.weights))
     if conversion.errors:
-        notes.info(f"Rounded {path} to {source.profile.param} in memory; `ternkit convert` saves that, or another precision.")
+        notes.info(
+            f"Rounded {path} to {source.profile.param} in memory; `ternkit convert` saves that, or another precision."
+        )
     return Model(Runtime(source, device, activations, kv_cache, exact_head))

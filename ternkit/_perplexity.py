@@ -24,7 +24,9 @@ def perplexity(runtime: Runtime, ids: list[int], context: int, chunks: int | Non
     longest, available = runtime.spec.context, len(ids) // max(context, 1)
     require(2 <= context <= longest, f"--context must be between 2 and the model's {longest}, not {context}")
     require(available, f"the text has {len(ids)} tokens, fewer than one window of {context}; lower --context")
-    require(chunks is None or chunks <= available, f"the text has {available} windows of {context} tokens, not {chunks}")
+    require(
+        chunks is None or chunks <= available, f"the text has {available} windows of {context} tokens, not {chunks}"
+    )
     windows, cache, loss = chunks or available, runtime.new_cache(context), 0.0
     with progress_bar("Scoring", windows) as advance:
         for start in range(0, windows * context, context):

@@ -72,7 +72,10 @@ class Registry:
         try:
             plugin = load()
             version = getattr(plugin, "INTERFACE_VERSION", None)
-            require(version in range(1, INTERFACE_VERSION + 1), f"it needs plugin interface {version}, not {INTERFACE_VERSION}")
+            require(
+                version in range(1, INTERFACE_VERSION + 1),
+                f"it needs plugin interface {version}, not {INTERFACE_VERSION}",
+            )
             manager = pluggy.PluginManager("ternkit")
             manager.add_hookspecs(_Hooks)
             manager.register(plugin)
@@ -122,4 +125,6 @@ def describe_backends() -> list[dict[str, Any]]:
             rows.append({"name": offer.name, "available": True} | offer.open(None, thread_count(None)).describe())
         except TernkitError as error:
             rows.append({"name": offer.name, **absent, "reason": str(error)})
-    return rows + [{"name": f"plugin {name}", **absent, "reason": reason} for name, reason in registry().failures.items()]
+    return rows + [
+        {"name": f"plugin {name}", **absent, "reason": reason} for name, reason in registry().failures.items()
+    ]

@@ -38,7 +38,9 @@ def divergence(original: Source, converted: Source) -> float:
         step = Step.of_rows(random.standard_normal((_ROWS, spec.widths[0])))
     else:
         words = open_tokenizer(original.text.tokenizer).encode(_TEXT) if original.text.tokenizer else []
-        ids = np.array([token for token in words if token < spec.vocabulary] or random.integers(spec.vocabulary, size=_ROWS))
+        ids = np.array(
+            [token for token in words if token < spec.vocabulary] or random.integers(spec.vocabulary, size=_ROWS)
+        )
         ids = ids[: min(_ROWS, spec.context)]
         step = Step.of_sequence(ids, 0, len(ids))
         shape = CacheShape(spec.layers, spec.kv_heads, spec.head_dim, 1, len(ids), Precision.F32)

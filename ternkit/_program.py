@@ -62,7 +62,11 @@ class Builder:
         return self.inputs[-1]
 
     def emit(
-        self, kind: Callable[Concatenate[Buffer, _Fields], Op], width: int, *args: _Fields.args, **kwargs: _Fields.kwargs
+        self,
+        kind: Callable[Concatenate[Buffer, _Fields], Op],
+        width: int,
+        *args: _Fields.args,
+        **kwargs: _Fields.kwargs,
     ) -> Buffer:
         """Appends an op whose result has `width` columns."""
         selected = kind is Select or any(isinstance(arg, Buffer) and arg.selected for arg in args)

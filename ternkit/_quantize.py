@@ -109,7 +109,9 @@ def relative_error(original: Tensor, rounded: Tensor) -> float:
     return float(np.sqrt(error / total)) if total else 0.0
 
 
-def _packed(shape: tuple[int, int], precision: Precision, codes: Callable[[slice], np.ndarray], scales: Scales) -> Tensor:
+def _packed(
+    shape: tuple[int, int], precision: Precision, codes: Callable[[slice], np.ndarray], scales: Scales
+) -> Tensor:
     data = np.empty((shape[0], row_bytes(precision, shape[1])), np.uint8)
     for block in row_blocks(*shape):
         data[block] = pack_codes(precision, codes(block))

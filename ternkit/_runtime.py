@@ -31,7 +31,10 @@ class Runtime:
     ) -> None:
         require(activations in (None, *ACTIVATIONS), f"activations must be int8 or f32, not {activations!r}")
         require(kv_cache in (None, *CACHE_PRECISIONS), f"the KV cache must be f16, i8 or f32, not {kv_cache!r}")
-        require(activations != "f32" or kv_cache in (None, "f32"), f"f32 activations keep the KV cache in f32, not {kv_cache}")
+        require(
+            activations != "f32" or kv_cache in (None, "f32"),
+            f"f32 activations keep the KV cache in f32, not {kv_cache}",
+        )
         require(not kv_cache or isinstance(source.spec, DecoderSpec), "an MLP has no KV cache")
         integers = any(not tensor.precision.is_float for tensor in source.weights.values())
         trained = isinstance(source.spec, DecoderSpec) and source.spec.int8_inputs
@@ -60,14 +63,19 @@ class Runtime:
 
     def new_cache(self, capacity: int, slots: int = 1) -> KVCache:
         spec = self.spec
-        shape = CacheShape(spec.layers, spec.kv_heads, spec.head_dim, slots, min(capacity, spec.context), self.cache_precision)
+        shape = CacheShape(
+            spec.layers, spec.kv_heads, spec.head_dim, slots, min(capacity, spec.context), self.cache_precision
+        )
         return KVCache(self.backend, shape)
 
     def checked_ids(self, ids: ArrayLike) -> np.ndarray:
         array, spec = _array(ids), self.spec
         require(array.size, "there are no tokens to run on")
         require(array.ndim == 1 and array.dtype.kind in "iu", "token ids must be a flat sequence of integers")
-        require(len(array) <= spec.context, f"{len(array)} tokens do not fit the model's context of {spec.context}; shorten the input")
+        require(
+            len(array) <= spec.context,
+            f"{len(array)} tokens do not fit the model's context of {spec.context}; shorten the input",
+        )
         outside = array[(array < 0) | (array >= spec.vocabulary)]
         if len(outside):
             raise TernkitError(f"token id {outside[0]} is outside the model's vocabulary of {spec.vocabulary}")
@@ -94,7 +102,10 @@ class Runtime:
         if not isinstance(spec, MlpSpec):
             raise TernkitError("this is a language model: it takes tokens, not features")
         require(x.dtype.kind in "biuf", "features must be numbers")
-        require(x.ndim == 2 and x.shape[1] == spec.widths[0], f"features must have shape (batch, {spec.widths[0]}), not {x.shape}")
+        require(
+            x.ndim == 2 and x.shape[1] == spec.widths[0],
+            f"features must have shape (batch, {spec.widths[0]}), not {x.shape}",
+        )
         require((np.abs(x) <= np.finfo(np.float32).max).all(), "features must be finite in f32")
         chunk = self.backend.chunk
         parts = [self._exact.run(Step.of_rows(x[start : start + chunk]), None) for start in range(0, len(x), chunk)]

@@ -22,7 +22,10 @@ class Sampling:
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        require(0 < self.repetition_penalty < math.inf, f"the repetition penalty must be positive, not {self.repetition_penalty}")
+        require(
+            0 < self.repetition_penalty < math.inf,
+            f"the repetition penalty must be positive, not {self.repetition_penalty}",
+        )
         require(0 <= self.temperature < math.inf, f"the temperature must be 0 or more, not {self.temperature}")
         require(self.top_k >= 0, f"top-k must be 0 or more, not {self.top_k}")
         require(0 < self.top_p <= 1, f"top-p must be above 0 and at most 1, not {self.top_p}")
@@ -69,7 +72,9 @@ class Sampler:
         block = int(ends.searchsorted(target, side="right"))
         inside = weights[block * _BLOCK : (block + 1) * _BLOCK].cumsum(dtype=np.float64)
         start = ends[block - 1] if block else 0
-        return block * _BLOCK + int(inside.searchsorted((target - start) / (ends[block] - start) * inside[-1], side="right"))
+        return block * _BLOCK + int(
+            inside.searchsorted((target - start) / (ends[block] - start) * inside[-1], side="right")
+        )
 
 
 def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:

@@ -15,7 +15,9 @@ from ternkit_cpu._weights import PanelStore
 def _number_buffers(instructions: Sequence[Instruction], outside: Collection[ops.Buffer]) -> dict[ops.Buffer, int]:
     """The caller's buffers come first. The others share a number when their lives do not overlap."""
     numbers = {buffer: number for number, buffer in enumerate(outside)}
-    last_use = {buffer: i for i, instruction in enumerate(instructions) for buffer in instruction.ins + instruction.outs}
+    last_use = {
+        buffer: i for i, instruction in enumerate(instructions) for buffer in instruction.ins + instruction.outs
+    }
     free: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
     count = len(numbers)
     for i, instruction in enumerate(instructions):
@@ -60,7 +62,9 @@ class CpuExecutable(Executable):
             self._make_room(tokens, outputs)
             for number, array in enumerate((*step.inputs, result)):
                 self._pointers[number] = ffi.from_buffer("float[]", array)
-            native = ffi.new("tk_step *", [tokens, outputs, *indices, self._pointers, cache.pointer if cache else ffi.NULL])
+            native = ffi.new(
+                "tk_step *", [tokens, outputs, *indices, self._pointers, cache.pointer if cache else ffi.NULL]
+            )
             status = lib.tk_run(engine, self._ops, len(self._ops), native)
         require(status != lib.TK_NO_MEMORY, "out of memory while running the model")
         require(status != lib.TK_READ_FAILED, "the model file can no longer be read; was it changed while in use?")

@@ -94,7 +94,8 @@ class Lowering:
                 self._emit(lib.TK_NORM, op, vectors=vectors, number=op.epsilon, mode=bool(op.shift))
             case ops.RunningNorm():
                 gain, shift, mean, variance = (
-                    self._weights[name].floats().astype(np.float64) for name in (op.gain, op.shift, op.mean, op.variance)
+                    self._weights[name].floats().astype(np.float64)
+                    for name in (op.gain, op.shift, op.mean, op.variance)
                 )
                 with np.errstate(all="ignore"):
                     factor = gain / np.sqrt(variance + op.epsilon)
@@ -106,14 +107,20 @@ class Lowering:
             case ops.Attention():
                 size = op.head_dim
                 shape = {"heads": op.queries.width // size, "kv_heads": op.keys.width // size, "head_dim": size}
-                self._emit(lib.TK_ATTEND, op, mode=op.layer, number=size**-0.5, vectors=[self._floats(op.slopes)], **shape)
+                self._emit(
+                    lib.TK_ATTEND, op, mode=op.layer, number=size**-0.5, vectors=[self._floats(op.slopes)], **shape
+                )
             case ops.MatMul():
                 self._product(op, op.weight, op.bias, op.block)
             case ops.MatMulTransposed():
-                require(self._weights[op.weight].precision is Precision.T1_58, "a transposed product needs ternary weights")
+                require(
+                    self._weights[op.weight].precision is Precision.T1_58, "a transposed product needs ternary weights"
+                )
                 self._emit(lib.TK_MATMUL_TRANSPOSED, op).targets.append(self._target(op.weight, None))
             case ops.Shortlist():
-                require(self._weights[op.weight].precision.is_float, f"{op.weight} must hold floats to rescore a shortlist")
+                require(
+                    self._weights[op.weight].precision.is_float, f"{op.weight} must hold floats to rescore a shortlist"
+                )
                 self._product(op, op.coarse, None, op.block)
                 self._emit(lib.TK_RESCORE, op, mode=op.keep, matrix=self._matrix(op.weight))
 
@@ -130,7 +137,11 @@ class Lowering:
         if not block:
             self._emit(lib.TK_MATMUL_FLOAT, op).targets.append(target)
             return
-        fields = {"mode": target["panels"].format, "block": min(block, weight.shape[1]), "segment": _segment(weight, block)}
+        fields = {
+            "mode": target["panels"].format,
+            "block": min(block, weight.shape[1]),
+            "segment": _segment(weight, block),
+        }
         last = self.instructions[-1] if self.instructions else None
         fuses = last and (last.kind, last.ins, last.fields) == (lib.TK_MATMUL_INT8, op.reads, fields)
         if last and fuses and len(last.targets) < _MAX_TARGETS:

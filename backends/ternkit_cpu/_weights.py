@@ -45,7 +45,9 @@ def _sizes(tensor: Tensor) -> tuple[int, int]:
     assert tensor.scales
     rows, depth = (round_up(size, PANEL) for size in tensor.shape)
     scale_bytes = 4 if tensor.scales.divide else tensor.scales.values.itemsize
-    return rows * depth * _BITS[tensor.precision] // 8, round_up(rows * tensor.scales.values.shape[1] * scale_bytes, _LINE)
+    return rows * depth * _BITS[tensor.precision] // 8, round_up(
+        rows * tensor.scales.values.shape[1] * scale_bytes, _LINE
+    )
 
 
 class PanelStore:

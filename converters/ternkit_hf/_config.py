@@ -90,9 +90,14 @@ def parse_config(fields: dict[str, Any]) -> Config:
         raise TernkitError(f"architecture {names[0]} is not supported, only LlamaForCausalLM and BitNetForCausalLM")
     # 1bitLLM's BitNet is a Llama by its model_type, and so by its defaults.
     defaults = _DEFAULTS["llama" if fields.get("model_type") == "llama" else family]
-    config = validated(defaults | {key: value for key, value in fields.items() if value is not None} | {"family": family}, Config)
+    config = validated(
+        defaults | {key: value for key, value in fields.items() if value is not None} | {"family": family}, Config
+    )
     if quantization := config.quantization_config:
-        require(quantization.quant_method == "bitnet", f"quant_method {quantization.quant_method!r} is not supported, only bitnet")
+        require(
+            quantization.quant_method == "bitnet",
+            f"quant_method {quantization.quant_method!r} is not supported, only bitnet",
+        )
     elif config.weight_bits is not None:
         require((config.weight_bits, config.input_bits) == (1, 8), "only weight_bits 1 with input_bits 8 is supported")
         config.quantization_config = Quantization("bitnet", "autobitlinear", "online")
@@ -134,7 +139,10 @@ def _scaling(rope: _Rope, context: int) -> dict[str, Any] | None:
     kind, original = rope.rope_type or rope.type, rope.original_max_position_embeddings or context
     if kind in ("default", "dynamic"):  # dynamic scaling only begins past the context, where ternkit stops
         return None
-    require(kind in ("linear", "llama3", "yarn"), f"RoPE type {kind!r} is not supported, only default, dynamic, linear, llama3 and yarn")
+    require(
+        kind in ("linear", "llama3", "yarn"),
+        f"RoPE type {kind!r} is not supported, only default, dynamic, linear, llama3 and yarn",
+    )
     if kind == "linear":
         return {"type": kind, "factor": rope.factor}
     if kind == "llama3":

@@ -72,8 +72,12 @@ class _Checkpoint:
         if self._quantization:
             layers = [p.name.removesuffix(".weight") for p in parameters_of(spec) if p.role == "linear"] + ["head"]
             self._ternary = {layer for layer in layers if self._quantization.covers(self._stored(layer))}
-            require(spec.head != "tied" or "head" not in self._ternary, "modules_to_not_convert must list the tied lm_head")
-            spec = msgspec.structs.replace(spec, float_inputs=tuple(layer for layer in layers if layer not in self._ternary))
+            require(
+                spec.head != "tied" or "head" not in self._ternary, "modules_to_not_convert must list the tied lm_head"
+            )
+            spec = msgspec.structs.replace(
+                spec, float_inputs=tuple(layer for layer in layers if layer not in self._ternary)
+            )
         self.spec, self.parameters = spec, {parameter.name: parameter for parameter in parameters_of(spec)}
         self._check_names()
         if self._quantization:
@@ -87,7 +91,10 @@ class _Checkpoint:
         return name
 
     def _is_packed(self, name: str) -> bool:
-        return bool(self._quantization and not self._quantization.is_latent) and name.removesuffix(".weight") in self._ternary
+        return (
+            bool(self._quantization and not self._quantization.is_latent)
+            and name.removesuffix(".weight") in self._ternary
+        )
 
     def _check_names(self) -> None:
         shapes: dict[str, tuple[int, ...]] = {}
@@ -102,7 +109,9 @@ class _Checkpoint:
             head, table = (self._shards.read(self._stored(name)) for name in ("head.weight", "embedding"))
             require(np.array_equal(head, table), "the config ties lm_head.weight to the embedding, but they differ")
             del present["lm_head.weight"]
-        _require_none([name for name in present if name not in shapes], "would be left unused: the config does not describe it")
+        _require_none(
+            [name for name in present if name not in shapes], "would be left unused: the config does not describe it"
+        )
         for name, shape in shapes.items():
             found = self._shards.shape(name)
             require(found == shape or not shape, f"tensor {name} has shape {found}, but the config implies {shape}")

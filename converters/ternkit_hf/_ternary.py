@@ -27,5 +27,7 @@ def from_latent(latent: np.ndarray) -> Tensor:
     total = sum(np.abs(block.astype(np.float32)).sum(dtype=np.float64) for block in blocks)
     require(np.isfinite(total), "it holds NaN or infinity")
     inverse = 1 / np.maximum(np.float32(total / latent.size), _SMALLEST_SCALE)
-    trits = np.concatenate([np.rint(block.astype(np.float32) * inverse).clip(-1, 1).astype(np.int8) for block in blocks])
+    trits = np.concatenate(
+        [np.rint(block.astype(np.float32) * inverse).clip(-1, 1).astype(np.int8) for block in blocks]
+    )
     return Tensor.from_codes(Precision.T1_58, trits, Scales(np.full((1, 1), 1 / inverse, np.float32), latent.shape[1]))

@@ -40,7 +40,10 @@ def _optional_json(path: Path) -> dict[str, Any]:
 
 def read_text_parts(folder: Path, config: dict[str, Any]) -> Text:
     stops: list[int] = []
-    for name, fields in (("config.json", config), ("generation_config.json", _optional_json(folder / "generation_config.json"))):
+    for name, fields in (
+        ("config.json", config),
+        ("generation_config.json", _optional_json(folder / "generation_config.json")),
+    ):
         with about(name):
             ids = validated(fields, _Stops).eos_token_id
         stops += [ids] if isinstance(ids, int) else ids or []

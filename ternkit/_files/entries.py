@@ -27,7 +27,9 @@ def _precision(tag: int, floats_only: bool) -> Precision:
     return _PRECISIONS[tag]
 
 
-def _payload(file: MappedFile, cursor: Cursor, precision: Precision, rows: int, cols: int, scales: Scales | None) -> Tensor:
+def _payload(
+    file: MappedFile, cursor: Cursor, precision: Precision, rows: int, cols: int, scales: Scales | None
+) -> Tensor:
     require(rows and cols, "it is empty")
     offset, data = cursor.position, cursor.take(rows * row_bytes(precision, cols))
     values = np.frombuffer(data, precision.dtype if precision.is_float else np.uint8).reshape(rows, -1)
@@ -90,7 +92,9 @@ def read_our_entry(file: MappedFile, cursor: Cursor, name: str) -> Tensor:
         tag, divide, grid_rows, group = aux.unpack(_GRID)
         require(grid_rows and group and cols, "its scale grid is empty")
         stored = _precision(tag, floats_only=True)
-        scales = _scales(aux.take(grid_rows * row_bytes(stored, -(-cols // group))), stored, grid_rows, group, bool(divide))
+        scales = _scales(
+            aux.take(grid_rows * row_bytes(stored, -(-cols // group))), stored, grid_rows, group, bool(divide)
+        )
     require(size == rows * row_bytes(precision, cols), "its size does not match its shape")
     return _payload(file, cursor, precision, rows, cols, scales)
 
@@ -124,7 +128,9 @@ def our_entry_head(tensor: Tensor, name: str, position: int) -> bytes:
     kind, aux = OUR_DENSE, sized("H", name.encode())
     if scales := tensor.scales:
         kind = OUR_LATENT if tensor.is_latent else OUR_PACKED
-        aux += struct.pack(f"<{_GRID}", _TAGS[Precision.of(scales.values)], scales.divide, len(scales.values), scales.group)
+        aux += struct.pack(
+            f"<{_GRID}", _TAGS[Precision.of(scales.values)], scales.divide, len(scales.values), scales.group
+        )
         aux += scales.values.tobytes()
     aux += bytes(-(position + struct.calcsize(f"<{_HEAD}") + len(aux)) % ALIGNMENT)
     return _head(kind, _TAGS[tensor.precision], tensor, aux)

@@ -94,7 +94,9 @@ def _read_gpt(record: Record, norm: str) -> DecoderSpec:
 
 def _read_ours(record: Record) -> Header:
     version = record.number("format_version")
-    require(version == FORMAT_VERSION, f"its format version is {version}; this ternkit reads {FORMAT_VERSION}: upgrade it")
+    require(
+        version == FORMAT_VERSION, f"its format version is {version}; this ternkit reads {FORMAT_VERSION}: upgrade it"
+    )
     try:
         config = msgspec.json.decode(record.blob("config"), type=_Config)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -106,7 +108,9 @@ def _read_ours(record: Record) -> Header:
 def header_fields(header: Header) -> dict[str, Field]:
     if not header.plain:
         text = header.text
-        config = _Config(header.spec, header.profile, text.chat_template, text.special_tokens, text.stop_ids, header.derived)
+        config = _Config(
+            header.spec, header.profile, text.chat_template, text.special_tokens, text.stop_ids, header.derived
+        )
         return {"type": OUR_TYPE, "format_version": FORMAT_VERSION, "config": msgspec.json.encode(config)}
     spec, profile = header.spec, header.profile
     ternary = int(profile.param is Precision.T1_58)
@@ -114,7 +118,11 @@ def header_fields(header: Header) -> dict[str, Field]:
     rounding = {"ternkit_compute": profile.compute, "ternkit_stable": profile.stable}
     extra: dict[str, Field] = {key: str(value) for key, value in rounding.items() if value is not Precision.F32}
     if isinstance(spec, MlpSpec):
-        fields: dict[str, Field] = {"layer_dims": spec.widths, "norm_type": _NORMS.index(spec.norm), "weight_quant": ternary}
+        fields: dict[str, Field] = {
+            "layer_dims": spec.widths,
+            "norm_type": _NORMS.index(spec.norm),
+            "weight_quant": ternary,
+        }
         return {"type": 1} | {key: value for key, value in fields.items() if value} | extra
     return {
         "type": 3,

@@ -72,10 +72,14 @@ def _read(file: MappedFile, threads: int) -> ModelFile:
         tokenizer = nnvocab.from_json(tokenizer)
     # Other programs may append what they like, but the start of a table means that its end was lost.
     after = bytes(cursor.data[cursor.position : cursor.position + len(checksums.MARK)])
-    require(table or not after or not checksums.MARK.startswith(after), "truncated or damaged: its checksums are cut off")
+    require(
+        table or not after or not checksums.MARK.startswith(after), "truncated or damaged: its checksums are cut off"
+    )
 
     profile = header.profile
-    if header.plain and all(weights[p.name].precision is Precision.F16 for p in parameters_of(header.spec) if p.role == "linear"):
+    if header.plain and all(
+        weights[p.name].precision is Precision.F16 for p in parameters_of(header.spec) if p.role == "linear"
+    ):
         profile = replace(profile, param=profile.param if profile.param is Precision.T1_58 else Precision.F16)
     origin = {
         "format": "nnckpt" if role == CHECKPOINT else "nnmodel",

@@ -35,15 +35,24 @@ def write_file(
     """With a training `state`, the file is a checkpoint."""
     parameters = {parameter.name: parameter for parameter in parameters_of(source.spec)}
     derived = tuple(name for name in source.weights if name not in parameters)
-    header, weights, tokenizer = Header(source.spec, source.profile, False, source.text, derived), source.weights, source.text.tokenizer
+    header, weights, tokenizer = (
+        Header(source.spec, source.profile, False, source.text, derived),
+        source.weights,
+        source.text.tokenizer,
+    )
     if has_plain_form(header) and (not tokenizer or nnvocab.is_image(tokenizer)):
         weights = dict(weights)  # every tensor decides the form; neuralnet.cpp's models are small
         ternary = source.profile.param is Precision.T1_58
-        plain = all(entries.fits_plain_entry(weights[name], ternary and p.role == "linear") for name, p in parameters.items())
+        plain = all(
+            entries.fits_plain_entry(weights[name], ternary and p.role == "linear") for name, p in parameters.items()
+        )
         header = replace(header, plain=plain)
 
     spec = write_record(header_fields(header))
-    require(max(len(spec), len(tokenizer)) <= MAX_SECTION, f"a tokenizer or template may take {MAX_SECTION >> 20} MiB at most")
+    require(
+        max(len(spec), len(tokenizer)) <= MAX_SECTION,
+        f"a tokenizer or template may take {MAX_SECTION >> 20} MiB at most",
+    )
     start = struct.pack("<4sIBB", MAGIC, *((7, 0, MODEL) if state is None else (8, 0, CHECKPOINT))) + sized("Q", spec)
     if state is not None:
         start += sized("Q", write_record({**state, "optimizer_blob_count": len(moments)}))

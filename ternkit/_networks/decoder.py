@@ -16,7 +16,9 @@ COARSE_GROUP = 128
 SHORTLIST = 1024
 
 
-def _linear(spec: DecoderSpec, name: str, outputs: int, inputs: int, bias: bool, weight: Parameter | None = None) -> Linear:
+def _linear(
+    spec: DecoderSpec, name: str, outputs: int, inputs: int, bias: bool, weight: Parameter | None = None
+) -> Linear:
     linear = Linear(name, outputs, inputs, bias, weight)
     return BitLinear(linear, spec.input_norm_epsilon) if spec.int8_inputs and name not in spec.float_inputs else linear
 
@@ -94,12 +96,20 @@ class Decoder(Layer):
         self.name, self.spec = "decoder", spec
         table = (spec.vocabulary, spec.width)
         self.embedding = Parameter("embedding", table, "table")
-        self.positions = Parameter("positions", (spec.context, spec.width), "table") if spec.positions == "learned" else None
+        self.positions = (
+            Parameter("positions", (spec.context, spec.width), "table") if spec.positions == "learned" else None
+        )
         self.blocks = [Block(spec, index) for index in range(spec.layers)]
         self.norm = _norm(spec, "norm", spec.width)
         weight = {"tied": self.embedding, "table": Parameter("head.weight", table, "table"), "linear": None}[spec.head]
         self.head = _linear(spec, "head", *table, spec.head == "linear", weight)
-        self.parts = [self.embedding, self.positions, *self.blocks, self.norm, None if spec.head == "tied" else self.head]
+        self.parts = [
+            self.embedding,
+            self.positions,
+            *self.blocks,
+            self.norm,
+            None if spec.head == "tied" else self.head,
+        ]
 
     def __call__(self, b: Builder) -> Buffer:
         spec = self.spec
@@ -113,7 +123,9 @@ class Decoder(Layer):
             x = block(b, x, waves, select=block is self.blocks[-1])
         x = self.norm(b, x)  # (rows that need logits, width)
         if b.shortlist and COARSE_HEAD in b.weights:
-            return b.emit(ops.Shortlist, spec.vocabulary, x, COARSE_HEAD, COARSE_GROUP, self.head.weight.name, SHORTLIST)
+            return b.emit(
+                ops.Shortlist, spec.vocabulary, x, COARSE_HEAD, COARSE_GROUP, self.head.weight.name, SHORTLIST
+            )
         return self.head(b, x)
 
     @property

@@ -15,10 +15,15 @@ class Mlp(Layer):
         self.name, self.spec = "mlp", spec
         self.linears = [Linear(f"layers.{i}", o, k, bias=True) for i, (k, o) in enumerate(pairwise(spec.widths))]
         self.norms = [
-            BatchNorm(f"norms.{i}", width, _EPSILON) if spec.norm == "batch" else Norm(f"norms.{i}", width, spec.norm, _EPSILON)
+            BatchNorm(f"norms.{i}", width, _EPSILON)
+            if spec.norm == "batch"
+            else Norm(f"norms.{i}", width, spec.norm, _EPSILON)
             for i, width in enumerate(spec.widths[1:-1])
         ]
-        self.parts = [*(layer for pair in zip(self.linears, self.norms, strict=False) for layer in pair), self.linears[-1]]
+        self.parts = [
+            *(layer for pair in zip(self.linears, self.norms, strict=False) for layer in pair),
+            self.linears[-1],
+        ]
 
     def __call__(self, b: Builder) -> ops.Buffer:
         x = b.input(self.spec.widths[0])  # (batch, features)

@@ -79,7 +79,9 @@ class DecoderSpec(_Fields, frozen=True, tag="decoder"):
     def __post_init__(self) -> None:
         require(self.heads % self.kv_heads == 0, f"{self.kv_heads} key-value heads do not divide {self.heads} heads")
         require(self.heads * self.head_dim <= MAX_WIDTH, f"all heads together may be {MAX_WIDTH} wide at most")
-        require(self.positions != "rope" or self.head_dim % 2 == 0, f"RoPE needs an even head size, not {self.head_dim}")
+        require(
+            self.positions != "rope" or self.head_dim % 2 == 0, f"RoPE needs an even head size, not {self.head_dim}"
+        )
 
 
 Spec = MlpSpec | DecoderSpec

@@ -45,7 +45,9 @@ def open_image(image: bytes) -> Tokenizer:
     cursor = Cursor(record.blob("vocab"))
     (count,) = cursor.unpack("Q")
     require(count <= _MAX_TOKENS, f"damaged: the tokenizer claims {count} tokens")
-    return _KINDS[kind]([bytes(cursor.sized("Q")) for _ in range(count)], record.array("merges"), record.array("markers"))
+    return _KINDS[kind](
+        [bytes(cursor.sized("Q")) for _ in range(count)], record.array("merges"), record.array("markers")
+    )
 
 
 _Id = Annotated[int, msgspec.Meta(ge=0, lt=_MAX_TOKENS)]
@@ -140,7 +142,9 @@ class _Bpe(Tokenizer):
 
     def _decode(self, ids: list[int], special_tokens: bool) -> str:
         skipped = {*self.silent} if special_tokens else {*self.silent, self.bos, self.bos + 1, *self._special.values()}
-        pieces = (self._tokens[token] if token < len(self._tokens) else _REPLACEMENT for token in ids if token not in skipped)
+        pieces = (
+            self._tokens[token] if token < len(self._tokens) else _REPLACEMENT for token in ids if token not in skipped
+        )
         return b"".join(pieces).decode(errors="replace")
 
     def _prompt(self, text: str) -> list[int]:

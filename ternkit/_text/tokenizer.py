@@ -75,5 +75,11 @@ class TextStream:
         return text
 
     def rest(self) -> str:
-        shown, whole = (self._tokenizer.decode(ids, special_tokens=False) for ids in (self._shown, self._shown + self._waiting))
-        return whole[len(shown) :] if whole.startswith(shown) else self._tokenizer.decode(self._waiting, special_tokens=False)
+        shown, whole = (
+            self._tokenizer.decode(ids, special_tokens=False) for ids in (self._shown, self._shown + self._waiting)
+        )
+        return (
+            whole[len(shown) :]
+            if whole.startswith(shown)
+            else self._tokenizer.decode(self._waiting, special_tokens=False)
+        )

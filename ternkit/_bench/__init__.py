@@ -1,0 +1,1 @@
+"""The measurements behind `ternkit bench` and `ternkit layer_bench`."""

@@ -1,0 +1,26 @@
+"""What the cases share."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ternkit._backend import Backend, compile_on
+from ternkit._program import Program, Step
+from ternkit._reference import ReferenceBackend
+from ternkit._synthetic import relative_difference
+
+Opener = Callable[[int], Backend]  # from a thread count
+Case = Callable[[Opener], None]
+
+
+def expect_close(actual: np.ndarray, expected: np.ndarray, tolerance: float, what: str) -> None:
+    if actual.shape != expected.shape or actual.dtype != np.float32:
+        raise AssertionError(f"{what}: {actual.dtype} {actual.shape} instead of float32 {expected.shape}")
+    if not (error := relative_difference(actual, expected)) <= tolerance:
+        raise AssertionError(f"{what}: relative error {error:.3g}, above {tolerance}")
+
+
+def expect_reference(backend: Backend, program: Program, step: Step, tolerance: float, what: str) -> np.ndarray:
+    actual = compile_on(backend, program).run(step, None)
+    expect_close(actual, ReferenceBackend().compile(program).run(step, None), tolerance, what)
+    return actual

@@ -1,0 +1,69 @@
+"""Whole small models."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ternkit._conformance.compare import Case, Opener, expect_close
+from ternkit._model import Model
+from ternkit._networks import parameters_of
+from ternkit._networks.specs import DecoderSpec, MlpSpec, Spec, validated
+from ternkit._precision import Precision, Profile
+from ternkit._reference import ReferenceBackend
+from ternkit._runtime import Runtime
+from ternkit._source import Source
+from ternkit._synthetic import random_weights
+
+
+def _decoder(**fields: Any) -> DecoderSpec:
+    sizes = {"vocabulary": 101, "context": 80, "width": 72, "ffn_width": 200, "layers": 2, "heads": 4, "kv_heads": 2}
+    return validated(sizes | {"head_dim": 18} | fields, DecoderSpec)
+
+
+_GPT = {"attention_bias": True, "ffn_bias": True, "head": "linear"}
+MODELS: dict[str, tuple[Spec, Precision, int | None]] = {
+    "bitnet": (_decoder(activation="relu2", sub_norms=True, int8_inputs=True, head="tied"), Precision.T1_58, None),
+    "llama-groups": (_decoder(), Precision.T1_58, 32),
+    "llama-i4": (_decoder(), Precision.I4, 32),
+    "llama-i8": (_decoder(head="tied"), Precision.I8, 32),
+    "gpt-learned": (
+        _decoder(positions="learned", gate="none", activation="gelu", norm="layer", **_GPT),
+        Precision.F32,
+        None,
+    ),
+    "gpt-alibi": (_decoder(positions="alibi", gate="fused", **_GPT), Precision.T1_58, None),
+    "mlp": (MlpSpec((13, 50, 33, 7), "layer"), Precision.T1_58, None),
+    "mlp-batch-norm": (MlpSpec((13, 50, 7), "batch"), Precision.F32, None),
+}
+
+
+def random_source(name: str) -> Source:
+    spec, precision, group = MODELS[name]
+    weights = random_weights(np.random.default_rng(0), parameters_of(spec), precision, group)
+    return Source(spec, weights, Profile(precision), converted=True)
+
+
+def _outputs(runtime: Runtime) -> np.ndarray:
+    spec, random = runtime.source.spec, np.random.default_rng(1)
+    if isinstance(spec, MlpSpec):
+        return runtime.predict(random.standard_normal((70, spec.widths[0])))
+    return Model(runtime).logits(random.integers(spec.vocabulary, size=70))
+
+
+def _model(name: str, opener: Opener) -> None:
+    source = random_source(name)
+    for activations, tolerance in (("f32", 1e-4), (None, 0.05)):  # int8 rounding amplifies the last bit of a sum
+        actual = _outputs(Runtime(source, opener(3), activations))
+        expect_close(
+            actual, _outputs(Runtime(source, ReferenceBackend(), activations)), tolerance, f"activations {activations}"
+        )
+        for chunk in (1, 37):
+            backend = opener(1)
+            backend.chunk = chunk
+            expect_close(
+                _outputs(Runtime(source, backend, activations)), actual, 0, f"in steps of {chunk} on one thread"
+            )
+
+
+CASES: dict[str, Case] = {f"model-{name}": partial(_model, name) for name in MODELS}

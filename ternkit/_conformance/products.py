@@ -1,0 +1,108 @@
+"""Products, on shapes with every kind of tail."""
+
+from functools import partial
+
+import numpy as np
+
+from ternkit import _ops as ops
+from ternkit._backend import compile_on
+from ternkit._conformance.compare import Case, Opener, expect_close, expect_reference
+from ternkit._precision import Precision
+from ternkit._program import Builder, Program, Step
+from ternkit._quantize import quantize
+from ternkit._synthetic import CODE_RANGES, random_matrix
+from ternkit._tensor import Scales, Tensor
+
+# Rows, inputs, tokens.
+_SHAPES = [(1, 1, 1), (17, 5, 3), (33, 576, 9), (7, 3200, 2), (19, 5460, 1), (211, 300, 65), (1901, 49, 47)]
+
+
+def _product(weight: Tensor, block: int, bias: Tensor | None = None) -> Program:
+    b = Builder({"weight": weight} | ({"bias": bias} if bias else {}))
+    return b.finish(
+        b.emit(ops.MatMul, weight.shape[0], b.input(weight.shape[1]), "weight", "bias" if bias else None, block)
+    )
+
+
+def _values(precision: Precision, group: int | None, block: int | None, opener: Opener) -> None:
+    """A `block` of None is a whole row."""
+    backend, random = opener(3), np.random.default_rng(0)
+    for rows, cols, tokens in _SHAPES:
+        bias = random_matrix(random, (rows, 1), Precision.F32) if rows % 4 == 3 else None
+        program = _product(
+            random_matrix(random, (rows, cols), precision, group), cols if block is None else block, bias
+        )
+        x = random.standard_normal((tokens, cols)) * random.uniform(0.01, 100, (tokens, 1))
+        expect_reference(backend, program, Step.of_rows(x), 2e-5, f"{rows}x{cols} times {tokens}")
+
+
+def _exact_sums(precision: Precision, opener: Opener) -> None:
+    """Extreme weights and inputs overflow any 16-bit lane that is kept for too long."""
+    backend, random, (lowest, highest) = opener(2), np.random.default_rng(1), CODE_RANGES[precision]
+    for rows, cols, tokens in [(5, 32768, 5), (195, 4099, 35), (21, 257, 1), (200, 15, 32), (3, 1040, 11)]:
+        codes, x = (
+            random.integers(lowest, highest + 1, (rows, cols), np.int8),
+            random.integers(-127, 128, (tokens, cols)),
+        )
+        codes[0], codes[1], codes[2] = highest, lowest, 0
+        x[:, 0], x[0], x[1:2] = 127, 127, -127  # a peak of 127 makes the inputs' scale 1
+        weight = Tensor.from_codes(precision, codes, Scales(np.ones((1, 1), np.float32), cols))
+        actual = compile_on(backend, _product(weight, cols)).run(Step.of_rows(x), None)
+        expect_close(actual, (x @ codes.T.astype(np.int64)).astype(np.float32), 0, f"{rows}x{cols} times {tokens}")
+
+
+def _any_batch(precision: Precision, group: int | None, block: int, opener: Opener) -> None:
+    """Batches of 1 to 65 on three threads give the bits of single tokens on one. Zero in gives zero out."""
+    random = np.random.default_rng(2)
+    program, x = _product(random_matrix(random, (203, 300), precision, group), block), random.standard_normal((65, 300))
+    x[4] = 0
+    single, shared = compile_on(opener(1), program), compile_on(opener(3), program)
+    expected = np.concatenate([single.run(Step.of_rows(row[None]), None) for row in x])
+    expect_close(expected[4], np.zeros(203), 0, "a zero input")
+    for tokens in range(1, 66):
+        expect_close(shared.run(Step.of_rows(x[:tokens]), None), expected[:tokens], 0, f"a batch of {tokens}")
+
+
+def _transposed(group: int | None, opener: Opener) -> None:
+    backend, random = opener(3), np.random.default_rng(3)
+    for rows, cols, tokens in _SHAPES:
+        b = Builder({"weight": random_matrix(random, (rows, cols), Precision.T1_58, group)})
+        program = b.finish(b.emit(ops.MatMulTransposed, cols, b.input(rows), "weight"))
+        expect_reference(backend, program, Step.of_rows(random.standard_normal((tokens, rows))), 2e-5, f"{rows}x{cols}")
+
+
+def _shortlist(opener: Opener) -> None:
+    random = np.random.default_rng(4)
+    weight = random_matrix(random, (1003, 200), Precision.BF16)
+    b = Builder({"weight": weight, "coarse": quantize(weight, Precision.I4, 128)})
+    program = b.finish(b.emit(ops.Shortlist, 1003, b.input(200), "coarse", 128, "weight", 50))
+    expect_reference(opener(3), program, Step.of_rows(random.standard_normal((3, 200))), 2e-5, "the shortlist")
+
+
+_T, _I4, _I8 = Precision.T1_58, Precision.I4, Precision.I8
+_KINDS: dict[str, tuple[Precision, int | None, int | None]] = {
+    **{str(precision): (precision, None, 0) for precision in (Precision.F32, Precision.F16, Precision.BF16)},
+    "t1_58-float": (_T, None, 0),
+    "t1_58-groups-float": (_T, 48, 0),
+    "t1_58-int8": (_T, None, None),
+    "t1_58-blocks": (_T, None, 128),
+    "t1_58-groups-int8": (_T, 128, None),
+    "t1_58-groups-blocks": (_T, 48, 128),
+    "i4-float": (_I4, 32, 0),
+    "i4-blocks": (_I4, 32, 32),
+    "i4-wide-blocks": (_I4, 128, 128),
+    "i8-float": (_I8, 32, 0),
+    "i8-blocks": (_I8, 32, 32),
+    "i8-int8": (_I8, 32, None),
+}
+CASES: dict[str, Case] = {
+    **{f"product-{name}": partial(_values, *kind) for name, kind in _KINDS.items()},
+    **{
+        f"batches-{name}": partial(_any_batch, p, group, 300 if block is None else block)
+        for name, (p, group, block) in _KINDS.items()
+    },
+    **{f"exact-sums-{precision}": partial(_exact_sums, precision) for precision in CODE_RANGES},
+    "transposed": partial(_transposed, None),
+    "transposed-groups": partial(_transposed, 48),
+    "shortlist": _shortlist,
+}

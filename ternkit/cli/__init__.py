@@ -1,0 +1,53 @@
+"""The `ternkit` command. Each verb has a module that parses, calls the library and prints."""
+
+import logging
+import signal
+import sys
+
+import click
+
+from ternkit._errors import TernkitError, notes
+from ternkit.cli import _backends, _bench, _chat, _convert, _generate, _inspect, _layer_bench, _perplexity
+
+__all__ = ["main"]
+
+_VERBS = (_backends, _bench, _chat, _convert, _generate, _inspect, _layer_bench, _perplexity)
+
+
+@click.group(commands=[verb.command for verb in _VERBS], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="ternkit")
+def _group() -> None:
+    """Convert, run and benchmark ternary (1.58-bit) models."""
+
+
+def main() -> None:
+    # Leaving by an exception removes any half-written file.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    sys.exit(_run(sys.argv[1:]))
+
+
+def _run(arguments: list[str]) -> int:
+    """The exit status. Notes and the one line of an error go to stderr."""
+    handler = logging.StreamHandler()
+    notes.addHandler(handler)
+    notes.setLevel(logging.INFO)
+    try:
+        return _group.main(arguments, "ternkit", standalone_mode=False) or 0
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return error.exit_code
+    except click.ClickException as error:
+        return _fail(error.format_message(), error.exit_code)
+    except (TernkitError, OSError, UnicodeError) as error:
+        return _fail(str(error), 1)
+    except MemoryError:
+        return _fail("out of memory", 1)
+    except click.Abort:
+        return 128 + signal.SIGINT
+    finally:
+        notes.removeHandler(handler)
+
+
+def _fail(message: str, status: int) -> int:
+    click.echo(f"Error: {' '.join(message.split())}", err=True)
+    return status

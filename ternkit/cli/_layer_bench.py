@@ -1,0 +1,92 @@
+import click
+
+from ternkit._bench.layers import Contender, Method, measure
+from ternkit._bench.workloads import DEFAULT_SIZES, LAYERS, OPS, Sizes, Workload
+from ternkit._errors import require
+from ternkit._plugins import open_backend
+from ternkit._progress import progress_bar
+from ternkit.cli import _options
+from ternkit.cli._options import NON_NEGATIVE, POSITIVE
+from ternkit.cli._output import print_json, print_records
+
+_COLUMNS = ["name", "shape", "kernel", "ms", "gflops", "gb_s", "bandwidth_share"]
+_PAIR_COLUMNS = ["against", "against_ms", "speedup", "speedup_low", "speedup_high"]
+_sizes = [
+    click.option(
+        f"--{name.replace('_', '-')}",
+        name,
+        type=POSITIVE if value else NON_NEGATIVE,
+        help=f"{purpose}  [default: {value}]",
+    )
+    for name, (value, purpose) in DEFAULT_SIZES.items()
+]
+
+
+@click.command(
+    "layer_bench",
+    epilog=f"Ops: {', '.join(OPS)}.\n\nLayers: {', '.join(LAYERS)}.\n\n"
+    "Example: ternkit layer_bench --op matmul_q_i8 --against-op matmul --f16 --m 2560 --k 2560 --n 1 --cold",
+)
+@click.option("--op", help="Ops, separated by commas, or all.")
+@click.option("--layer", help="Layers, separated by commas, or all.")
+@click.option("--all", "everything", is_flag=True, help="Every op and layer.")
+@_options.together(*_sizes)
+@click.option("--f16", is_flag=True, help="f16 weights: in matmul in place of f32, in layers in place of ternary.")
+@_options.default("--iter", "rounds", default=10, type=POSITIVE, help="Timings.")
+@_options.default("--warmup", default=2, type=NON_NEGATIVE, help="Untimed runs before them.")
+@_options.default("--inner", default=1, type=click.IntRange(1, 10000), help="Runs in each timing.")
+@click.option("--cold", is_flag=True, help="Cycle through copies of the weights, so that they come from memory.")
+@click.option("--hash", "with_hash", is_flag=True, help="Show a CRC32 of each result.")
+@click.option("--against", metavar="BACKEND", help="Pair with another backend or kernel, such as cpu:avx2.")
+@click.option("--against-op", metavar="NAME", help="Pair with another op or layer.")
+@_options.device
+@_options.as_json
+def command(
+    op: str | None,
+    layer: str | None,
+    everything: bool,
+    f16: bool,
+    rounds: int,
+    warmup: int,
+    inner: int,
+    cold: bool,
+    with_hash: bool,
+    against: str | None,
+    against_op: str | None,
+    backend: str,
+    threads: int | None,
+    as_json: bool,
+    **given: int | None,
+) -> None:
+    """Time ops and layers, after checking each against the reference backend.
+
+    A product is (m, k) weights times n tokens.
+    """
+    require(everything != bool(op or layer), "give either --all, or --op, --layer or both")
+    names = _chosen("all" if everything else op, list(OPS), "op") + _chosen(
+        "all" if everything else layer, list(LAYERS), "layer"
+    )
+    require(against_op in (None, *OPS, *LAYERS), f"no op or layer {against_op!r}; see --help")
+    sizes = Sizes({name: value for name, value in given.items() if value is not None} | ({"f16": 1} if f16 else {}))
+    workloads = {name: Workload.named(name, sizes) for name in [*names, *filter(None, [against_op])]}
+    sizes.check_all_used()
+
+    first = open_backend(backend, threads)
+    second = open_backend(against, threads) if against else first
+    method, rows = Method(rounds, warmup, inner, cold, first.memory_bandwidth()), []
+    with progress_bar("Timing", len(names)) as advance:
+        for name in names:
+            rival = Contender(workloads[against_op or name], second) if against or against_op else None
+            rows.append(measure(method, Contender(workloads[name], first), rival))
+            advance(1)
+    if as_json:
+        print_json(rows)
+    else:
+        print_records(rows, _COLUMNS + _PAIR_COLUMNS + ["hash"] * with_hash)
+
+
+def _chosen(listed: str | None, known: list[str], kind: str) -> list[str]:
+    names = [] if listed is None else known if listed == "all" else [name.strip() for name in listed.split(",")]
+    for name in names:
+        require(name in known, f"no {kind} {name!r}; choose from {', '.join(known)}")
+    return names
