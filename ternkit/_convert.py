@@ -1,18 +1,17 @@
 """Opening a model in any format, and bringing its weights to the precisions asked for."""
 
+import math
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-
-import numpy as np
 
 from ternkit._errors import TernkitError, about, notes, require
 from ternkit._files.atomic import check_destination
 from ternkit._files.header import MODEL, SUFFIXES
 from ternkit._files.reader import is_model_file, read_file
 from ternkit._files.writer import role_of, write_file
-from ternkit._networks import Decoder, network_of, parameters_of
-from ternkit._networks.decoder import COARSE_GROUP, COARSE_HEAD
+from ternkit._networks import network_of, parameters_of
+from ternkit._networks.decoder import COARSE_GROUP, COARSE_HEAD, Decoder
 from ternkit._networks.layers import Parameter
 from ternkit._plugins import registry
 from ternkit._precision import Precision, Slot
@@ -149,7 +148,7 @@ def convert_with(src: PathLike, dst: PathLike, changes: dict[Slot, Precision], e
     if isinstance(network_of(result.spec), Decoder) and not result.text.tokenizer:
         notes.info("The source has no tokenizer: the file will take token ids, but no text.")
 
-    sizes = {parameter.name: np.prod(parameter.shape) for parameter in parameters_of(result.spec)}
+    sizes = {parameter.name: math.prod(parameter.shape) for parameter in parameters_of(result.spec)}
     largest = max(sizes.values())
     with progress_bar("Converting", sum(sizes.get(name, largest) for name in result.weights)) as advance:
         write_file(path, result, written=lambda name: advance(sizes.get(name, largest)))

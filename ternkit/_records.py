@@ -60,8 +60,8 @@ class Record:
                 break
 
     def _read_addressed(self, cursor: Cursor, count: int) -> None:
-        directory = [(bytes(cursor.sized("I")), *cursor.unpack("BQ")) for _ in range(count)]
-        for key, kind, address in directory:
+        directory = [(bytes(cursor.sized("I")), cursor.unpack("BQ")) for _ in range(count)]
+        for key, (kind, address) in directory:
             require(address == cursor.position, "damaged: a record's values are not where it says")
             self._fields.setdefault((key, kind), bytes(cursor.sized("Q")))
 

@@ -45,6 +45,5 @@ def random_weights(
 
 def relative_difference(actual: np.ndarray, expected: np.ndarray) -> float:
     """The norm of the difference over that of `expected`; NaN if either holds one."""
-    return float(
-        np.linalg.norm(actual.astype(np.float64) - expected) / max(np.linalg.norm(expected.astype(np.float64)), 1e-30)
-    )
+    exact = expected.astype(np.float64)
+    return float(np.linalg.norm(actual - exact)) / max(float(np.linalg.norm(exact)), 1e-30)

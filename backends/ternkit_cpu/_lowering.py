@@ -11,8 +11,8 @@ from ternkit_cpu._native import FORMATS, PANEL, address, ffi, lib, round_up
 from ternkit_cpu._weights import Held, PanelStore, stored_matrix
 
 OPS = frozenset(
-    [ops.Gather, ops.Waves, ops.Select, ops.Slice, ops.Add, ops.Round, ops.Norm, ops.RunningNorm, ops.Activate]
-    + [ops.Rope, ops.Attention, ops.MatMul, ops.MatMulTransposed, ops.Shortlist]
+    {ops.Gather, ops.Waves, ops.Select, ops.Slice, ops.Add, ops.Round, ops.Norm, ops.RunningNorm, ops.Activate}
+    | {ops.Rope, ops.Attention, ops.MatMul, ops.MatMulTransposed, ops.Shortlist}
 )
 _FUNCTIONS = {"gelu": lib.TK_GELU, "silu": lib.TK_SILU, "relu2": lib.TK_RELU2}
 _MAX_TARGETS = 3

@@ -17,7 +17,7 @@ import numpy as np
 
 from ternkit.plugin import Precision, TernkitError, require
 
-ffi = cffi.FFI()
+ffi: Any = cffi.FFI()
 ffi.cdef(re.sub(r"(?m)^#.*", "", files("ternkit_cpu").joinpath("tk.h").read_text()))
 # The override serves builds for other instruction sets, or with sanitizers.
 lib: Any = ffi.dlopen(os.environ.get("TERNKIT_CPU_LIBRARY") or str(files("ternkit_cpu").joinpath("tk.so")))
@@ -62,7 +62,7 @@ def zeroed_bytes(size: int, huge: bool) -> np.ndarray:
 def tiers() -> dict[str, int]:
     """The number of each tier that this processor runs, slowest first."""
     names = takewhile(bool, map(lib.tk_tier_name, count()))
-    return {str(ffi.string(name), "ascii"): tier for tier, name in enumerate(names) if lib.tk_tier_runs(tier)}  # type: ignore[call-overload]
+    return {ffi.string(name).decode(): tier for tier, name in enumerate(names) if lib.tk_tier_runs(tier)}
 
 
 class Engine:

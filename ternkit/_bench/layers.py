@@ -51,7 +51,7 @@ def measure(method: Method, first: Contender, rival: Contender | None) -> dict[s
         "shape": workload.shape,
         "backend": device["name"],
         **{key: device[key] for key in ("device", "kernel", "threads")},
-        "cold": method.cold,
+        "cold": method.cold and workload.has_products,
         "ms": best * 1e3,
         "median_ms": statistics.median(times[0]) * 1e3,
         "gflops": _flops(workload) / best / 1e9 if workload.counts_flops and _flops(workload) else None,
@@ -96,10 +96,9 @@ class _Trial:
             else 0
         )
         self.bytes = weight_bytes + cached + x.nbytes + result.nbytes
-        cold = method.cold and any(parameter.role == "linear" for parameter in workload.parameters)
-        copies = [weights] * (not cold) or [
-            _copy(weights) for _ in range(min(_MAX_COPIES, 1 + _COLD_BYTES // weight_bytes))
-        ]
+        copies = [weights]
+        if method.cold and workload.has_products:
+            copies += [_copy(weights) for _ in range(min(_MAX_COPIES, _COLD_BYTES // weight_bytes))]
         self._runs = -(-method.inner // len(copies)) * len(copies)
         self._executable = compile_on(backend, _repeated(workload, copies, self._runs))
 

@@ -68,6 +68,10 @@ class Workload:
     tolerance: float = 1e-4  # int8 rounding of computed values makes whole layers noisier
     name: str = ""
 
+    @property
+    def has_products(self) -> bool:
+        return any(parameter.role == "linear" for parameter in self.parameters)
+
     @staticmethod
     def named(name: str, sizes: Sizes) -> "Workload":
         workload = (OPS | LAYERS)[name](sizes)
@@ -144,7 +148,7 @@ def _layer(
         [*layer.parameters()] if layer else [],
         sequences=batch,
     )
-    if any(parameter.role == "linear" for parameter in workload.parameters):
+    if workload.has_products:
         workload.precision, workload.group = (Precision.F16, 0) if sizes["f16"] else (Precision.T1_58, sizes["group"])
         workload.tolerance = 0.02
     return workload

@@ -22,12 +22,23 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     check_destination(path)
     temporary = path.with_name(f".ternkit-{secrets.token_hex(6)}.tmp")
     try:
-        with temporary.open("xb") as stream:
+        nameless = _open_nameless(path.parent)
+        with nameless or temporary.open("xb") as stream:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
+            if nameless:  # only with a src_dir_fd does Python follow the link
+                os.link(f"/proc/self/fd/{stream.fileno()}", temporary, src_dir_fd=stream.fileno())
         temporary.replace(path)
     except OSError as error:
         raise TernkitError(f"{path}: {error.strerror or error}") from None
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _open_nameless(folder: Path) -> BinaryIO | None:
+    """Where the file system allows it, a file has no name until it is whole, so even SIGKILL leaves nothing."""
+    try:
+        return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+    except (AttributeError, OSError):
+        return None

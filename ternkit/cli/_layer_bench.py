@@ -70,6 +70,7 @@ def command(
     sizes = Sizes({name: value for name, value in given.items() if value is not None} | ({"f16": 1} if f16 else {}))
     workloads = {name: Workload.named(name, sizes) for name in [*names, *filter(None, [against_op])]}
     sizes.check_all_used()
+    require(not cold or any(w.has_products for w in workloads.values()), "--cold needs an op or layer with weights")
 
     first = open_backend(backend, threads)
     second = open_backend(against, threads) if against else first

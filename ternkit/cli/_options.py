@@ -64,6 +64,7 @@ def _apply_preset(context: click.Context, option: click.Parameter, count: int) -
     require(count <= 1, f"{option.opts[0]} is given twice")
     if count:
         profile_changes().update({slot: getattr(PRESETS[str(option.name)], slot) for slot in SLOTS})
+        del profile_changes()["optimizer"]  # back to its default, which commands without one accept too
 
 
 def _apply_slot(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> None:

@@ -1,0 +1,43 @@
+"""The error of generation's coarse output head with exact rescoring, on a real model's head."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import click
+import numpy as np
+
+from common import Targets
+from ternkit._convert import open_source
+from ternkit._networks.decoder import COARSE_GROUP, COARSE_HEAD
+from ternkit._plugins import open_backend
+from ternkit._precision import Precision
+from ternkit._probe import mean_kl
+from ternkit._quantize import quantize
+from ternkit._runtime import Runtime
+from ternkit._text import open_tokenizer
+
+TOKENS = 512
+SIX_BIT_KL, SIX_BIT_AGREEMENT = 0.0059, 0.959  # of SmolLM2's head in blocks of 32
+
+
+@click.command()
+@click.argument("text", type=click.Path(path_type=Path))
+@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A float checkpoint with a tied head.")
+def main(text: Path, model: str) -> None:
+    source = open_source(model)
+    weights = {**source.weights, COARSE_HEAD: quantize(source.weights["embedding"], Precision.I4, COARSE_GROUP)}
+    runtime = Runtime(replace(source, weights=weights), open_backend("auto"))
+    ids = runtime.checked_ids(
+        open_tokenizer(source.text.tokenizer).encode(text.read_text(), special_tokens=False)[:TOKENS]
+    )
+    exact, fast = (
+        np.concatenate([*runtime.extend(runtime.new_cache(TOKENS), ids, len(ids), mode)]) for mode in (True, False)
+    )
+    targets = Targets()
+    targets.at_most("KL from the exact head", mean_kl(exact, fast), SIX_BIT_KL)
+    targets.at_least("same top token", float((exact.argmax(axis=1) == fast.argmax(axis=1)).mean()), SIX_BIT_AGREEMENT)
+    targets.finish()
+
+
+if __name__ == "__main__":
+    main()

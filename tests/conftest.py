@@ -1,0 +1,70 @@
+import io
+import os
+import sys
+from dataclasses import dataclass
+
+os.environ["TORCHDYNAMO_DISABLE"] = "1"  # transformers' BitNet layers would call a compiler
+
+import hypothesis
+import pytest
+
+from ternkit import cli
+
+hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
+hypothesis.settings.load_profile("seeded")
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """Runs the command in this process. Unless `status` says otherwise, it must succeed."""
+
+    def invoke(*arguments, stdin=b"", status=0):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8"))
+        capsys.readouterr()
+        outcome = Outcome(cli._run([str(argument) for argument in arguments]), *capsys.readouterr())
+        assert status in (None, outcome.status), outcome.err
+        return outcome
+
+    return invoke
+
+
+@pytest.fixture
+def refused(run, tmp_path):
+    """The one line with which a command fails, leaving no file behind."""
+
+    def invoke(*arguments, **options):
+        before = set(tmp_path.rglob("*"))
+        outcome = run(*arguments, status=None, **options)
+        assert outcome.status and not outcome.out
+        assert outcome.err.startswith("Error: ") and outcome.err.count("\n") == 1, outcome.err
+        assert set(tmp_path.rglob("*")) == before
+        return outcome.err
+
+    return invoke
+
+
+@pytest.fixture(scope="session")
+def bitnet_folder(tmp_path_factory):
+    """A small packed BitNet with a tokenizer and a chat template. Copy it before changing it."""
+    import checkpoints
+
+    folder = tmp_path_factory.mktemp("bitnet")
+    checkpoints.save(folder, "bitnet", "multiplying")
+    checkpoints.add_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def bitnet_file(bitnet_folder, tmp_path_factory):
+    import ternkit
+
+    path = tmp_path_factory.mktemp("packed") / "bitnet.nnmodel"
+    ternkit.convert(bitnet_folder, path)
+    return path

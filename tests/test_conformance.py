@@ -1,0 +1,14 @@
+"""Every backend and kernel tier that this machine runs, against the reference."""
+
+import pytest
+
+from ternkit import conformance
+from ternkit._plugins import describe_backends
+
+KERNELS = [f"{row['name']}:{kernel}" for row in describe_backends() for kernel in row.get("kernels", [])]
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize("case", conformance.cases())
+def test_conforms(case, backend):
+    conformance.check(case, backend)

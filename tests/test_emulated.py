@@ -1,0 +1,50 @@
+"""Instruction sets that this machine may lack. Emulation proves arithmetic, not speed."""
+
+import platform
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support import ROOT, need, need_program, python
+
+TIERS = ["portable", "avx2", "avx-vnni", "avx512", "avx512-vnni", "neon", "neon-dot"]
+CHECK = """
+import sys
+from ternkit import conformance
+for case in conformance.cases():
+    if case.startswith(tuple(sys.argv[2:])):
+        conformance.check(case, sys.argv[1])
+        print(case)
+"""
+# Processors, and the fastest tier that each runs.
+OLDER = {
+    "x86_64": {"Nehalem": "portable", "Haswell": "avx2"},
+    "aarch64": {"cortex-a53": "neon", "neoverse-n1": "neon-dot"},
+}
+
+
+def build(folder, *options):
+    need_program("cmake")
+    subprocess.run(["cmake", "-S", ROOT / "native/cpu", "-B", folder, *options], check=True, capture_output=True)
+    subprocess.run(["cmake", "--build", folder, "-j", "2"], check=True, capture_output=True)
+    return folder / "tk.so"
+
+
+@pytest.fixture(scope="module")
+def every_tier(tmp_path_factory):
+    need(Path("/usr/include/simde").exists(), "SIMDe")
+    return build(tmp_path_factory.mktemp("simde"), "-DTK_EMULATE=ON", "-DCMAKE_C_FLAGS=-O1")
+
+
+@pytest.mark.parametrize("tier", TIERS[1:])
+def test_every_tier_conforms(tier, every_tier):
+    assert "exact-sums-t1_58" in python(CHECK, f"cpu:{tier}", "", env={"TERNKIT_CPU_LIBRARY": str(every_tier)})
+
+
+@pytest.mark.parametrize(("processor", "tier"), OLDER.get(platform.machine(), {}).items())
+def test_the_installed_library_runs_on_older_processors(processor, tier):
+    qemu = [f"qemu-{platform.machine()}", "-cpu", processor]
+    need_program(qemu[0])
+    code = f"{CHECK}\nfrom ternkit._plugins import open_backend\nprint(open_backend('auto').describe()['kernel'])"
+    assert python(code, "auto", "exact-sums-t1_58", "model-bitnet", prefix=qemu).split()[2:] == [tier]

@@ -1,0 +1,226 @@
+"""Sampling, streaming, speculation and chat."""
+
+import functools
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+import checkpoints
+import ternkit
+from support import COMMAND, python
+from ternkit._chat import Chat
+from ternkit._generation import as_text, continue_ids, until_stop
+from ternkit._sampling import Sampler, Sampling
+from ternkit._text.tokenizer import TextStream
+
+
+@pytest.fixture(scope="module")
+def model(bitnet_file):
+    return ternkit.load(bitnet_file)
+
+
+@pytest.mark.parametrize(
+    ("k", "p", "floor"), [(0, 1, 0), (7, 1, 0), (0, 0.6, 0), (0, 0.9999, 0), (0, 1, 0.1), (40, 0.8, 0.05)]
+)
+def test_filters_give_transformers_distribution(k, p, floor):
+    logits = np.random.default_rng(0).standard_normal(1000, np.float32) * 3
+    steps = [transformers.TemperatureLogitsWarper(0.8), transformers.TopKLogitsWarper(k or 1000)]
+    steps += [transformers.TopPLogitsWarper(p), transformers.MinPLogitsWarper(floor)]
+    expected = transformers.LogitsProcessorList(steps)(None, torch.tensor(logits[None]).double()).softmax(1)[0].numpy()
+    sampler = Sampler(Sampling(1, 0.8, k, p, floor, seed=0))
+    tokens, weights = sampler.candidates(logits, logits.max())
+    actual = np.zeros(1000)
+    actual[slice(None) if tokens is None else tokens] = weights / weights.sum()
+    np.testing.assert_allclose(actual, expected, rtol=1e-4)
+    drawn = np.bincount([sampler(logits, np.zeros(0, int)) for _ in range(4000)], minlength=1000) / 4000
+    assert np.abs(drawn - expected).max() < 0.03 and not drawn[expected == 0].any()
+
+
+def test_a_seed_repeats(model):
+    texts = ["".join(model.generate("a", 30, 1.0, seed=seed)) for seed in (1, 1, 2)]
+    assert texts[0] == texts[1] != texts[2]
+
+
+@given(st.lists(st.text("abc", max_size=3), max_size=12), st.lists(st.text("abc", min_size=1, max_size=4), max_size=1))
+def test_text_ends_before_a_stop_string(pieces, stops):
+    whole = "".join(pieces)
+    assert "".join(until_stop(pieces, stops)) == (whole.partition(stops[0])[0] if stops else whole)
+
+
+def test_text_streams_in_whole_characters(model):
+    text = "añ 你好 👩‍👩‍👧 z"
+    pieces = list(as_text(model.tokenizer.encode(text), TextStream(model.tokenizer)))
+    assert "".join(pieces) == text and {"你", "好"} <= set(pieces)
+
+
+def test_every_stop_id_stops(bitnet_folder, tmp_path):
+    folder = shutil.copytree(bitnet_folder, tmp_path / "copy")
+    checkpoints.edit_json(folder / "generation_config.json", eos_token_id=[50, 60])
+    ternkit.convert(folder, tmp_path / "m.nnmodel")
+    model = ternkit.load(tmp_path / "m.nnmodel")
+    for stop in (1, 50, 60, 2):  # the config's, the generation config's, and the template's end of turn
+        with mock.patch.object(Sampler, "__call__", side_effect=[*model.tokenizer.encode("ok", False), stop, 70]):
+            assert "".join(model.generate("a", 20)) == "ok"
+
+
+@pytest.mark.parametrize("temperature", [0, 0.15])
+def test_speculation_gives_the_same_tokens_in_fewer_steps(temperature, tmp_path):
+    checkpoints.save(tmp_path, "llama", "float", tie_word_embeddings=True, num_hidden_layers=1, vocab_size=12)
+    runtime, results = ternkit.load(tmp_path)._runtime, []
+    for speculate in (0, 1, 5):
+        with mock.patch.object(runtime, "step", wraps=runtime.step) as step:
+            sampler, prompt = Sampler(Sampling(temperature=temperature, seed=3)), np.array([5, 6, 7], np.int32)
+            tokens = list(continue_ids(runtime, runtime.new_cache(160), prompt, sampler, 200, speculate=speculate))
+        results.append((tokens, step.call_count))
+    assert results[0][0] == results[1][0] == results[2][0] and len(results[0][0]) == 158
+    assert results[0][1] > results[1][1] >= results[2][1]
+
+
+def test_the_shortlist_is_exact_where_it_matters(tmp_path):
+    checkpoints.save(tmp_path, "bitnet", "multiplying", vocab_size=20000, tie_word_embeddings=True)
+    ternkit.convert(tmp_path, tmp_path / "m.nnmodel")
+    model, ids = ternkit.load(tmp_path / "m.nnmodel"), checkpoints.IDS.astype(np.int32)
+    (fast,) = model._runtime.extend(model._runtime.new_cache(70), ids, 70, exact=False)
+    exact = model.logits(ids)
+    best = np.argsort(exact, axis=1)[:, -100:]
+    assert np.array_equal(np.take_along_axis(fast, best, 1), np.take_along_axis(exact, best, 1))
+    assert not np.array_equal(fast, exact)
+    assert np.array_equal(exact, ternkit.load(tmp_path / "m.nnmodel", exact_head=True).logits(ids))
+
+
+def test_chat_reuses_its_cache_and_survives_a_full_context(model):
+    chat, runtime = Chat(model, Sampling(temperature=0), 6, system="Hi"), model._runtime
+    for turn in range(30):
+        fresh = Chat(model, Sampling(temperature=0), 6, system="Hi")
+        fresh.turns, fed, replies = list(chat.turns), [], []
+        for conversation in (chat, fresh):
+            with mock.patch.object(runtime, "step", wraps=runtime.step) as step:
+                replies.append("".join(conversation.reply(f"turn {turn}")))
+            fed.append(sum(len(call.args[0].ids) for call in step.call_args_list))
+        assert replies[0] == replies[1] and (fed[0] < fed[1] or not turn)
+    assert len(chat.turns) < 20
+
+
+def test_chat_command(bitnet_file, tmp_path, run, refused):
+    options = ["chat", bitnet_file, "--temperature", 0, "-n", 5]
+    clean = run(*options, stdin=b"one\ntwo\n").out
+    assert run(*options, stdin=b"\xef\xbb\xbfone\r\n\r\ntwo").out == clean
+    (tmp_path / "t.jinja").write_text("{{ messages[-1].content }}")
+    plain = run("generate", bitnet_file, "--temperature", 0, "-n", 5, "-p", "one").out
+    assert run(*options, "--template", tmp_path / "t.jinja", stdin=b"one").out == plain
+    assert "shorten it" in refused(*options, stdin=b"word " * 200)
+    (tmp_path / "t.jinja").write_text("{{ messages.__class__.__mro__ }}")
+    assert "unsafe" in refused(*options, "--template", tmp_path / "t.jinja", stdin=b"one")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["-p", "word " * 200], "do not fit the model's context of 160"),
+        (["-p", "\udcff"], "not valid Unicode"),
+        (["-n", -1], "0 or more"),
+        (["--temperature", "nan"], "temperature"),
+        (["--top-p", 0], "top-p"),
+        (["--stop", ""], "must not be empty"),
+        (["--threads", 0], "threads"),
+        (["--backend", "cuda"], "no backend 'cuda'"),
+        (["--backend", "cpu:sse"], "no kernel 'sse'"),
+        (["--activations", "f32", "--kv-cache", "i8"], "keep the KV cache in f32"),
+        (["--colour"], "--colour"),
+    ],
+)
+def test_bad_requests(options, cause, bitnet_file, refused):
+    assert cause in refused("generate", bitnet_file, "-p", "a", *options)
+
+
+@pytest.mark.parametrize("ids", [[], [-1], [331], [1.5], [[1]], [[1], 2], "text", [2**70], [0] * 161])
+def test_bad_ids(ids, model):
+    with pytest.raises(ternkit.TernkitError):
+        model.logits(ids)
+
+
+def test_perplexity(bitnet_folder, bitnet_file, tmp_path, run, refused):
+    text = json.__doc__
+    ids = torch.tensor(transformers.AutoTokenizer.from_pretrained(bitnet_folder).encode(text, add_special_tokens=False))
+    with checkpoints.unrounded():
+        loss = checkpoints.open_model(bitnet_folder)(ids[:450].view(3, 150), labels=ids[:450].view(3, 150)).loss
+    (tmp_path / "t.txt").write_bytes(b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode())
+    command = ["perplexity", bitnet_file, tmp_path / "t.txt", "--context", 150]
+    result = json.loads(run(*command, "--chunks", 3, "--activations", "f32", "--json").out)
+    assert result["perplexity"] == pytest.approx(loss.exp().item(), rel=1e-4)
+    assert "not 999" in refused(*command, "--chunks", 999)
+    (tmp_path / "t.txt").write_text(text, "utf-16")
+    assert "UTF-8" in refused(*command)
+
+
+def test_threads_share_a_model(model):
+    def text(seed):
+        return "".join(model.generate("a", 40, 1.0, seed=seed))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(text, range(8))) == [text(seed) for seed in range(8)]
+
+
+def test_a_step_is_one_native_call_that_lets_python_run(bitnet_file):
+    from ternkit_cpu import _executable
+
+    model, ticks, during, done = ternkit.load(bitnet_file, "cpu:portable", threads=1), [], [], threading.Event()
+    native, interval = _executable.lib, sys.getswitchinterval()
+
+    def watched(*arguments):
+        before = len(ticks)
+        status = native.tk_run(*arguments)
+        during.append(len(ticks) - before)
+        return status
+
+    def tick():
+        while not done.wait(1e-4):
+            ticks.append(None)
+
+    sys.setswitchinterval(1000)  # the other thread now runs only when this one gives way
+    threading.Thread(target=tick).start()
+    try:
+        with mock.patch.object(_executable, "lib", mock.Mock(tk_run=watched)):
+            for _ in range(30):
+                model.logits([1] * 128)
+    finally:
+        done.set()
+        sys.setswitchinterval(interval)
+    assert len(during) == 30 and any(during)
+
+
+def test_ctrl_c_stops_generation_cleanly(tmp_path):
+    checkpoints.save(tmp_path, "bitnet", "multiplying", max_position_embeddings=100000)
+    checkpoints.add_tokenizer(tmp_path)
+    command = [*COMMAND, "generate", tmp_path, "-p", "a", "-n", "99000", "--temperature", "0"]
+    default = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=default) as process:
+        assert os.read(process.stdout.fileno(), 1)
+        process.send_signal(signal.SIGINT)
+        _, errors = process.communicate()
+    assert process.returncode == 130 and not errors.strip()
+
+
+def test_a_forked_child_keeps_working_and_nothing_heavy_is_imported(bitnet_file):
+    code = """
+import os, sys, ternkit, ternkit.cli
+model = ternkit.load(sys.argv[1], threads=3)
+text = "".join(model.generate("a", 9, 0))
+if not os.fork():
+    os._exit("".join(model.generate("a", 9, 0)) != text)
+print(os.wait()[1], sorted({"torch", "transformers", "huggingface_hub", "jinja2", "rich"} & set(sys.modules)))
+"""
+    assert python(code, bitnet_file) == "0 []\n"
