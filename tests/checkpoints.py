@@ -95,7 +95,8 @@ def add_tokenizer(folder):
 
 
 def open_model(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).float()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return torch.nn.Module.float(model)  # a quantised checkpoint keeps its own type whatever is asked
 
 
 @contextmanager

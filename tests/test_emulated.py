@@ -26,8 +26,8 @@ OLDER = {
 
 def build(folder, *options):
     need_program("cmake")
-    subprocess.run(["cmake", "-S", ROOT / "native/cpu", "-B", folder, *options], check=True, capture_output=True)
-    subprocess.run(["cmake", "--build", folder, "-j", "2"], check=True, capture_output=True)
+    subprocess.run(["cmake", "-S", ROOT / "native/cpu", "-B", folder, *options], check=True)
+    subprocess.run(["cmake", "--build", folder, "-j", "2"], check=True)
     return folder / "tk.so"
 
 

@@ -4,6 +4,8 @@
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>
 #include <simde/x86/fma.h>
+#undef _mm512_madd_epi16 /* SIMDe 0.7 gives this alias the masked form's arguments */
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #else
 #include <immintrin.h>
 #endif
