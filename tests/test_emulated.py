@@ -8,7 +8,7 @@ import pytest
 
 from support import ROOT, need, need_program, python
 
-TIERS = ["portable", "avx2", "avx-vnni", "avx512", "avx512-vnni", "neon", "neon-dot"]
+TIERS = ["portable", "avx2", "avx-vnni", "avx512", "avx512-vnni", "avx512-zen", "neon", "neon-dot"]
 CHECK = """
 import sys
 from ternkit import conformance

@@ -12,16 +12,17 @@ from ternkit_cpu._native import Engine, address, lib, tiers, zeroed_bytes
 from ternkit_cpu._weights import PanelStore
 
 _TIERS = {
-    "cpu-avx2": ("avx2", "avx-vnni", "avx512", "avx512-vnni"),
+    "cpu-avx2": ("avx2", "avx-vnni", "avx512", "avx512-vnni", "avx512-zen"),
     "cpu-neon": ("neon", "neon-dot"),
     "cpu-portable": ("portable",),
 }
-_FUSED_DOT = ("avx-vnni", "avx512-vnni", "neon-dot")
+_FUSED_DOT = ("avx-vnni", "avx512-vnni", "avx512-zen", "neon-dot")
 _STREAM_BYTES = 512 << 20  # beyond any cache
 
 
 class CpuBackend(Backend):
     ops = OPS
+    chunk = 512
 
     def __init__(self, name: str, kernel: str | None, threads: int) -> None:
         runnable = f"this processor runs {', '.join(tiers())}"

@@ -3,7 +3,7 @@ project(ternkit_cpu LANGUAGES C)
 
 option(TK_EMULATE "Build every tier on SIMDe, to test those that this processor lacks" OFF)
 
-set(X86_TIERS tiers/avx2.c tiers/avx_vnni.c tiers/avx512.c tiers/avx512_vnni.c)
+set(X86_TIERS tiers/avx2.c tiers/avx_vnni.c tiers/avx512.c tiers/avx512_vnni.c tiers/avx512_zen.c)
 set(ARM_TIERS tiers/neon.c tiers/neon_dot.c)
 
 add_library(tk SHARED attention.c engine.c matmul_float.c matmul_int8.c probe.c rescore.c run.c
@@ -28,6 +28,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set_property(SOURCE tiers/avx_vnni.c PROPERTY COMPILE_OPTIONS ${AVX2} -mavxvnni)
   set_property(SOURCE tiers/avx512.c PROPERTY COMPILE_OPTIONS ${AVX512})
   set_property(SOURCE tiers/avx512_vnni.c PROPERTY COMPILE_OPTIONS ${AVX512} -mavx512vnni)
+  set_property(SOURCE tiers/avx512_zen.c PROPERTY COMPILE_OPTIONS ${AVX512} -mavx512vnni -mavx512vbmi)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")
   target_sources(tk PRIVATE ${ARM_TIERS})
   set_property(SOURCE tiers/neon_dot.c PROPERTY COMPILE_OPTIONS -march=armv8.2-a+dotprod)

@@ -57,7 +57,7 @@ static void remember_task(const void *context, int task, int thread) {
     const int dim = call->op->head_dim, heads = call->op->kv_heads, items = heads * call->rows;
     (void)thread;
     for (int i = tk_share(items, task, j->parts); i < tk_share(items, task + 1, j->parts); i++) {
-        int head = i / call->rows, token = i % call->rows, position = call->step->positions[token];
+        int head = i % heads, token = i / heads, position = call->step->positions[token];
         size_t index = head_index(call, token, head), at = ((size_t)token * heads + head) * dim;
         const float *key = tk_buffer(call, call->op->in[1]) + at, *value = tk_buffer(call, call->op->in[2]) + at;
         float key_factor = 1, value_factor = 1;

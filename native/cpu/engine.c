@@ -27,28 +27,39 @@ static int64_t nanoseconds(void) {
     return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
 }
 
+static int is_empty(uint64_t range) { return (uint32_t)range >= range >> 32; }
+
+/* The owner takes tasks from the front, and helpers from the back. Returns how many ran. */
+static int take_tasks(tk_queue *queue, int own, int thread) {
+    int done = 0;
+    for (uint64_t range = atomic_load(&queue->range); !is_empty(range);) {
+        if (!atomic_compare_exchange_weak(&queue->range, &range, own ? range + 1 : range - (UINT64_C(1) << 32))) continue;
+        queue->task(queue->context, own ? (int)(uint32_t)range : (int)(range >> 32) - 1, thread);
+        range = atomic_load(&queue->range);
+        done++;
+    }
+    return done;
+}
+
 static void drain(tk_engine *e, int thread) {
-    int left = atomic_load(&e->unclaimed);
-    while (left > 0) {
-        if (!atomic_compare_exchange_weak(&e->unclaimed, &left, left - 1)) continue;
-        e->task(e->context, e->tasks - left, thread);
-        atomic_fetch_sub(&e->unfinished, 1);
-        left = atomic_load(&e->unclaimed);
+    for (int i = 0; i < e->threads; i++) {
+        int done = take_tasks(&e->queues[(thread + i) % e->threads], i == 0, thread);
+        if (done && atomic_fetch_sub(&e->unfinished, done) == done) return;
     }
 }
 
-static int wanted(tk_engine *e) { return atomic_load(&e->unclaimed) > 0 || atomic_load(&e->closing); }
+static int wanted(tk_engine *e, int thread) { return !is_empty(atomic_load(&e->queues[thread].range)) || atomic_load(&e->closing); }
 
-static void await_job(tk_engine *e) {
+static void await_job(tk_engine *e, int thread) {
     int64_t deadline = 0;
-    for (unsigned spins = 1; !wanted(e); spins++) {
+    for (unsigned spins = 1; !wanted(e, thread); spins++) {
         relax(spins);
         if (spins % 256) continue;
         if (!deadline) deadline = nanoseconds() + SPIN_NANOSECONDS;
         if (nanoseconds() < deadline) continue;
         pthread_mutex_lock(&e->lock);
         atomic_fetch_add(&e->sleepers, 1);
-        if (!wanted(e)) pthread_cond_wait(&e->wake, &e->lock);
+        if (!wanted(e, thread)) pthread_cond_wait(&e->wake, &e->lock);
         atomic_fetch_sub(&e->sleepers, 1);
         pthread_mutex_unlock(&e->lock);
         deadline = 0;
@@ -58,7 +69,7 @@ static void await_job(tk_engine *e) {
 static void *work(void *engine) {
     tk_engine *e = engine;
     int thread = atomic_fetch_add(&e->started, 1) + 1;
-    for (; !atomic_load(&e->closing); await_job(e)) drain(e, thread);
+    while (await_job(e, thread), !atomic_load(&e->closing)) drain(e, thread);
     return NULL;
 }
 
@@ -75,11 +86,15 @@ void tk_parallel(tk_engine *e, int tasks, tk_task *task, const void *context) {
         for (int i = 0; i < tasks; i++) task(context, i, 0);
         return;
     }
-    e->task = task;
-    e->context = context;
-    e->tasks = tasks;
     atomic_store(&e->unfinished, tasks);
-    atomic_store(&e->unclaimed, tasks);
+    for (int thread = e->threads - 1, end = tasks; thread >= 0; thread--) {
+        int first = tasks - tk_share(tasks, e->threads - thread, e->threads);
+        if (first == end) continue;
+        e->queues[thread].task = task;
+        e->queues[thread].context = context;
+        atomic_store(&e->queues[thread].range, (uint64_t)end << 32 | (uint32_t)first);
+        end = first;
+    }
     wake_sleepers(e);
     drain(e, 0);
     for (unsigned spins = 1; atomic_load(&e->unfinished); spins++) relax(spins);
@@ -88,8 +103,8 @@ void tk_parallel(tk_engine *e, int tasks, tk_task *task, const void *context) {
 int tk_task_count(const tk_engine *e, int items, size_t cycles) {
     size_t worthwhile = items * cycles / TASK_CYCLES, threads = e->threads;
     if (worthwhile < 2 || threads == 1) return items > 0;
-    /* One task a thread keeps streams long; only long jobs are cut finer, to even out slow cores. */
-    size_t each = worthwhile / threads / 32, tasks = threads * (each < 1 ? 1 : each > 16 ? 16 : each);
+    /* Longer jobs are cut finer, so that a thread that is done can help a slow one. */
+    size_t each = worthwhile / threads / 2, tasks = threads * (each < 1 ? 1 : each > 32 ? 32 : each);
     return min_int(items, (int)(worthwhile < tasks ? worthwhile : tasks));
 }
 
@@ -119,8 +134,10 @@ EXPORT tk_engine *tk_open(int tier, int threads) {
     e->workers = calloc(threads, sizeof *e->workers);
     pthread_mutex_init(&e->lock, NULL);
     pthread_cond_init(&e->wake, NULL);
+    e->queues = aligned_alloc(LINE, threads * sizeof *e->queues);
+    if (e->queues) memset(e->queues, 0, threads * sizeof *e->queues);
     e->threads = 1;
-    while (e->workers && e->threads < threads && !pthread_create(&e->workers[e->threads], NULL, work, e)) e->threads++;
+    while (e->workers && e->queues && e->threads < threads && !pthread_create(&e->workers[e->threads], NULL, work, e)) e->threads++;
     if (e->threads == threads) return e;
     tk_close(e);
     return NULL;
@@ -133,6 +150,7 @@ EXPORT void tk_close(tk_engine *e) {
     pthread_mutex_destroy(&e->lock);
     pthread_cond_destroy(&e->wake);
     free(e->workers);
+    free(e->queues);
     free(e->shared.data);
     free(e->per_thread.data);
     free(e);

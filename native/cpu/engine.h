@@ -15,6 +15,13 @@ typedef struct {
     size_t bytes;
 } tk_memory;
 
+/* A thread's part of the job. `task` and `context` change only while no task is unfinished. */
+typedef struct {
+    _Alignas(LINE) _Atomic uint64_t range; /* unclaimed tasks: the first in the low half, the end in the high */
+    tk_task *task;
+    const void *context;
+} tk_queue;
+
 struct tk_engine {
     const tk_tier *tier;
     int threads;
@@ -27,17 +34,14 @@ struct tk_engine {
     pthread_cond_t wake;
     atomic_int started, sleepers, closing;
 
-    /* The job. Its fields change only while no task is unclaimed or unfinished. */
-    _Alignas(LINE) atomic_int unclaimed;
-    int tasks;
-    tk_task *task;
-    const void *context;
+    tk_queue *queues; /* one for each thread */
     _Alignas(LINE) atomic_int unfinished;
 };
 
 extern const tk_tier *const tk_tiers[];
 
-/* Runs tasks 0..tasks on the pool and returns when all are done. */
+/* Runs tasks 0..tasks on the pool and returns when all are done. Each thread starts on its own
+ * run of neighbouring tasks, so jobs that number theirs by token keep a token's data on one core. */
 void tk_parallel(tk_engine *engine, int tasks, tk_task *task, const void *context);
 
 /* How many tasks to cut `items` into, if each takes about `cycles`. */
@@ -59,7 +63,11 @@ typedef struct {
     const tk_op *op;
     const tk_step *step;
     int rows;
+    int pending; /* how many ops before `op`, all on single rows, have yet to run */
 } tk_call;
+
+/* Runs the pending ops on one row, which so stays in cache from the first to its consumer. */
+void tk_catch_up(const tk_call *call, int row, int thread);
 
 static inline float *tk_buffer(const tk_call *call, int index) { return index < 0 ? NULL : call->step->buffers[index]; }
 

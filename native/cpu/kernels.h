@@ -12,6 +12,10 @@ enum {
     TABLE_TOKENS = 32, /* tokens that share the lookup tables */
     TABLE_ROWS = 1792, /* most rows of one table product: their sums must stay in L2 */
     TABLE_SCRATCH = 32768 + TABLE_ROWS * TABLE_TOKENS * 6,
+    PERMUTE_FROM = 10,   /* tokens that repay decoding the weights to indices */
+    PERMUTE_STEP = 128,  /* rows of its tile, and its shortest segment */
+    PERMUTE_ROWS = 3456, /* most rows of one product: their indices must stay in L2 */
+    PERMUTE_SCRATCH = 20480 + PERMUTE_ROWS * 160,
 };
 
 /* Inputs rounded to -127..127 and padded with zeros to the weights' depth. */
@@ -50,6 +54,8 @@ typedef struct {
     void (*interleave)(void *to, const tk_rounded *x, int first_token, int end_token);
     void (*table)(const tk_panels *w, const tk_rounded *x, const void *interleaved,
                   const tk_tile *tile, void *scratch);
+    /* Ternary products by lookup in registers; NULL where that is no faster than `dot`. */
+    void (*permute)(const tk_panels *w, const tk_rounded *x, const tk_tile *tile, void *scratch);
 
     void (*dense)(const tk_matrix *w, const float *x, const tk_tile *tile);
     void (*strip)(const tk_strip *job);

@@ -2,7 +2,7 @@
 #include "engine.h"
 
 #if defined(__x86_64__) || defined(TK_EMULATE)
-#define X86_TIERS , &tk_avx2, &tk_avx_vnni, &tk_avx512, &tk_avx512_vnni
+#define X86_TIERS , &tk_avx2, &tk_avx_vnni, &tk_avx512, &tk_avx512_vnni, &tk_avx512_zen
 #else
 #define X86_TIERS
 #endif
@@ -12,7 +12,7 @@
 #define ARM_TIERS
 #endif
 
-extern const tk_tier tk_portable, tk_avx2, tk_avx_vnni, tk_avx512, tk_avx512_vnni, tk_neon, tk_neon_dot;
+extern const tk_tier tk_portable, tk_avx2, tk_avx_vnni, tk_avx512, tk_avx512_vnni, tk_avx512_zen, tk_neon, tk_neon_dot;
 const tk_tier *const tk_tiers[] = {&tk_portable X86_TIERS ARM_TIERS};
 
 #if defined(__x86_64__) && !defined(TK_EMULATE)
@@ -30,7 +30,9 @@ static int runs(const tk_tier *tier) {
     if (tier == &tk_avx2) return 1;
     if (tier == &tk_avx_vnni) return a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, 1 << 4);
     if (!has(saved, 0xE0) || !has(b, bit_AVX512F | bit_AVX512BW)) return 0;
-    return tier == &tk_avx512 || has(c, bit_AVX512VNNI);
+    if (tier != &tk_avx512_zen) return tier == &tk_avx512 || has(c, bit_AVX512VNNI);
+    /* Intel's processors have these instructions too, but permute at half the speed. */
+    return has(c, bit_AVX512VNNI | bit_AVX512VBMI) && __get_cpuid(0, &a, &b, &c, &d) && b == signature_AMD_ebx;
 }
 
 #elif defined(__aarch64__) && defined(__linux__) && !defined(TK_EMULATE)

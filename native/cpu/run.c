@@ -6,8 +6,7 @@ static void round_values(float *y, const float *x, int n, int format) {
     for (int i = 0; i < n; i++) y[i] = format == TK_I8 ? to_int8(x[i] * factor) * scale : from_half(to_half(x[i]));
 }
 
-static void run_row(const tk_call *call, int row, int thread) {
-    const tk_op *op = call->op;
+static void run_row(const tk_call *call, const tk_op *op, int row, int thread) {
     const tk_step *step = call->step;
     const tk_tier *tier = call->engine->tier;
     const int n = op->width;
@@ -42,6 +41,10 @@ static void run_row(const tk_call *call, int row, int thread) {
     }
 }
 
+void tk_catch_up(const tk_call *call, int row, int thread) {
+    for (const tk_op *op = call->op - call->pending; op < call->op; op++) run_row(call, op, row, thread);
+}
+
 typedef struct {
     const tk_call *call;
     int tasks;
@@ -50,30 +53,41 @@ typedef struct {
 static void rows_task(const void *context, int task, int thread) {
     const rows_job *job = context;
     int rows = job->call->rows, end = tk_share(rows, task + 1, job->tasks);
-    for (int row = tk_share(rows, task, job->tasks); row < end; row++) run_row(job->call, row, thread);
+    for (int row = tk_share(rows, task, job->tasks); row < end; row++) tk_catch_up(job->call, row, thread);
 }
 
-static void run_rows(const tk_call *call) {
-    const tk_op *op = call->op;
-    if (op->kind == TK_GATHER && !tk_reserve(call->engine, 0, op->matrix->row_bytes)) return;
-    rows_job job = {call, tk_task_count(call->engine, call->rows, op->width * (op->kind == TK_WAVES ? 50 : 1))};
+static void run_pending(const tk_call *call) {
+    size_t cycles = 0;
+    for (const tk_op *op = call->op - call->pending; op < call->op; op++) cycles += op->width * (op->kind == TK_WAVES ? 50 : 1);
+    rows_job job = {call, tk_task_count(call->engine, call->rows, cycles)};
     tk_parallel(call->engine, job.tasks, rows_task, &job);
 }
 
+static void run_whole(const tk_call *call) {
+    switch (call->op->kind) {
+    case TK_ATTEND: tk_attend(call); break;
+    case TK_MATMUL_DENSE: tk_matmul_dense(call); break;
+    case TK_MATMUL_INT8: tk_matmul_int8(call); break;
+    case TK_MATMUL_FLOAT:
+    case TK_MATMUL_TRANSPOSED: tk_matmul_unpacked(call); break;
+    case TK_RESCORE: tk_rescore(call); break;
+    }
+}
+
+/* Ops on single rows wait, and then run together: in one pass, or in the pass that rounds a product's inputs. */
 EXPORT int tk_run(tk_engine *engine, const tk_op *ops, int count, const tk_step *step) {
     atomic_store(&engine->status, TK_OK);
-    for (const tk_op *op = ops; op < ops + count && atomic_load(&engine->status) == TK_OK; op++) {
-        tk_call call = {engine, op, step, op->selected ? step->outputs : step->tokens};
+    for (const tk_op *op = ops, *end = ops + count; op < end && atomic_load(&engine->status) == TK_OK;) {
+        const int selected = op->selected;
+        tk_call call = {engine, op, step, selected ? step->outputs : step->tokens, 0};
+        for (; op < end && op->kind < TK_ATTEND && op->selected == selected; op++, call.pending++)
+            if (op->kind == TK_GATHER && !tk_reserve(engine, 0, op->matrix->row_bytes)) return TK_NO_MEMORY;
+        call.op = op;
+        const int whole = op < end && op->selected == selected;
+        op += whole;
         if (!call.rows) continue;
-        switch (op->kind) {
-        case TK_ATTEND: tk_attend(&call); break;
-        case TK_MATMUL_DENSE: tk_matmul_dense(&call); break;
-        case TK_MATMUL_INT8: tk_matmul_int8(&call); break;
-        case TK_MATMUL_FLOAT:
-        case TK_MATMUL_TRANSPOSED: tk_matmul_unpacked(&call); break;
-        case TK_RESCORE: tk_rescore(&call); break;
-        default: run_rows(&call);
-        }
+        if (call.pending && !(whole && call.op->kind == TK_MATMUL_INT8)) run_pending(&call);
+        if (whole) run_whole(&call);
     }
     return atomic_load(&engine->status);
 }

@@ -48,6 +48,7 @@ typedef struct {
     float *key_scales, *value_scales; /* (layers, slots, kv_heads, capacity); TK_I8 only */
 } tk_cache;
 
+/* The kinds before TK_ATTEND treat each row alone. */
 enum {
     TK_GATHER, TK_WAVES, TK_SELECT, TK_SLICE, TK_ADD, TK_ROUND, TK_NORM, TK_AFFINE, TK_ACTIVATE,
     TK_ROPE, TK_ATTEND, TK_MATMUL_DENSE, TK_MATMUL_INT8, TK_MATMUL_FLOAT, TK_MATMUL_TRANSPOSED,

@@ -54,6 +54,7 @@ INLINE vf load_scales(const char *scales, int v, int format) {
 
 /* A prefetch may point past the end of an array; pointer arithmetic may not. */
 INLINE void prefetch(const void *p, size_t ahead) { __builtin_prefetch((const void *)((uintptr_t)p + ahead)); }
+INLINE void prefetch_far(const void *p, size_t ahead) { __builtin_prefetch((const void *)((uintptr_t)p + ahead), 0, 2); } /* to L2 */
 
 /* How far ahead of a stream from memory to fetch, in bytes. */
 #ifndef AHEAD
@@ -64,6 +65,9 @@ INLINE void prefetch(const void *p, size_t ahead) { __builtin_prefetch((const vo
 #include "floats.h"
 #include "rows.h"
 #include "table.h"
+#ifdef PERMUTE_KERNEL
+#include PERMUTE_KERNEL
+#endif
 
 const tk_tier TIER = {
     .name = TIER_NAME,
@@ -72,6 +76,9 @@ const tk_tier TIER = {
     .table_from = TABLE_FROM,
     .interleave = interleave,
     .table = table,
+#ifdef PERMUTE_KERNEL
+    .permute = permute,
+#endif
     .dense = dense,
     .strip = strip,
     .unpack = unpack,
