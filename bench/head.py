@@ -8,11 +8,9 @@ import numpy as np
 
 from common import Targets
 from ternkit._convert import open_source
-from ternkit._networks.decoder import COARSE_GROUP, COARSE_HEAD
+from ternkit._networks import shortlist
 from ternkit._plugins import open_backend
-from ternkit._precision import Precision
 from ternkit._probe import mean_kl
-from ternkit._quantize import quantize
 from ternkit._runtime import Runtime
 from ternkit._text import open_tokenizer
 
@@ -25,7 +23,7 @@ SIX_BIT_KL, SIX_BIT_AGREEMENT = 0.0059, 0.959  # of SmolLM2's head in blocks of 
 @click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A float checkpoint with a tied head.")
 def main(text: Path, model: str) -> None:
     source = open_source(model)
-    weights = {**source.weights, COARSE_HEAD: quantize(source.weights["embedding"], Precision.I4, COARSE_GROUP)}
+    weights = {**source.weights, **shortlist.derive(source.weights["embedding"])}
     runtime = Runtime(replace(source, weights=weights), open_backend("auto"))
     ids = runtime.checked_ids(
         open_tokenizer(source.text.tokenizer).encode(text.read_text(), special_tokens=False)[:TOKENS]

@@ -2,7 +2,9 @@
 
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from ternkit._errors import TernkitError, about, notes, require
@@ -10,8 +12,8 @@ from ternkit._files.atomic import check_destination
 from ternkit._files.header import MODEL, SUFFIXES
 from ternkit._files.reader import is_model_file, read_file
 from ternkit._files.writer import role_of, write_file
-from ternkit._networks import network_of, parameters_of
-from ternkit._networks.decoder import COARSE_GROUP, COARSE_HEAD, Decoder
+from ternkit._networks import network_of, parameters_of, shortlist
+from ternkit._networks.decoder import Decoder
 from ternkit._networks.layers import Parameter
 from ternkit._plugins import registry
 from ternkit._precision import Precision, Slot
@@ -74,8 +76,8 @@ class Conversion:
         return ternarize(tensor, tensor.scales) if tensor.is_latent and tensor.scales else tensor
 
     def _tensor(self, name: str) -> Tensor:
-        if name == COARSE_HEAD:
-            return self._coarse_head()
+        if name in shortlist.NAMES:
+            return self._coarse_head[name]
         tensor = self._source_tensor(name)
         with about(f"tensor {name}"):
             result = quantize(tensor, self._target(self._parameters[name]) or tensor.precision)
@@ -87,13 +89,14 @@ class Conversion:
             self.errors[name] = error
         return result
 
-    def _coarse_head(self) -> Tensor:
+    @cached_property
+    def _coarse_head(self) -> Mapping[str, Tensor]:
         assert isinstance(self._network, Decoder)
         head = self._network.head.weight
-        if COARSE_HEAD in self.original.weights and not self._target(head):
-            return self.original.weights[COARSE_HEAD]
+        if shortlist.COARSE in self.original.weights and not self._target(head):
+            return self.original.weights
         with about(f"tensor {head.name}"):
-            return quantize(self._tensor(head.name), Precision.I4, COARSE_GROUP)
+            return shortlist.derive(self._tensor(head.name))
 
     def _wants_coarse_head(self) -> bool:
         if not isinstance(self._network, Decoder) or not self._network.suits_shortlist:
@@ -102,14 +105,14 @@ class Conversion:
         if target := self._target(head):
             return target.is_float and not self.profile.param.is_float
         if self.original.converted:
-            return COARSE_HEAD in self.original.weights
+            return shortlist.COARSE in self.original.weights
         return self.original.weights[head.name].precision.is_float
 
     def before(self) -> Source:
         return replace(self.original, weights=LazyWeights(self._parameters, self._source_tensor))
 
     def after(self) -> Source:
-        names = [*self._parameters, *([COARSE_HEAD] if self._wants_coarse_head() else [])]
+        names = [*self._parameters, *(shortlist.NAMES if self._wants_coarse_head() else [])]
         return replace(self.original, profile=self.profile, weights=LazyWeights(names, self._tensor))
 
 
@@ -149,9 +152,9 @@ def convert_with(src: PathLike, dst: PathLike, changes: dict[Slot, Precision], e
         notes.info("The source has no tokenizer: the file will take token ids, but no text.")
 
     sizes = {parameter.name: math.prod(parameter.shape) for parameter in parameters_of(result.spec)}
-    largest = max(sizes.values())
-    with progress_bar("Converting", sum(sizes.get(name, largest) for name in result.weights)) as advance:
-        write_file(path, result, written=lambda name: advance(sizes.get(name, largest)))
+    sizes[shortlist.COARSE] = max(sizes.values())
+    with progress_bar("Converting", sum(sizes.get(name, 0) for name in result.weights)) as advance:
+        write_file(path, result, written=lambda name: advance(sizes.get(name, 0)))
     if not conversion.errors:
         return Report(True, 0.0, {})
     errors = dict(sorted(conversion.errors.items(), key=lambda item: -item[1]))

@@ -148,11 +148,10 @@ class MatMulTransposed(Op):
 
 
 @dataclass(frozen=True, eq=False)
-class Shortlist(Op):
-    """An output head that scores all rows with `coarse`, then the best `keep` again with the float `weight`."""
+class Rescore(Op):
+    """`scores`, with each row's best `keep` replaced by the product of x and those rows of a float `weight`."""
 
     x: Buffer
-    coarse: str
-    block: int
+    scores: Buffer
     weight: str
     keep: int

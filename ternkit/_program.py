@@ -53,7 +53,7 @@ class Builder:
     weights: Mapping[str, Tensor]
     profile: Profile = field(default_factory=Profile)
     rounding: bool = True  # False keeps every activation in f32
-    shortlist: bool = False  # the output head may be approximate outside its best rows
+    shortlist: bool = False  # the output head is approximate outside its best rows
     ops: list[Op] = field(default_factory=list)
     inputs: list[Buffer] = field(default_factory=list)
 

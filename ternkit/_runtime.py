@@ -9,8 +9,7 @@ from numpy.typing import ArrayLike
 from ternkit._backend import Backend, CacheShape, Executable, compile_on
 from ternkit._cache import KVCache
 from ternkit._errors import TernkitError, require
-from ternkit._networks import network_of
-from ternkit._networks.decoder import COARSE_HEAD
+from ternkit._networks import network_of, shortlist
 from ternkit._networks.specs import DecoderSpec, MlpSpec
 from ternkit._precision import Precision
 from ternkit._program import Builder, Step
@@ -42,18 +41,18 @@ class Runtime:
         self.source, self.backend = source, backend
         self._rounding = activations != "f32"
         self.cache_precision = Precision(kv_cache or ("f16" if self._rounding else "f32"))
-        self.shortlists = self._rounding and not exact_head and COARSE_HEAD in source.weights
+        self.shortlists = self._rounding and not exact_head and shortlist.COARSE in source.weights
         self._sampling = self._compile(self.shortlists)
 
-    def _compile(self, shortlist: bool) -> Executable:
+    def _compile(self, shortlists: bool) -> Executable:
         source = self.source
-        network, builder = network_of(source.spec), Builder(source.weights, source.profile, self._rounding, shortlist)
+        network, builder = network_of(source.spec), Builder(source.weights, source.profile, self._rounding, shortlists)
         network.check(source.profile)
         return compile_on(self.backend, builder.finish(network(builder)))
 
     @cached_property
     def _exact(self) -> Executable:
-        return self._compile(shortlist=False) if self.shortlists else self._sampling
+        return self._compile(shortlists=False) if self.shortlists else self._sampling
 
     @property
     def spec(self) -> DecoderSpec:

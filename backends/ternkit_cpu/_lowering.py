@@ -12,7 +12,7 @@ from ternkit_cpu._weights import Held, PanelStore, stored_matrix
 
 OPS = frozenset(
     {ops.Gather, ops.Waves, ops.Select, ops.Slice, ops.Add, ops.Round, ops.Norm, ops.RunningNorm, ops.Activate}
-    | {ops.Rope, ops.Attention, ops.MatMul, ops.MatMulTransposed, ops.Shortlist}
+    | {ops.Rope, ops.Attention, ops.MatMul, ops.MatMulTransposed, ops.Rescore}
 )
 _FUNCTIONS = {"gelu": lib.TK_GELU, "silu": lib.TK_SILU, "relu2": lib.TK_RELU2}
 _MAX_TARGETS = 3
@@ -117,11 +117,10 @@ class Lowering:
                     self._weights[op.weight].precision is Precision.T1_58, "a transposed product needs ternary weights"
                 )
                 self._emit(lib.TK_MATMUL_TRANSPOSED, op).targets.append(self._target(op.weight, None))
-            case ops.Shortlist():
+            case ops.Rescore():
                 require(
                     self._weights[op.weight].precision.is_float, f"{op.weight} must hold floats to rescore a shortlist"
                 )
-                self._product(op, op.coarse, None, op.block)
                 self._emit(lib.TK_RESCORE, op, mode=op.keep, matrix=self._matrix(op.weight))
 
     def _target(self, weight: str, bias: str | None) -> dict[str, Any]:
@@ -152,8 +151,6 @@ class Lowering:
 
 
 def _multiplied(op: ops.Op) -> str | None:
-    if isinstance(op, ops.Shortlist):
-        return op.coarse
     return op.weight if isinstance(op, ops.MatMul | ops.MatMulTransposed) else None
 
 

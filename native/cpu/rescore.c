@@ -28,9 +28,10 @@ static void sift(candidate *heap, int count, int i, candidate item) {
 static void choose_task(const void *context, int token, int thread) {
     const job *j = context;
     const int keep = j->keep, width = j->call->op->width;
-    const float *scores = tk_buffer(j->call, j->call->op->out) + (size_t)token * width;
+    const float *scores = tk_buffer(j->call, j->call->op->in[1]) + (size_t)token * width;
     candidate *heap = j->best + (size_t)token * keep;
     (void)thread;
+    memcpy(tk_buffer(j->call, j->call->op->out) + (size_t)token * width, scores, width * sizeof(float));
     for (int i = keep - 1; i >= 0; i--) sift(heap, keep, i, (candidate){scores[i], i});
     for (int i = keep; i < width; i++)
         if (scores[i] > heap[0].score) sift(heap, keep, 0, (candidate){scores[i], i});

@@ -9,7 +9,6 @@ from ternkit._backend import compile_on
 from ternkit._conformance.compare import Case, Opener, expect_close, expect_reference
 from ternkit._precision import Precision
 from ternkit._program import Builder, Program, Step
-from ternkit._quantize import quantize
 from ternkit._synthetic import CODE_RANGES, random_matrix
 from ternkit._tensor import Scales, Tensor
 
@@ -71,12 +70,12 @@ def _transposed(group: int | None, opener: Opener) -> None:
         expect_reference(backend, program, Step.of_rows(random.standard_normal((tokens, rows))), 2e-5, f"{rows}x{cols}")
 
 
-def _shortlist(opener: Opener) -> None:
+def _rescore(opener: Opener) -> None:
     random = np.random.default_rng(4)
-    weight = random_matrix(random, (1003, 200), Precision.BF16)
-    b = Builder({"weight": weight, "coarse": quantize(weight, Precision.I4, 128)})
-    program = b.finish(b.emit(ops.Shortlist, 1003, b.input(200), "coarse", 128, "weight", 50))
-    expect_reference(opener(3), program, Step.of_rows(random.standard_normal((3, 200))), 2e-5, "the shortlist")
+    b = Builder({"weight": random_matrix(random, (1003, 200), Precision.BF16)})
+    program = b.finish(b.emit(ops.Rescore, 1003, b.input(200), b.input(1003), "weight", 50))
+    step = Step.of_rows(*(random.standard_normal((3, x.width)) for x in program.inputs))
+    expect_reference(opener(3), program, step, 2e-5, "the best 50 of 1003")
 
 
 _T, _I4, _I8 = Precision.T1_58, Precision.I4, Precision.I8
@@ -104,5 +103,5 @@ CASES: dict[str, Case] = {
     **{f"exact-sums-{precision}": partial(_exact_sums, precision) for precision in CODE_RANGES},
     "transposed": partial(_transposed, None),
     "transposed-groups": partial(_transposed, 48),
-    "shortlist": _shortlist,
+    "rescore": _rescore,
 }

@@ -6,8 +6,7 @@ from pathlib import Path
 from ternkit._errors import about, require
 from ternkit._files import checksums, entries
 from ternkit._files.header import CHECKPOINT, MAGIC, Header, read_header
-from ternkit._networks import parameters_of
-from ternkit._networks.decoder import COARSE_GROUP, COARSE_HEAD
+from ternkit._networks import parameters_of, shortlist
 from ternkit._networks.layers import Parameter
 from ternkit._networks.specs import DecoderSpec
 from ternkit._precision import Precision
@@ -64,8 +63,6 @@ def _read(file: MappedFile, threads: int) -> ModelFile:
             weights[parameter.name] = tensor = _read_tensor(file, cursor, header, version, parameter)
             parameter.check(tensor)
             tensor.release()
-    if coarse := weights.get(COARSE_HEAD):
-        require(coarse.precision is Precision.I4, f"{COARSE_HEAD} is not i4 in groups of {COARSE_GROUP}")
 
     tokenizer = cursor.section("tokenizer")
     if tokenizer and version < 6:
@@ -93,9 +90,14 @@ def _read(file: MappedFile, threads: int) -> ModelFile:
 
 def _derived(header: Header) -> list[Parameter]:
     spec = header.spec
-    known = {COARSE_HEAD: (spec.vocabulary, spec.width)} if isinstance(spec, DecoderSpec) else {}
-    require(set(header.derived) <= set(known), "it holds derived tensors that this ternkit does not know: upgrade it")
-    return [Parameter(name, known[name], "table") for name in header.derived]
+    known = (
+        shortlist.parameters(spec.vocabulary, spec.width) if isinstance(spec, DecoderSpec) and header.derived else []
+    )
+    require(
+        header.derived == tuple(p.name for p in known),
+        "it holds derived tensors that this ternkit does not know: upgrade it",
+    )
+    return known
 
 
 def _read_tensor(file: MappedFile, cursor: Cursor, header: Header, version: int, parameter: Parameter) -> Tensor:

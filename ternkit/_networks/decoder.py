@@ -3,17 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 from ternkit import _ops as ops
-from ternkit._networks import positions
+from ternkit._networks import positions, shortlist
 from ternkit._networks.layers import BitLinear, Layer, Linear, Norm, Parameter
 from ternkit._networks.specs import DecoderSpec
 from ternkit._ops import Buffer
 from ternkit._precision import Precision, Slot
 from ternkit._program import Builder
-
-# An i4 copy of a large float head, which a file may carry: it picks the rows worth scoring exactly.
-COARSE_HEAD = "head.coarse"
-COARSE_GROUP = 128
-SHORTLIST = 1024
 
 
 def _linear(
@@ -122,13 +117,9 @@ class Decoder(Layer):
         for block in self.blocks:
             x = block(b, x, waves, select=block is self.blocks[-1])
         x = self.norm(b, x)  # (rows that need logits, width)
-        if b.shortlist and COARSE_HEAD in b.weights:
-            return b.emit(
-                ops.Shortlist, spec.vocabulary, x, COARSE_HEAD, COARSE_GROUP, self.head.weight.name, SHORTLIST
-            )
-        return self.head(b, x)
+        return shortlist.emit(b, x, self.head.weight) if b.shortlist else self.head(b, x)
 
     @property
     def suits_shortlist(self) -> bool:
         """Whether the head is a bare product, and so large that scoring the shortlist again costs little."""
-        return type(self.head) is Linear and not self.head.bias and self.spec.vocabulary >= 16 * SHORTLIST
+        return type(self.head) is Linear and not self.head.bias and shortlist.suits(*self.head.weight.shape)

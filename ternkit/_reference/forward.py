@@ -142,8 +142,8 @@ def _matmul_transposed(op: ops.MatMulTransposed, c: Context) -> np.ndarray:
     return sum((x[:, rows] @ weight.floats(rows) for rows in row_blocks(*weight.shape)), np.zeros(1))
 
 
-def _shortlist(op: ops.Shortlist, c: Context) -> np.ndarray:
-    scores, weight = product(c[op.x], c.weights[op.coarse], op.block), c.weights[op.weight]
+def _rescore(op: ops.Rescore, c: Context) -> np.ndarray:
+    scores, weight = c[op.scores], c.weights[op.weight]
     for row, x in zip(scores, c[op.x], strict=True):
         best = np.argsort(row)[-op.keep :]
         row[best] = weight.floats(best) @ x
@@ -164,5 +164,5 @@ RULES: dict[type[ops.Op], Callable[[Any, Context], np.ndarray]] = {
     ops.Attention: _attention,
     ops.MatMul: lambda op, c: product(c[op.x], c.weights[op.weight], op.block) + c.vector(op.bias),
     ops.MatMulTransposed: _matmul_transposed,
-    ops.Shortlist: _shortlist,
+    ops.Rescore: _rescore,
 }

@@ -1,0 +1,64 @@
+"""A large float output head, approximated so that generation reads a quarter of it.
+
+All rows are scored coarsely and the best again exactly. A few directions hold most of a real head's
+weight and of its input's; rounding them along with the rest would make the error seven times as large.
+So they are kept in floats, and only what remains is rounded to i4.
+"""
+
+import numpy as np
+
+from ternkit import _ops as ops
+from ternkit._networks.layers import Parameter
+from ternkit._ops import Buffer
+from ternkit._precision import Precision
+from ternkit._program import Builder
+from ternkit._quantize import quantize
+from ternkit._tensor import Scales, Tensor, row_blocks
+
+KEEP = 1024  # rows scored exactly
+# head = LOADINGS @ BASIS + COARSE, and REMOVAL = -BASIS.T
+BASIS, REMOVAL, LOADINGS, COARSE = NAMES = ("head.basis", "head.removal", "head.loadings", "head.coarse")
+_RANK = 16
+_GROUP = 128
+_SAMPLE = 4096  # rows that the directions are found from
+
+
+def parameters(vocabulary: int, width: int) -> list[Parameter]:
+    shapes = [(_RANK, width), (width, _RANK), (vocabulary, _RANK), (vocabulary, width)]
+    return [Parameter(name, shape, "table") for name, shape in zip(NAMES, shapes, strict=True)]
+
+
+def suits(vocabulary: int, width: int) -> bool:
+    return vocabulary >= 16 * KEEP and width >= 4 * _RANK
+
+
+def emit(b: Builder, x: Buffer, head: Parameter) -> Buffer:
+    vocabulary = head.shape[0]
+    main = b.emit(ops.MatMul, _RANK, x, BASIS)
+    rest = b.emit(ops.Add, x.width, x, b.emit(ops.MatMul, x.width, main, REMOVAL))
+    coarse = b.emit(ops.MatMul, vocabulary, rest, COARSE, None, _GROUP)
+    scores = b.emit(ops.Add, vocabulary, coarse, b.emit(ops.MatMul, vocabulary, main, LOADINGS))
+    return b.emit(ops.Rescore, vocabulary, x, scores, head.name, KEEP)
+
+
+def derive(head: Tensor) -> dict[str, Tensor]:
+    rows, cols = head.shape
+    sample = head.floats(np.linspace(0, rows - 1, _SAMPLE).astype(int)).astype(np.float64)
+    directions = np.random.default_rng(0).standard_normal((cols, _RANK))
+    for _ in range(8):  # subspace iteration
+        directions = np.linalg.qr(sample.T @ (sample @ directions)).Q
+    basis = directions.T.astype(np.float32)
+
+    loadings, group = np.empty((rows, _RANK), Precision.F16.dtype), min(_GROUP, cols)
+    codes = np.empty((rows, -(-cols // 2)), np.uint8)
+    scales = np.empty((rows, -(-cols // group)), Precision.BF16.dtype)
+    for block in row_blocks(rows, cols):
+        values = head.floats(block)
+        main = values @ basis.T
+        loadings[block] = quantize(Tensor.from_floats(main), Precision.F16).data
+        rest = quantize(Tensor.from_floats(values - main @ basis), Precision.I4, group)
+        assert rest.scales
+        codes[block], scales[block] = rest.data, rest.scales.values
+    floats = {BASIS: basis, REMOVAL: -basis.T, LOADINGS: loadings}
+    coarse = Tensor(Precision.I4, head.shape, codes, Scales(scales, group))
+    return {name: Tensor.from_floats(values) for name, values in floats.items()} | {COARSE: coarse}
