@@ -1,7 +1,8 @@
-"""Convert, run and benchmark ternary (1.58-bit) models."""
+"""Convert, run, benchmark and train ternary (1.58-bit) models."""
 
 from ternkit._convert import convert
 from ternkit._errors import TernkitError
 from ternkit._model import Model, load
+from ternkit._training.loop import train
 
-__all__ = ["Model", "TernkitError", "convert", "load"]
+__all__ = ["Model", "TernkitError", "convert", "load", "train"]

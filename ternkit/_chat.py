@@ -19,14 +19,15 @@ def template_of(model: Model, override: str | None = None) -> ChatTemplate:
     text, vocabulary = runtime.source.text, runtime.spec.vocabulary
     source = override or text.chat_template or model.tokenizer._conventions(vocabulary).chat_template
     if not source:
-        raise TernkitError("this model has no chat template; give one with --template, or use `ternkit generate`")
+        raise TernkitError(
+            "this model has no chat template; name a chat model, give a --template, or use `ternkit generate`"
+        )
     return ChatTemplate(source, text.special_tokens)
 
 
 def chat_ids(tokenizer: Tokenizer, rendered: str) -> list[int]:
     """The tokenizer's BOS goes first, unless the template has put it there."""
-    ids, plain, framed = tokenizer.encode(rendered, False), tokenizer.encode("a", False), tokenizer._prompt("a")
-    opening = framed[: framed.index(plain[0])] if plain else []
+    ids, opening = tokenizer.encode(rendered, False), tokenizer._opening()
     return ids if ids[: len(opening)] == opening else opening + ids
 
 

@@ -19,7 +19,7 @@ from ternkit._plugins import registry
 from ternkit._precision import Precision, Slot
 from ternkit._probe import divergence
 from ternkit._progress import progress_bar
-from ternkit._quantize import quantize, relative_error, ternarize
+from ternkit._quantize import from_latent, quantize, relative_error
 from ternkit._source import Source
 from ternkit._tensor import LazyWeights, Tensor
 from ternkit._threads import thread_count
@@ -27,9 +27,15 @@ from ternkit._threads import thread_count
 PathLike = str | os.PathLike[str]
 
 
+DEFAULT_MODEL = "default"  # the name of the built-in model, unless a file or folder has it
+BUILT_IN = Path(__file__).with_name("default.nnmodel")
+
+
 def open_source(location: PathLike, threads: int | None = None) -> Source:
     name, found = os.fspath(location), registry()
     path = Path(name)
+    if name == DEFAULT_MODEL and not path.exists():
+        path = BUILT_IN
     if is_model_file(path) or (path.suffix.lower() in SUFFIXES and not path.is_dir()):
         return read_file(path, thread_count(threads)).source
     for importer in found.importers:
@@ -58,7 +64,7 @@ class Conversion:
             not self.embedding or isinstance(self._network, Decoder), "an MLP has no embedding to set a precision for"
         )
 
-    def _target(self, parameter: Parameter) -> Precision | None:
+    def target(self, parameter: Parameter) -> Precision | None:
         """None leaves a tensor as it is."""
         param = self.profile.param
         moves = "param" in self.changes or not (self.original.converted or param is Precision.T1_58)
@@ -73,14 +79,15 @@ class Conversion:
         tensor, parameter = self.original.weights[name], self._parameters[name]
         with about(f"tensor {name}"):
             parameter.check(tensor)
-        return ternarize(tensor, tensor.scales) if tensor.is_latent and tensor.scales else tensor
+            tensor = from_latent(tensor)
+            return quantize(tensor, self.original.stored_as.get(name, tensor.precision))
 
     def _tensor(self, name: str) -> Tensor:
         if name in shortlist.NAMES:
             return self._coarse_head[name]
         tensor = self._source_tensor(name)
         with about(f"tensor {name}"):
-            result = quantize(tensor, self._target(self._parameters[name]) or tensor.precision)
+            result = quantize(tensor, self.target(self._parameters[name]) or tensor.precision)
         if (
             result is not tensor
             and not result.precision.holds(tensor.precision)
@@ -93,7 +100,7 @@ class Conversion:
     def _coarse_head(self) -> Mapping[str, Tensor]:
         assert isinstance(self._network, Decoder)
         head = self._network.head.weight
-        if shortlist.COARSE in self.original.weights and not self._target(head):
+        if shortlist.COARSE in self.original.weights and not self.target(head):
             return self.original.weights
         with about(f"tensor {head.name}"):
             return shortlist.derive(self._tensor(head.name))
@@ -102,18 +109,22 @@ class Conversion:
         if not isinstance(self._network, Decoder) or not self._network.suits_shortlist:
             return False
         head = self._network.head.weight
-        if target := self._target(head):
+        if target := self.target(head):
             return target.is_float and not self.profile.param.is_float
         if self.original.converted:
-            return shortlist.COARSE in self.original.weights
+            return shortlist.COARSE in {*self.original.weights, *self.original.stored_as}
         return self.original.weights[head.name].precision.is_float
 
     def before(self) -> Source:
-        return replace(self.original, weights=LazyWeights(self._parameters, self._source_tensor))
+        return replace(self.original, weights=LazyWeights(self._parameters, self._source_tensor), stored_as={})
 
     def after(self) -> Source:
         names = [*self._parameters, *(shortlist.NAMES if self._wants_coarse_head() else [])]
-        return replace(self.original, profile=self.profile, weights=LazyWeights(names, self._tensor))
+        return replace(self.original, profile=self.profile, weights=LazyWeights(names, self._tensor), stored_as={})
+
+    def in_memory(self) -> Source:
+        lazy = self.after()
+        return replace(lazy, weights=dict(lazy.weights), converted=True)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """The Python API: `load` and the model that it returns."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from ternkit._runtime import Runtime
 from ternkit._sampling import Sampler, Sampling
 from ternkit._text import Tokenizer, open_tokenizer
 from ternkit._text.tokenizer import TextStream
+from ternkit._training.latents import trainable
 
 DEFAULT_TOKENS = 256
 
@@ -27,8 +27,8 @@ DEFAULT_TOKENS = 256
 class Model:
     """A model ready to run; `ternkit.load` makes one. Several threads may use it, taking turns step by step."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, runtime: Runtime, trainable: bool = False) -> None:
+        self._runtime, self._trainable = runtime, trainable
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -94,16 +94,22 @@ class Model:
         stops: list[str],
         speculate: int,
     ) -> Iterator[str]:
+        tokens = continue_ids(self._runtime, cache, ids, sampler, limit, self._stop_ids, speculate)
+        return until_stop(as_text(tokens, stream), stops)
+
+    @cached_property
+    def _stop_ids(self) -> list[int]:
         runtime = self._runtime
-        stop_ids = {*runtime.source.text.stop_ids, *self.tokenizer._conventions(runtime.spec.vocabulary).stop_ids}
-        return until_stop(
-            as_text(continue_ids(runtime, cache, ids, sampler, limit, stop_ids, speculate), stream), stops
-        )
+        return [*runtime.source.text.stop_ids, *self.tokenizer._conventions(runtime.spec.vocabulary).stop_ids]
 
     def save(self, path: PathLike) -> None:
-        """Writes a packed `.nnmodel`."""
-        require(role_of(Path(path)) == MODEL, "a model loaded for inference has no latents to write a checkpoint from")
-        write_file(Path(path), self._runtime.source)
+        """Writes a packed `.nnmodel` or, from a trainable model, a `.nnckpt` of its latents."""
+        target, source = Path(path), self._runtime.source
+        if role_of(target) == MODEL:
+            write_file(target, Conversion(source).after() if self._trainable else source)
+        else:
+            require(self._trainable, "a model loaded for inference has no latents to write a checkpoint from")
+            write_file(target, source, state={})
 
 
 def check_limits(max_tokens: int, stops: Sequence[str], speculate: int) -> None:
@@ -124,16 +130,16 @@ def load(
 ) -> Model:
     """Opens a model file, or a folder or hub id, which is converted in memory with `convert`'s defaults.
 
+    A `trainable` model also holds latents, for `ternkit.train`.
     `activations="f32"` turns off all rounding of inputs and of the cache. `kv_cache` is f16 (the default), i8
     or f32. With `exact_head`, generation scores every token exactly, as `logits` always does.
     """
-    require(intent == "inference", f"intent must be 'inference', not {intent!r}: this version cannot train")
+    require(intent in ("inference", "trainable"), f"intent must be 'inference' or 'trainable', not {intent!r}")
     device = open_backend(backend, threads)
     conversion = Conversion(open_source(path, threads))
-    lazy = conversion.after()
-    source = replace(lazy, weights=dict(lazy.weights))
+    source = trainable(conversion) if intent == "trainable" else conversion.in_memory()
     if conversion.errors:
         notes.info(
             f"Rounded {path} to {source.profile.param} in memory; `ternkit convert` saves that, or another precision."
         )
-    return Model(Runtime(source, device, activations, kv_cache, exact_head))
+    return Model(Runtime(source, device, activations, kv_cache, exact_head), intent == "trainable")

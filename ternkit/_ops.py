@@ -1,7 +1,8 @@
 """The ops that programs are made of. `ternkit._reference` defines what each computes.
 
 A buffer holds one row of f32 per token of the step or, once selected, per row that needs a result.
-Ops refer to weights by name.
+Ops refer to weights by name. Gradients and optimiser state are weights too; the ops that write them
+have a result without columns.
 """
 
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import numpy as np
 from ternkit._precision import Precision
 
 Function = Literal["gelu", "silu", "relu2"]
+Optimizer = Literal["sgd", "sgd_momentum", "adam", "adamw", "muon", "adamwquant"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,10 +70,11 @@ class Add(Op):
 
 @dataclass(frozen=True, eq=False)
 class Round(Op):
-    """To f16, saturating; or to i8 with one scale per row. The result is f32 again."""
+    """To f16, saturating; or to i8 with one scale per `block` (0: per row). The result is f32 again."""
 
     x: Buffer
     precision: Precision
+    block: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +114,7 @@ class Rope(Op):
 
     x: Buffer
     waves: Buffer  # head_dim wide: the cosines, then the sines
+    backwards: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,7 +145,7 @@ class MatMul(Op):
 
 @dataclass(frozen=True, eq=False)
 class MatMulTransposed(Op):
-    """x W for a ternary W: the gradient of a product's input."""
+    """x W: the gradient of a product's input."""
 
     x: Buffer
     weight: str
@@ -155,3 +159,140 @@ class Rescore(Op):
     scores: Buffer
     weight: str
     keep: int
+
+
+# Only training uses the ops below. Its steps select every row, and hold whole sequences one after another.
+
+
+@dataclass(frozen=True, eq=False)
+class Unselect(Op):
+    """The inverse of Select."""
+
+    x: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Pad(Op):
+    """The inverse of Slice: zeros, with x from column `start` on."""
+
+    x: Buffer
+    start: int
+
+
+@dataclass(frozen=True, eq=False)
+class CrossEntropy(Op):
+    """Two columns: the weighted loss, and the log of the softmax's sum."""
+
+    logits: Buffer
+    targets: Buffer  # some class numbers, then as many weights
+
+
+@dataclass(frozen=True, eq=False)
+class CrossEntropyGradient(Op):
+    """Of the loss, by the logits."""
+
+    logits: Buffer
+    targets: Buffer
+    loss: Buffer  # CrossEntropy's result
+
+
+@dataclass(frozen=True, eq=False)
+class NormGradient(Op):
+    """By a Norm's input."""
+
+    x: Buffer
+    dy: Buffer
+    gain: str
+    centred: bool
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
+class ActivateGradient(Op):
+    """By an Activate's x."""
+
+    x: Buffer
+    dy: Buffer
+    up: Buffer | None
+    function: Function
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionGradient(Op):
+    """By the queries, the keys and the values, side by side. It does not use the cache."""
+
+    queries: Buffer
+    keys: Buffer
+    values: Buffer
+    dy: Buffer
+    head_dim: int
+    slopes: np.ndarray | None
+
+
+@dataclass(frozen=True, eq=False)
+class MatMulGradient(Op):
+    """Adds dy^T x to `gradient`."""
+
+    dy: Buffer
+    x: Buffer
+    gradient: str
+
+
+@dataclass(frozen=True, eq=False)
+class SumRows(Op):
+    """Adds dy's rows, times x's if there is an x, to the vector `gradient`."""
+
+    dy: Buffer
+    x: Buffer | None
+    gradient: str
+
+
+@dataclass(frozen=True, eq=False)
+class GatherGradient(Op):
+    """Adds each row of dy to the row of `gradient` at its token's id or position."""
+
+    dy: Buffer
+    gradient: str
+    by_position: bool
+
+
+@dataclass(frozen=True, eq=False)
+class ScaleGradient(Op):
+    """Multiplies `gradient` by the size of the scales of the latents `weight`."""
+
+    weight: str
+    gradient: str
+
+
+@dataclass(frozen=True, eq=False)
+class SumSquares(Op):
+    """Of a weight, into the single number `total`."""
+
+    weight: str
+    total: str
+
+
+@dataclass(frozen=True, eq=False)
+class Update(Op):
+    """One optimiser step, which leaves `gradient` zero."""
+
+    weight: str
+    gradient: str
+    moments: tuple[str, ...]
+    schedule: str  # four factors: on the rate, the gradient, and the first and second moment
+    optimizer: Optimizer
+    rate: float
+    decay: float
+    betas: tuple[float, float]
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
+class Requantize(Op):
+    """Rounds latents to codes again, and counts those that changed in `changes`. Nothing else rounds them.
+
+    Ternary scales first become the mean magnitude of their cells.
+    """
+
+    weight: str
+    changes: str

@@ -50,6 +50,7 @@ _DTYPES: dict[Precision, np.dtype[Any]] = {
     Precision.F16: np.dtype(np.float16),
     Precision.BF16: np.dtype(ml_dtypes.bfloat16),
 }
+CODE_BITS = {Precision.T1_58: 2, Precision.I4: 4, Precision.I8: 8}  # in memory
 
 Slot = Literal["param", "compute", "stable", "optimizer"]
 SLOTS: tuple[Slot, ...] = ("param", "compute", "stable", "optimizer")

@@ -6,7 +6,7 @@ from typing import Concatenate, ParamSpec
 
 import numpy as np
 
-from ternkit._ops import Buffer, Op, Round, Select
+from ternkit._ops import Buffer, Op, Round, Select, Unselect
 from ternkit._precision import Precision, Profile
 from ternkit._tensor import Tensor
 
@@ -19,6 +19,7 @@ class Program:
     weights: Mapping[str, Tensor]
     inputs: tuple[Buffer, ...]  # filled from the step
     output: Buffer
+    chunk: int = 0  # if not 0, each run of ops on selected rows may take this many at a time
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class Builder:
     profile: Profile = field(default_factory=Profile)
     rounding: bool = True  # False keeps every activation in f32
     shortlist: bool = False  # the output head is approximate outside its best rows
+    training: bool = False
+    boundaries: set[Buffer] = field(default_factory=set)  # what is kept when activations are recomputed
     ops: list[Op] = field(default_factory=list)
     inputs: list[Buffer] = field(default_factory=list)
 
@@ -69,13 +72,13 @@ class Builder:
         **kwargs: _Fields.kwargs,
     ) -> Buffer:
         """Appends an op whose result has `width` columns."""
-        selected = kind is Select or any(isinstance(arg, Buffer) and arg.selected for arg in args)
-        out = Buffer(f"t{len(self.ops)}", width, selected)
+        inherited = kind is not Unselect and any(isinstance(arg, Buffer) and arg.selected for arg in args)
+        out = Buffer(f"t{len(self.ops)}", width, kind is Select or inherited)
         self.ops.append(kind(out, *args, **kwargs))
         return out
 
     def rounded(self, x: Buffer, precision: Precision) -> Buffer:
         return self.emit(Round, x.width, x, precision) if self.rounding and precision is not Precision.F32 else x
 
-    def finish(self, output: Buffer) -> Program:
-        return Program(tuple(self.ops), self.weights, tuple(self.inputs), output)
+    def finish(self, output: Buffer, chunk: int = 0) -> Program:
+        return Program(tuple(self.ops), self.weights, tuple(self.inputs), output, chunk)

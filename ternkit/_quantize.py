@@ -1,6 +1,7 @@
 """Quantisers: from one precision to another, a block of rows at a time."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from ternkit._errors import require
 from ternkit._precision import Precision
 from ternkit._tensor import GROUP_STEP, Scales, Tensor, pack_codes, row_blocks, row_bytes
 
+CODE_RANGES = {Precision.T1_58: (-1, 1), Precision.I4: (-8, 7), Precision.I8: (-127, 127)}
 INTEGER_GROUP = 32
 # Codes are chosen against the rounded scale, so a scale needs range more than digits.
 _INTEGER_SCALES = Precision.BF16.dtype
@@ -38,12 +40,12 @@ def quantize(tensor: Tensor, precision: Precision, group: int = INTEGER_GROUP) -
 
     group = min(group, cols)
     scales = np.empty((rows, -(-cols // group)), _INTEGER_SCALES)
-    choose, lowest, highest = (_i8_scales, -127, 127) if precision is Precision.I8 else (_i4_scales, -8, 7)
+    choose = _i8_scales if precision is Precision.I8 else _i4_scales
 
     def codes(block: slice) -> np.ndarray:
         groups = in_groups(_finite(tensor, block), group)
         scales[block] = choose(groups)
-        rounded = _rounded(groups, scales[block].astype(np.float32), lowest, highest)
+        rounded = _rounded(groups, scales[block].astype(np.float32), *CODE_RANGES[precision])
         return rounded.astype(np.int8).reshape(len(groups), -1)[:, :cols]
 
     return _packed(tensor.shape, precision, codes, Scales(scales, group))
@@ -67,10 +69,54 @@ def ternarize(latent: Tensor, scales: Scales) -> Tensor:
     """A trit is the sign of its latent where that exceeds half the scale. Ties go to 0."""
 
     def trits(block: slice) -> np.ndarray:
-        values, threshold = latent.floats(block), np.abs(scales.spread(block, latent.shape[1])) / 2
-        return (values > threshold).view(np.int8) - (values < -threshold).view(np.int8)
+        values, factors = latent.floats(block), scales.spread(block, latent.shape[1])
+        signs = (values > np.abs(factors) / 2).view(np.int8) - (values < -np.abs(factors) / 2).view(np.int8)
+        return signs * np.where(factors < 0, np.int8(-1), np.int8(1))
 
     return _packed(latent.shape, Precision.T1_58, trits, scales)
+
+
+def from_latent(tensor: Tensor) -> Tensor:
+    """The packed weight that latents stand for, with a copy of their scales. Other tensors stay as they are."""
+    if not tensor.is_latent or not tensor.scales:
+        return tensor
+    scales = replace(tensor.scales, values=tensor.scales.values.copy())
+    if tensor.rounds_to is Precision.T1_58:
+        return ternarize(tensor, scales)
+
+    def codes(block: slice) -> np.ndarray:
+        factors = scales.spread(block, tensor.shape[1])
+        return _rounded(tensor.floats(block)[..., None], factors, *CODE_RANGES[tensor.rounds_to])[..., 0].astype(
+            np.int8
+        )
+
+    return _packed(tensor.shape, tensor.rounds_to, codes, scales)
+
+
+def to_latent(tensor: Tensor) -> Tensor:
+    """A writable f32 copy for training, which computes exactly as `tensor` does.
+
+    Trits are stretched by their cell's size over its non-zero count: the absmean quantiser's fixed point.
+    """
+    (rows, cols), scales = tensor.shape, tensor.scales
+    values = np.empty(tensor.shape, np.float32)
+    counts = []
+    for block in row_blocks(rows, cols):
+        values[block] = tensor.floats(block)
+        if scales and tensor.precision is Precision.T1_58:
+            counts.append(in_groups(values[block] != 0, scales.group).sum(axis=2))
+    if scales and counts:
+        sizes, filled = np.diff(np.arange(0, cols, scales.group), append=cols), np.concatenate(counts)
+        filled = filled.mean(axis=0, keepdims=True) if len(scales.values) < rows else filled
+        stretch = Scales((sizes / np.where(filled, filled, 1)).astype(np.float32), scales.group)
+        for block in row_blocks(rows, cols):
+            values[block] *= stretch.spread(block, cols)
+    tensor.release()
+    if not scales:
+        return Tensor.from_floats(values)
+    return Tensor(
+        Precision.F32, tensor.shape, values, replace(scales, values=scales.values.copy()), rounds_to=tensor.effective
+    )
 
 
 def find_ternary(values: np.ndarray) -> Tensor | None:

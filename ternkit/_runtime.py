@@ -35,18 +35,18 @@ class Runtime:
             f"f32 activations keep the KV cache in f32, not {kv_cache}",
         )
         require(not kv_cache or isinstance(source.spec, DecoderSpec), "an MLP has no KV cache")
-        integers = any(not tensor.precision.is_float for tensor in source.weights.values())
+        integers = any(not tensor.effective.is_float for tensor in source.weights.values())
         trained = isinstance(source.spec, DecoderSpec) and source.spec.int8_inputs
         require(activations != "int8" or integers or trained, "float weights take no int8 activations")
         self.source, self.backend = source, backend
-        self._rounding = activations != "f32"
-        self.cache_precision = Precision(kv_cache or ("f16" if self._rounding else "f32"))
-        self.shortlists = self._rounding and not exact_head and shortlist.COARSE in source.weights
+        self.rounding = activations != "f32"
+        self.cache_precision = Precision(kv_cache or ("f16" if self.rounding else "f32"))
+        self.shortlists = self.rounding and not exact_head and shortlist.COARSE in source.weights
         self._sampling = self._compile(self.shortlists)
 
     def _compile(self, shortlists: bool) -> Executable:
         source = self.source
-        network, builder = network_of(source.spec), Builder(source.weights, source.profile, self._rounding, shortlists)
+        network, builder = network_of(source.spec), Builder(source.weights, source.profile, self.rounding, shortlists)
         network.check(source.profile)
         return compile_on(self.backend, builder.finish(network(builder)))
 
@@ -75,6 +75,10 @@ class Runtime:
             len(array) <= spec.context,
             f"{len(array)} tokens do not fit the model's context of {spec.context}; shorten the input",
         )
+        return self.known_ids(array)
+
+    def known_ids(self, array: np.ndarray) -> np.ndarray:
+        spec = self.spec
         outside = array[(array < 0) | (array >= spec.vocabulary)]
         if len(outside):
             raise TernkitError(f"token id {outside[0]} is outside the model's vocabulary of {spec.vocabulary}")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ternkit._networks.specs import Spec
-from ternkit._precision import Profile
+from ternkit._precision import Precision, Profile
 from ternkit._tensor import Tensor
 
 
@@ -31,3 +31,5 @@ class Source:
     text: Text = field(default_factory=Text)
     origin: Mapping[str, object] = field(default_factory=dict)  # facts about the format, for `inspect`
     converted: bool = False  # the weights are already as `profile` says, with any derived tensors
+    # For a model in training: the precision that packing gives back to tensors that are f32 or absent now.
+    stored_as: Mapping[str, Precision] = field(default_factory=dict)

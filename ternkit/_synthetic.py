@@ -6,9 +6,8 @@ import numpy as np
 
 from ternkit._networks.layers import Parameter
 from ternkit._precision import Precision
+from ternkit._quantize import CODE_RANGES
 from ternkit._tensor import Scales, Tensor
-
-CODE_RANGES = {Precision.T1_58: (-1, 1), Precision.I4: (-8, 7), Precision.I8: (-127, 127)}
 
 
 def random_matrix(

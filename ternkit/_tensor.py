@@ -62,7 +62,7 @@ class Scales:
 class Tensor:
     """A matrix of floats, or of small integers with their scales. A vector has shape (n, 1).
 
-    Floats with scales are the latents of a ternary weight.
+    Floats with scales are latents: they stand for the codes that they round to.
     """
 
     precision: Precision
@@ -71,6 +71,7 @@ class Tensor:
     scales: Scales | None = None
     file: MappedFile | None = None  # where `data` is mapped from
     offset: int = 0
+    rounds_to: Precision = Precision.T1_58  # for latents
 
     def __post_init__(self) -> None:
         # Native code trusts these sizes.
@@ -100,6 +101,11 @@ class Tensor:
     @property
     def is_latent(self) -> bool:
         return self.precision.is_float and self.scales is not None
+
+    @property
+    def effective(self) -> Precision:
+        """The precision that it computes in."""
+        return self.rounds_to if self.is_latent else self.precision
 
     @property
     def nbytes(self) -> int:

@@ -33,7 +33,7 @@ def _number_buffers(instructions: Sequence[Instruction], outside: Collection[ops
 
 class CpuExecutable(Executable):
     def __init__(self, program: Program, engine: Engine, store: PanelStore) -> None:
-        self._engine, self._output = engine, program.output
+        self._engine, self._output, self._chunk = engine, program.output, program.chunk
         self._lowering = Lowering(program, store)
         outside = [*program.inputs, program.output]
         numbers = _number_buffers(self._lowering.instructions, outside)
@@ -59,11 +59,12 @@ class CpuExecutable(Executable):
         result = np.empty((outputs if self._output.selected else tokens, self._output.width), np.float32)
         indices = [ffi.from_buffer("int32_t[]", array) for array in (step.ids, step.slots, step.positions, step.rows)]
         with self._engine.held() as engine:
-            self._make_room(tokens, outputs)
+            self._make_room(tokens, min(outputs, self._chunk or outputs))
             for number, array in enumerate((*step.inputs, result)):
                 self._pointers[number] = ffi.from_buffer("float[]", array)
             native = ffi.new(
-                "tk_step *", [tokens, outputs, *indices, self._pointers, cache.pointer if cache else ffi.NULL]
+                "tk_step *",
+                [tokens, outputs, self._chunk, *indices, self._pointers, cache.pointer if cache else ffi.NULL],
             )
             status = lib.tk_run(engine, self._ops, len(self._ops), native)
         require(status != lib.TK_NO_MEMORY, "out of memory while running the model")

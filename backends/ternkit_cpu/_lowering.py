@@ -10,10 +10,7 @@ from ternkit.plugin import Precision, Program, Tensor, ops, require
 from ternkit_cpu._native import FORMATS, PANEL, address, ffi, lib, round_up
 from ternkit_cpu._weights import Held, PanelStore, stored_matrix
 
-OPS = frozenset(
-    {ops.Gather, ops.Waves, ops.Select, ops.Slice, ops.Add, ops.Round, ops.Norm, ops.RunningNorm, ops.Activate}
-    | {ops.Rope, ops.Attention, ops.MatMul, ops.MatMulTransposed, ops.Rescore}
-)
+OPS = frozenset(ops.Op.__subclasses__())
 _FUNCTIONS = {"gelu": lib.TK_GELU, "silu": lib.TK_SILU, "relu2": lib.TK_RELU2}
 _MAX_TARGETS = 3
 _LONGEST_RUN = 256  # inputs whose ternary products fit a 16-bit sum
@@ -33,11 +30,12 @@ class Instruction:
         out = self.outs[0]
         return self.fields | {
             "kind": self.kind,
-            "selected": out.selected,
+            "selected": any(buffer.selected for buffer in [out, *self.ins]),
             "out": numbers[out],
             "width": out.width,
-            "in": [numbers[buffer] for buffer in self.ins] + [-1] * (3 - len(self.ins)),
+            "in": [numbers[buffer] for buffer in self.ins] + [-1] * (4 - len(self.ins)),
             "in_width": self.ins[0].width if self.ins else 0,
+            "other_width": self.ins[1].width if len(self.ins) > 1 else 0,
             "target_count": len(self.targets),
             "targets": [target | {"out": numbers[to]} for target, to in zip(self.targets, self.outs, strict=False)],
         }
@@ -51,7 +49,7 @@ class Lowering:
         self._owned: list[object] = []
         self._weights, self._store = dict(program.weights), store
         products = (self._weights[name] for op in program.ops if (name := _multiplied(op)))
-        store.add(tensor for tensor in products if not tensor.precision.is_float)
+        store.add(tensor for tensor in products if not tensor.effective.is_float)
         for op in program.ops:
             self._lower(op)
 
@@ -67,7 +65,8 @@ class Lowering:
         """A `float *` to some values or to a named vector; NULL for None."""
         if values is None:
             return ffi.NULL
-        array = self._weights[values].floats() if isinstance(values, str) else np.array(values, np.float32)
+        # An f32 weight is used in place, so that training shows.
+        array = np.require(self._weights[values].data if isinstance(values, str) else values, np.float32, ["C", "A"])
         self._owned.append(array)
         return address(array)
 
@@ -88,47 +87,99 @@ class Lowering:
             case ops.Add():
                 self._emit(lib.TK_ADD, op)
             case ops.Round():
-                self._emit(lib.TK_ROUND, op, mode=FORMATS[op.precision])
+                self._emit(lib.TK_ROUND, op, mode=FORMATS[op.precision], block=op.block or op.x.width)
             case ops.Norm():
                 vectors = [self._floats(op.gain), self._floats(op.shift)]
                 self._emit(lib.TK_NORM, op, vectors=vectors, number=op.epsilon, mode=bool(op.shift))
             case ops.RunningNorm():
-                gain, shift, mean, variance = (
-                    self._weights[name].floats().astype(np.float64)
-                    for name in (op.gain, op.shift, op.mean, op.variance)
-                )
-                with np.errstate(all="ignore"):
-                    factor = gain / np.sqrt(variance + op.epsilon)
-                self._emit(lib.TK_AFFINE, op, vectors=[self._floats(factor), self._floats(shift - mean * factor)])
+                vectors = [self._floats(name) for name in (op.gain, op.shift, op.mean, op.variance)]
+                self._emit(lib.TK_RUNNING_NORM, op, vectors=vectors, number=op.epsilon)
             case ops.Activate():
                 self._emit(lib.TK_ACTIVATE, op, mode=_FUNCTIONS[op.function])
             case ops.Rope():
-                self._emit(lib.TK_ROPE, op, head_dim=op.waves.width)
+                self._emit(lib.TK_ROPE, op, mode=op.backwards)
             case ops.Attention():
-                size = op.head_dim
-                shape = {"heads": op.queries.width // size, "kv_heads": op.keys.width // size, "head_dim": size}
-                self._emit(
-                    lib.TK_ATTEND, op, mode=op.layer, number=size**-0.5, vectors=[self._floats(op.slopes)], **shape
-                )
+                self._attend(lib.TK_ATTEND, op, op.layer)
             case ops.MatMul():
                 self._product(op, op.weight, op.bias, op.block)
+            case ops.MatMulTransposed() if self._weights[op.weight].effective.is_float:
+                self._emit(lib.TK_MATMUL_TRANSPOSED, op, matrix=self._matrix(op.weight))
             case ops.MatMulTransposed():
-                require(
-                    self._weights[op.weight].precision is Precision.T1_58, "a transposed product needs ternary weights"
-                )
                 self._emit(lib.TK_MATMUL_TRANSPOSED, op).targets.append(self._target(op.weight, None))
             case ops.Rescore():
                 require(
                     self._weights[op.weight].precision.is_float, f"{op.weight} must hold floats to rescore a shortlist"
                 )
                 self._emit(lib.TK_RESCORE, op, mode=op.keep, matrix=self._matrix(op.weight))
+            case _:
+                self._lower_training(op)
+
+    def _lower_training(self, op: ops.Op) -> None:
+        match op:
+            case ops.Unselect():
+                self._emit(lib.TK_UNSELECT, op)
+            case ops.Pad():
+                self._emit(lib.TK_PAD, op, mode=op.start)
+            case ops.CrossEntropy():
+                self._emit(lib.TK_CROSS_ENTROPY, op)
+            case ops.CrossEntropyGradient():
+                self._emit(lib.TK_CROSS_ENTROPY_GRADIENT, op)
+            case ops.NormGradient():
+                self._emit(
+                    lib.TK_NORM_GRADIENT, op, vectors=[self._floats(op.gain)], number=op.epsilon, mode=op.centred
+                )
+            case ops.ActivateGradient():
+                self._emit(lib.TK_ACTIVATE_GRADIENT, op, mode=_FUNCTIONS[op.function])
+            case ops.AttentionGradient():
+                self._attend(lib.TK_ATTEND_GRADIENT, op, 0)
+            case ops.MatMulGradient():
+                self._emit(lib.TK_MATMUL_GRADIENT, op, state=self._floats(op.gradient))
+            case ops.SumRows():
+                self._emit(lib.TK_SUM_ROWS, op, state=self._floats(op.gradient))
+            case ops.GatherGradient():
+                self._emit(lib.TK_GATHER_GRADIENT, op, state=self._floats(op.gradient), mode=op.by_position)
+            case ops.ScaleGradient():
+                self._emit(lib.TK_SCALE_GRADIENT, op, matrix=self._matrix(op.weight), state=self._floats(op.gradient))
+            case ops.SumSquares():
+                self._emit(lib.TK_SUM_SQUARES, op, matrix=self._matrix(op.weight), state=self._floats(op.total))
+            case ops.Update():
+                self._emit(lib.TK_UPDATE, op, update=self._update(op))
+            case ops.Requantize():
+                instruction = self._emit(
+                    lib.TK_REQUANTIZE, op, matrix=self._matrix(op.weight), state=self._floats(op.changes)
+                )
+                instruction.targets.append(self._target(op.weight, None))
+            case _:
+                raise NotImplementedError(type(op).__name__)
+
+    def _attend(self, kind: int, op: ops.Attention | ops.AttentionGradient, layer: int) -> None:
+        size = op.head_dim
+        shape = {"heads": op.queries.width // size, "kv_heads": op.keys.width // size, "head_dim": size}
+        self._emit(kind, op, mode=layer, number=size**-0.5, vectors=[self._floats(op.slopes)], **shape)
+
+    def _update(self, op: ops.Update) -> Any:
+        moments, update = [self._weights[name] for name in op.moments], ffi.new("tk_update *")
+        update.optimizer, (update.rows, update.cols) = (
+            getattr(lib, f"TK_{op.optimizer.upper()}"),
+            self._weights[op.weight].shape,
+        )
+        update.moments = [address(moment.data) for moment in moments]
+        update.moment_format = FORMATS[moments[0].precision if moments else Precision.F32]
+        update.weight, update.gradient, update.schedule = map(self._floats, (op.weight, op.gradient, op.schedule))
+        update.rate, update.decay, (update.beta1, update.beta2), update.epsilon = (
+            op.rate,
+            op.decay,
+            op.betas,
+            op.epsilon,
+        )
+        return self._hold(Held(update, tuple(moments)))
 
     def _target(self, weight: str, bias: str | None) -> dict[str, Any]:
         return {"panels": self._hold(self._store[self._weights[weight]]), "bias": self._floats(bias)}
 
     def _product(self, op: ops.Op, name: str, bias: str | None, block: int) -> None:
         weight = self._weights[name]
-        if weight.precision.is_float:
+        if weight.effective.is_float:
             require(not block, f"float weight {name} takes no int8 inputs")
             self._emit(lib.TK_MATMUL_DENSE, op, matrix=self._matrix(name), vectors=[self._floats(bias)])
             return
@@ -151,7 +202,7 @@ class Lowering:
 
 
 def _multiplied(op: ops.Op) -> str | None:
-    return op.weight if isinstance(op, ops.MatMul | ops.MatMulTransposed) else None
+    return op.weight if isinstance(op, ops.MatMul | ops.MatMulTransposed | ops.Requantize) else None
 
 
 def _segment(weight: Tensor, block: int) -> int:

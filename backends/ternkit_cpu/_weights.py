@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ternkit.plugin import Precision, Scales, Tensor
+from ternkit.plugin import Precision, Tensor
 from ternkit_cpu._native import FORMATS, PANEL, Engine, address, ffi, lib, round_up, zeroed_bytes
 
 _BITS = {Precision.T1_58: 2, Precision.I4: 4, Precision.I8: 8}
@@ -22,22 +22,17 @@ class Held:
     owners: tuple[object, ...]
 
 
-def _multipliers(scales: Scales) -> np.ndarray:
-    return scales.factors() if scales.divide else scales.values
-
-
 def stored_matrix(tensor: Tensor) -> Held:
     """A `tk_matrix` on the tensor's own memory."""
     matrix = ffi.new("tk_matrix *")
     matrix.format, (matrix.rows, matrix.cols) = FORMATS[tensor.precision], tensor.shape
     matrix.data, matrix.row_bytes = address(tensor.data), tensor.data.nbytes // tensor.shape[0]
     matrix.fd, matrix.offset = tensor.file.descriptor if tensor.file else -1, tensor.offset
-    if tensor.precision.is_float or not tensor.scales:
-        return Held(matrix, (tensor,))
-    scales = _multipliers(tensor.scales)
-    matrix.scales, matrix.scale_format = address(scales), FORMATS[Precision.of(scales)]
-    matrix.scale_rows, matrix.group = len(scales), tensor.scales.group
-    return Held(matrix, (tensor, scales))
+    if scales := tensor.scales:
+        matrix.scales, matrix.scale_format = address(scales.values), FORMATS[Precision.of(scales.values)]
+        matrix.scale_rows, matrix.group, matrix.divide = len(scales.values), scales.group, scales.divide
+        matrix.code_format = FORMATS[tensor.effective]
+    return Held(matrix, (tensor,))
 
 
 def _sizes(tensor: Tensor) -> tuple[int, int]:
@@ -45,7 +40,7 @@ def _sizes(tensor: Tensor) -> tuple[int, int]:
     assert tensor.scales
     rows, depth = (round_up(size, PANEL) for size in tensor.shape)
     scale_bytes = 4 if tensor.scales.divide else tensor.scales.values.itemsize
-    return rows * depth * _BITS[tensor.precision] // 8, round_up(
+    return rows * depth * _BITS[tensor.effective] // 8, round_up(
         rows * tensor.scales.values.shape[1] * scale_bytes, _LINE
     )
 
@@ -72,17 +67,12 @@ class PanelStore:
 
     def _pack(self, tensor: Tensor, lines: np.ndarray, scale_memory: np.ndarray) -> Held:
         assert tensor.scales
-        (rows, cols), scales = tensor.shape, _multipliers(tensor.scales)
-        by_row = np.zeros((round_up(rows, PANEL), scales.shape[1]), f"u{scales.itemsize}")
-        by_row[:rows] = scales.view(by_row.dtype)
-        by_panel = by_row.reshape(-1, PANEL, scales.shape[1]).transpose(0, 2, 1)  # (panels, groups, 16)
-        scale_memory[: by_row.nbytes].view(by_row.dtype).reshape(by_panel.shape)[:] = by_panel
-
+        (rows, cols), scales = tensor.shape, tensor.scales
         panels = ffi.new("tk_panels *")
-        panels.format, panels.rows, panels.cols = FORMATS[tensor.precision], rows, cols
+        panels.format, panels.rows, panels.cols = FORMATS[tensor.effective], rows, cols
         panels.depth = round_up(cols, PANEL)
-        panels.group = tensor.scales.group if tensor.scales.group < cols else panels.depth
-        panels.scale_format = FORMATS[Precision.of(scales)]
+        panels.group = scales.group if scales.group < cols else panels.depth
+        panels.scale_format = FORMATS[Precision.F32 if scales.divide else Precision.of(scales.values)]
         panels.lines, panels.scales = address(lines), address(scale_memory)
         source = stored_matrix(tensor)
         with self._engine.held() as engine:

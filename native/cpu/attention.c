@@ -97,7 +97,7 @@ static void gather_queries(const job *j, const group *g) {
 static void score(const job *j, const group *g, int part, int parts) {
     const tk_call *call = j->call;
     int dim = call->op->head_dim, blocks = ceil_div(g->keys, PANEL), end = tk_share(blocks, part + 1, parts);
-    tk_strip product = {NULL, g->queries, NULL, j->stride, dim, g->rows, dim, call->step->cache->format, 0};
+    tk_strip product = {NULL, g->queries, NULL, j->stride, dim, 1, g->rows, dim, call->step->cache->format, 0};
     for (int block = tk_share(blocks, part, parts); block < end; block++) {
         product.c = g->scores + block * PANEL;
         product.b = key_block(call, g->index, block);
@@ -125,7 +125,7 @@ static void mix(const job *j, const group *g, int part, int parts, float *mixed)
     int dim = call->op->head_dim, strips = ceil_div(dim, PANEL);
     for (int strip = tk_share(strips, part, parts); strip < tk_share(strips, part + 1, parts); strip++) {
         const void *values = value_strip(call, g->index, strip);
-        call->engine->tier->strip(&(tk_strip){mixed, g->scores, values, PANEL, j->stride, g->rows, g->keys, call->step->cache->format, 0});
+        call->engine->tier->strip(&(tk_strip){mixed, g->scores, values, PANEL, j->stride, 1, g->rows, g->keys, call->step->cache->format, 0});
         for (int row = 0, count = min_int(PANEL, dim - strip * PANEL); row < g->rows; row++) {
             float *y = tk_buffer(call, call->op->out) + row_offset(j, g, row) + strip * PANEL, factor = 1 / g->sums[row];
             for (int i = 0; i < count; i++) y[i] = mixed[row * PANEL + i] * factor;

@@ -68,18 +68,48 @@ typedef struct {
 
 /* Runs the pending ops on one row, which so stays in cache from the first to its consumer. */
 void tk_catch_up(const tk_call *call, int row, int thread);
+/* And on all rows. */
+void tk_run_pending(const tk_call *call);
 
 static inline float *tk_buffer(const tk_call *call, int index) { return index < 0 ? NULL : call->step->buffers[index]; }
 
 /* Copies one stored row to `to`. On failure sets the status. */
 void tk_read_row(tk_engine *engine, const tk_matrix *matrix, int row, void *to);
 /* Turns the bytes of one stored row into floats. */
-void tk_decode_row(const tk_matrix *matrix, int row, const uint8_t *bytes, float *to);
+void tk_decode_row(const tk_tier *tier, const tk_matrix *matrix, int row, const uint8_t *bytes, float *to);
+
+/* The multiplier of one group of a row. */
+static inline float tk_scale_at(const tk_matrix *m, int row, int group) {
+    float stored = float_at(m->scales, (m->scale_rows == 1 ? 0 : (size_t)row * ceil_div(m->cols, m->group)) + group, m->scale_format);
+    return m->divide ? 1 / stored : stored;
+}
+
+/* Fills one panel from a matrix of latents, and returns how many of its codes changed. */
+int tk_pack_latents(const tk_tier *tier, const tk_matrix *from, const tk_panels *to, int panel);
+void tk_pack_scales(const tk_matrix *from, const tk_panels *to, int panel);
+
+/* c (rows, cols) = a (rows, depth) b (depth, cols) + bias, added to c's own values if `accumulate`. */
+typedef struct {
+    int rows, cols, depth;
+    float *c;
+    const float *a, *bias;
+    const void *b; /* floats of b_format, unless there are panels */
+    const tk_panels *panels;
+    int b_format, a_transposed, b_transposed, accumulate;
+} tk_product;
+
+void tk_gemm(tk_engine *engine, const tk_product *product);
 
 void tk_attend(const tk_call *call);
+void tk_attend_gradient(const tk_call *call);
 void tk_matmul_dense(const tk_call *call);
 void tk_matmul_int8(const tk_call *call);
-void tk_matmul_unpacked(const tk_call *call);
+void tk_matmul_gemm(const tk_call *call);
 void tk_rescore(const tk_call *call);
+void tk_sum_rows(const tk_call *call);
+void tk_scale_gradient(const tk_call *call);
+void tk_sum_squares(const tk_call *call);
+void tk_apply_update(const tk_call *call);
+void tk_requantize(const tk_call *call);
 
 #endif

@@ -39,7 +39,7 @@ typedef struct {
     float *c;
     const float *a;
     const void *b;
-    size_t c_stride, a_stride;
+    size_t c_stride, a_stride, a_step; /* a[r * a_stride + k * a_step] */
     int rows, depth, b_format, accumulate;
 } tk_strip;
 
@@ -61,19 +61,35 @@ typedef struct {
     void (*strip)(const tk_strip *job);
     /* to (end - first, 16): inputs first..end of one panel, scaled. Bounds are multiples of 16. */
     void (*unpack)(float *to, const tk_panels *w, int panel, int first, int end);
-    /* to ((end - first) * 16, 16): 16 inputs from `col` on, of ternary panels first..end. */
+    /* to ((end - first) * 16, 16): 16 inputs from `col` on, of panels first..end. */
     void (*unpack_rows)(float *to, const tk_panels *w, int col, int first, int end);
+    /* to (ceil(cols / 16), depth, 16), from `depth` rows of floats that are `stride` bytes apart. */
+    void (*cut_strips)(float *to, const void *from, int format, size_t stride, int depth, int cols);
 
+    void (*round_values)(float *y, const float *x, int n, int format, int block);
     void (*add)(float *y, const float *a, const float *b, int n);
     void (*norm)(float *y, const float *x, const float *gain, const float *shift, int n,
                  float epsilon, int centre);
     void (*activate)(float *y, const float *x, const float *up, int n, int function);
-    void (*rope)(float *y, const float *x, const float *cos_sin, int n, int head_dim);
+    void (*rope)(float *y, const float *x, const float *cos_sin, int n, int head_dim, int backwards);
     /* Turns n scores into exp(score * scale + slope * (i - n + 1) - max), and returns their sum.
      * Scores are first multiplied by `before` and weights afterwards by `after`, if not NULL. */
     float (*softmax)(float *scores, int n, float scale, float slope, const float *before,
                      const float *after);
     uint32_t (*stream)(const void *data, size_t bytes);
+
+    void (*norm_gradient)(float *dx, const float *x, const float *dy, const float *gain, int n,
+                          float epsilon, int centre);
+    void (*activate_gradient)(float *dx, const float *x, const float *dy, const float *up, int n, int function);
+    /* From softmax's weights, their sum and their gradient: the weights normalised, and the scores' gradient. */
+    void (*softmax_gradient)(float *weights, float *gradient, int n, float sum, float scale);
+    float (*log_sum_exp)(const float *x, int n);
+    void (*scaled_exp)(float *y, const float *x, int n, float shift, float scale);
+    void (*add_product)(float *y, const float *a, const float *b, int n); /* b may be NULL, for ones */
+    float (*magnitude)(const float *x, int n, int squared); /* the sum of |x|, or of its square */
+    /* Latents as the codes of a panel, one to a byte. */
+    void (*encode)(uint8_t *codes, const float *latents, int n, float scale, int format);
+    void (*update)(const tk_update *u, size_t first, int n); /* TK_ADAMWQUANT takes one whole row */
 } tk_tier;
 
 static inline size_t tk_interleaved_bytes(const tk_rounded *x) {
@@ -85,9 +101,9 @@ static inline size_t tk_panel_bytes(const tk_panels *w) {
 }
 
 /* The 16 scales of one panel at input k. */
-static inline const char *tk_panel_scales(const tk_panels *w, int panel, int k) {
+static inline char *tk_panel_scales(const tk_panels *w, int panel, int k) {
     size_t index = (size_t)panel * ceil_div(w->depth, w->group) + k / w->group;
-    return (const char *)w->scales + index * PANEL * format_bits(w->scale_format) / 8;
+    return (char *)w->scales + index * PANEL * format_bits(w->scale_format) / 8;
 }
 
 #endif

@@ -57,6 +57,13 @@ static inline float float_at(const void *array, size_t i, int format) {
     return format == TK_F16 ? from_half(h) : float_of((uint32_t)h << 16);
 }
 
+static inline void set_float(void *array, size_t i, int format, float x) {
+    uint32_t bits = bits_of(x);
+    uint16_t h = format == TK_F16 ? to_half(x) : (uint16_t)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+    if (format == TK_F32) memcpy((char *)array + 4 * i, &x, 4);
+    else memcpy((char *)array + 2 * i, &h, 2);
+}
+
 /* The factor that takes x to -127..127; NaN if x holds one. */
 static inline float int8_factor(const float *x, int n) {
     uint32_t peak = bits_of(SMALLEST_PEAK);
@@ -70,5 +77,8 @@ static inline float int8_factor(const float *x, int n) {
 /* Adding 1.5 * 2^23 rounds to nearest even and leaves the integer in the low bits. */
 #define ROUNDER 12582912.0f
 static inline int8_t to_int8(float x) { return (int8_t)bits_of(x + ROUNDER); }
+
+/* What a panel adds to a weight's integer value. */
+static inline int code_offset(int format) { return format == TK_TRITS ? 1 : format == TK_I4 ? 8 : 0; }
 
 #endif

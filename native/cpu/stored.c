@@ -27,19 +27,22 @@ void tk_read_row(tk_engine *engine, const tk_matrix *m, int row, void *to) {
     }
 }
 
-void tk_decode_row(const tk_matrix *m, int row, const uint8_t *bytes, float *to) {
+void tk_decode_row(const tk_tier *tier, const tk_matrix *m, int row, const uint8_t *bytes, float *to) {
     if (!m->scales) {
         for (int k = 0; k < m->cols; k++) to[k] = float_at(bytes, k, m->format);
         return;
     }
-    size_t index = m->scale_rows == 1 ? 0 : (size_t)row * ceil_div(m->cols, m->group);
-    for (int k = 0; k < m->cols; index++) {
-        float scale = float_at(m->scales, index, m->scale_format);
-        for (int end = min_int(k + m->group, m->cols); k < end; k++) {
-            int value = m->format == TK_I8   ? (int8_t)bytes[k]
-                        : m->format == TK_I4 ? (bytes[k / 2] >> k % 2 * 4 & 15) - 8
-                                             : (spread[bytes[k / 5]] >> k % 5 * 2 & 3) - 1;
-            to[k] = value * scale;
+    for (int k = 0; k < m->cols; k += PANEL) {
+        const float scale = tk_scale_at(m, row, k / m->group);
+        const int count = min_int(PANEL, m->cols - k);
+        uint8_t codes[PANEL];
+        if (m->format == TK_F32) tier->encode(codes, (const float *)bytes + k, count, scale, m->code_format);
+        for (int i = 0, at = k; i < count; i++, at++) {
+            int code = m->format == TK_F32  ? (int8_t)codes[i]
+                       : m->format == TK_I8 ? (int8_t)bytes[at]
+                       : m->format == TK_I4 ? bytes[at / 2] >> at % 2 * 4 & 15
+                                            : spread[bytes[at / 5]] >> at % 5 * 2 & 3;
+            to[at] = (code - code_offset(m->code_format)) * scale;
         }
     }
 }
@@ -81,7 +84,16 @@ static inline uint32_t swap_bits(uint32_t word, uint32_t mask, int distance) {
     return word ^ differ ^ differ << distance;
 }
 
+void tk_pack_scales(const tk_matrix *m, const tk_panels *to, int panel) {
+    char *scales = tk_panel_scales(to, panel, 0);
+    for (int group = 0, groups = ceil_div(m->cols, m->group); group < groups; group++) {
+        for (int r = 0, row = panel * PANEL; r < PANEL; r++, row++)
+            set_float(scales, group * PANEL + r, to->scale_format, row < m->rows ? tk_scale_at(m, row, group) : 0);
+    }
+}
+
 typedef struct {
+    const tk_tier *tier;
     const tk_matrix *from;
     const tk_panels *to;
     int panels, tasks;
@@ -95,6 +107,11 @@ static void pack_task(const void *context, int task, int thread) {
     for (int p = tk_share(job->panels, task, job->tasks); p < tk_share(job->panels, task + 1, job->tasks); p++) {
         uint32_t *words = (uint32_t *)job->to->lines + p * count;
         memset(words, 0, bytes);
+        tk_pack_scales(m, job->to, p);
+        if (m->format == TK_F32) {
+            tk_pack_latents(job->tier, m, job->to, p);
+            continue;
+        }
         for (int r = 0; r < min_int(PANEL, m->rows - p * PANEL); r++)
             place_row(words + r, (int)(count / PANEL), m, (const uint8_t *)m->data + (p * PANEL + r) * m->row_bytes);
         /* Input 4q + j moves to field q of byte j. */
@@ -106,7 +123,7 @@ static void pack_task(const void *context, int task, int thread) {
 }
 
 EXPORT void tk_pack(tk_engine *engine, const tk_matrix *from, const tk_panels *to) {
-    pack_job job = {from, to, ceil_div(from->rows, PANEL), 0};
+    pack_job job = {engine->tier, from, to, ceil_div(from->rows, PANEL), 0};
     job.tasks = tk_task_count(engine, job.panels, (size_t)from->cols * PANEL / 2);
     tk_parallel(engine, job.tasks, pack_task, &job);
 }

@@ -17,8 +17,9 @@ typedef struct {
      * the mapping would make their neighbours resident too. */
     int32_t fd;
     int64_t offset;
-    const void *scales; /* (rows or 1, groups) floats of scale_format; NULL for floats */
-    int32_t scale_format, scale_rows, group;
+    void *scales; /* (rows or 1, groups) floats of scale_format; NULL for plain floats */
+    int32_t scale_format, scale_rows, group, divide;
+    int32_t code_format; /* floats with scales are latents, which round to codes of this format */
 } tk_matrix;
 
 /* An integer matrix in the layout of the kernels: panels of 16 rows, each a run of 64-byte
@@ -37,7 +38,7 @@ typedef struct {
     int32_t group; /* inputs per scale: a multiple of 16, or depth */
     int32_t scale_format;
     void *lines;        /* (panels, depth * b / 32, 64) bytes, 64-byte aligned */
-    const void *scales; /* (panels, groups, 16) */
+    void *scales;       /* (panels, groups, 16) */
 } tk_panels;
 
 /* Keys are (layers, slots, kv_heads, capacity / 16, head_dim, 16) and values are
@@ -50,10 +51,14 @@ typedef struct {
 
 /* The kinds before TK_ATTEND treat each row alone. */
 enum {
-    TK_GATHER, TK_WAVES, TK_SELECT, TK_SLICE, TK_ADD, TK_ROUND, TK_NORM, TK_AFFINE, TK_ACTIVATE,
-    TK_ROPE, TK_ATTEND, TK_MATMUL_DENSE, TK_MATMUL_INT8, TK_MATMUL_FLOAT, TK_MATMUL_TRANSPOSED,
-    TK_RESCORE
+    TK_GATHER, TK_WAVES, TK_SELECT, TK_UNSELECT, TK_SLICE, TK_PAD, TK_ADD, TK_ROUND, TK_NORM,
+    TK_NORM_GRADIENT, TK_RUNNING_NORM, TK_ACTIVATE, TK_ACTIVATE_GRADIENT, TK_ROPE, TK_CROSS_ENTROPY,
+    TK_CROSS_ENTROPY_GRADIENT,
+    TK_ATTEND, TK_ATTEND_GRADIENT, TK_MATMUL_DENSE, TK_MATMUL_INT8, TK_MATMUL_FLOAT,
+    TK_MATMUL_TRANSPOSED, TK_MATMUL_GRADIENT, TK_RESCORE, TK_SUM_ROWS, TK_GATHER_GRADIENT,
+    TK_SCALE_GRADIENT, TK_SUM_SQUARES, TK_UPDATE, TK_REQUANTIZE
 };
+enum { TK_SGD, TK_SGD_MOMENTUM, TK_ADAM, TK_ADAMW, TK_MUON, TK_ADAMWQUANT };
 enum { TK_GELU, TK_SILU, TK_RELU2 };
 
 /* One weight of a product, and where its result goes. */
@@ -63,19 +68,32 @@ typedef struct {
     int32_t out;
 } tk_target;
 
+/* One optimiser step on one (rows, cols) weight. It leaves the gradient zero. */
+typedef struct {
+    int32_t optimizer, rows, cols, moment_format;
+    float *weight, *gradient;
+    void *moments[4]; /* first and second; for TK_ADAMWQUANT, then their f32 scales by row */
+    const float *schedule; /* factors on the rate, the gradient, and the two moments */
+    float rate, decay, beta1, beta2, epsilon;
+} tk_update;
+
 /* Buffers are indices into tk_step.buffers, or -1. Each is (rows, its width) floats. */
 typedef struct {
     int32_t kind;
     int32_t selected; /* runs on the output rows, not on every token */
-    int32_t out, width, in[3], in_width;
-    /* GATHER: by position. SLICE: first column. ROUND: a format. NORM: subtract the mean.
-     * ACTIVATE: the function. ATTEND: the layer. RESCORE: rows to keep. */
+    int32_t out, width, in[4], in_width, other_width; /* the widths of in[0] and in[1] */
+    /* GATHER: by position. SLICE, PAD: first column. ROUND: a format. NORM: subtract the mean.
+     * ACTIVATE: the function. ROPE: backwards. ATTEND: the layer. RESCORE: rows to keep.
+     * MATMUL_INT8: the weights' format. A gradient's is that of its op. */
     int32_t mode;
-    float number;            /* NORM: epsilon. WAVES: amplitude. ATTEND: score scale. */
-    const float *vectors[2]; /* gain and shift; frequencies and which are cosines; slopes; bias */
+    float number; /* NORM: epsilon. WAVES: amplitude. ATTEND: score scale. */
+    /* Gain, shift, mean and variance; frequencies and which are cosines; slopes; or a bias. */
+    const float *vectors[4];
     const tk_matrix *matrix;
+    float *state; /* the gradient, or the one figure, that a training op writes */
+    const tk_update *update;
     int32_t heads, kv_heads, head_dim;
-    /* MATMUL_INT8: inputs share a scale per `block`. Within a `segment`, neither that scale nor
+    /* MATMUL_INT8, ROUND: inputs share a scale per `block`. Within a `segment`, neither that scale nor
      * a weight's changes; a segment is the whole depth or divides 256. */
     int32_t block, segment;
     int32_t target_count;
@@ -84,6 +102,7 @@ typedef struct {
 
 typedef struct {
     int32_t tokens, outputs;
+    int32_t chunk; /* if not 0, each run of selected ops takes this many outputs at a time */
     const int32_t *ids, *slots, *positions; /* (tokens) */
     const int32_t *rows;                    /* (outputs) */
     float **buffers;

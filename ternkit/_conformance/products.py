@@ -9,7 +9,8 @@ from ternkit._backend import compile_on
 from ternkit._conformance.compare import Case, Opener, expect_close, expect_reference
 from ternkit._precision import Precision
 from ternkit._program import Builder, Program, Step
-from ternkit._synthetic import CODE_RANGES, random_matrix
+from ternkit._quantize import CODE_RANGES
+from ternkit._synthetic import random_matrix
 from ternkit._tensor import Scales, Tensor
 
 # Rows, inputs, tokens.

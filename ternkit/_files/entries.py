@@ -83,8 +83,9 @@ def read_plain_entry(file: MappedFile, cursor: Cursor, ternary: bool) -> Tensor:
 def read_our_entry(file: MappedFile, cursor: Cursor, name: str) -> Tensor:
     kind, tag, rows, cols, aux_bytes, size = cursor.unpack(_HEAD)
     require(kind in (OUR_DENSE, OUR_LATENT, OUR_PACKED), f"unknown kind {kind}")
-    precision = _precision(tag, floats_only=kind != OUR_PACKED)
-    require(precision.is_float == (kind != OUR_PACKED), f"kind {kind} does not fit precision {precision}")
+    declared = _precision(tag, floats_only=False)
+    require(declared.is_float == (kind == OUR_DENSE), f"kind {kind} does not fit precision {declared}")
+    precision = Precision.F32 if kind == OUR_LATENT else declared
     aux = Cursor(cursor.take(aux_bytes))
     require(aux.sized("H") == name.encode(), "another tensor stands in its place")
     scales = None
@@ -96,7 +97,8 @@ def read_our_entry(file: MappedFile, cursor: Cursor, name: str) -> Tensor:
             aux.take(grid_rows * row_bytes(stored, -(-cols // group))), stored, grid_rows, group, bool(divide)
         )
     require(size == rows * row_bytes(precision, cols), "its size does not match its shape")
-    return _payload(file, cursor, precision, rows, cols, scales)
+    tensor = _payload(file, cursor, precision, rows, cols, scales)
+    return replace(tensor, rounds_to=declared) if kind == OUR_LATENT else tensor
 
 
 def fits_plain_entry(tensor: Tensor, ternary: bool) -> bool:
@@ -104,7 +106,7 @@ def fits_plain_entry(tensor: Tensor, ternary: bool) -> bool:
     if not ternary:
         return tensor.precision in (Precision.F32, Precision.F16) and not scales
     return (
-        tensor.precision in (Precision.T1_58, Precision.F32)
+        tensor.effective is Precision.T1_58
         and scales is not None
         and scales.values.shape == (tensor.shape[0], 1)
         and not scales.divide
@@ -133,4 +135,4 @@ def our_entry_head(tensor: Tensor, name: str, position: int) -> bytes:
         )
         aux += scales.values.tobytes()
     aux += bytes(-(position + struct.calcsize(f"<{_HEAD}") + len(aux)) % ALIGNMENT)
-    return _head(kind, _TAGS[tensor.precision], tensor, aux)
+    return _head(kind, _TAGS[tensor.effective], tensor, aux)

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from ternkit._errors import TernkitError, notes, require
-from ternkit._networks.specs import DecoderSpec, MlpSpec, Spec, validated
+from ternkit._errors import about, notes, require
+from ternkit._networks.specs import DecoderSpec, MlpSpec, Spec, from_json, validated
 from ternkit._precision import Precision, Profile
 from ternkit._records import Field, Record, write_record
 from ternkit._source import Text
@@ -97,10 +97,8 @@ def _read_ours(record: Record) -> Header:
     require(
         version == FORMAT_VERSION, f"its format version is {version}; this ternkit reads {FORMAT_VERSION}: upgrade it"
     )
-    try:
-        config = msgspec.json.decode(record.blob("config"), type=_Config)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise TernkitError(f"its configuration is invalid, or from a newer ternkit: {error}") from None
+    with about("its configuration is invalid, or from a newer ternkit"):
+        config = from_json(record.blob("config"), _Config)
     text = Text(b"", config.chat_template, config.special_tokens, config.stop_ids)
     return Header(config.spec, config.profile, False, text, config.derived)
 

@@ -8,7 +8,7 @@ from ternkit._files import checksums, entries
 from ternkit._files.header import CHECKPOINT, MAGIC, Header, read_header
 from ternkit._networks import parameters_of, shortlist
 from ternkit._networks.layers import Parameter
-from ternkit._networks.specs import DecoderSpec
+from ternkit._networks.specs import DecoderSpec, from_json
 from ternkit._precision import Precision
 from ternkit._records import Cursor, Record
 from ternkit._source import Source
@@ -85,7 +85,10 @@ def _read(file: MappedFile, threads: int) -> ModelFile:
         "checksums": bool(table) or version == 8,
     }
     text = replace(header.text, tokenizer=tokenizer)
-    return ModelFile(Source(header.spec, weights, profile, text, origin, converted=True), state, moments)
+    stored_as = from_json((state and state.blob("ternkit_stored_as")) or b"{}", dict[str, Precision])
+    if state:
+        origin["step"] = state.number("global_step")
+    return ModelFile(Source(header.spec, weights, profile, text, origin, True, stored_as), state, moments)
 
 
 def _derived(header: Header) -> list[Parameter]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from ternkit._errors import require
@@ -55,7 +56,11 @@ def write_file(
     )
     start = struct.pack("<4sIBB", MAGIC, *((7, 0, MODEL) if state is None else (8, 0, CHECKPOINT))) + sized("Q", spec)
     if state is not None:
-        start += sized("Q", write_record({**state, "optimizer_blob_count": len(moments)}))
+        own: dict[str, Field] = {
+            "optimizer_blob_count": len(moments),
+            "ternkit_stored_as": msgspec.json.encode(source.stored_as),
+        }
+        start += sized("Q", write_record({"state_version": 1, "state_kind": "text", **state, **own}))
 
     with replacing(path) as stream:
         out = SectionWriter(stream, footer=state is not None)

@@ -40,7 +40,8 @@ class Attention(Layer):
         if waves:
             q, k = b.emit(ops.Rope, q.width, q, waves), b.emit(ops.Rope, k.width, k, waves)
         slopes = positions.alibi_slopes(self.spec.heads) if self.spec.positions == "alibi" else None
-        y = b.emit(ops.Attention, q.width, q, k, v, self.index, self.spec.head_dim, slopes)
+        layer = 0 if b.training else self.index  # whole sequences need no keys from an earlier step
+        y = b.emit(ops.Attention, q.width, q, k, v, layer, self.spec.head_dim, slopes)
         y = b.rounded(b.emit(ops.Select, y.width, y) if select else y, b.profile.compute)
         return self.o(b, self.sub_norm(b, y) if self.sub_norm else y)
 
@@ -115,8 +116,9 @@ class Decoder(Layer):
             x = b.emit(ops.Add, x.width, x, positions.sinusoids(b, x.width))
         waves = positions.rope_waves(b, spec) if spec.positions == "rope" else None
         for block in self.blocks:
-            x = block(b, x, waves, select=block is self.blocks[-1])
-        x = self.norm(b, x)  # (rows that need logits, width)
+            b.boundaries.add(x)
+            x = block(b, x, waves, select=block is self.blocks[-1] and not b.training)
+        x = self.norm(b, x if x.selected else b.emit(ops.Select, x.width, x))  # (rows that need logits, width)
         return shortlist.emit(b, x, self.head.weight) if b.shortlist else self.head(b, x)
 
     @property

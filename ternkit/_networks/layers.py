@@ -91,7 +91,7 @@ class Linear(Layer):
         self.parts = [self.weight, self.bias]
 
     def __call__(self, b: Builder, x: Buffer) -> Buffer:
-        return self._multiply(b, x, INPUT_BLOCKS.get(b.weights[self.weight.name].precision, 0) if b.rounding else 0)
+        return self._multiply(b, x, INPUT_BLOCKS.get(b.weights[self.weight.name].effective, 0) if b.rounding else 0)
 
     def _multiply(self, b: Builder, x: Buffer, block: int) -> Buffer:
         y = b.emit(ops.MatMul, self.weight.shape[0], x, self.weight.name, self.bias.name if self.bias else None, block)
@@ -111,6 +111,6 @@ class BitLinear(Linear):
 
     def __call__(self, b: Builder, x: Buffer) -> Buffer:
         x = self.norm(b, x) if self.norm else x
-        if b.rounding and not b.weights[self.weight.name].precision.is_float:
+        if b.rounding and not b.weights[self.weight.name].effective.is_float:
             return self._multiply(b, x, block=x.width)
         return self._multiply(b, b.rounded(x, Precision.I8), block=0)

@@ -93,3 +93,10 @@ def validated(fields: Any, kind: type[_T]) -> _T:
         return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
         raise TernkitError(str(error).replace("`$.", "`")) from None
+
+
+def from_json(data: bytes | str, kind: type[_T]) -> _T:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise TernkitError(str(error).replace("`$.", "`")) from None

@@ -1,12 +1,18 @@
 """The `reference` backend: slow, plain numpy, and the definition that all others are held to."""
 
+from collections.abc import MutableMapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ternkit._backend import Backend, CacheMemory, CacheShape, Executable
 from ternkit._program import Program, Step
-from ternkit._reference.forward import RULES, Cache, Context
+from ternkit._reference import backward, forward, updates
+from ternkit._reference.forward import Cache, Context
+from ternkit._tensor import Tensor
+
+RULES = forward.RULES | backward.RULES | updates.RULES
 
 
 class ReferenceBackend(Backend):
@@ -15,6 +21,7 @@ class ReferenceBackend(Backend):
 
     def __init__(self, threads: int = 1) -> None:
         self._threads = threads
+        self._codes: MutableMapping[Tensor, Tensor] = WeakKeyDictionary()
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -27,26 +34,32 @@ class ReferenceBackend(Backend):
         }
 
     def compile(self, program: Program) -> Executable:
-        return _Interpreter(program, self._threads)
+        return _Interpreter(program, self._threads, self._codes)
 
     def allocate_cache(self, shape: CacheShape) -> CacheMemory:
         return Cache(shape)
 
 
 class _Interpreter(Executable):
-    def __init__(self, program: Program, threads: int) -> None:
+    def __init__(self, program: Program, threads: int, codes: MutableMapping[Tensor, Tensor]) -> None:
         from threadpoolctl import ThreadpoolController
 
         self._program, self._threads, self._blas = program, threads, ThreadpoolController()
+        self._codes = codes
         self._last_reader = {buffer: op for op in program.ops for buffer in op.reads}
 
     def run(self, step: Step, cache: CacheMemory | None) -> np.ndarray:
         assert cache is None or isinstance(cache, Cache)
         program = self._program
-        context = Context(program.weights, step, cache, dict(zip(program.inputs, step.inputs, strict=True)))
+        context = Context(
+            program.weights, step, cache, dict(zip(program.inputs, step.inputs, strict=True)), self._codes
+        )
         with self._blas.limit(limits=self._threads), np.errstate(all="ignore"):
             for op in program.ops:
-                context.buffers[op.out] = RULES[type(op)](op, context).astype(np.float32)
+                result = RULES[type(op)](op, context)
+                context.buffers[op.out] = (
+                    np.empty((len(step.ids), 0), np.float32) if result is None else result.astype(np.float32)
+                )
                 for buffer in {buffer for buffer in op.reads if self._last_reader[buffer] is op} - {program.output}:
                     del context.buffers[buffer]
         return context.buffers[program.output]

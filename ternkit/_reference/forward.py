@@ -3,7 +3,7 @@
 Sums run in f64 and results are rounded to f32, so the order in which BLAS adds does not show.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from ternkit import _ops as ops
 from ternkit._backend import CacheMemory, CacheShape
 from ternkit._precision import Precision
 from ternkit._program import Step
-from ternkit._quantize import in_groups
+from ternkit._quantize import from_latent, in_groups
 from ternkit._tensor import Tensor, row_blocks
 
 _LARGEST_F16 = 65504.0
@@ -37,12 +37,22 @@ class Context:
     step: Step
     cache: Cache | None
     buffers: dict[ops.Buffer, np.ndarray]
+    codes: MutableMapping[Tensor, Tensor]  # what latents were last rounded to
 
     def __getitem__(self, buffer: ops.Buffer) -> np.ndarray:
         return self.buffers[buffer].astype(np.float64)
 
+    def matrix(self, name: str) -> Tensor:
+        tensor = self.weights[name]
+        if tensor.is_latent and tensor not in self.codes:
+            self.codes[tensor] = from_latent(tensor)
+        return self.codes.get(tensor, tensor)
+
     def vector(self, name: str | None) -> np.ndarray:
         return np.zeros(1) if name is None else self.weights[name].floats().ravel().astype(np.float64)
+
+
+Rule = Callable[[Any, Context], np.ndarray | None]
 
 
 def to_int8(x: np.ndarray, block: int) -> np.ndarray:
@@ -72,14 +82,17 @@ def function(name: ops.Function, x: np.ndarray) -> np.ndarray:
     return x / (1 + np.exp(-x * (1.702 if name == "gelu" else 1)))
 
 
-def rotate(x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
-    heads = x.reshape(len(x), -1, 2 * cos.shape[1])  # (tokens, heads, head_dim)
+def _rope(op: ops.Rope, c: Context) -> np.ndarray:
+    x, (cos, sin) = c[op.x], np.split(c[op.waves], 2, axis=1)
+    heads = x.reshape(len(x), -1, op.waves.width)  # (tokens, heads, head_dim)
     a, b = np.split(heads, 2, axis=2)
-    cos, sin = cos[:, None], sin[:, None]
+    cos, sin = cos[:, None], sin[:, None] * (-1 if op.backwards else 1)
     return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=2).reshape(x.shape)
 
 
-def attention_weights(op: ops.Attention, queries: np.ndarray, keys: np.ndarray, positions: np.ndarray) -> np.ndarray:
+def attention_weights(
+    op: ops.Attention | ops.AttentionGradient, queries: np.ndarray, keys: np.ndarray, positions: np.ndarray
+) -> np.ndarray:
     """(heads, tokens, keys) from queries (heads, tokens, head_dim) and keys (heads, keys, head_dim)."""
     scores = queries @ keys.transpose(0, 2, 1) / np.sqrt(op.head_dim)
     distance = positions[:, None] - np.arange(keys.shape[1])
@@ -101,7 +114,7 @@ def remembered(op: ops.Attention, cache: Cache, slot: int, length: int) -> tuple
 
 
 def _gather(op: ops.Gather, c: Context) -> np.ndarray:
-    return c.weights[op.table].floats(c.step.positions if op.by_position else c.step.ids)
+    return c.matrix(op.table).floats(c.step.positions if op.by_position else c.step.ids)
 
 
 def _waves(op: ops.Waves, c: Context) -> np.ndarray:
@@ -138,31 +151,31 @@ def _attention(op: ops.Attention, c: Context) -> np.ndarray:
 
 
 def _matmul_transposed(op: ops.MatMulTransposed, c: Context) -> np.ndarray:
-    x, weight = c[op.x], c.weights[op.weight]
+    x, weight = c[op.x], c.matrix(op.weight)
     return sum((x[:, rows] @ weight.floats(rows) for rows in row_blocks(*weight.shape)), np.zeros(1))
 
 
 def _rescore(op: ops.Rescore, c: Context) -> np.ndarray:
-    scores, weight = c[op.scores], c.weights[op.weight]
+    scores, weight = c[op.scores], c.matrix(op.weight)
     for row, x in zip(scores, c[op.x], strict=True):
         best = np.argsort(row)[-op.keep :]
         row[best] = weight.floats(best) @ x
     return scores
 
 
-RULES: dict[type[ops.Op], Callable[[Any, Context], np.ndarray]] = {
+RULES: dict[type[ops.Op], Rule] = {
     ops.Gather: _gather,
     ops.Waves: _waves,
     ops.Select: lambda op, c: c[op.x][c.step.rows],
     ops.Slice: lambda op, c: c[op.x][:, op.start : op.start + op.out.width],
     ops.Add: lambda op, c: c[op.x] + c[op.y],
-    ops.Round: lambda op, c: to_precision(c[op.x], op.precision, op.x.width),
+    ops.Round: lambda op, c: to_precision(c[op.x], op.precision, min(op.block or op.x.width, op.x.width)),
     ops.Norm: _norm,
     ops.RunningNorm: _running_norm,
     ops.Activate: lambda op, c: function(op.function, c[op.x]) * (c[op.up] if op.up else 1),
-    ops.Rope: lambda op, c: rotate(c[op.x], *np.split(c[op.waves], 2, axis=1)),
+    ops.Rope: _rope,
     ops.Attention: _attention,
-    ops.MatMul: lambda op, c: product(c[op.x], c.weights[op.weight], op.block) + c.vector(op.bias),
+    ops.MatMul: lambda op, c: product(c[op.x], c.matrix(op.weight), op.block) + c.vector(op.bias),
     ops.MatMulTransposed: _matmul_transposed,
     ops.Rescore: _rescore,
 }

@@ -32,6 +32,11 @@ class Tokenizer(ABC):
         """The ids that generation starts from."""
         return self.encode(text)
 
+    def _opening(self) -> list[int]:
+        """What `_prompt` puts before a text: a BOS, or nothing."""
+        plain, framed = self.encode("a", False), self._prompt("a")
+        return framed[: framed.index(plain[0])] if plain else []
+
     def _conventions(self, vocabulary: int) -> Text:
         """The chat template and stop ids that go with this kind of tokenizer, whatever the file says."""
         return Text()

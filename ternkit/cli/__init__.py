@@ -7,17 +7,29 @@ import sys
 import click
 
 from ternkit._errors import TernkitError, notes
-from ternkit.cli import _backends, _bench, _chat, _convert, _generate, _inspect, _layer_bench, _perplexity
+from ternkit.cli import (
+    _backends,
+    _bench,
+    _chat,
+    _convert,
+    _generate,
+    _inspect,
+    _layer_bench,
+    _pack,
+    _perplexity,
+    _predict,
+    _train,
+)
 
 __all__ = ["main"]
 
-_VERBS = (_backends, _bench, _chat, _convert, _generate, _inspect, _layer_bench, _perplexity)
+_VERBS = (_backends, _bench, _chat, _convert, _generate, _inspect, _layer_bench, _pack, _perplexity, _predict, _train)
 
 
 @click.group(commands=[verb.command for verb in _VERBS], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="ternkit")
 def _group() -> None:
-    """Convert, run and benchmark ternary (1.58-bit) models."""
+    """Convert, run, benchmark and train ternary (1.58-bit) models."""
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from ternkit._convert import BUILT_IN
 from ternkit._errors import TernkitError, notes
 from ternkit._files.text import read_text
 from ternkit._model import load
@@ -15,7 +16,7 @@ from ternkit.cli._output import print_stream
 
 
 @click.command("chat", epilog='Example: ternkit chat smol.nnmodel --system "Answer briefly."')
-@click.argument("model")
+@click.argument("model", default=str(BUILT_IN))
 @click.option("--system", help="The system message.")
 @click.option("--template", type=click.Path(path_type=Path), help="A Jinja file to use as the chat template.")
 @click.option("--context", type=int, help="Tokens to remember.  [default: the model's, up to 8192]")

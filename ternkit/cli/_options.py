@@ -29,10 +29,13 @@ device = together(
     default("--backend", default="auto", help="One of `ternkit backends`, or cpu; add :KERNEL to force a kernel."),
     click.option("--threads", type=int, help="[default: the physical cores that this process may use]"),
 )
+activations = click.option(
+    "--activations", type=click.Choice(ACTIVATIONS), help="f32 turns off all rounding of activations."
+)
 # These are named as the arguments of `load`.
 loading = together(
     device,
-    click.option("--activations", type=click.Choice(ACTIVATIONS), help="f32 turns off all rounding of activations."),
+    activations,
     click.option("--kv-cache", type=click.Choice(CACHE_PRECISIONS), help="[default: f16]"),
 )
 exact_head = click.option("--exact-head", is_flag=True, help="Score every token exactly, not only the best 1024.")

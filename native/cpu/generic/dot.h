@@ -75,7 +75,7 @@ INLINE void dot_run(vi sums[][PER_LINE], const char *line, const int8_t *x, size
 /* One panel times `tokens` tokens. `whole` promises that each segment is a single run. */
 INLINE void dot_panel(const tk_panels *w, const tk_rounded *x, const tk_tile *tile, int row, int token,
                       const int format, const int tokens, const int whole) {
-    const int zero = format == TK_TRITS ? 1 : format == TK_I4 ? 8 : I8_ZERO;
+    const int zero = format == TK_I8 ? I8_ZERO : code_offset(format);
     const int run = format == TK_TRITS ? 256 : 32; /* 128 * 2 * 127 and 16 * 15 * 127 fit 16 bits */
     const int depth = x->depth, segments = x->segments, segment = x->segment, scale_format = w->scale_format;
     const char *lines = (const char *)w->lines + row / PANEL * tk_panel_bytes(w);

@@ -55,9 +55,9 @@ static void dense(const tk_matrix *w, const float *x, const tk_tile *tile) {
     else dense_tile(w, x, tile, TK_BF16);
 }
 
-INLINE void strip_block(const tk_strip *job, int first, const int format, const int rows) {
+INLINE void strip_block(const tk_strip *job, int first, const int format, const int rows, const size_t a_stride) {
     const int step = LANES * format_bits(format) / 8;
-    const size_t a_stride = job->a_stride, c_stride = job->c_stride;
+    const size_t a_step = job->a_step, c_stride = job->c_stride;
     const float *a = job->a + first * a_stride;
     const char *b = job->b;
     float *c = job->c + first * c_stride;
@@ -65,7 +65,7 @@ INLINE void strip_block(const tk_strip *job, int first, const int format, const 
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int v = 0; v < PER_LINE; v++) sums[r][v] = job->accumulate ? load_f32(c + r * c_stride + v * LANES) : (vf){0};
 
-    _Pragma("GCC unroll 2") for (const float *end = a + job->depth; a < end; a++, b += step * PER_LINE) {
+    _Pragma("GCC unroll 2") for (int k = job->depth; k; k--, a += a_step, b += step * PER_LINE) {
         vf columns[PER_LINE];
         prefetch(b, AHEAD);
         UNROLL for (int v = 0; v < PER_LINE; v++) columns[v] = load_as(b + v * step, format);
@@ -78,20 +78,21 @@ INLINE void strip_block(const tk_strip *job, int first, const int format, const 
         UNROLL for (int v = 0; v < PER_LINE; v++) store(c + r * c_stride + v * LANES, (vi)sums[r][v]);
 }
 
-INLINE void strip_as(const tk_strip *job, const int format) {
+INLINE void strip_as(const tk_strip *job, const int format, const size_t a_stride) {
     int r = 0;
-    for (; r + STRIP_ROWS <= job->rows; r += STRIP_ROWS) strip_block(job, r, format, STRIP_ROWS);
+    for (; r + STRIP_ROWS <= job->rows; r += STRIP_ROWS) strip_block(job, r, format, STRIP_ROWS, a_stride);
     if (STRIP_ROWS > 4)
-        for (; r + 4 <= job->rows; r += 4) strip_block(job, r, format, min_int(4, STRIP_ROWS));
-    if (job->rows - r == 3) strip_block(job, r, format, 3);
-    if (job->rows - r == 2) strip_block(job, r, format, 2);
-    if (job->rows - r == 1) strip_block(job, r, format, 1);
+        for (; r + 4 <= job->rows; r += 4) strip_block(job, r, format, min_int(4, STRIP_ROWS), a_stride);
+    if (job->rows - r == 3) strip_block(job, r, format, 3, a_stride);
+    if (job->rows - r == 2) strip_block(job, r, format, 2, a_stride);
+    if (job->rows - r == 1) strip_block(job, r, format, 1, a_stride);
 }
 
 static void strip(const tk_strip *job) {
-    if (job->b_format == TK_F32) strip_as(job, TK_F32);
-    else if (job->b_format == TK_F16) strip_as(job, TK_F16);
-    else strip_as(job, TK_I8);
+    if (job->b_format == TK_F32 && job->a_stride == 1) strip_as(job, TK_F32, 1);
+    else if (job->b_format == TK_F32) strip_as(job, TK_F32, job->a_stride);
+    else if (job->b_format == TK_F16) strip_as(job, TK_F16, job->a_stride);
+    else strip_as(job, TK_I8, job->a_stride);
 }
 
 INLINE void unpack_as(float *to, const tk_panels *w, int panel, int first, int end, const int format) {
@@ -108,7 +109,7 @@ INLINE void unpack_as(float *to, const tk_panels *w, int panel, int first, int e
                 UNROLL for (int i = 0; i < 4 * quads; i++) {
                     int shift = i % 4 * 8 + i / 4 * bits;
                     vi value = format == TK_I8 ? (vi)(words << (24 - shift)) >> 24
-                                               : (vi)(words >> shift & ((1u << bits) - 1)) - (format == TK_I4 ? 8 : 1);
+                                               : (vi)(words >> shift & ((1u << bits) - 1)) - code_offset(format);
                     store(to + i * PANEL + v * LANES, (vi)(to_floats(value) * scale[v]));
                 }
             }
@@ -124,19 +125,37 @@ static void unpack(float *to, const tk_panels *w, int panel, int first, int end)
     else unpack_as(to, w, panel, first, end, TK_I8);
 }
 
-static void unpack_rows(float *to, const tk_panels *w, int col, int first, int end) {
+INLINE void unpack_rows_as(float *to, const tk_panels *w, int col, int first, int end, const int format) {
+    const int bits = format_bits(format), per_word = 32 / bits;
     for (int panel = first; panel < end; panel++) {
-        const uint32_t *words = (const uint32_t *)((const char *)w->lines + panel * tk_panel_bytes(w)) + col;
+        const uint32_t *words = (const uint32_t *)((const char *)w->lines + panel * tk_panel_bytes(w)) + col / per_word * PANEL;
         const char *stored = tk_panel_scales(w, panel, col);
         float scales[PANEL];
         prefetch(words, 8 * tk_panel_bytes(w));
         UNROLL for (int v = 0; v < PER_LINE; v++) store(scales + v * LANES, (vi)load_scales(stored, v, w->scale_format));
         for (int r = 0; r < PANEL; r++, to += PANEL) {
             UNROLL for (int v = 0; v < PER_LINE; v++) {
-                vu input = (vu)lane_numbers() + v * LANES, shifts = (input & 3) * 8 + (input >> 2) * 2;
-                vi trits = (vi)((words[r] + (vu){0}) >> shifts & 3) - 1;
-                store(to + v * LANES, (vi)(to_floats(trits) * scales[r]));
+                vu input = ((vu)lane_numbers() + v * LANES) % per_word, shifts = input % 4 * 8 + input / 4 * bits, word;
+                UNROLL for (int i = 0; i < LANES; i++) word[i] = words[(v * LANES + i) / per_word * PANEL + r];
+                vi value = format == TK_I8 ? (vi)(word << (24 - shifts)) >> 24 : (vi)(word >> shifts & ((1u << bits) - 1)) - code_offset(format);
+                store(to + v * LANES, (vi)(to_floats(value) * scales[r]));
             }
+        }
+    }
+}
+
+static void unpack_rows(float *to, const tk_panels *w, int col, int first, int end) {
+    if (w->format == TK_TRITS) unpack_rows_as(to, w, col, first, end, TK_TRITS);
+    else if (w->format == TK_I4) unpack_rows_as(to, w, col, first, end, TK_I4);
+    else unpack_rows_as(to, w, col, first, end, TK_I8);
+}
+
+static void cut_strips(float *to, const void *from, int format, size_t stride, int depth, int cols) {
+    for (int k = 0; k < depth; k++) {
+        for (int i = 0; i < (int)round_up(cols, PANEL); i += LANES) {
+            const char *at = (const char *)from + k * stride + i * (format_bits(format) / 8);
+            prefetch(at, 4 * stride);
+            store(to + ((size_t)i / PANEL * depth + k) * PANEL + i % PANEL, i < cols ? (vi)load_some_as(at, cols - i, format) : (vi){0});
         }
     }
 }

@@ -14,6 +14,26 @@ INLINE vf exponential(vf x) {
     return (vf)((vi)(series * power) & ~vanishes);
 }
 
+INLINE vf absolute(vf x) { return (vf)((vi)x & 0x7FFFFFFF); }
+
+/* from_half(to_half(x)). Adding 2^13 times x's power of two drops the bits that f16 lacks. */
+INLINE vf round_f16(vf x) {
+    vf size = (vf)choose(absolute(x) > 65504.0f, (vi)splat(65504.0f), (vi)absolute(x));
+    vf shifter = max_f32((vf)((vi)size & 0x7F800000), splat(0x1p-14f)) * 0x1p13f;
+    return (vf)((vu)((size + shifter) - shifter) | ((vu)x & 0x80000000u));
+}
+
+static void round_values(float *y, const float *x, int n, int format, int block) {
+    for (int start = 0; start < n; start += block) {
+        const int end = min_int(start + block, n);
+        const float factor = format == TK_I8 ? int8_factor(x + start, end - start) : 1, scale = 1 / factor;
+        for (int i = start; i < end; i += LANES) {
+            vf value = load_some(x + i, end - i);
+            store_some(y + i, format == TK_I8 ? ((value * factor + ROUNDER) - ROUNDER) * scale : round_f16(value), end - i);
+        }
+    }
+}
+
 static void add(float *y, const float *a, const float *b, int n) {
     for (int i = 0; i < n; i += LANES) store_some(y + i, load_some(a + i, n - i) + load_some(b + i, n - i), n - i);
 }
@@ -55,13 +75,13 @@ static void activate(float *y, const float *x, const float *up, int n, int funct
     }
 }
 
-static void rope(float *y, const float *x, const float *cos_sin, int n, int head_dim) {
+static void rope(float *y, const float *x, const float *cos_sin, int n, int head_dim, int backwards) {
     int half = head_dim / 2;
     for (int head = 0; head < n; head += head_dim) {
         for (int i = 0; i < half; i += LANES) {
             int left = half - i;
             vf a = load_some(x + head + i, left), b = load_some(x + head + half + i, left);
-            vf cosine = load_some(cos_sin + i, left), sine = load_some(cos_sin + half + i, left);
+            vf cosine = load_some(cos_sin + i, left), sine = load_some(cos_sin + half + i, left) * (backwards ? -1.0f : 1.0f);
             store_some(y + head + i, a * cosine - b * sine, left);
             store_some(y + head + half + i, b * cosine + a * sine, left);
         }
@@ -80,8 +100,7 @@ static float softmax(float *scores, int n, float scale, float slope, const float
         peaks = max_f32(peaks, score);
         store(scores + i, (vi)score);
     }
-    float peak = peaks[0];
-    for (int i = 1; i < LANES; i++) peak = peaks[i] > peak ? peaks[i] : peak;
+    const float peak = largest_lane(peaks);
     for (int i = 0; i < padded; i += LANES) {
         vf weight = exponential(load_f32(scores + i) - peak);
         sums += weight;

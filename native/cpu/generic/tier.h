@@ -46,6 +46,12 @@ INLINE float sum_lanes(vf v) {
     return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
 }
 
+INLINE float largest_lane(vf v) {
+    float peak = v[0];
+    for (int i = 1; i < LANES; i++) peak = v[i] > peak ? v[i] : peak;
+    return peak;
+}
+
 /* Vector v of a panel's 16 scales. */
 INLINE vf load_scales(const char *scales, int v, int format) {
     if (format == TK_F32) return load_f32(scales + v * VECTOR_BYTES);
@@ -65,6 +71,8 @@ INLINE void prefetch_far(const void *p, size_t ahead) { __builtin_prefetch((cons
 #include "floats.h"
 #include "rows.h"
 #include "table.h"
+#include "gradients.h"
+#include "updates.h"
 #ifdef PERMUTE_KERNEL
 #include PERMUTE_KERNEL
 #endif
@@ -83,10 +91,21 @@ const tk_tier TIER = {
     .strip = strip,
     .unpack = unpack,
     .unpack_rows = unpack_rows,
+    .cut_strips = cut_strips,
+    .round_values = round_values,
     .add = add,
     .norm = norm,
     .activate = activate,
     .rope = rope,
     .softmax = softmax,
     .stream = stream,
+    .norm_gradient = norm_gradient,
+    .activate_gradient = activate_gradient,
+    .softmax_gradient = softmax_gradient,
+    .log_sum_exp = log_sum_exp,
+    .scaled_exp = scaled_exp,
+    .add_product = add_product,
+    .magnitude = magnitude,
+    .encode = encode,
+    .update = update,
 };

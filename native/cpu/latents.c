@@ -1,0 +1,108 @@
+/* Latents: the floats that training moves, and from which a weight's codes and scales follow. */
+#include "engine.h"
+
+enum { SPAN = 256 }; /* inputs that are encoded at a time */
+
+int tk_pack_latents(const tk_tier *tier, const tk_matrix *m, const tk_panels *to, int panel) {
+    const int bits = format_bits(to->format), per_word = 32 / bits;
+    const uint32_t lowest_bits = UINT32_MAX / ((1u << bits) - 1);
+    int changed = 0;
+    for (int row = panel * PANEL; row < min_int((panel + 1) * PANEL, m->rows); row++) {
+        uint32_t *word = (uint32_t *)((char *)to->lines + panel * tk_panel_bytes(to)) + row % PANEL;
+        for (int k = 0, count; k < m->cols; k += count) {
+            uint32_t quads[SPAN / 4] = {0};
+            count = min_int(min_int(SPAN, m->cols - k), m->group - k % m->group);
+            tier->encode((uint8_t *)quads, (const float *)m->data + (size_t)row * m->cols + k, count, tk_scale_at(m, row, k / m->group), to->format);
+            for (const uint32_t *q = quads; q < quads + ceil_div(count, 4); q += per_word / 4, word += PANEL) {
+                uint32_t packed = bits == 2 ? q[0] | q[1] << 2 | q[2] << 4 | q[3] << 6 : bits == 4 ? q[0] | q[1] << 4 : q[0];
+                uint32_t differ = packed ^ *word;
+                if (!differ) continue;
+                for (int shift = 1; shift < bits; shift *= 2) differ |= differ >> shift;
+                changed += __builtin_popcount(differ & lowest_bits);
+                *word = packed;
+            }
+        }
+    }
+    return changed;
+}
+
+typedef struct {
+    const tk_call *call;
+    int panels, groups, tasks;
+    float *means; /* (rows, groups) */
+    _Atomic int64_t *changed;
+} job;
+
+static void set_scale(const tk_matrix *m, size_t index, float mean) {
+    set_float(m->scales, index, m->scale_format, m->divide ? 1 / fmaxf(mean, 1e-5f) : mean);
+}
+
+static void measure_panel(const job *j, int panel) {
+    const tk_matrix *m = j->call->op->matrix;
+    for (size_t row = panel * PANEL; row < (size_t)min_int((panel + 1) * PANEL, m->rows); row++) {
+        for (int group = 0, k = 0; group < j->groups; group++, k += m->group) {
+            int count = min_int(m->group, m->cols - k);
+            float mean = j->call->engine->tier->magnitude((const float *)m->data + row * m->cols + k, count, 0) / count;
+            if (j->means) j->means[row * j->groups + group] = mean;
+            else set_scale(m, row * j->groups + group, mean);
+        }
+    }
+}
+
+static void measure_task(const void *context, int task, int thread) {
+    const job *j = context;
+    (void)thread;
+    for (int p = tk_share(j->panels, task, j->tasks); p < tk_share(j->panels, task + 1, j->tasks); p++) measure_panel(j, p);
+}
+
+static void pack_task(const void *context, int task, int thread) {
+    const job *j = context;
+    const tk_matrix *m = j->call->op->matrix;
+    const tk_panels *to = j->call->op->targets[0].panels;
+    int64_t changed = 0;
+    (void)thread;
+    for (int p = tk_share(j->panels, task, j->tasks); p < tk_share(j->panels, task + 1, j->tasks); p++) {
+        if (m->code_format == TK_TRITS && !j->means) measure_panel(j, p);
+        tk_pack_scales(m, to, p);
+        changed += tk_pack_latents(j->call->engine->tier, m, to, p);
+    }
+    atomic_fetch_add(j->changed, changed);
+}
+
+/* A ternary weight's scales follow its latents; those of i4 and i8 stay. */
+void tk_requantize(const tk_call *call) {
+    const tk_matrix *m = call->op->matrix;
+    _Atomic int64_t changed = 0;
+    job j = {call, ceil_div(m->rows, PANEL), ceil_div(m->cols, m->group), 0, NULL, &changed};
+    j.tasks = tk_task_count(call->engine, j.panels, (size_t)m->cols * PANEL);
+    if (m->code_format == TK_TRITS && m->scale_rows < m->rows) {
+        if (!tk_reserve(call->engine, (size_t)m->rows * j.groups * sizeof(float), 0)) return;
+        j.means = (float *)call->engine->shared.data;
+        tk_parallel(call->engine, j.tasks, measure_task, &j);
+        for (int group = 0; group < j.groups; group++) {
+            double sum = 0;
+            for (size_t row = 0; row < (size_t)m->rows; row++) sum += j.means[row * j.groups + group];
+            set_scale(m, group, (float)(sum / m->rows));
+        }
+    }
+    tk_parallel(call->engine, j.tasks, pack_task, &j);
+    *call->op->state = (float)changed;
+}
+
+static void scale_task(const void *context, int task, int thread) {
+    const job *j = context;
+    const tk_matrix *m = j->call->op->matrix;
+    (void)thread;
+    for (int row = tk_share(m->rows, task, j->tasks); row < tk_share(m->rows, task + 1, j->tasks); row++) {
+        float *gradient = j->call->op->state + (size_t)row * m->cols;
+        for (int k = 0; k < m->cols; k += m->group) {
+            const float scale = fabsf(tk_scale_at(m, row, k / m->group));
+            for (int i = k, end = min_int(k + m->group, m->cols); i < end; i++) gradient[i] *= scale;
+        }
+    }
+}
+
+void tk_scale_gradient(const tk_call *call) {
+    job j = {.call = call, .tasks = tk_task_count(call->engine, call->op->matrix->rows, call->op->matrix->cols)};
+    tk_parallel(call->engine, j.tasks, scale_task, &j);
+}

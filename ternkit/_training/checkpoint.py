@@ -1,0 +1,53 @@
+"""Where a run stands, and its place in a `.nnckpt`."""
+
+from pathlib import Path
+
+import msgspec
+
+from ternkit._errors import about, require
+from ternkit._files.reader import ModelFile
+from ternkit._files.writer import write_file
+from ternkit._networks.specs import from_json
+from ternkit._precision import Precision
+from ternkit._records import Field
+from ternkit._source import Source
+from ternkit._training.optimizer import Optimizer
+from ternkit._training.options import NonNegative, Options, Whole
+
+
+class Progress(msgspec.Struct, forbid_unknown_fields=True):
+    options: Options
+    data: str  # the SHA-256 of the training examples
+    sizes: dict[str, NonNegative]  # see Optimizer
+    moments: Precision
+    activations: str | None
+    distils: bool
+    step: Whole = 0
+    examples: Whole = 0  # met so far
+
+
+def progress_in(file: ModelFile) -> Progress | None:
+    """None for a model, and for another program's checkpoint."""
+    stored = file.state and file.state.blob("ternkit_run")
+    with about("its training state is invalid, or from a newer ternkit"):
+        return from_json(stored, Progress) if stored else None
+
+
+def restore_moments(file: ModelFile, optimizer: Optimizer) -> None:
+    layouts = [
+        [(moment.shape, moment.precision) for moment in side] for side in (file.moments, optimizer.moments.values())
+    ]
+    require(layouts[0] == layouts[1], "the checkpoint's optimiser state does not fit its tensors")
+    for stored, moment in zip(file.moments, optimizer.moments.values(), strict=True):
+        moment.data[:] = stored.data
+        stored.release()
+
+
+def write_checkpoint(path: Path, source: Source, progress: Progress, optimizer: Optimizer) -> None:
+    state: dict[str, Field] = {
+        "global_step": progress.step,
+        "optimizer": progress.options.optimizer,
+        "optimizer_step": progress.step,
+    }
+    state |= {"dataset_sha256": progress.data, "ternkit_run": msgspec.json.encode(progress)}
+    write_file(path, source, state, list(optimizer.moments.values()))

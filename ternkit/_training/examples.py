@@ -1,0 +1,134 @@
+"""Training data as numbered examples, and the order in which a run meets them."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from ternkit._errors import require
+from ternkit._program import Step
+from ternkit._training.trainer import Batch
+
+_MOST_HELD_OUT = 4096  # tokens or rows
+
+
+class Examples(ABC):
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def batch(self, numbers: Sequence[int], shifts: Sequence[float]) -> Batch:
+        """`shifts`, from 0 to 1, move the cuts of a text from epoch to epoch."""
+
+    @abstractmethod
+    def split(self) -> tuple["Examples", "Examples | None"]:
+        """Those to train on and, if there are enough, those held out."""
+
+    @abstractmethod
+    def _arrays(self) -> list[np.ndarray]: ...
+
+    def digest(self) -> str:
+        return hashlib.sha256(b"".join(array.tobytes() for array in self._arrays())).hexdigest()
+
+    def in_order(self, size: int) -> list[Batch]:
+        return [self.batch(range(at, min(at + size, len(self))), [0] * size) for at in range(0, len(self), size)]
+
+    def shuffled(self, seed: int, position: int, size: int) -> Batch:
+        """From an endless series of epochs. The seed and the position are a run's whole random state."""
+        places = [divmod(at, len(self)) for at in range(position, position + size)]
+        epochs = [(*_epoch(seed, epoch, len(self)), place) for epoch, place in places]
+        return self.batch([order[place] for order, _, place in epochs], [shift for _, shift, _ in epochs])
+
+
+@lru_cache(2)
+def _epoch(seed: int, epoch: int, count: int) -> tuple[np.ndarray, float]:
+    random = np.random.default_rng([seed, epoch])
+    return random.permutation(count), random.random()
+
+
+def _sequences(parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
+    """From each sequence's ids, and whether each id counts as a target."""
+    lengths = [len(ids) - 1 for ids, _ in parts]
+    positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
+    slots, rows = np.arange(len(parts), dtype=np.int32).repeat(lengths), np.arange(len(positions), dtype=np.int32)
+    step = Step(np.concatenate([ids[:-1] for ids, _ in parts]), slots, positions, rows)
+    classes, counted = (np.concatenate([part[i][1:] for part in parts])[:, None] for i in (0, 1))
+    return Batch(step, classes, counted.astype(np.float32))
+
+
+@dataclass
+class Windows(Examples):
+    ids: np.ndarray
+    context: int
+    shifting: bool = True
+
+    def __post_init__(self) -> None:
+        require(len(self.ids) > 1, "the text has fewer than two tokens")
+
+    def __len__(self) -> int:
+        return max(1, (len(self.ids) - 1) // self.context - self.shifting)
+
+    def batch(self, numbers: Sequence[int], shifts: Sequence[float]) -> Batch:
+        slack = max(0, len(self.ids) - len(self) * self.context)
+        starts = [number * self.context + int(shift * slack) for number, shift in zip(numbers, shifts, strict=False)]
+        return _sequences([(ids := self.ids[start : start + self.context + 1], np.ones(len(ids))) for start in starts])
+
+    def split(self) -> tuple[Examples, Examples | None]:
+        held = min(len(self.ids) // 20, max(_MOST_HELD_OUT, self.context) + 1)
+        return (
+            (Windows(self.ids[:-held], self.context), Windows(self.ids[-held:], self.context, False))
+            if held > 1
+            else (self, None)
+        )
+
+    def _arrays(self) -> list[np.ndarray]:
+        return [self.ids]
+
+
+def _hold_out(count: int, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """A random tenth, the same in every run."""
+    order, held = np.random.default_rng(0).permutation(count), min(count // 10, most)
+    return order[held:], order[:held]
+
+
+@dataclass
+class Conversations(Examples):
+    parts: list[tuple[np.ndarray, np.ndarray]]  # ids, and which of them the assistant wrote
+
+    def __len__(self) -> int:
+        return len(self.parts)
+
+    def batch(self, numbers: Sequence[int], shifts: Sequence[float]) -> Batch:
+        return _sequences([self.parts[number] for number in numbers])
+
+    def split(self) -> tuple[Examples, Examples | None]:
+        kept, held = (Conversations([self.parts[i] for i in chosen]) for chosen in _hold_out(len(self), 32))
+        return kept, held or None
+
+    def _arrays(self) -> list[np.ndarray]:
+        return [array for part in self.parts for array in part]
+
+
+@dataclass
+class Rows(Examples):
+    features: np.ndarray
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def batch(self, numbers: Sequence[int], shifts: Sequence[float]) -> Batch:
+        chosen = list(numbers)
+        return Batch(Step.of_rows(self.features[chosen]), self.labels[chosen, None], np.ones((len(chosen), 1)))
+
+    def split(self) -> tuple[Examples, Examples | None]:
+        kept, held = (
+            Rows(self.features[chosen], self.labels[chosen]) for chosen in _hold_out(len(self), _MOST_HELD_OUT)
+        )
+        return kept, held or None
+
+    def _arrays(self) -> list[np.ndarray]:
+        return [self.features, self.labels]

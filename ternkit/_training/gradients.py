@@ -1,0 +1,154 @@
+"""The backward program, from one rule per op. Gradients pass straight through all rounding."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ternkit import _ops as ops
+from ternkit._ops import Buffer, Op
+from ternkit._precision import Precision
+from ternkit._program import Builder
+from ternkit._tensor import Tensor
+
+# These are always run again: that takes little time, and halves what a step keeps.
+_CHEAP = (ops.Norm, ops.RunningNorm, ops.Activate, ops.Rope, ops.Round, ops.Slice)
+
+
+def gradient_of(parameter: str) -> str:
+    return f"{parameter}:gradient"
+
+
+class Backward:
+    """Appends to `b` the ops that add each trained parameter's gradient to the weight `gradient_of` it."""
+
+    def __init__(self, b: Builder, trained: Collection[str], cache: Precision, recompute: bool = False) -> None:
+        self.b, self._trained, self.cache, self._recompute = b, trained, cache, recompute
+        self._forward = list(b.ops)
+        self._producers = {op.out: op for op in b.ops}
+        self._gradients: dict[Buffer, Buffer] = {}
+        self._saved: dict[tuple[Buffer, Precision, int], Buffer] = {}
+        self._varying: set[Buffer] = set()  # what depends on a trained parameter
+        for op in b.ops:
+            if self._parameters(op) or self._varying.intersection(op.reads):
+                self._varying.add(op.out)
+
+    def _parameters(self, op: Op) -> list[str]:
+        return [value for value in vars(op).values() if isinstance(value, str) and value in self._trained]
+
+    def emit(self, output: Buffer, gradient: Buffer, finished: Callable[[str], None] = lambda name: None) -> None:
+        """Calls `finished` as soon as a parameter's gradient is whole and the parameter is no longer read."""
+        self._gradients[output] = gradient
+        uses, ready = Counter(name for op in self._forward for name in self._parameters(op)), []
+        for op in reversed(self._forward):
+            if op.out in self._gradients and op.out in self._varying:
+                _RULES[type(op)](op, self._gradients.pop(op.out), self)
+            uses.subtract(self._parameters(op))
+            ready += [name for name in self._parameters(op) if not uses[name]]
+            while ready and (isinstance(op, ops.Select) or not op.out.selected):  # selected rows come a chunk at a time
+                finished(ready.pop())
+
+    def give(self, to: Buffer | None, make: Callable[[], Buffer]) -> None:
+        """Adds to a buffer's gradient, if it needs one."""
+        if to and to in self._varying:
+            new, old = make(), self._gradients.get(to)
+            self._gradients[to] = self.b.emit(ops.Add, to.width, old, new) if old else new
+
+    def learns(self, parameter: str | None) -> str | None:
+        """The name of its gradient, unless it is frozen or absent."""
+        return gradient_of(parameter) if parameter and parameter in self._trained else None
+
+    def _keeps(self, op: Op) -> bool:
+        if op.out.selected or op.out in self.b.boundaries or isinstance(op, ops.Waves):
+            return True
+        return not self._recompute and not isinstance(op, _CHEAP)
+
+    def saved(self, x: Buffer, precision: Precision = Precision.F32, block: int = 0) -> Buffer:
+        """A forward value, kept or computed again, and rounded to `precision`."""
+        key, op = (x, precision, block), self._producers.get(x)
+        if key in self._saved:
+            return self._saved[key]
+        if precision is not Precision.F32:
+            x = self.b.emit(ops.Round, x.width, self.saved(x), precision, block)
+        elif op and not self._keeps(op):
+            reads: dict[str, Any] = {
+                field: self.saved(value)
+                for field, value in vars(op).items()
+                if isinstance(value, Buffer) and field != "out"
+            }
+            x = replace(x, name=f"{x.name}'")
+            self.b.ops.append(replace(op, out=x, **reads))
+        self._saved[key] = x
+        return x
+
+    def constant(self, value: float, width: int) -> str:
+        name = f"constant:{value}:{width}"
+        self.b.weights = {**self.b.weights, name: Tensor.from_floats(np.full(width, value, np.float32))}
+        return name
+
+
+def _pass_on(op: ops.Add | ops.Round, dy: Buffer, g: Backward) -> None:
+    for x in op.reads:
+        g.give(x, lambda: dy)
+
+
+def _gather(op: ops.Gather, dy: Buffer, g: Backward) -> None:
+    g.b.emit(ops.GatherGradient, 0, dy, gradient_of(op.table), op.by_position)
+
+
+def _norm(op: ops.Norm | ops.RunningNorm, dy: Buffer, g: Backward) -> None:
+    """BatchNorm keeps its stored statistics, so it is an affine map."""
+    b, width, x = g.b, dy.width, g.saved(op.x)
+    ones, zeros = g.constant(1, width), g.constant(0, width)
+    if gradient := g.learns(op.shift):
+        b.emit(ops.SumRows, 0, dy, None, gradient)
+    if gradient := g.learns(op.gain):
+        fields: dict[str, Any] = {"x": x, "gain": ones, "shift": op.shift and zeros}
+        plain = replace(op, out=replace(x, name=f"{op.out.name} plain"), **fields)
+        b.ops.append(plain)
+        b.emit(ops.SumRows, 0, dy, plain.out, gradient)
+    if isinstance(op, ops.Norm):
+        g.give(op.x, lambda: b.emit(ops.NormGradient, width, x, dy, op.gain, bool(op.shift), op.epsilon))
+    else:
+        g.give(op.x, lambda: b.emit(ops.RunningNorm, width, dy, op.gain, zeros, zeros, op.variance, op.epsilon))
+
+
+def _activate(op: ops.Activate, dy: Buffer, g: Backward) -> None:
+    x, up = g.saved(op.x), op.up and g.saved(op.up)
+    g.give(op.x, lambda: g.b.emit(ops.ActivateGradient, x.width, x, dy, up, op.function))
+    g.give(op.up, lambda: g.b.emit(ops.Activate, x.width, x, dy, op.function))
+
+
+def _attention(op: ops.Attention, dy: Buffer, g: Backward) -> None:
+    q, k, v = g.saved(op.queries), g.saved(op.keys, g.cache), g.saved(op.values, g.cache)
+    joined = g.b.emit(ops.AttentionGradient, q.width + 2 * k.width, q, k, v, dy, op.head_dim, op.slopes)
+    g.give(op.queries, lambda: g.b.emit(ops.Slice, q.width, joined, 0))
+    g.give(op.keys, lambda: g.b.emit(ops.Slice, k.width, joined, q.width))
+    g.give(op.values, lambda: g.b.emit(ops.Slice, v.width, joined, q.width + k.width))
+
+
+def _matmul(op: ops.MatMul, dy: Buffer, g: Backward) -> None:
+    if gradient := g.learns(op.bias):
+        g.b.emit(ops.SumRows, 0, dy, None, gradient)
+    if gradient := g.learns(op.weight):
+        g.b.emit(
+            ops.MatMulGradient, 0, dy, g.saved(op.x, Precision.I8 if op.block else Precision.F32, op.block), gradient
+        )
+    g.give(op.x, lambda: g.b.emit(ops.MatMulTransposed, op.x.width, dy, op.weight))
+
+
+_RULES: dict[type[Op], Callable[[Any, Buffer, Backward], None]] = {
+    ops.Gather: _gather,
+    ops.Select: lambda op, dy, g: g.give(op.x, lambda: g.b.emit(ops.Unselect, dy.width, dy)),
+    ops.Slice: lambda op, dy, g: g.give(op.x, lambda: g.b.emit(ops.Pad, op.x.width, dy, op.start)),
+    ops.Add: _pass_on,
+    ops.Round: _pass_on,
+    ops.Norm: _norm,
+    ops.RunningNorm: _norm,
+    ops.Activate: _activate,
+    ops.Rope: lambda op, dy, g: g.give(op.x, lambda: g.b.emit(ops.Rope, dy.width, dy, op.waves, True)),
+    ops.Attention: _attention,
+    ops.MatMul: _matmul,
+}

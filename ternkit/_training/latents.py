@@ -1,0 +1,32 @@
+"""A model in the form that training changes."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from ternkit._convert import Conversion
+from ternkit._networks import parameters_of, shortlist
+from ternkit._precision import Precision
+from ternkit._quantize import absmean_scales, to_latent
+from ternkit._source import Source
+
+
+def trainable(conversion: Conversion, frozen: Collection[str] = ()) -> Source:
+    """Every tensor but the frozen ones as writable f32, without changing what the model computes."""
+    original, converted = conversion.original, conversion.after()
+    stored_as = dict(original.stored_as) | (
+        {shortlist.COARSE: Precision.I4} if shortlist.COARSE in converted.weights else {}
+    )
+    weights = {}
+    for parameter in parameters_of(original.spec):
+        name, target = parameter.name, conversion.target(parameter)
+        tensor = original.weights[name] if original.converted and not target else converted.weights[name]
+        if target is Precision.T1_58 and (floats := original.weights[name]).precision.is_float:
+            tensor = replace(
+                floats, scales=floats.scales or absmean_scales(floats)
+            )  # better latents than their own trits
+        if target:
+            stored_as.pop(name, None)
+        if name not in frozen and tensor.effective in (Precision.F16, Precision.BF16):
+            stored_as[name] = tensor.precision
+        weights[name] = tensor if name in frozen and not tensor.is_latent else to_latent(tensor)
+    return replace(converted, weights=weights, converted=True, stored_as=dict(sorted(stored_as.items())))

@@ -1,0 +1,124 @@
+"""An optimiser's state, and the ops of its step."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from ternkit import _ops as ops
+from ternkit._errors import require
+from ternkit._networks.layers import Parameter
+from ternkit._precision import Precision
+from ternkit._program import Builder
+from ternkit._source import Source
+from ternkit._tensor import Tensor
+from ternkit._training.gradients import gradient_of
+from ternkit._training.options import Options
+
+_BETAS, _MUON_BETAS, _EPSILON = (0.9, 0.999), (0.95, 0.0), 1e-8
+_MOMENTS = {"sgd": 0, "sgd_momentum": 1, "muon": 1, "adam": 2, "adamw": 2, "adamwquant": 2}
+_Layout = tuple[tuple[int, int], Precision]
+
+
+def _kind(options: Options, parameter: Parameter) -> ops.Optimizer:
+    """Muon is for the matrices of linear layers."""
+    return "adamw" if options.optimizer == "muon" and parameter.role != "linear" else options.optimizer
+
+
+def _moments(options: Options, precision: Precision, parameter: Parameter) -> dict[str, _Layout]:
+    kind = _kind(options, parameter)
+    require(
+        precision is Precision.F32 or kind not in ("sgd", "adamwquant"),
+        f"optimiser {kind} does not support {precision} in slot optimizer; allowed: f32",
+    )
+    layouts = [(parameter.shape, Precision.F16 if kind == "adamwquant" else precision)] * _MOMENTS[kind]
+    layouts += [((parameter.shape[0], 1), Precision.F32)] * (2 if kind == "adamwquant" else 0)
+    return {f"{parameter.name}:moment{i}": layout for i, layout in enumerate(layouts)}
+
+
+def _shares_gradient(options: Options, parameter: Parameter) -> bool:
+    """An eager update uses a gradient up before the next begins; only the head's comes in chunks."""
+    return options.eager_updates and parameter.role == "linear" and parameter.name != "head.weight"
+
+
+def state_bytes(source: Source, options: Options) -> int:
+    """Of the latents, the gradients and the moments."""
+    total, shared = 0, 0
+    for parameter in options.trained(source.spec):
+        size, moments = 4 * math.prod(parameter.shape), _moments(options, source.profile.optimizer, parameter)
+        total += size + sum(math.prod(shape) * precision.dtype.itemsize for shape, precision in moments.values())
+        total, shared = (total, max(shared, size)) if _shares_gradient(options, parameter) else (total + size, shared)
+    return total + shared
+
+
+class Optimizer:
+    def __init__(self, source: Source, options: Options, sizes: Mapping[str, float] | None = None) -> None:
+        """`sizes` are the mean magnitudes that the ternary latents had when the run began."""
+        self._weights, self._options = source.weights, options
+        self.parameters = {parameter.name: parameter for parameter in options.trained(source.spec)}
+        ternary = [name for name in self.parameters if source.weights[name].effective is Precision.T1_58]
+        self.sizes = dict(sizes or {name: float(np.abs(source.weights[name].data).mean()) for name in ternary})
+        require(list(self.sizes) == ternary, "the checkpoint's rates do not fit its tensors")
+
+        self._moments = {name: _moments(options, source.profile.optimizer, p) for name, p in self.parameters.items()}
+        layouts = [item for moments in self._moments.values() for item in moments.items()]
+        self.moments = {
+            name: Tensor.from_floats(np.zeros(shape, precision.dtype)) for name, (shape, precision) in layouts
+        }
+        self._schedule = np.ones(4, np.float32)
+        self._squares, self._changes = np.zeros((2, len(self.parameters), 1), np.float32)
+        self.state = self.moments | {"schedule": Tensor.from_floats(self._schedule)}
+
+        pool = np.zeros(
+            max((math.prod(p.shape) for p in self.parameters.values() if _shares_gradient(options, p)), default=0),
+            np.float32,
+        )
+        for (name, p), squares, changes in zip(self.parameters.items(), self._squares, self._changes, strict=True):
+            gradient = (
+                pool[: math.prod(p.shape)].reshape(p.shape)
+                if _shares_gradient(options, p)
+                else np.zeros(p.shape, np.float32)
+            )
+            arrays = {gradient_of(name): gradient, f"{name}:squares": squares, f"{name}:changes": changes}
+            self.state |= {key: Tensor.from_floats(array) for key, array in arrays.items()}
+
+    def emit_norm(self, b: Builder, name: str) -> None:
+        """Finishes a gradient. As in neuralnet.cpp, that of ternary latents is times their scale."""
+        if name in self.sizes:
+            b.emit(ops.ScaleGradient, 0, name, gradient_of(name))
+        b.emit(ops.SumSquares, 0, gradient_of(name), f"{name}:squares")
+
+    def emit_update(self, b: Builder, name: str) -> None:
+        options, parameter = self._options, self.parameters[name]
+        kind, rate = (
+            _kind(options, parameter),
+            options.latent_lr * self.sizes[name] if name in self.sizes else options.lr,
+        )
+        decay, betas = options.weight_decay * parameter.is_matrix, _MUON_BETAS if kind == "muon" else _BETAS
+        b.emit(
+            ops.Update,
+            0,
+            name,
+            gradient_of(name),
+            tuple(self._moments[name]),
+            "schedule",
+            kind,
+            rate,
+            decay,
+            betas,
+            _EPSILON,
+        )
+        if self._weights[name].is_latent:
+            b.emit(ops.Requantize, 0, name, f"{name}:changes")
+
+    def prepare(self, step: int, rate_factor: float, clip_factor: float) -> None:
+        """For the step numbered from 0."""
+        self._schedule[:] = rate_factor, clip_factor, *(1 / (1 - beta ** (step + 1)) for beta in _BETAS)
+
+    def gradient_norm(self) -> float:
+        return float(np.sqrt(self._squares.sum(dtype=np.float64)))
+
+    def flip_rate(self) -> float:
+        """The share of trained codes that the last step changed."""
+        codes = sum(math.prod(p.shape) for name, p in self.parameters.items() if self._weights[name].is_latent)
+        return float(self._changes.sum(dtype=np.float64)) / max(codes, 1)

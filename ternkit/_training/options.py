@@ -1,0 +1,69 @@
+"""The options that decide a run's result. A checkpoint stores them."""
+
+import math
+from fnmatch import fnmatchcase
+from typing import Annotated, Literal
+
+import msgspec
+
+from ternkit._errors import require
+from ternkit._networks import parameters_of
+from ternkit._networks.layers import Parameter
+from ternkit._networks.specs import Count, Positive, Spec
+from ternkit._ops import Optimizer
+
+NonNegative = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
+Whole = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
+
+
+class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """docs/training.md explains each. None stands for a default that depends on the model or on other options."""
+
+    optimizer: Optimizer = "adamw"
+    lr: Positive = 3e-4
+    latent_lr: Positive = 0.03  # times the mean magnitude of each ternary weight's latents
+    schedule: Literal["cosine", "fixed"] = "cosine"
+    warmup: Whole | None = None
+    weight_decay: NonNegative = 0.0
+    clip: NonNegative | None = None
+    batch: Count = 8
+    context: Count | None = None
+    accumulate: Count = 1
+    freeze: tuple[str, ...] = ()
+    recompute: bool = False
+    eager_updates: bool = False
+    teacher_weight: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.5
+    seed: Whole = 0
+
+    def __post_init__(self) -> None:
+        require(not self.eager_updates or self.accumulate == 1, "eager updates leave no gradient to accumulate")
+        require(
+            not self.eager_updates or not self.clip,
+            "eager updates cannot clip: they come before the gradient's norm is known",
+        )
+
+    def rate_factor(self, step: int, steps: int) -> float:
+        """For the step numbered from 0: a linear rise, then 1 or half a cosine down to 0.1."""
+        warmup = steps // 20 if self.warmup is None else self.warmup
+        if step < warmup or self.schedule == "fixed":
+            return min(1, (step + 1) / max(warmup, 1))
+        return 0.55 + 0.45 * math.cos(math.pi * (step - warmup) / (steps - warmup))
+
+    def clip_factor(self, norm: float) -> float:
+        limit = 1.0 if self.clip is None else self.clip
+        return limit / norm if 0 < limit < norm else 1.0
+
+    def trained(self, spec: Spec) -> list[Parameter]:
+        parameters = parameters_of(spec)
+        for pattern in self.freeze:
+            require(
+                any(fnmatchcase(p.name, pattern) for p in parameters),
+                f"no tensor matches {pattern!r}; see `ternkit inspect`",
+            )
+        chosen = [
+            p
+            for p in parameters
+            if p.role not in ("mean", "variance") and not any(fnmatchcase(p.name, f) for f in self.freeze)
+        ]
+        require(chosen, "every tensor is frozen")
+        return chosen

@@ -1,0 +1,96 @@
+"""New models with random weights."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+from ternkit._errors import TernkitError, require
+from ternkit._networks import parameters_of
+from ternkit._networks.layers import Parameter
+from ternkit._networks.specs import Count, DecoderSpec, MlpSpec, Spec, Width, validated
+from ternkit._precision import Precision, Profile
+from ternkit._source import Source, Text
+from ternkit._tensor import LazyWeights, Tensor
+from ternkit._training import tables, texts
+
+_END = "<|end|>"
+_ROLES = ["<|system|>", "<|user|>", "<|assistant|>"]
+_TEMPLATE = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+
+
+class GptShape(msgspec.Struct):
+    layers: Count = 4
+    width: Width = 192
+    heads: Width = 3
+    ffn: Width | None = None  # 8/3 of the width, rounded up to 32
+    vocabulary: Annotated[int, msgspec.Meta(ge=260, le=1 << 20)] = 2048
+
+
+class MlpShape(msgspec.Struct):
+    hidden: tuple[Width, ...] = (128, 128)
+
+
+SHAPE_OPTIONS = (*GptShape.__struct_fields__, *MlpShape.__struct_fields__)
+
+
+def new_source(data: Path, shape: dict[str, Any], context: int, seed: int, teacher: Source | None) -> Source:
+    """A GPT for text or an MLP for a table, in f32. A student takes its teacher's tokenizer."""
+    kind, name = (MlpShape, "an MLP") if tables.is_table(data) else (GptShape, "a GPT")
+    for option in shape:
+        require(
+            option in kind.__struct_fields__, f"--{option} does not apply to {name}, which is what {data.name} trains"
+        )
+    spec: Spec
+    if kind is MlpShape:
+        features, labels = tables.read_table(data)
+        if labels is None:
+            raise TernkitError(f"{data} has no labels to train on")
+        widths = [features.shape[1], *validated(shape, MlpShape).hidden, int(labels.max()) + 1]
+        spec, text = validated({"widths": widths}, MlpSpec), Text()
+    else:
+        spec, text = _gpt(data, shape, context, teacher)
+    parameters = {parameter.name: (index, parameter) for index, parameter in enumerate(parameters_of(spec))}
+    weights = LazyWeights(parameters, lambda name: _initial(spec, seed, *parameters[name]))
+    return Source(spec, weights, Profile(Precision.F32), text, converted=True)
+
+
+def _gpt(data: Path, options: dict[str, Any], context: int, teacher: Source | None) -> tuple[DecoderSpec, Text]:
+    shape = validated(options, GptShape)
+    require(shape.width % shape.heads == 0, f"{shape.heads} heads do not divide the width {shape.width}; set --heads")
+    if teacher and isinstance(teacher.spec, DecoderSpec):
+        require("vocabulary" not in options, "a student has its teacher's vocabulary; leave out --vocabulary")
+        text, vocabulary = teacher.text, teacher.spec.vocabulary
+    else:
+        text, vocabulary = _learn_tokenizer(data, shape.vocabulary)
+    sizes = {"vocabulary": vocabulary, "context": context, "width": shape.width, "layers": shape.layers}
+    sizes |= {"heads": shape.heads, "kv_heads": shape.heads, "head_dim": shape.width // shape.heads}
+    return validated({**sizes, "ffn_width": shape.ffn or -(-shape.width // 12) * 32, "head": "tied"}, DecoderSpec), text
+
+
+def _learn_tokenizer(data: Path, size: int) -> tuple[Text, int]:
+    """Byte-level BPE. Id 0 ends a text, and stands before every prompt as it does between documents."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+    tokenizer, special = Tokenizer(models.BPE()), [_END, *(_ROLES if texts.is_chat(data) else [])]
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=special, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(list(texts.plain_pieces(data)), trainer)
+    tokenizer.post_processor = processors.TemplateProcessing(f"{_END} $A", special_tokens=[(_END, 0)])
+    text = Text(tokenizer.to_str().encode(), stop_ids=(0,))
+    return replace(text, chat_template=_TEMPLATE if texts.is_chat(data) else None), tokenizer.get_vocab_size()
+
+
+def _initial(spec: Spec, seed: int, index: int, parameter: Parameter) -> Tensor:
+    if not parameter.is_matrix:
+        return Tensor.from_floats(np.full(parameter.shape, parameter.role == "gain", np.float32))
+    size = parameter.shape[1] ** -0.5 * (1 if isinstance(spec, MlpSpec) else 0.5)
+    return Tensor.from_floats(np.random.default_rng([seed, index]).standard_normal(parameter.shape, np.float32) * size)

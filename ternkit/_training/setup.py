@@ -1,0 +1,208 @@
+"""From a request to a run that is ready for its next step."""
+
+import math
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ternkit._convert import Conversion, PathLike, open_source
+from ternkit._errors import TernkitError, notes, require
+from ternkit._files.reader import ModelFile, is_model_file, read_file
+from ternkit._model import Model, load
+from ternkit._networks import parameters_of
+from ternkit._networks.specs import MlpSpec, validated
+from ternkit._plugins import open_backend
+from ternkit._precision import CODE_BITS, Precision, Slot
+from ternkit._runtime import Runtime
+from ternkit._source import Source
+from ternkit._threads import thread_count
+from ternkit._training import checkpoint, scratch, tables, texts
+from ternkit._training.checkpoint import Progress
+from ternkit._training.examples import Examples, Rows
+from ternkit._training.latents import trainable
+from ternkit._training.optimizer import Optimizer, state_bytes
+from ternkit._training.options import Options
+from ternkit._training.teacher import Teacher
+from ternkit._training.trainer import Trainer, activation_bytes
+
+_DEFAULT_CONTEXT = 256
+_DEFAULT_ROWS = 64
+_SCRATCH_RATES = {"lr": 3e-3, "latent_lr": 0.1}
+# A checkpoint's run can continue under other values of the rest.
+_FIXED = ("optimizer", "freeze", "seed", "context")
+
+
+@dataclass(frozen=True)
+class Request:
+    data: Path
+    validation: Path | None
+    resume: PathLike | Model | None
+    restart: bool
+    teacher: PathLike | None
+    changes: dict[Slot, Precision]
+    options: dict[str, Any]  # of Options and of a new model's shape
+    backend: str
+    threads: int | None
+    activations: str | None
+
+
+@dataclass(frozen=True)
+class Run:
+    model: Model
+    trainer: Trainer
+    optimizer: Optimizer
+    progress: Progress
+    examples: Examples
+    held_out: Examples | None
+    teacher: Teacher | None
+
+
+def prepare(request: Request) -> Run:
+    resume, device = request.resume, (request.backend, request.threads)
+    shape = {name: value for name, value in request.options.items() if name in scratch.SHAPE_OPTIONS}
+    given = {name: value for name, value in request.options.items() if name not in shape}
+    require(resume is None or not shape, f"--{next(iter(shape), '')} shapes a new model, but --resume names one")
+    require(request.teacher or "teacher_weight" not in given, "--teacher-weight needs --teacher")
+    require(request.data.exists(), f"{request.data}: no such file or folder")
+    is_file = isinstance(resume, str | os.PathLike) and is_model_file(Path(resume))
+    file = read_file(Path(str(resume)), thread_count(request.threads)) if is_file else None
+    require(not request.restart or (file and file.state), "--restart needs a checkpoint to --resume from")
+    earlier = checkpoint.progress_in(file) if file and not request.restart else None
+    if file and file.moments and not earlier and not request.restart:
+        notes.info("This checkpoint is another program's: a new run starts from its latents.")
+    options = _continued(earlier, request, given) if earlier else _new_options(request, given)
+    activations = request.activations or (earlier.activations if earlier else None)
+    teaching = load(request.teacher, *device, exact_head=True)._runtime if request.teacher else None
+
+    if isinstance(resume, Model):
+        require(resume._trainable, "this model was loaded for inference; load it with intent='trainable'")
+        require(
+            not request.changes and device == ("auto", None) and not activations,
+            "a loaded model keeps its backend and precisions",
+        )
+        model, options = resume, _fitted(options, resume._runtime.source)
+    else:
+        backend, changes = open_backend(*device), dict(request.changes)
+        if earlier:
+            changes["optimizer"] = earlier.moments
+        if resume is None:
+            source = scratch.new_source(
+                request.data, shape, options.context or _DEFAULT_CONTEXT, options.seed, teaching.source if teaching else None
+            )
+            changes = {"param": Precision.T1_58, **changes}
+        else:
+            source = file.source if file else open_source(resume, request.threads)
+        options = _fitted(options, source)
+        model = Model(Runtime(_with_latents(source, changes, options), backend, activations), trainable=True)
+    return _assemble(request, model, options, teaching, (file, earlier) if file and earlier else None)
+
+
+def _new_options(request: Request, given: dict[str, Any]) -> Options:
+    defaults = (_SCRATCH_RATES if request.resume is None else {}) | (
+        {"batch": _DEFAULT_ROWS} if tables.is_table(request.data) else {}
+    )
+    return validated(defaults | given, Options)
+
+
+def _continued(earlier: Progress, request: Request, given: dict[str, Any]) -> Options:
+    options = validated(msgspec.structs.asdict(earlier.options) | given, Options)
+    changed = [f"--{name}" for name in _FIXED if getattr(options, name) != getattr(earlier.options, name)]
+    changed += ["--teacher"] * (bool(request.teacher) != earlier.distils)
+    require(
+        not changed, f"{', '.join(changed)} must be as in the checkpoint's run; or add --restart to begin a new one"
+    )
+    return options
+
+
+def _fitted(options: Options, source: Source) -> Options:
+    if isinstance(source.spec, MlpSpec):
+        require(
+            options.context is None and not options.recompute, "an MLP has no --context, and no blocks to --recompute"
+        )
+        return options
+    longest = source.spec.context
+    require((options.context or 0) <= longest, f"--context {options.context} is longer than the model's {longest}")
+    return msgspec.structs.replace(options, context=options.context or min(longest, _DEFAULT_CONTEXT))
+
+
+def _with_latents(source: Source, changes: dict[Slot, Precision], options: Options) -> Source:
+    # A precision that the model has already must not round its latents.
+    same = source.converted and changes.get("param") is source.profile.param
+    conversion = Conversion(source, {slot: value for slot, value in changes.items() if slot != "param" or not same})
+    _check_memory(state_bytes(replace(source, profile=conversion.profile), options))
+    frozen = {p.name for p in parameters_of(source.spec)} - {p.name for p in options.trained(source.spec)}
+    return trainable(conversion, frozen)
+
+
+def _check_memory(needed: int) -> None:
+    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    require(
+        needed <= present,
+        f"training needs at least {needed / 1e9:.1f} GB, but this machine has {present / 1e9:.1f};"
+        " try --optimizer adamwquant, --eager-updates, --recompute, --freeze or a smaller --batch",
+    )
+
+
+def _read_examples(path: Path, model: Model, options: Options) -> Examples:
+    spec = model._runtime.source.spec
+    if not isinstance(spec, MlpSpec):
+        require(not tables.is_table(path), f"{path} is a table, but this is a language model")
+        return texts.read_examples(path, model, options.context or spec.context)
+    features, labels = tables.read_table(path, spec.widths[0])
+    if labels is None:
+        raise TernkitError(f"{path} has no labels to train on")
+    require(
+        labels.max() < spec.widths[-1],
+        f"{path} has the label {labels.max()}, but the model has {spec.widths[-1]} classes",
+    )
+    return Rows(features, labels)
+
+
+def _assemble(
+    request: Request, model: Model, options: Options, teaching: Runtime | None, saved: tuple[ModelFile, Progress] | None
+) -> Run:
+    source, examples = model._runtime.source, _read_examples(request.data, model, options)
+    examples, held_out = (
+        (examples, _read_examples(request.validation, model, options)) if request.validation else examples.split()
+    )
+    optimizer = Optimizer(source, options, saved[1].sizes if saved else None)
+    require(optimizer.sizes or "latent_lr" not in request.options, "--latent-lr needs a ternary weight to train")
+    require(
+        len(optimizer.sizes) < len(optimizer.parameters) or "lr" not in request.options,
+        "only ternary weights train here: set --latent-lr, not --lr",
+    )
+    require(
+        all(source.weights[name].precision is Precision.F32 for name in optimizer.parameters),
+        "this model was loaded with frozen tensors; load it again",
+    )
+    activations = None if model._runtime.rounding else "f32"
+    progress = Progress(
+        options, examples.digest(), optimizer.sizes, source.profile.optimizer, activations, bool(teaching)
+    )
+    if saved:
+        require(saved[1].data == progress.data, "the checkpoint's run had other data; add --restart to begin a new one")
+        require(
+            request.changes.get("optimizer", progress.moments) is progress.moments,
+            "--precision-optimizer must be as in the checkpoint's run",
+        )
+        checkpoint.restore_moments(saved[0], optimizer)
+        progress.step, progress.examples = saved[1].step, saved[1].examples
+    teacher = Teacher(teaching, source, options.context, options.teacher_weight) if teaching else None
+
+    tokens = options.batch * (options.context or 1)
+    require(tokens <= 1 << 20, f"a batch of {tokens} tokens is above the limit of 2^20; use --accumulate")
+    trainer = Trainer(model._runtime, optimizer, options, teacher.targets if teacher else 1)
+    _announce(source, options, activation_bytes(trainer.program, tokens))
+    return Run(model, trainer, optimizer, progress, examples, held_out, teacher)
+
+
+def _announce(source: Source, options: Options, activations: int) -> None:
+    trained, weights = {p.name: math.prod(p.shape) for p in options.trained(source.spec)}, source.weights
+    codes = sum(size * CODE_BITS[weights[name].effective] // 8 for name, size in trained.items() if weights[name].is_latent)
+    frozen = sum(tensor.nbytes for name, tensor in weights.items() if name not in trained)
+    needed = state_bytes(source, options) + codes + frozen + activations
+    _check_memory(needed)
+    notes.info(f"Training {sum(trained.values()):,} parameters in about {needed / 1e6:,.0f} MB.")

@@ -1,0 +1,123 @@
+"""The programs of a training step, compiled for a backend."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ternkit import _ops as ops
+from ternkit._backend import CacheShape, Executable, compile_on
+from ternkit._errors import require
+from ternkit._networks import network_of
+from ternkit._networks.specs import DecoderSpec
+from ternkit._precision import Precision
+from ternkit._program import Builder, Program, Step
+from ternkit._runtime import Runtime
+from ternkit._training.gradients import Backward
+from ternkit._training.optimizer import Optimizer
+from ternkit._training.options import Options
+
+_CHUNK_LOGITS = 1 << 21  # held at a time, or 96 rows of them if that is more
+_NO_INPUT = Step.of_sequence(np.zeros(1), 0, 0)
+
+
+@dataclass(frozen=True)
+class Batch:
+    step: Step
+    classes: np.ndarray  # (tokens, k): what should follow each token, or each example's label
+    weights: np.ndarray  # (tokens, k): a row adds up to 1, or to 0 if it does not count
+
+    def with_targets(self, total: float) -> Step:
+        targets = np.concatenate([self.classes, self.weights / total], axis=1).astype(np.float32)
+        return replace(self.step, inputs=(*self.step.inputs, targets))
+
+
+class Trainer:
+    """Changes the latents of `runtime`'s model in place. Batches have `targets` classes a row, or 1 to evaluate."""
+
+    def __init__(self, runtime: Runtime, optimizer: Optimizer, options: Options, targets: int = 1) -> None:
+        require(runtime.cache_precision is not Precision.I8, "training needs an f16 or f32 KV cache")
+        self._runtime, self._optimizer, self._options = runtime, optimizer, options
+        self._cache, spec = None, runtime.source.spec
+        if isinstance(spec, DecoderSpec):
+            shape = CacheShape(
+                1, spec.kv_heads, spec.head_dim, options.batch, options.context or spec.context, runtime.cache_precision
+            )
+            self._cache = runtime.backend.allocate_cache(shape)
+        self.program = self._loss_program(targets, backward=True)
+        self._gradients = compile_on(runtime.backend, self.program)
+        self._loss = compile_on(runtime.backend, self._loss_program(1, backward=False))
+        self._norms, self._updates = (self._for_each_parameter(update) for update in (False, True))
+
+    def _builder(self) -> Builder:
+        source = self._runtime.source
+        return Builder(
+            {**source.weights, **self._optimizer.state}, source.profile, self._runtime.rounding, training=True
+        )
+
+    def _loss_program(self, count: int, backward: bool) -> Program:
+        b, optimizer = self._builder(), self._optimizer
+        logits = network_of(self._runtime.source.spec)(b)
+        rules = Backward(b, optimizer.parameters, self._runtime.cache_precision, self._options.recompute)
+        targets = b.input(2 * count)
+        targets = b.emit(ops.Select, targets.width, targets) if logits.selected else targets
+        loss = b.emit(ops.CrossEntropy, 2, logits, targets)
+        output = b.emit(ops.Unselect, 2, loss) if loss.selected else loss
+
+        def finished(name: str) -> None:
+            if self._options.eager_updates:
+                optimizer.emit_norm(b, name)
+                optimizer.emit_update(b, name)
+
+        if backward:
+            rules.emit(logits, b.emit(ops.CrossEntropyGradient, logits.width, logits, targets, loss), finished)
+        return b.finish(output, chunk=max(96, _CHUNK_LOGITS // logits.width))
+
+    def _for_each_parameter(self, update: bool) -> Executable:
+        b = self._builder()
+        for name in self._optimizer.parameters:
+            (self._optimizer.emit_update if update else self._optimizer.emit_norm)(b, name)
+        return compile_on(self._runtime.backend, b.finish(b.ops[-1].out))
+
+    def _total_loss(self, executable: Executable, batches: Sequence[Batch]) -> float:
+        total = sum(float(batch.weights.sum()) for batch in batches)
+        return sum(
+            float(executable.run(batch.with_targets(total), self._cache)[:, 0].sum(dtype=np.float64))
+            for batch in batches
+        )
+
+    def evaluate(self, batches: Iterable[Batch]) -> float:
+        return self._total_loss(self._loss, list(batches))
+
+    def gradients(self, batches: Sequence[Batch]) -> float:
+        """Adds those of the mean loss, and returns that. With eager updates, this is the whole step."""
+        loss = self._total_loss(self._gradients, batches)
+        if not self._options.eager_updates:
+            self._norms.run(_NO_INPUT, None)
+        return loss
+
+    def step(self, batches: Sequence[Batch], number: int, rate_factor: float) -> dict[str, float]:
+        optimizer = self._optimizer
+        optimizer.prepare(number, rate_factor, 1)
+        loss, norm = self.gradients(batches), optimizer.gradient_norm()
+        require(
+            math.isfinite(loss + norm),
+            f"the loss or its gradient is NaN or infinite at step {number + 1}; lower the rates",
+        )
+        if not self._options.eager_updates:
+            optimizer.prepare(number, rate_factor, self._options.clip_factor(norm))
+            self._updates.run(_NO_INPUT, None)
+        return {"loss": loss, "gradient_norm": norm, "flip_rate": optimizer.flip_rate()}
+
+
+def activation_bytes(program: Program, tokens: int) -> int:
+    """The most that the program's buffers hold at one time."""
+    last_use = {buffer: op for op in program.ops for buffer in (op.out, *op.reads)}
+    held = peak = 0
+    for op in program.ops:
+        sizes = {x: 4 * x.width * (min(tokens, program.chunk) if x.selected else tokens) for x in (op.out, *op.reads)}
+        held += sizes[op.out]
+        peak = max(peak, held)
+        held -= sum(size for buffer, size in sizes.items() if last_use[buffer] is op)
+    return peak

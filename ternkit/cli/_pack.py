@@ -1,0 +1,16 @@
+from pathlib import Path
+
+import click
+
+from ternkit._convert import convert
+from ternkit._errors import require
+
+
+@click.command("pack", epilog="Example: ternkit pack run.nnckpt mine.nnmodel")
+@click.argument("checkpoint", type=click.Path(path_type=Path))
+@click.argument("dst", type=click.Path(path_type=Path))
+def command(checkpoint: Path, dst: Path) -> None:
+    """Round a checkpoint's latents into DST, a .nnmodel."""
+    require(checkpoint.suffix.lower() == ".nnckpt", f"{checkpoint} is no .nnckpt; `ternkit convert` takes other models")
+    convert(checkpoint, dst)
+    click.echo(f"Wrote {click.format_filename(dst)} ({dst.stat().st_size / 1e6:.1f} MB)")

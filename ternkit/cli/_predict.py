@@ -1,0 +1,35 @@
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ternkit._errors import TernkitError, notes
+from ternkit._model import load
+from ternkit._networks.specs import MlpSpec
+from ternkit._training.tables import read_table
+from ternkit.cli import _options
+from ternkit.cli._output import print_json
+
+
+@click.command("predict", epilog="Example: ternkit predict digits.nnmodel test.csv")
+@click.argument("model")
+@click.argument("data", type=click.Path(path_type=Path))
+@_options.activations
+@_options.device
+@_options.as_json
+def command(model: str, data: Path, as_json: bool, **options: Any) -> None:
+    """Print a classifier's class for each row of DATA, a .csv or .npz, and its accuracy if DATA has labels."""
+    loaded = load(model, **options)
+    spec = loaded._runtime.source.spec
+    if not isinstance(spec, MlpSpec):
+        raise TernkitError(f"{model} is a language model; use `ternkit generate`")
+    features, labels = read_table(data, spec.widths[0])
+    scores = loaded.predict(features)
+    classes = scores.argmax(axis=1)
+    accuracy = None if labels is None else float((classes == labels).mean())
+    if as_json:
+        print_json({"accuracy": accuracy, "classes": classes.tolist(), "scores": scores.tolist()})
+        return
+    click.echo("\n".join(map(str, classes)))
+    if accuracy is not None:
+        notes.info(f"Accuracy {accuracy:.2%} on {len(classes)} rows")

@@ -1,0 +1,77 @@
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from ternkit._ops import Optimizer
+from ternkit._training.loop import Outputs, train_with
+from ternkit._training.setup import Request
+from ternkit.cli import _options
+
+_PATH = click.Path(path_type=Path)
+
+
+@click.command(
+    "train", epilog="Example: ternkit train --resume default --data notes.txt --steps 200 --save mine.nnmodel"
+)
+@click.option("--data", type=_PATH, required=True, help="Text, a folder of .txt and .md, chat .jsonl, .csv or .npz.")
+@click.option("--steps", type=int, required=True, help="Of the whole run, counting any that a checkpoint has made.")
+@click.option("--save", type=_PATH, required=True, help="A packed .nnmodel, or a .nnckpt that can be continued.")
+@click.option("--save-interval", type=int, help="Write the .nnckpt of that name every N steps, as Ctrl-C does.")
+@click.option("--resume", metavar="MODEL", help="Any model, or a checkpoint. Without it, a new model is made.")
+@click.option("--restart", is_flag=True, help="Begin a new run from a checkpoint's latents.")
+@click.option("--validation", type=_PATH, help="Held-out data.  [default: a small part of --data]")
+@click.option("--log", type=_PATH, help="Append each step's figures to this JSONL file.")
+@click.option("--optimizer", type=click.Choice(get_args(Optimizer)), help="[default: adamw]")
+@click.option("--lr", type=float, help="Rate of all but ternary weights.  [default: 3e-4; new model 3e-3]")
+@click.option(
+    "--latent-lr", type=float, help="Rate of ternary weights, over their size.  [default: 0.03; new model 0.1]"
+)
+@click.option("--schedule", type=click.Choice(["cosine", "fixed"]), help="[default: cosine]")
+@click.option("--warmup", type=int, help="Steps of rising rates.  [default: a twentieth]")
+@click.option("--weight-decay", type=float, help="Of matrices.  [default: 0]")
+@click.option("--clip", type=float, help="Largest gradient norm; 0 is none.  [default: 1]")
+@click.option("--batch", type=int, help="Sequences or rows at a time.  [default: 8 or 64]")
+@click.option("--context", type=int, help="Tokens per sequence.  [default: 256]")
+@click.option("--accumulate", type=int, help="Batches per step.  [default: 1]")
+@click.option(
+    "--freeze", metavar="NAME", multiple=True, help="Keep tensors as they are; * is a wildcard. May be repeated."
+)
+@click.option("--recompute", is_flag=True, default=None, help="Keep only each block's input, and run it again.")
+@click.option("--eager-updates", is_flag=True, default=None, help="Update each layer as its gradient appears.")
+@click.option("--teacher", metavar="MODEL", help="Distil from this model.")
+@click.option("--teacher-weight", type=float, help="The teacher's share of the targets.  [default: 0.5]")
+@click.option("--seed", type=int, help="[default: 0]")
+@click.option("--layers", type=int, help="New GPT: blocks.  [default: 4]")
+@click.option("--width", type=int, help="New GPT.  [default: 192]")
+@click.option("--heads", type=int, help="New GPT.  [default: 3]")
+@click.option("--ffn", type=int, help="New GPT: feed-forward width.  [default: 8/3 of the width]")
+@click.option("--vocabulary", type=int, help="New GPT: tokens to learn from the data.  [default: 2048]")
+@click.option(
+    "--hidden", type=int, multiple=True, help="New MLP: a hidden width. May be repeated.  [default: 128, 128]"
+)
+@_options.precision
+@_options.activations
+@_options.device
+def command(
+    data: Path,
+    steps: int,
+    save: Path,
+    save_interval: int | None,
+    resume: str | None,
+    restart: bool,
+    validation: Path | None,
+    log: Path | None,
+    teacher: str | None,
+    backend: str,
+    threads: int | None,
+    activations: str | None,
+    **options: Any,
+) -> None:
+    """Train a model on your data, keeping its weights ternary."""
+    given = {name: value for name, value in options.items() if value not in (None, ())}
+    request = Request(
+        data, validation, resume, restart, teacher, _options.profile_changes(), given, backend, threads, activations
+    )
+    train_with(request, steps, Outputs(save, save_interval, log))
+    click.echo(f"Wrote {click.format_filename(save)} ({save.stat().st_size / 1e6:.1f} MB)")
