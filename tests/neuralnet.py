@@ -22,8 +22,8 @@ class Network:
     def linear(self, name, x, outputs):
         weight, bias = self.parameter(f"{name}.W", outputs, x.shape[-1]), self.parameter(f"{name}.b", outputs)
         if self.spec.get("weight_quant"):
-            scale = weight.abs().mean(1, keepdim=True)
-            weight = weight + (scale * weight.sign() * (weight.abs() > scale / 2) - weight).detach()
+            scale = weight.detach().abs().mean(1, keepdim=True)
+            weight = scale * (weight + (weight.sign() * (weight.abs() > scale / 2) - weight).detach())
         return x @ weight.T + bias
 
     def norm(self, name, x):
@@ -40,11 +40,12 @@ class Network:
         )
         return F.batch_norm(x, mean.detach(), variance.detach(), gain, shift, eps=1e-5)
 
+    def names(self):
+        return [name for group in [*self.order, "state"] for name in self.parameters if name.startswith(f"{group}.")]
+
     def file(self):
         entries = []
-        for name in (
-            name for group in [*self.order, "state"] for name in self.parameters if name.startswith(f"{group}.")
-        ):
+        for name in self.names():
             values = self.parameters[name].detach().reshape(len(self.parameters[name]), -1)
             latent = int(name.endswith(".W") and self.spec.get("weight_quant", 0))
             entries.append(entry(latent, values.shape[1], b"", values.numpy().tobytes(), rows=len(values)))

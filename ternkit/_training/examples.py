@@ -49,7 +49,7 @@ def _epoch(seed: int, epoch: int, count: int) -> tuple[np.ndarray, float]:
     return random.permutation(count), random.random()
 
 
-def _sequences(parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
+def sequences(parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
     """From each sequence's ids, and whether each id counts as a target."""
     lengths = [len(ids) - 1 for ids, _ in parts]
     positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
@@ -74,7 +74,7 @@ class Windows(Examples):
     def batch(self, numbers: Sequence[int], shifts: Sequence[float]) -> Batch:
         slack = max(0, len(self.ids) - len(self) * self.context)
         starts = [number * self.context + int(shift * slack) for number, shift in zip(numbers, shifts, strict=False)]
-        return _sequences([(ids := self.ids[start : start + self.context + 1], np.ones(len(ids))) for start in starts])
+        return sequences([(ids := self.ids[start : start + self.context + 1], np.ones(len(ids))) for start in starts])
 
     def split(self) -> tuple[Examples, Examples | None]:
         held = min(len(self.ids) // 20, max(_MOST_HELD_OUT, self.context) + 1)
@@ -102,7 +102,7 @@ class Conversations(Examples):
         return len(self.parts)
 
     def batch(self, numbers: Sequence[int], shifts: Sequence[float]) -> Batch:
-        return _sequences([self.parts[number] for number in numbers])
+        return sequences([self.parts[number] for number in numbers])
 
     def split(self) -> tuple[Examples, Examples | None]:
         kept, held = (Conversations([self.parts[i] for i in chosen]) for chosen in _hold_out(len(self), 32))

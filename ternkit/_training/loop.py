@@ -96,11 +96,8 @@ class Outputs:
 def train_with(request: Request, steps: int, outputs: Outputs) -> Model:
     require(isinstance(steps, int) and steps >= 0, f"--steps must be 0 or more, not {steps}")
     outputs.check(request)
-    run = prepare(request)
+    run = prepare(request, steps)
     progress = run.progress
-    require(
-        steps >= progress.step, f"the checkpoint is at step {progress.step}, and --steps counts from the run's start"
-    )
     with ExitStack() as stack:
         with about(outputs.log):
             log = stack.enter_context(outputs.log.open("a", buffering=1)) if outputs.log else None

@@ -60,7 +60,7 @@ class Run:
     teacher: Teacher | None
 
 
-def prepare(request: Request) -> Run:
+def prepare(request: Request, steps: int) -> Run:
     resume, device = request.resume, (request.backend, request.threads)
     shape = {name: value for name, value in request.options.items() if name in scratch.SHAPE_OPTIONS}
     given = {name: value for name, value in request.options.items() if name not in shape}
@@ -71,6 +71,8 @@ def prepare(request: Request) -> Run:
     file = read_file(Path(str(resume)), thread_count(request.threads)) if is_file else None
     require(not request.restart or (file and file.state), "--restart needs a checkpoint to --resume from")
     earlier = checkpoint.progress_in(file) if file and not request.restart else None
+    made = earlier.step if earlier else 0
+    require(steps >= made, f"the checkpoint is at step {made}, and --steps counts from the run's start")
     if file and file.moments and not earlier and not request.restart:
         notes.info("This checkpoint is another program's: a new run starts from its latents.")
     options = _continued(earlier, request, given) if earlier else _new_options(request, given)
@@ -205,4 +207,4 @@ def _announce(source: Source, options: Options, activations: int) -> None:
     frozen = sum(tensor.nbytes for name, tensor in weights.items() if name not in trained)
     needed = state_bytes(source, options) + codes + frozen + activations
     _check_memory(needed)
-    notes.info(f"Training {sum(trained.values()):,} parameters in about {needed / 1e6:,.0f} MB.")
+    notes.info(f"Training {sum(trained.values()):,} parameters in about {math.ceil(needed / 1e6):,} MB.")

@@ -72,14 +72,14 @@ def _apply_preset(context: click.Context, option: click.Parameter, count: int) -
 
 def _apply_slot(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> None:
     require(len(values) <= 1, f"{option.opts[0]} is given twice")
-    slot = next(slot for slot in SLOTS if slot == option.name)
+    slot = next(slot for slot in SLOTS if f"precision_{slot}" == option.name)
     for value in values:
         profile_changes()[slot] = Precision.parse(value)
         Profile().overridden(profile_changes())
 
 
 def _slot(slot: Slot, purpose: str, *aliases: str) -> Decorator:
-    names = (*aliases, f"--precision-{slot}", slot)
+    names = (*aliases, f"--precision-{slot}", f"precision_{slot}")
     return click.option(*names, metavar="P", multiple=True, expose_value=False, callback=_apply_slot, help=purpose)
 
 
