@@ -113,7 +113,7 @@ class Conversion:
             return target.is_float and not self.profile.param.is_float
         if self.original.converted:
             return shortlist.COARSE in {*self.original.weights, *self.original.stored_as}
-        return self.original.weights[head.name].precision.is_float
+        return self.original.weights[head.name].effective.is_float
 
     def before(self) -> Source:
         return replace(self.original, weights=LazyWeights(self._parameters, self._source_tensor), stored_as={})

@@ -96,6 +96,13 @@ def test_a_folder_from_transformers_trainer_packs(tmp_path):
     assert error(ternkit.load(tmp_path / "a.nnmodel", activations="f32").logits(ids), expected) < 1e-4
 
 
+def test_a_latent_checkpoint_keeps_its_latents(tmp_path):
+    checkpoints.save(tmp_path, "bitnet", "latent")
+    weights = ternkit.load(tmp_path, intent="trainable")._runtime.source.weights
+    expected = checkpoints.open_model(tmp_path).model.layers[0].mlp.up_proj.weight.detach().numpy()
+    assert error(weights["blocks.0.ffn.up.weight"].data, expected) < 1e-7
+
+
 @pytest.mark.parametrize(
     ("stop", "options"),
     [

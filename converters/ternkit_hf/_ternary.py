@@ -1,4 +1,4 @@
-"""transformers' two ternary forms, packed and latent, as trits with one scale."""
+"""transformers' two ternary forms, packed and latent, as tensors with one scale."""
 
 import numpy as np
 
@@ -21,13 +21,17 @@ def from_packed(packed: np.ndarray, scale: np.ndarray, rows: int, divide: bool) 
 
 
 def from_latent(latent: np.ndarray) -> Tensor:
-    """Absmean over the whole tensor, in the f32 steps of BitNet's own quantiser."""
+    """Absmean over the whole tensor, in the f32 steps of BitNet's own quantiser. Training keeps the latents."""
     Precision.of(latent)
-    blocks = np.split(latent, range(_BLOCK_ROWS, len(latent), _BLOCK_ROWS))
-    total = sum(np.abs(block.astype(np.float32)).sum(dtype=np.float64) for block in blocks)
+    values = latent.astype(np.float32)
+    blocks = np.split(values, range(_BLOCK_ROWS, len(values), _BLOCK_ROWS))
+    total = sum(np.abs(block).sum(dtype=np.float64) for block in blocks)
     require(np.isfinite(total), "it holds NaN or infinity")
     inverse = 1 / np.maximum(np.float32(total / latent.size), _SMALLEST_SCALE)
-    trits = np.concatenate(
-        [np.rint(block.astype(np.float32) * inverse).clip(-1, 1).astype(np.int8) for block in blocks]
-    )
-    return Tensor.from_codes(Precision.T1_58, trits, Scales(np.full((1, 1), 1 / inverse, np.float32), latent.shape[1]))
+    scale = 1 / inverse
+    for block in blocks:
+        # BitNet rounds a product where ternkit compares with half the scale. They may differ in the last bit.
+        sizes, half = np.abs(block), scale / 2
+        disputed = (sizes * inverse > 0.5) != (sizes > half)
+        block[disputed] = np.sign(block[disputed]) * np.where(sizes[disputed] > half, half, np.nextafter(half, scale))
+    return Tensor(Precision.F32, values.shape, values, Scales(np.full((1, 1), scale, np.float32), values.shape[1]))

@@ -19,11 +19,11 @@ def trainable(conversion: Conversion, frozen: Collection[str] = ()) -> Source:
     weights = {}
     for parameter in parameters_of(original.spec):
         name, target = parameter.name, conversion.target(parameter)
-        tensor = original.weights[name] if original.converted and not target else converted.weights[name]
-        if target is Precision.T1_58 and (floats := original.weights[name]).precision.is_float:
-            tensor = replace(
-                floats, scales=floats.scales or absmean_scales(floats)
-            )  # better latents than their own trits
+        tensor = original.weights[name]
+        if target is Precision.T1_58 and tensor.precision.is_float:  # floats are better latents than their trits
+            tensor = replace(tensor, scales=tensor.scales or absmean_scales(tensor), rounds_to=target)
+        elif target or not (original.converted or tensor.is_latent):
+            tensor = converted.weights[name]
         if target:
             stored_as.pop(name, None)
         if name not in frozen and tensor.effective in (Precision.F16, Precision.BF16):
