@@ -145,10 +145,14 @@ class MatMul(Op):
 
 @dataclass(frozen=True, eq=False)
 class MatMulTransposed(Op):
-    """x W: the gradient of a product's input."""
+    """x W: the gradient of a product's input.
+
+    If `coarse`, a backend may round both sides to 12 bits or more, under a scale for each run of a sum.
+    """
 
     x: Buffer
     weight: str
+    coarse: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -236,6 +240,7 @@ class MatMulGradient(Op):
     dy: Buffer
     x: Buffer
     gradient: str
+    coarse: bool = False  # as in MatMulTransposed
 
 
 @dataclass(frozen=True, eq=False)

@@ -103,9 +103,9 @@ class Lowering:
             case ops.MatMul():
                 self._product(op, op.weight, op.bias, op.block)
             case ops.MatMulTransposed() if self._weights[op.weight].effective.is_float:
-                self._emit(lib.TK_MATMUL_TRANSPOSED, op, matrix=self._matrix(op.weight))
+                self._emit(lib.TK_MATMUL_TRANSPOSED, op, mode=op.coarse, matrix=self._matrix(op.weight))
             case ops.MatMulTransposed():
-                self._emit(lib.TK_MATMUL_TRANSPOSED, op).targets.append(self._target(op.weight, None))
+                self._emit(lib.TK_MATMUL_TRANSPOSED, op, mode=op.coarse).targets.append(self._target(op.weight, None))
             case ops.Rescore():
                 require(
                     self._weights[op.weight].precision.is_float, f"{op.weight} must hold floats to rescore a shortlist"
@@ -133,7 +133,7 @@ class Lowering:
             case ops.AttentionGradient():
                 self._attend(lib.TK_ATTEND_GRADIENT, op, 0)
             case ops.MatMulGradient():
-                self._emit(lib.TK_MATMUL_GRADIENT, op, state=self._floats(op.gradient))
+                self._emit(lib.TK_MATMUL_GRADIENT, op, mode=op.coarse, state=self._floats(op.gradient))
             case ops.SumRows():
                 self._emit(lib.TK_SUM_ROWS, op, state=self._floats(op.gradient))
             case ops.GatherGradient():

@@ -96,6 +96,7 @@ typedef struct {
     const void *b; /* floats of b_format, unless there are panels */
     const tk_panels *panels;
     int b_format, a_transposed, b_transposed, accumulate;
+    int coarse; /* a and b may be rounded to 12 bits */
 } tk_product;
 
 void tk_gemm(tk_engine *engine, const tk_product *product);

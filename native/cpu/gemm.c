@@ -3,11 +3,8 @@
 #include "engine.h"
 
 enum {
-    DEPTH = 256,  /* of a pass: one strip of b, DEPTH x 16 floats, stays in L1 */
-    SLIVER = 12,  /* rows of a that meet it at a time; every tier's tile divides this */
     SLIVERS = 32, /* most in a block of a, which stays in L2 */
     GROUP = 8,    /* strips of b that are fetched together */
-    A_STRIDE = DEPTH + PANEL, /* an odd number of lines spreads rows over cache sets */
 };
 
 typedef struct {
@@ -16,17 +13,17 @@ typedef struct {
     int slivers, strips, blocks, parts;
 } job;
 
-/* Each sliver takes SLIVER * A_STRIDE floats, and keeps a's own orientation. */
+/* Each sliver takes SLIVER * SLIVER_STRIDE floats, and keeps a's own orientation. */
 static void pack_a(float *to, const tk_product *p, int first, int end, int k, int depth) {
     if (!p->a_transposed) {
-        for (int row = first; row < end; row++) memcpy(to + (row - first) * A_STRIDE, p->a + (size_t)row * p->depth + k, depth * sizeof(float));
+        for (int row = first; row < end; row++) memcpy(to + (row - first) * SLIVER_STRIDE, p->a + (size_t)row * p->depth + k, depth * sizeof(float));
         return;
     }
     for (int i = 0; i < depth; i++) {
         const float *from = p->a + (size_t)(k + i) * p->rows;
         int row = first;
-        for (; row + SLIVER <= end; row += SLIVER) memcpy(to + (row - first) * A_STRIDE + i * SLIVER, from + row, SLIVER * sizeof(float));
-        memcpy(to + (row - first) * A_STRIDE + i * SLIVER, from + row, (end - row) * sizeof(float));
+        for (; row + SLIVER <= end; row += SLIVER) memcpy(to + (row - first) * SLIVER_STRIDE + i * SLIVER, from + row, SLIVER * sizeof(float));
+        memcpy(to + (row - first) * SLIVER_STRIDE + i * SLIVER, from + row, (end - row) * sizeof(float));
     }
 }
 
@@ -44,13 +41,22 @@ static void pack_b(const tk_tier *tier, float *to, const tk_product *p, int firs
     }
 }
 
+static int in_pairs(const tk_tier *tier, const tk_product *p, int depth) { return p->coarse && tier->pair_strip && depth % 32 == 0; }
+
+static void pair_a(const tk_tier *tier, float *a, const tk_product *p, int rows, int depth) {
+    for (int row = 0; row < rows; row += p->a_transposed ? SLIVER : 1) {
+        if (p->a_transposed) tier->pair_columns(a + row * SLIVER_STRIDE, depth, SLIVER);
+        else tier->pair_row(a + row * SLIVER_STRIDE, depth);
+    }
+}
+
 /* A block of a times one strip of b. */
 static void multiply(const tk_tier *tier, const tk_product *p, const float *a, const float *b, int first, int end, int col, int k, int depth) {
     const int count = min_int(PANEL, p->cols - col), adds = p->accumulate || k > 0;
-    for (int row = first; row < end; row += SLIVER, a += SLIVER * A_STRIDE) {
+    for (int row = first; row < end; row += SLIVER, a += SLIVER * SLIVER_STRIDE) {
         const int rows = min_int(SLIVER, end - row);
         float *c = p->c + (size_t)row * p->cols + col, narrow[SLIVER][PANEL];
-        tk_strip strip = {c, a, b, p->cols, p->a_transposed ? 1 : A_STRIDE, p->a_transposed ? SLIVER : 1, rows, depth, TK_F32, adds};
+        tk_strip strip = {c, a, b, p->cols, p->a_transposed ? 1 : SLIVER_STRIDE, p->a_transposed ? SLIVER : 1, rows, depth, TK_F32, adds};
         for (int r = rows; r < min_int(2 * SLIVER, end - row); r++) __builtin_prefetch(c + (size_t)r * p->cols, 1, 2);
         if (count < PANEL) {
             memset(narrow, 0, sizeof narrow);
@@ -58,7 +64,7 @@ static void multiply(const tk_tier *tier, const tk_product *p, const float *a, c
             strip.c = narrow[0];
             strip.c_stride = PANEL;
         }
-        tier->strip(&strip);
+        (in_pairs(tier, p, depth) ? tier->pair_strip : tier->strip)(&strip);
         for (int r = 0; r < rows; r++, c += p->cols) {
             if (count < PANEL) memcpy(c, narrow[r], count * sizeof(float));
             if (p->bias && k + depth == p->depth) tier->add(c, c, p->bias + col, count);
@@ -73,14 +79,19 @@ static void gemm_task(const void *context, int task, int thread) {
     const int block = task / j->parts, part = task % j->parts, group = p->panels ? PANEL : GROUP * PANEL;
     const int first = SLIVER * tk_share(j->slivers, block, j->blocks), end = min_int(SLIVER * tk_share(j->slivers, block + 1, j->blocks), p->rows);
     const int end_col = min_int(PANEL * tk_share(j->strips, part + 1, j->parts), p->cols);
-    float *b = tk_scratch(j->engine, thread), *a = b + GROUP * DEPTH * PANEL;
-    for (int k = 0; k < p->depth; k += DEPTH) {
-        const int depth = min_int(DEPTH, p->depth - k);
+    float *b = tk_scratch(j->engine, thread), *a = b + GROUP * GEMM_DEPTH * PANEL;
+    for (int k = 0; k < p->depth; k += GEMM_DEPTH) {
+        const int depth = min_int(GEMM_DEPTH, p->depth - k);
         pack_a(a, p, first, end, k, depth);
+        if (in_pairs(tier, p, depth)) pair_a(tier, a, p, end - first, depth);
         for (int start = PANEL * tk_share(j->strips, part, j->parts); start < end_col; start += group) {
             const int stop = min_int(start + group, end_col);
             pack_b(tier, b, p, start, stop, k, depth);
-            for (int col = start; col < stop; col += PANEL) multiply(tier, p, a, b + (col - start) * depth, first, end, col, k, depth);
+            for (int col = start; col < stop; col += PANEL) {
+                float *strip = b + (col - start) * depth;
+                if (in_pairs(tier, p, depth)) tier->pair_columns(strip, depth, PANEL);
+                multiply(tier, p, a, strip, first, end, col, k, depth);
+            }
         }
     }
 }
@@ -92,7 +103,7 @@ void tk_gemm(tk_engine *engine, const tk_product *p) {
     /* Every part of the columns packs its block again, so there are only as many as the threads need. */
     int worthwhile = tk_task_count(engine, j.strips, (size_t)p->depth * (3 + p->rows));
     j.parts = min_int(worthwhile, max_int(ceil_div(engine->threads, j.blocks), min_int(j.strips / 32, 4 * engine->threads / j.blocks)));
-    if (tk_reserve(engine, 0, (GROUP * DEPTH * PANEL + SLIVERS * SLIVER * A_STRIDE) * sizeof(float)))
+    if (tk_reserve(engine, 0, (GROUP * GEMM_DEPTH * PANEL + SLIVERS * SLIVER * SLIVER_STRIDE) * sizeof(float)))
         tk_parallel(engine, j.blocks * j.parts, gemm_task, &j);
 }
 
@@ -109,5 +120,6 @@ void tk_matmul_gemm(const tk_call *call) {
         p.bias = op->targets[0].bias;
         p.b_transposed = op->kind == TK_MATMUL_FLOAT;
     }
+    p.coarse = op->kind != TK_MATMUL_FLOAT && op->mode;
     tk_gemm(call->engine, &p);
 }

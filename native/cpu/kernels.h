@@ -9,6 +9,9 @@
 enum {
     PANEL = 16,        /* rows of a weight panel; keys of a cache block */
     LINE = 64,         /* bytes */
+    GEMM_DEPTH = 256,  /* of a pass: one strip of b, GEMM_DEPTH x 16 floats, stays in L1 */
+    SLIVER = 12,       /* rows of a that meet it at a time; every tier's tile divides this */
+    SLIVER_STRIDE = GEMM_DEPTH + PANEL, /* an odd number of lines spreads rows over cache sets */
     TABLE_TOKENS = 32, /* tokens that share the lookup tables */
     TABLE_ROWS = 1792, /* most rows of one table product: their sums must stay in L2 */
     TABLE_SCRATCH = 32768 + TABLE_ROWS * TABLE_TOKENS * 6,
@@ -59,6 +62,11 @@ typedef struct {
 
     void (*dense)(const tk_matrix *w, const float *x, const tk_tile *tile);
     void (*strip)(const tk_strip *job);
+    /* `strip` on 16-bit integers; NULL where that is no faster. The other two round its operands in place, to
+     * depth / 2 pairs and then their scales: one row, or a (depth, SLIVER or 16) block. 32 divides `depth`. */
+    void (*pair_strip)(const tk_strip *job);
+    void (*pair_row)(float *x, int depth);
+    void (*pair_columns)(float *x, int depth, int width);
     /* to (end - first, 16): inputs first..end of one panel, scaled. Bounds are multiples of 16. */
     void (*unpack)(float *to, const tk_panels *w, int panel, int first, int end);
     /* to ((end - first) * 16, 16): 16 inputs from `col` on, of panels first..end. */

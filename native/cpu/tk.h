@@ -84,7 +84,8 @@ typedef struct {
     int32_t out, width, in[4], in_width, other_width; /* the widths of in[0] and in[1] */
     /* GATHER: by position. SLICE, PAD: first column. ROUND: a format. NORM: subtract the mean.
      * ACTIVATE: the function. ROPE: backwards. ATTEND: the layer. RESCORE: rows to keep.
-     * MATMUL_INT8: the weights' format. A gradient's is that of its op. */
+     * MATMUL_INT8: the weights' format. MATMUL_TRANSPOSED, MATMUL_GRADIENT: coarse.
+     * Another gradient's is that of its op. */
     int32_t mode;
     float number; /* NORM: epsilon. WAVES: amplitude. ATTEND: score scale. */
     /* Gain, shift, mean and variance; frequencies and which are cosines; slopes; or a bias. */

@@ -15,6 +15,8 @@ from ternkit._tensor import Scales, Tensor
 
 # Rows, inputs, tokens.
 _SHAPES = [(1, 1, 1), (17, 5, 3), (33, 576, 9), (7, 3200, 2), (19, 5460, 1), (211, 300, 65), (1901, 49, 47)]
+_WHOLE_RUNS = [(608, 150, 29), (41, 35, 544)]
+_COARSE = 1e-3
 
 
 def _product(weight: Tensor, block: int, bias: Tensor | None = None) -> Program:
@@ -63,12 +65,31 @@ def _any_batch(precision: Precision, group: int | None, block: int, opener: Open
         expect_close(shared.run(Step.of_rows(x[:tokens]), None), expected[:tokens], 0, f"a batch of {tokens}")
 
 
-def _transposed(group: int | None, opener: Opener) -> None:
+def _transposed(precision: Precision, group: int | None, coarse: bool, opener: Opener) -> None:
     backend, random = opener(3), np.random.default_rng(3)
-    for rows, cols, tokens in _SHAPES:
-        b = Builder({"weight": random_matrix(random, (rows, cols), Precision.T1_58, group)})
-        program = b.finish(b.emit(ops.MatMulTransposed, cols, b.input(rows), "weight"))
-        expect_reference(backend, program, Step.of_rows(random.standard_normal((tokens, rows))), 2e-5, f"{rows}x{cols}")
+    for rows, cols, tokens in _SHAPES + _WHOLE_RUNS:
+        b = Builder({"weight": random_matrix(random, (rows, cols), precision, group)})
+        program = b.finish(b.emit(ops.MatMulTransposed, cols, b.input(rows), "weight", coarse))
+        step = Step.of_rows(random.standard_normal((tokens, rows)))
+        expect_reference(backend, program, step, _COARSE if coarse else 2e-5, f"{rows}x{cols}")
+
+
+def _gradient(coarse: bool, opener: Opener) -> None:
+    """Each row of the result is judged alone: rare tokens have tiny gradients."""
+
+    def gradient(threads: int) -> np.ndarray:
+        total = (np.ones((rows, cols)) * sizes[:, None]).astype(np.float32)
+        b = Builder({"gradient": Tensor.from_floats(total)})
+        program = b.finish(b.emit(ops.MatMulGradient, 0, b.input(rows), b.input(cols), "gradient", coarse))
+        compile_on(opener(threads), program).run(Step.of_rows(dy * sizes, x), None)
+        return (total / sizes[:, None]).astype(np.float32)
+
+    random = np.random.default_rng(5)
+    for rows, cols, tokens in _SHAPES + _WHOLE_RUNS:
+        dy, x = random.standard_normal((tokens, rows)), random.standard_normal((tokens, cols))
+        dy[:, 0], x[:, 0], sizes = -1, 1, 10 ** random.uniform(-15, 3, rows)  # the largest sum that there can be
+        expect_close(gradient(3), 1 + dy.T @ x, _COARSE if coarse else 2e-5, f"{rows}x{cols} over {tokens}")
+        expect_close(gradient(1), gradient(3), 0, f"{rows}x{cols} on one thread")
 
 
 def _rescore(opener: Opener) -> None:
@@ -102,7 +123,10 @@ CASES: dict[str, Case] = {
         for name, (p, group, block) in _KINDS.items()
     },
     **{f"exact-sums-{precision}": partial(_exact_sums, precision) for precision in CODE_RANGES},
-    "transposed": partial(_transposed, None),
-    "transposed-groups": partial(_transposed, 48),
+    "transposed": partial(_transposed, _T, None, False),
+    "transposed-groups": partial(_transposed, _T, 48, False),
+    **{f"transposed-coarse-{p}": partial(_transposed, p, 32, True) for p in (_T, _I8, Precision.F32)},
+    "weight-gradient": partial(_gradient, False),
+    "weight-gradient-coarse": partial(_gradient, True),
     "rescore": _rescore,
 }

@@ -130,13 +130,13 @@ def _attention(op: ops.Attention, dy: Buffer, g: Backward) -> None:
 
 
 def _matmul(op: ops.MatMul, dy: Buffer, g: Backward) -> None:
+    coarse = g.b.rounding and g.b.profile.param is not Precision.F32  # far finer than the forward pass's int8
     if gradient := g.learns(op.bias):
         g.b.emit(ops.SumRows, 0, dy, None, gradient)
     if gradient := g.learns(op.weight):
-        g.b.emit(
-            ops.MatMulGradient, 0, dy, g.saved(op.x, Precision.I8 if op.block else Precision.F32, op.block), gradient
-        )
-    g.give(op.x, lambda: g.b.emit(ops.MatMulTransposed, op.x.width, dy, op.weight))
+        x = g.saved(op.x, Precision.I8 if op.block else Precision.F32, op.block)
+        g.b.emit(ops.MatMulGradient, 0, dy, x, gradient, coarse)
+    g.give(op.x, lambda: g.b.emit(ops.MatMulTransposed, op.x.width, dy, op.weight, coarse))
 
 
 _RULES: dict[type[Op], Callable[[Any, Buffer, Backward], None]] = {

@@ -4,6 +4,7 @@
  *   dot_add(vd, codes, x)   adds the products of codes below 16 and signed bytes
  *   dot_total(vd)           the sum of each 32-bit lane's products
  *   dot_i8(vi, w, x)        adds the products of w + I8_ZERO and x, both signed bytes
+ *   dot_pairs(vi, a, b)     adds the products of signed 16-bit pairs; only with DOT_PAIRS
  *   FUSED_DOT               1 if one instruction does dot_add and vd has 32-bit lanes
  *   DOT_TOKENS, STRIP_ROWS  tile heights that fit the registers
  *   TABLE_FROM              see tk_tier */
@@ -73,6 +74,9 @@ INLINE void prefetch_far(const void *p, size_t ahead) { __builtin_prefetch((cons
 #include "table.h"
 #include "gradients.h"
 #include "updates.h"
+#ifdef DOT_PAIRS
+#include "pairs.h"
+#endif
 #ifdef PERMUTE_KERNEL
 #include PERMUTE_KERNEL
 #endif
@@ -89,6 +93,11 @@ const tk_tier TIER = {
 #endif
     .dense = dense,
     .strip = strip,
+#ifdef DOT_PAIRS
+    .pair_strip = pair_strip,
+    .pair_row = pair_row,
+    .pair_columns = pair_columns,
+#endif
     .unpack = unpack,
     .unpack_rows = unpack_rows,
     .cut_strips = cut_strips,

@@ -7,6 +7,7 @@ typedef vs vd;
 
 INLINE vd dot_add(vd sum, vi codes, vi x) { return sum + (vd)_mm512_maddubs_epi16((__m512i)codes, (__m512i)x); }
 INLINE vi dot_total(vd sum) { return (vi)_mm512_madd_epi16((__m512i)sum, _mm512_set1_epi16(1)); }
+INLINE vi dot_pairs(vi sum, vi a, vi b) { return sum + (vi)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
 
 /* maddubs wants one unsigned side, so the weight's sign moves to the input. */
 INLINE vi dot_i8(vi sum, vi w, vi x) {

@@ -6,6 +6,10 @@
 #include <simde/x86/fma.h>
 #undef _mm512_madd_epi16 /* SIMDe 0.7 gives this alias the masked form's arguments */
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
+#undef _mm512_dpwssd_epi32 /* and lacks this */
+#define _mm512_dpwssd_epi32(sum, a, b) _mm512_add_epi32(sum, _mm512_madd_epi16(a, b))
 #else
 #include <immintrin.h>
 #endif
+
+#define DOT_PAIRS
