@@ -29,7 +29,18 @@ def main(text: str, rounds: int) -> None:
             speed = statistics.median(row["tok_s"] for row in rows if row["step"] > WARM_UP)
             return {"tok_s": speed, "peak_mb": peak, "last_loss": rows[-1]["loss"]}
 
-        ours = [*TERNKIT, "train", "--resume", folder, "--data", text, "--save", Path(folder, "a.nnmodel"), "--log", log]
+        ours = [
+            *TERNKIT,
+            "train",
+            "--resume",
+            folder,
+            "--data",
+            text,
+            "--save",
+            Path(folder, "a.nnmodel"),
+            "--log",
+            log,
+        ]
         ours += ["--steps", STEPS, "--batch", BATCH, "--context", CONTEXT, "--threads", THREADS, "--schedule", "fixed"]
         theirs = [*PYTORCH, "train", text, folder, log]
         results = interleave({"ternkit": lambda: measure(*ours), "PyTorch": lambda: measure(*theirs)}, rounds)

@@ -209,3 +209,12 @@ def test_a_new_model_learns_to_chat_and_to_stop(tmp_path, run):
     run("train", "--data", data, "--steps", 150, "--save", tmp_path / "a.nnmodel", *SMALL)
     for question, answer in pairs.items():
         assert run("chat", tmp_path / "a.nnmodel", "--temperature", 0, stdin=question.encode()).out == f"{answer}\n"
+
+
+def test_a_template_is_stored_with_the_model(checkpoint, text, tmp_path, run, refused):
+    arguments = ["train", "--data", text, "--resume", checkpoint, "--steps", 6, "--save", tmp_path / "a.nnmodel"]
+    (template := tmp_path / "a.jinja").write_text("{{ messages")
+    assert "a.jinja" in refused(*arguments, "--template", template)
+    template.write_text("{{ messages[-1].content }}")
+    run(*arguments, "--template", template)
+    assert open_source(tmp_path / "a.nnmodel").text.chat_template == template.read_text()

@@ -80,7 +80,9 @@ def test_refusals(name, content, options, cause, tmp_path, refused):
 
 def test_a_pickle_is_not_opened(tmp_path, refused):
     np.savez(tmp_path / "a.npz", x=np.array([{}]), y=[0])
-    assert "allow_pickle" in refused("train", "--data", tmp_path / "a.npz", "--steps", 1, "--save", tmp_path / "a.nnckpt")
+    assert "allow_pickle" in refused(
+        "train", "--data", tmp_path / "a.npz", "--steps", 1, "--save", tmp_path / "a.nnckpt"
+    )
 
 
 def test_a_checkpoint_continues_only_its_own_run(tmp_path, run, refused):

@@ -35,6 +35,7 @@ def train(
     save_interval: int | None = None,
     validation: PathLike | None = None,
     teacher: PathLike | None = None,
+    template: PathLike | None = None,
     log: PathLike | None = None,
     precision: str | None = None,
     backend: str = "auto",
@@ -48,9 +49,8 @@ def train(
     one is made. The other arguments are the options of `ternkit train`, with underscores.
     """
     changes: dict[Any, Precision] = {"param": Precision.parse(precision)} if precision else {}
-    request = Request(
-        Path(data), _path(validation), resume, restart, teacher, changes, options, backend, threads, activations
-    )
+    inputs = (Path(data), _path(validation), resume, restart, teacher, _path(template))
+    request = Request(*inputs, changes, options, backend, threads, activations)
     return train_with(request, steps, Outputs(_path(save), save_interval, _path(log)))
 
 
@@ -76,7 +76,7 @@ class Outputs:
         )
         inputs = [
             Path(x).resolve()
-            for x in (request.resume, request.data, request.validation, request.teacher)
+            for x in (request.resume, request.data, request.validation, request.teacher, request.template)
             if x and not isinstance(x, Model)
         ]
         for path in filter(None, (self.save, self.log)):

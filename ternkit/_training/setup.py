@@ -9,8 +9,9 @@ from typing import Any
 import msgspec
 
 from ternkit._convert import Conversion, PathLike, open_source
-from ternkit._errors import TernkitError, notes, require
+from ternkit._errors import TernkitError, about, notes, require
 from ternkit._files.reader import ModelFile, is_model_file, read_file
+from ternkit._files.text import read_text
 from ternkit._model import Model, load
 from ternkit._networks import parameters_of
 from ternkit._networks.specs import MlpSpec, validated
@@ -42,6 +43,7 @@ class Request:
     resume: PathLike | Model | None
     restart: bool
     teacher: PathLike | None
+    template: Path | None
     changes: dict[Slot, Precision]
     options: dict[str, Any]  # of Options and of a new model's shape
     backend: str
@@ -82,8 +84,8 @@ def prepare(request: Request, steps: int) -> Run:
     if isinstance(resume, Model):
         require(resume._trainable, "this model was loaded for inference; load it with intent='trainable'")
         require(
-            not request.changes and device == ("auto", None) and not activations,
-            "a loaded model keeps its backend and precisions",
+            not request.changes and device == ("auto", None) and not activations and not request.template,
+            "a loaded model keeps its backend, precisions and template",
         )
         model, options = resume, _fitted(options, resume._runtime.source)
     else:
@@ -92,11 +94,16 @@ def prepare(request: Request, steps: int) -> Run:
             changes["optimizer"] = earlier.moments
         if resume is None:
             source = scratch.new_source(
-                request.data, shape, options.context or _DEFAULT_CONTEXT, options.seed, teaching.source if teaching else None
+                request.data,
+                shape,
+                options.context or _DEFAULT_CONTEXT,
+                options.seed,
+                teaching.source if teaching else None,
             )
             changes = {"param": Precision.T1_58, **changes}
         else:
             source = file.source if file else open_source(resume, request.threads)
+        source = _with_template(source, request.template) if request.template else source
         options = _fitted(options, source)
         model = Model(Runtime(_with_latents(source, changes, options), backend, activations), trainable=True)
     return _assemble(request, model, options, teaching, (file, earlier) if file and earlier else None)
@@ -128,6 +135,19 @@ def _fitted(options: Options, source: Source) -> Options:
     longest = source.spec.context
     require((options.context or 0) <= longest, f"--context {options.context} is longer than the model's {longest}")
     return msgspec.structs.replace(options, context=options.context or min(longest, _DEFAULT_CONTEXT))
+
+
+def _with_template(source: Source, path: Path) -> Source:
+    from ternkit._text.template import ChatTemplate  # Jinja would slow every start
+
+    require(source.text.tokenizer, "--template needs a model with a tokenizer")
+    text = replace(source.text, chat_template=read_text(path))
+    with about(path):
+        rendered = ChatTemplate(text.chat_template or "", text.special_tokens).render(
+            [{"role": "user", "content": "?"}]
+        )
+        require(rendered, "the template renders nothing")
+    return replace(source, text=text)
 
 
 def _with_latents(source: Source, changes: dict[Slot, Precision], options: Options) -> Source:
@@ -203,7 +223,9 @@ def _assemble(
 
 def _announce(source: Source, options: Options, activations: int) -> None:
     trained, weights = {p.name: math.prod(p.shape) for p in options.trained(source.spec)}, source.weights
-    codes = sum(size * CODE_BITS[weights[name].effective] // 8 for name, size in trained.items() if weights[name].is_latent)
+    codes = sum(
+        size * CODE_BITS[weights[name].effective] // 8 for name, size in trained.items() if weights[name].is_latent
+    )
     frozen = sum(tensor.nbytes for name, tensor in weights.items() if name not in trained)
     needed = state_bytes(source, options) + codes + frozen + activations
     _check_memory(needed)

@@ -21,6 +21,7 @@ _PATH = click.Path(path_type=Path)
 @click.option("--resume", metavar="MODEL", help="Any model, or a checkpoint. Without it, a new model is made.")
 @click.option("--restart", is_flag=True, help="Begin a new run from a checkpoint's latents.")
 @click.option("--validation", type=_PATH, help="Held-out data.  [default: a small part of --data]")
+@click.option("--template", type=_PATH, help="A Jinja file that becomes the model's chat template.")
 @click.option("--log", type=_PATH, help="Append each step's figures to this JSONL file.")
 @click.option("--optimizer", type=click.Choice(get_args(Optimizer)), help="[default: adamw]")
 @click.option("--lr", type=float, help="Rate of all but ternary weights.  [default: 3e-4; new model 3e-3]")
@@ -61,6 +62,7 @@ def command(
     resume: str | None,
     restart: bool,
     validation: Path | None,
+    template: Path | None,
     log: Path | None,
     teacher: str | None,
     backend: str,
@@ -70,8 +72,7 @@ def command(
 ) -> None:
     """Train a model on your data, keeping its weights ternary."""
     given = {name: value for name, value in options.items() if value not in (None, ())}
-    request = Request(
-        data, validation, resume, restart, teacher, _options.profile_changes(), given, backend, threads, activations
-    )
+    inputs = (data, validation, resume, restart, teacher, template)
+    request = Request(*inputs, _options.profile_changes(), given, backend, threads, activations)
     train_with(request, steps, Outputs(save, save_interval, log))
     click.echo(f"Wrote {click.format_filename(save)} ({save.stat().st_size / 1e6:.1f} MB)")
