@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 ROOT = Path(__file__).parent.parent
-GOLDEN = ROOT / "tests" / "golden"
 BACKENDS = ["reference", "cpu"]
 COMMAND = [sys.executable, "-c", "from ternkit.cli import main; main()"]
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import ternkit
 from containers import NOTHING, container, entry, record
-from support import BACKENDS, GOLDEN, error, outside_file
+from support import BACKENDS, outside_file
 from ternkit import _codecs
 from ternkit._convert import open_source
 
@@ -144,12 +144,3 @@ def test_base3_is_the_sum_of_digits(trits):
     expected = [sum(d * 3**i for i, d in enumerate(digits[at : at + 5])) for at in range(0, len(digits), 5)]
     assert _codecs.pack_base3(np.array([trits], np.int8)).tolist() == [expected]
     assert _codecs.unpack_base3(np.array([expected], np.uint8), len(trits)).tolist() == [trits]
-
-
-@pytest.mark.parametrize("path", sorted(GOLDEN.glob("*.nnmodel")), ids=lambda path: path.stem)
-def test_golden_files_open_whole(path, tmp_path):
-    expected, model = json.loads(path.with_suffix(".json").read_text()), ternkit.load(path, activations="f32")
-    assert model.tokenizer.encode(expected["text"]) == expected["ids"]
-    assert error(model.logits(expected["ids"])[-1], np.array(expected["last_logits"])) < 1e-4
-    text = model._runtime.source.text
-    assert [text.chat_template, list(text.stop_ids)] == [expected["chat_template"], expected["stop_ids"]]

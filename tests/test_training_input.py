@@ -62,6 +62,7 @@ def test_tables_as_people_save_them(content, tmp_path):
         ("a.txt", "words", ["--resume", "default", "--restart"], "needs a checkpoint"),
         ("a.jsonl", f"{CHAT_LINE}\n{{", [], "line 2"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": "?"}]}', [], "assistant"),
+        ("a.jsonl", CHAT_LINE.replace("assistant", "gpt", 1), [], "line 1: the role 'gpt'"),
         ("a.jsonl", CHAT_LINE, ["--context", 2], "raise --context"),
         ("a.csv", CSV, ["--resume", "default"], "language model"),
         ("a.csv", CSV, ["--context", 4], "no --context"),

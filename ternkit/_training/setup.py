@@ -31,7 +31,7 @@ from ternkit._training.trainer import Trainer, activation_bytes
 
 _DEFAULT_CONTEXT = 256
 _DEFAULT_ROWS = 64
-_SCRATCH_RATES = {"lr": 3e-3, "latent_lr": 0.1}
+_SCRATCH_RATES = {"lr": 1e-2}
 # A checkpoint's run can continue under other values of the rest.
 _FIXED = ("optimizer", "freeze", "seed", "context")
 

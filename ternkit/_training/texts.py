@@ -13,12 +13,17 @@ from ternkit._model import Model
 from ternkit._networks.specs import from_json
 from ternkit._training.examples import Conversations, Examples, Windows
 
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _PIECE = re.compile(r".{1,65536}[^\n]*\n*", re.DOTALL)  # tokenizers need a hundred times a text's size in memory
 
 
 class _Message(msgspec.Struct):
     role: str
     content: str
+
+    def __post_init__(self) -> None:
+        self.role = self.role.strip().lower()
+        require(self.role in _ROLES, f"the role {self.role[:40]!r} is none of {', '.join(_ROLES)}")
 
 
 class _Line(msgspec.Struct):
@@ -44,7 +49,7 @@ def _conversations(path: Path) -> Iterator[tuple[str, list[dict[str, str]]]]:
         if line.strip():
             with about(place := f"{path}, line {number}"):
                 messages = from_json(line, _Line).messages
-            yield place, [{"role": message.role.lower(), "content": message.content} for message in messages]
+            yield place, [{"role": message.role, "content": message.content} for message in messages]
 
 
 def plain_pieces(path: Path) -> Iterator[str]:

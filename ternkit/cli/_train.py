@@ -24,10 +24,8 @@ _PATH = click.Path(path_type=Path)
 @click.option("--template", type=_PATH, help="A Jinja file that becomes the model's chat template.")
 @click.option("--log", type=_PATH, help="Append each step's figures to this JSONL file.")
 @click.option("--optimizer", type=click.Choice(get_args(Optimizer)), help="[default: adamw]")
-@click.option("--lr", type=float, help="Rate of all but ternary weights.  [default: 3e-4; new model 3e-3]")
-@click.option(
-    "--latent-lr", type=float, help="Rate of ternary weights, over their size.  [default: 0.03; new model 0.1]"
-)
+@click.option("--lr", type=float, help="Rate of all but ternary weights.  [default: 3e-4; new model 0.01]")
+@click.option("--latent-lr", type=float, help="Rate of ternary weights, over their size.  [default: 0.03]")
 @click.option("--schedule", type=click.Choice(["cosine", "fixed"]), help="[default: cosine]")
 @click.option("--warmup", type=int, help="Steps of rising rates.  [default: a twentieth]")
 @click.option("--weight-decay", type=float, help="Of matrices.  [default: 0]")

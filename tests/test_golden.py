@@ -1,0 +1,40 @@
+"""Files that released versions wrote. Add to them, and never write them again."""
+
+import json
+import lzma
+
+import numpy as np
+import pytest
+
+import ternkit
+from support import ROOT, error
+
+GOLDEN = ROOT / "tests" / "golden"
+
+
+def unpack(name, folder):
+    (path := folder / name).write_bytes(lzma.decompress((GOLDEN / f"{name}.xz").read_bytes()))
+    return path, json.loads((GOLDEN / f"{path.stem}.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["v1-bitnet-shortlist", "v1-llama-dividing", "v1-llama-groups", "v1-llama-i4"])
+def test_models_open_whole(name, tmp_path):
+    path, expected = unpack(f"{name}.nnmodel", tmp_path)
+    model, ids, logits = ternkit.load(path, activations="f32"), expected["ids"], np.array(expected["last_logits"])
+    assert model.tokenizer.encode(expected["text"]) == ids
+    assert error(model.logits(ids)[-1, : len(logits)], logits) < 1e-4
+    text = model._runtime.source.text
+    assert [text.chat_template, list(text.stop_ids)] == [expected["chat_template"], expected["stop_ids"]]
+
+    runtime = ternkit.load(path)._runtime
+    (generating,) = runtime.extend(runtime.new_cache(len(ids)), np.array(ids), 1, exact=False)
+    assert runtime.shortlists == ("shortlist" in name) and error(generating[0, : len(logits)], logits) < 0.2
+
+
+@pytest.mark.parametrize("name", ["v1-run", "plain-run"])
+def test_checkpoints_continue(name, tmp_path):
+    path, expected = unpack(f"{name}.nnckpt", tmp_path)
+    (data := tmp_path / expected["file"]).write_text(expected["data"])
+    ternkit.train(data, 6, resume=path, log=tmp_path / "log")
+    rows = map(json.loads, (tmp_path / "log").read_text().splitlines())
+    assert [row["loss"] for row in rows if "loss" in row] == pytest.approx(expected["losses"], rel=1e-3)
