@@ -43,7 +43,8 @@ def test_every_tier_conforms(tier, every_tier):
 
 
 @pytest.mark.parametrize(("processor", "tier"), OLDER.get(platform.machine(), {}).items())
-def test_the_installed_library_runs_on_older_processors(processor, tier):
+def test_the_installed_library_runs_on_older_processors(processor, tier, monkeypatch):
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)  # it would hold numpy to the host's instructions
     qemu = [f"qemu-{platform.machine()}", "-cpu", processor]
     need_program(qemu[0])
     code = f"{CHECK}\nfrom ternkit._plugins import open_backend\nprint(open_backend('auto').describe()['kernel'])"
