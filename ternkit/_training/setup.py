@@ -31,7 +31,8 @@ from ternkit._training.trainer import Trainer, activation_bytes
 
 _DEFAULT_CONTEXT = 256
 _DEFAULT_ROWS = 64
-_SCRATCH_RATES = {"lr": 1e-2}
+_SCRATCH_RATE = 1e-2
+_SCRATCH_FLOAT_GPT_RATE = 2e-3  # here --lr also moves the blocks' matrices, which 1e-2 overshoots
 # A checkpoint's run can continue under other values of the rest.
 _FIXED = ("optimizer", "freeze", "seed", "context")
 
@@ -110,9 +111,11 @@ def prepare(request: Request, steps: int) -> Run:
 
 
 def _new_options(request: Request, given: dict[str, Any]) -> Options:
-    defaults = (_SCRATCH_RATES if request.resume is None else {}) | (
-        {"batch": _DEFAULT_ROWS} if tables.is_table(request.data) else {}
-    )
+    is_table = tables.is_table(request.data)
+    defaults: dict[str, Any] = {"batch": _DEFAULT_ROWS} if is_table else {}
+    if request.resume is None:
+        is_ternary = request.changes.get("param", Precision.T1_58) is Precision.T1_58
+        defaults["lr"] = _SCRATCH_RATE if is_ternary or is_table else _SCRATCH_FLOAT_GPT_RATE
     return validated(defaults | given, Options)
 
 
