@@ -1,6 +1,7 @@
 """What a backend provides."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from ternkit._errors import require
 from ternkit._ops import Op
 from ternkit._precision import Precision
 from ternkit._program import Program, Step
+from ternkit._tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,9 @@ class Backend(ABC):
 
     @abstractmethod
     def allocate_cache(self, shape: CacheShape) -> CacheMemory: ...
+
+    def fetch(self, tensors: Iterable[Tensor]) -> None:  # noqa: B027
+        """Brings tensors that training ops changed up to date, for a backend that keeps its own copies."""
 
     def memory_bandwidth(self) -> float | None:
         """Bytes a second that the device reads from memory, measured now; None if it cannot tell."""

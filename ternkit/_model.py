@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ternkit._cache import KVCache
+from ternkit._choice import open_backend
 from ternkit._convert import Conversion, PathLike, open_source
 from ternkit._errors import notes, require
 from ternkit._files.header import MODEL
 from ternkit._files.writer import role_of, write_file
 from ternkit._generation import MAX_DRAFT, as_text, continue_ids, until_stop
 from ternkit._networks.specs import DecoderSpec
-from ternkit._plugins import open_backend
 from ternkit._runtime import Runtime
 from ternkit._sampling import Sampler, Sampling
 from ternkit._text import Tokenizer, open_tokenizer
@@ -105,6 +105,7 @@ class Model:
     def save(self, path: PathLike) -> None:
         """Writes a packed `.nnmodel` or, from a trainable model, a `.nnckpt` of its latents."""
         target, source = Path(path), self._runtime.source
+        self._runtime.backend.fetch(source.weights.values())
         if role_of(target) == MODEL:
             write_file(target, Conversion(source).after() if self._trainable else source)
         else:
@@ -127,19 +128,21 @@ def load(
     *,
     kv_cache: str | None = None,
     exact_head: bool = False,
+    device: int | str | None = None,
 ) -> Model:
     """Opens a model file, or a folder or hub id, which is converted in memory with `convert`'s defaults.
 
     A `trainable` model also holds latents, for `ternkit.train`.
     `activations="f32"` turns off all rounding of inputs and of the cache. `kv_cache` is f16 (the default), i8
     or f32. With `exact_head`, generation scores every token exactly, as `logits` always does.
+    `device` chooses a GPU, by its number or by part of its name.
     """
     require(intent in ("inference", "trainable"), f"intent must be 'inference' or 'trainable', not {intent!r}")
-    device = open_backend(backend, threads)
+    opened = open_backend(backend, threads, device)
     conversion = Conversion(open_source(path, threads))
     source = trainable(conversion) if intent == "trainable" else conversion.in_memory()
     if conversion.errors:
         notes.info(
             f"Rounded {path} to {source.profile.param} in memory; `ternkit convert` saves that, or another precision."
         )
-    return Model(Runtime(source, device, activations, kv_cache, exact_head), intent == "trainable")
+    return Model(Runtime(source, opened, activations, kv_cache, exact_head), intent == "trainable")

@@ -1,4 +1,4 @@
-"""The hooks, and finding a backend or an importer through them."""
+"""The hooks, and what the installed plugins offer through them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,10 +9,9 @@ from typing import Any
 import pluggy
 
 from ternkit._backend import Backend
-from ternkit._errors import TernkitError, require
+from ternkit._errors import require
 from ternkit._reference import ReferenceBackend
 from ternkit._source import Source
-from ternkit._threads import thread_count
 
 INTERFACE_VERSION = 1
 hookimpl = pluggy.HookimplMarker("ternkit")
@@ -27,6 +26,15 @@ class BackendOffer:
     open: Callable[[str | None, int], Backend]
     priority: int | None  # `auto` takes the highest that opens; None: only when named
     family: str | None = None  # a second name, which stands for the best of its members
+    device: str | None = None  # the name of the GPU, which `--device` chooses by
+
+
+@dataclass(frozen=True)
+class BackendFinder:
+    """A backend that has to look for its devices. It is asked only when it may be chosen."""
+
+    name: str
+    find: Callable[[], list[BackendOffer]]  # one for each device, or TernkitError with the reason for none
 
 
 @dataclass(frozen=True)
@@ -38,7 +46,7 @@ class Importer:
 
 class _Hooks:
     @_hookspec
-    def ternkit_backends(self) -> list[BackendOffer]:
+    def ternkit_backends(self) -> list[BackendOffer | BackendFinder]:
         """The backends that this plugin provides."""
         raise NotImplementedError
 
@@ -63,7 +71,7 @@ class _BuiltIn:
 
 @dataclass
 class Registry:
-    backends: list[BackendOffer] = field(default_factory=list)
+    backends: list[BackendOffer | BackendFinder] = field(default_factory=list)
     importers: list[Importer] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)  # plugin to reason
 
@@ -99,32 +107,3 @@ def registry() -> Registry:
         found.add(entry.name, entry.load)
     found.add("built-in", _BuiltIn)
     return found
-
-
-def open_backend(choice: str, threads: int | None = None) -> Backend:
-    """`choice` is `auto`, a backend or a family, with an optional `:KERNEL`."""
-    name, _, kernel = choice.partition(":")
-    found, count = registry(), thread_count(threads)
-    offers = [o for o in found.backends if name in (o.name, o.family) or (name == "auto" and o.priority is not None)]
-    names = dict.fromkeys(["auto", *(n for offer in found.backends for n in (offer.family, offer.name) if n)])
-    require(offers, f"no backend {name!r}; choose from {', '.join(names)}{found.failure_note()}")
-    reasons = []
-    for offer in sorted(offers, key=lambda offer: -(offer.priority or 0)):
-        try:
-            return offer.open(kernel or None, count)
-        except TernkitError as error:
-            reasons.append(str(error))
-    raise TernkitError(f"backend {choice} is unavailable: {reasons[-1]}")
-
-
-def describe_backends() -> list[dict[str, Any]]:
-    absent = {"available": False, "int8_dot": False, "int8_dot_accelerated": False}
-    rows = []
-    for offer in registry().backends:
-        try:
-            rows.append({"name": offer.name, "available": True} | offer.open(None, thread_count(None)).describe())
-        except TernkitError as error:
-            rows.append({"name": offer.name, **absent, "reason": str(error)})
-    return rows + [
-        {"name": f"plugin {name}", **absent, "reason": reason} for name, reason in registry().failures.items()
-    ]

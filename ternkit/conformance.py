@@ -5,9 +5,9 @@ def test_conforms(case):
     conformance.check(case, "my-backend")
 """
 
+from ternkit._choice import open_backend
 from ternkit._conformance import CASES
 from ternkit._errors import require
-from ternkit._plugins import open_backend
 
 __all__ = ["cases", "check"]
 

@@ -6,7 +6,7 @@ from ternkit._errors import TernkitError, about, notes, require
 from ternkit._networks import parameters_of
 from ternkit._networks.layers import Parameter
 from ternkit._networks.specs import DecoderSpec, MlpSpec, validated
-from ternkit._plugins import INTERFACE_VERSION, BackendOffer, Importer, hookimpl
+from ternkit._plugins import INTERFACE_VERSION, BackendFinder, BackendOffer, Importer, hookimpl
 from ternkit._precision import Precision, Profile
 from ternkit._program import Program, Step
 from ternkit._quantize import find_ternary
@@ -16,6 +16,7 @@ from ternkit._tensor import LazyWeights, Scales, Tensor
 __all__ = [
     "INTERFACE_VERSION",
     "Backend",
+    "BackendFinder",
     "BackendOffer",
     "CacheMemory",
     "CacheShape",

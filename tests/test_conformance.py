@@ -3,7 +3,7 @@
 import pytest
 
 from ternkit import conformance
-from ternkit._plugins import describe_backends
+from ternkit._choice import describe_backends
 
 KERNELS = [f"{row['name']}:{kernel}" for row in describe_backends() for kernel in row.get("kernels", [])]
 

@@ -47,5 +47,5 @@ def test_the_installed_library_runs_on_older_processors(processor, tier, monkeyp
     monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)  # it would hold numpy to the host's instructions
     qemu = [f"qemu-{platform.machine()}", "-cpu", processor]
     need_program(qemu[0])
-    code = f"{CHECK}\nfrom ternkit._plugins import open_backend\nprint(open_backend('auto').describe()['kernel'])"
+    code = f"{CHECK}\nfrom ternkit._choice import open_backend\nprint(open_backend('auto').describe()['kernel'])"
     assert python(code, "auto", "exact-sums-t1_58", "model-bitnet", prefix=qemu).split()[2:] == [tier]

@@ -8,7 +8,7 @@ import pytest
 
 import ternkit
 from support import python
-from ternkit import _plugins, conformance
+from ternkit import _choice, _plugins, conformance
 from ternkit._reference import ReferenceBackend
 from ternkit._threads import usable_cores
 from ternkit.plugin import BackendOffer, ops
@@ -31,7 +31,7 @@ def test_a_broken_plugin_is_listed_and_breaks_nothing(tmp_path):
 def offer(monkeypatch):
     def install(kind):
         found = _plugins.Registry([BackendOffer("mine", lambda kernel, threads: kind(), None)])
-        monkeypatch.setattr(_plugins, "registry", lambda: found)
+        monkeypatch.setattr(_choice, "registry", lambda: found)
 
     return install
 

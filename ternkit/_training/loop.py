@@ -41,6 +41,7 @@ def train(
     backend: str = "auto",
     threads: int | None = None,
     activations: str | None = None,
+    device: int | str | None = None,
     **options: Any,
 ) -> Model:
     """Trains until the run has made `steps` steps, and returns the trainable model.
@@ -50,7 +51,7 @@ def train(
     """
     changes: dict[Any, Precision] = {"param": Precision.parse(precision)} if precision else {}
     inputs = (Path(data), _path(validation), resume, restart, teacher, _path(template))
-    request = Request(*inputs, changes, options, backend, threads, activations)
+    request = Request(*inputs, changes, options, backend, threads, device, activations)
     return train_with(request, steps, Outputs(_path(save), save_interval, _path(log)))
 
 

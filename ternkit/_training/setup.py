@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from ternkit._choice import open_backend
 from ternkit._convert import Conversion, PathLike, open_source
 from ternkit._errors import TernkitError, about, notes, require
 from ternkit._files.reader import ModelFile, is_model_file, read_file
@@ -15,7 +16,6 @@ from ternkit._files.text import read_text
 from ternkit._model import Model, load
 from ternkit._networks import parameters_of
 from ternkit._networks.specs import MlpSpec, validated
-from ternkit._plugins import open_backend
 from ternkit._precision import CODE_BITS, Precision, Slot
 from ternkit._runtime import Runtime
 from ternkit._source import Source
@@ -49,6 +49,7 @@ class Request:
     options: dict[str, Any]  # of Options and of a new model's shape
     backend: str
     threads: int | None
+    device: int | str | None
     activations: str | None
 
 
@@ -64,7 +65,7 @@ class Run:
 
 
 def prepare(request: Request, steps: int) -> Run:
-    resume, device = request.resume, (request.backend, request.threads)
+    resume, where = request.resume, (request.backend, request.threads, request.device)
     shape = {name: value for name, value in request.options.items() if name in scratch.SHAPE_OPTIONS}
     given = {name: value for name, value in request.options.items() if name not in shape}
     require(resume is None or not shape, f"--{next(iter(shape), '')} shapes a new model, but --resume names one")
@@ -80,17 +81,17 @@ def prepare(request: Request, steps: int) -> Run:
         notes.info("This checkpoint is another program's: a new run starts from its latents.")
     options = _continued(earlier, request, given) if earlier else _new_options(request, given)
     activations = request.activations or (earlier.activations if earlier else None)
-    teaching = load(request.teacher, *device, exact_head=True)._runtime if request.teacher else None
+    teaching = _teaching(request)
 
     if isinstance(resume, Model):
         require(resume._trainable, "this model was loaded for inference; load it with intent='trainable'")
         require(
-            not request.changes and device == ("auto", None) and not activations and not request.template,
+            not request.changes and where == ("auto", None, None) and not activations and not request.template,
             "a loaded model keeps its backend, precisions and template",
         )
         model, options = resume, _fitted(options, resume._runtime.source)
     else:
-        backend, changes = open_backend(*device), dict(request.changes)
+        backend, changes = open_backend(*where), dict(request.changes)
         if earlier:
             changes["optimizer"] = earlier.moments
         if resume is None:
@@ -108,6 +109,12 @@ def prepare(request: Request, steps: int) -> Run:
         options = _fitted(options, source)
         model = Model(Runtime(_with_latents(source, changes, options), backend, activations), trainable=True)
     return _assemble(request, model, options, teaching, (file, earlier) if file and earlier else None)
+
+
+def _teaching(request: Request) -> Runtime | None:
+    if not request.teacher:
+        return None
+    return load(request.teacher, request.backend, request.threads, exact_head=True, device=request.device)._runtime
 
 
 def _new_options(request: Request, given: dict[str, Any]) -> Options:

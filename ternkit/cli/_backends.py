@@ -1,8 +1,10 @@
 import click
 
-from ternkit._plugins import describe_backends
+from ternkit._choice import describe_backends
 from ternkit.cli import _options
 from ternkit.cli._output import print_json, print_records
+
+_COLUMNS = ["name", "available", "device", "kernel", "threads", "int8_dot", "int8_dot_accelerated", "reason"]
 
 
 @click.command("backends")
@@ -13,4 +15,4 @@ def command(as_json: bool) -> None:
     if as_json:
         print_json(rows)
     else:
-        print_records(rows, ["name", "available", "kernel", "threads", "int8_dot", "int8_dot_accelerated", "reason"])
+        print_records(rows, _COLUMNS)

@@ -2,8 +2,8 @@ import click
 
 from ternkit._bench.layers import Contender, Method, measure
 from ternkit._bench.workloads import DEFAULT_SIZES, LAYERS, OPS, Sizes, Workload
+from ternkit._choice import open_backend
 from ternkit._errors import require
-from ternkit._plugins import open_backend
 from ternkit._progress import progress_bar
 from ternkit.cli import _options
 from ternkit.cli._options import NON_NEGATIVE, POSITIVE
@@ -55,6 +55,7 @@ def command(
     against_op: str | None,
     backend: str,
     threads: int | None,
+    device: str | None,
     as_json: bool,
     **given: int | None,
 ) -> None:
@@ -72,8 +73,9 @@ def command(
     sizes.check_all_used()
     require(not cold or any(w.has_products for w in workloads.values()), "--cold needs an op or layer with weights")
 
-    first = open_backend(backend, threads)
-    second = open_backend(against, threads) if against else first
+    first = open_backend(backend, threads, device)
+    same = against and against.partition(":")[0] == backend.partition(":")[0]  # another kernel on that device
+    second = open_backend(against, threads, device if same else None) if against else first
     method, rows = Method(rounds, warmup, inner, cold, first.memory_bandwidth()), []
     with progress_bar("Timing", len(names)) as advance:
         for name in names:

@@ -28,6 +28,7 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 device = together(
     default("--backend", default="auto", help="One of `ternkit backends`, or cpu; add :KERNEL to force a kernel."),
     click.option("--threads", type=int, help="[default: the physical cores that this process may use]"),
+    click.option("--device", metavar="GPU", help="A GPU's number, from 0, or part of its name.  [default: the best]"),
 )
 activations = click.option(
     "--activations", type=click.Choice(ACTIVATIONS), help="f32 turns off all rounding of activations."

@@ -65,12 +65,13 @@ def command(
     teacher: str | None,
     backend: str,
     threads: int | None,
+    device: str | None,
     activations: str | None,
     **options: Any,
 ) -> None:
     """Train a model on your data, keeping its weights ternary."""
     given = {name: value for name, value in options.items() if value not in (None, ())}
     inputs = (data, validation, resume, restart, teacher, template)
-    request = Request(*inputs, _options.profile_changes(), given, backend, threads, activations)
+    request = Request(*inputs, _options.profile_changes(), given, backend, threads, device, activations)
     train_with(request, steps, Outputs(save, save_interval, log))
     click.echo(f"Wrote {click.format_filename(save)} ({save.stat().st_size / 1e6:.1f} MB)")
