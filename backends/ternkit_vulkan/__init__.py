@@ -1,0 +1,3 @@
+"""The Vulkan backend."""
+
+INTERFACE_VERSION = 1

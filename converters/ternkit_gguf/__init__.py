@@ -1,0 +1,3 @@
+"""Reads and writes GGUF files."""
+
+INTERFACE_VERSION = 1

@@ -1,0 +1,3 @@
+"""Reads and writes ONNX files."""
+
+INTERFACE_VERSION = 1

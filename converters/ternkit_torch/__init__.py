@@ -1,0 +1,3 @@
+"""Packed models as PyTorch modules."""
+
+INTERFACE_VERSION = 1
