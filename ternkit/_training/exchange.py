@@ -1,0 +1,40 @@
+"""What a trainer outside the core needs: a model's latents, and files from what it made of them."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ternkit._convert import Conversion, PathLike, open_source
+from ternkit._files.header import MODEL
+from ternkit._files.writer import role_of, write_file
+from ternkit._precision import Precision
+from ternkit._quantize import absmean_scales
+from ternkit._source import Source
+from ternkit._tensor import Tensor
+from ternkit._training.latents import trainable
+
+
+def read_trainable(location: PathLike, precision: str | None = None) -> Source:
+    """Any model with every tensor as writable f32. `precision` is what its linear layers are to round to."""
+    source, param = open_source(location), Precision.parse(precision) if precision else None
+    kept = source.converted and param is source.profile.param  # asking for it again must not round the latents
+    return trainable(Conversion(source, {"param": param} if param and not kept else {}))
+
+
+def rescaled(tensor: Tensor) -> Tensor:
+    """Ternary latents under the scales that their values now call for. Other tensors stay as they are."""
+    if not tensor.scales or tensor.effective is not Precision.T1_58:
+        return tensor
+    scales = absmean_scales(tensor, tensor.scales)
+    # Untouched latents give their scales back, but for the last bit.
+    untouched = np.allclose(scales.factors(), np.abs(tensor.scales.factors()), rtol=3e-7, atol=0)
+    return tensor if untouched else replace(tensor, scales=scales)
+
+
+def write_trained(path: PathLike, source: Source) -> None:
+    """Writes a trainable model as a packed `.nnmodel`, or as a `.nnckpt` of its latents."""
+    if role_of(Path(path)) == MODEL:
+        write_file(Path(path), Conversion(source).after())
+    else:
+        write_file(Path(path), source, state={})
