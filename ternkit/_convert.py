@@ -2,16 +2,18 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from ternkit._errors import TernkitError, about, notes, require
-from ternkit._files.atomic import check_destination
-from ternkit._files.header import MODEL, SUFFIXES
+from ternkit._export import choose_exporter, streamed
+from ternkit._files.atomic import check_destination, staging
+from ternkit._files.header import SUFFIXES
 from ternkit._files.reader import is_model_file, read_file
-from ternkit._files.writer import role_of, write_file
+from ternkit._files.writer import write_file
 from ternkit._networks import network_of, parameters_of, shortlist
 from ternkit._networks.decoder import Decoder
 from ternkit._networks.layers import Parameter
@@ -134,39 +136,77 @@ class Report:
     errors: dict[str, float]  # relative RMS error of each tensor that changed, worst first
 
 
-def convert(src: PathLike, dst: PathLike, *, precision: str | None = None, embedding: str | None = None) -> Report:
-    """Writes the model at `src` (a file, a folder or a hub id) as a packed `.nnmodel`.
+def convert(
+    src: PathLike, dst: PathLike, *, precision: str | None = None, embedding: str | None = None, to: str | None = None
+) -> Report:
+    """Writes the model at `src` (a file, a folder or a hub id) as a packed `.nnmodel`, or in another format.
 
-    `precision` is that of the linear layers: by default ternary ones stay so and a float checkpoint's become i8.
-    `embedding` is that of the token table and of an untied output head.
+    `to` names the format, such as "hf", "onnx" or "gguf:TQ2_0"; without it, the suffix of `dst` does.
+    `precision` is that of the linear layers. By default they stay as they are, except that a float checkpoint's
+    become i8 in a `.nnmodel`. `embedding` is that of the token table and of an untied output head.
     """
-    return convert_with(src, dst, {"param": Precision.parse(precision)} if precision else {}, embedding)
+    return convert_with(src, dst, {"param": Precision.parse(precision)} if precision else {}, embedding, to)
 
 
-def convert_with(src: PathLike, dst: PathLike, changes: dict[Slot, Precision], embedding: str | None) -> Report:
+def convert_with(
+    src: PathLike, dst: PathLike, changes: dict[Slot, Precision], embedding: str | None, to: str | None = None
+) -> Report:
     path = Path(dst)
-    require(role_of(path) == MODEL, f"{path}: only training writes checkpoints; end the name in .nnmodel")
+    exporter, variant = choose_exporter(path, to)
     require("optimizer" not in changes, "a model file has no optimiser, so no precision for one")
-    check_destination(path)
-    require(
-        not (path.exists() and Path(src).exists() and path.samefile(src)), f"{path} is the source; choose another name"
-    )
+    check_destination(path, folder=bool(exporter and not exporter.suffix))
+    require(not _holds_source(path, Path(src)), f"{path} is the source; choose another name")
     table_precision = Precision.parse(embedding) if embedding else None
-    conversion = Conversion(open_source(src), changes, table_precision)
-    if (
-        Precision.T1_58 in (changes.get("param"), table_precision)
-        and conversion.original.profile.param is not Precision.T1_58
-    ):
+    original = open_source(src)
+    conversion = Conversion(_as_stored(original) if exporter else original, changes, table_precision)
+    if Precision.T1_58 in (changes.get("param"), table_precision) and original.profile.param is not Precision.T1_58:
         notes.warning("Warning: this model was not trained to be ternary, and plain rounding ruins it.")
     result = conversion.after()
     if isinstance(network_of(result.spec), Decoder) and not result.text.tokenizer:
         notes.info("The source has no tokenizer: the file will take token ids, but no text.")
 
-    sizes = {parameter.name: math.prod(parameter.shape) for parameter in parameters_of(result.spec)}
-    sizes[shortlist.COARSE] = max(sizes.values())
-    with progress_bar("Converting", sum(sizes.get(name, 0) for name in result.weights)) as advance:
-        write_file(path, result, written=lambda name: advance(sizes.get(name, 0)))
+    if not exporter:
+        with _progress(result) as written:
+            write_file(path, result, written=written)
+        return _report(conversion, lambda: Conversion(open_source(path)).before())
+    with staging(path, folder=not exporter.suffix) as staged:
+        with _progress(result) as written:
+            changed = exporter.write(streamed(result, written), staged, variant)
+        before = conversion.before()
+        for name in changed:
+            if error := relative_error(before.weights[name], changed[name]):
+                conversion.errors[name] = error
+        held = LazyWeights(before.weights, lambda name: (changed if name in changed else result.weights)[name])
+        return _report(conversion, lambda: replace(result, weights=held))
+
+
+def _holds_source(path: Path, src: Path) -> bool:
+    if not (path.exists() and src.exists()):
+        return False
+    return path.samefile(src) or (path.suffix.lower() == ".safetensors" and path.parent.samefile(src))
+
+
+def _as_stored(source: Source) -> Source:
+    """A float checkpoint that is not meant to be rounded."""
+    if source.converted or source.profile.param is Precision.T1_58:
+        return source
+    first = next(parameter for parameter in parameters_of(source.spec) if parameter.role == "linear")
+    profile = replace(source.profile, param=source.weights[first.name].effective)
+    return replace(source, profile=profile, converted=True)
+
+
+@contextmanager
+def _progress(source: Source) -> Iterator[Callable[[str], None]]:
+    """Yields a function that counts a tensor as done."""
+    sizes = {parameter.name: math.prod(parameter.shape) for parameter in parameters_of(source.spec)}
+    if shortlist.COARSE in source.weights:
+        sizes[shortlist.COARSE] = max(sizes.values())
+    with progress_bar("Converting", sum(sizes.values())) as advance:
+        yield lambda name: advance(sizes.pop(name, 0))
+
+
+def _report(conversion: Conversion, written: Callable[[], Source]) -> Report:
     if not conversion.errors:
         return Report(True, 0.0, {})
     errors = dict(sorted(conversion.errors.items(), key=lambda item: -item[1]))
-    return Report(False, divergence(conversion.before(), Conversion(open_source(path)).before()), errors)
+    return Report(False, divergence(conversion.before(), written()), errors)

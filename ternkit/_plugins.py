@@ -10,10 +10,11 @@ import pluggy
 
 from ternkit._backend import Backend
 from ternkit._errors import require
+from ternkit._formats import Exporter, Oracle
 from ternkit._reference import ReferenceBackend
 from ternkit._source import Source
 
-INTERFACE_VERSION = 1
+INTERFACE_VERSION = 2  # it adds exporters and oracles
 hookimpl = pluggy.HookimplMarker("ternkit")
 _hookspec = pluggy.HookspecMarker("ternkit")
 
@@ -55,6 +56,16 @@ class _Hooks:
         """The checkpoint formats that this plugin reads."""
         raise NotImplementedError
 
+    @_hookspec
+    def ternkit_exporters(self) -> list[Exporter]:
+        """The formats that this plugin writes."""
+        raise NotImplementedError
+
+    @_hookspec
+    def ternkit_oracles(self) -> list[Oracle]:
+        """The runtimes that this plugin's formats come from."""
+        raise NotImplementedError
+
 
 class _BuiltIn:
     INTERFACE_VERSION = INTERFACE_VERSION
@@ -74,6 +85,8 @@ class Registry:
     backends: list[BackendOffer | BackendFinder] = field(default_factory=list)
     importers: list[Importer] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)  # plugin to reason
+    exporters: list[Exporter] = field(default_factory=list)
+    oracles: list[Oracle] = field(default_factory=list)
 
     def add(self, name: str, load: Callable[[], Any]) -> None:
         """Each plugin has a manager of its own, so that one that fails takes no other with it."""
@@ -90,11 +103,15 @@ class Registry:
             manager.check_pending()
             backends = [offer for offers in manager.hook.ternkit_backends() for offer in offers]
             importers = [importer for found in manager.hook.ternkit_importers() for importer in found]
+            exporters = [exporter for found in manager.hook.ternkit_exporters() for exporter in found]
+            oracles = [oracle for found in manager.hook.ternkit_oracles() for oracle in found]
         except Exception as error:
             self.failures[name] = f"{type(error).__name__}: {error}"
         else:
             self.backends += backends
             self.importers += importers
+            self.exporters += exporters
+            self.oracles += oracles
 
     def failure_note(self) -> str:
         return "".join(f" (plugin {name} failed to load: {reason})" for name, reason in self.failures.items())

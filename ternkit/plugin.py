@@ -3,15 +3,17 @@
 from ternkit import _ops as ops
 from ternkit._backend import Backend, CacheMemory, CacheShape, Executable
 from ternkit._errors import TernkitError, about, notes, require
+from ternkit._export import program_of
+from ternkit._formats import Exporter, Oracle, OwnRuntime, Trace, require_extra
 from ternkit._networks import parameters_of
 from ternkit._networks.layers import Parameter
 from ternkit._networks.specs import DecoderSpec, MlpSpec, validated
 from ternkit._plugins import INTERFACE_VERSION, BackendFinder, BackendOffer, Importer, hookimpl
 from ternkit._precision import Precision, Profile
 from ternkit._program import Program, Step
-from ternkit._quantize import find_ternary
+from ternkit._quantize import find_ternary, quantize
 from ternkit._source import Source, Text
-from ternkit._tensor import LazyWeights, Scales, Tensor
+from ternkit._tensor import LazyWeights, Scales, Tensor, row_blocks
 
 __all__ = [
     "INTERFACE_VERSION",
@@ -22,9 +24,12 @@ __all__ = [
     "CacheShape",
     "DecoderSpec",
     "Executable",
+    "Exporter",
     "Importer",
     "LazyWeights",
     "MlpSpec",
+    "Oracle",
+    "OwnRuntime",
     "Parameter",
     "Precision",
     "Profile",
@@ -35,12 +40,17 @@ __all__ = [
     "Tensor",
     "TernkitError",
     "Text",
+    "Trace",
     "about",
     "find_ternary",
     "hookimpl",
     "notes",
     "ops",
     "parameters_of",
+    "program_of",
+    "quantize",
     "require",
+    "require_extra",
+    "row_blocks",
     "validated",
 ]

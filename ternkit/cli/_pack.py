@@ -12,5 +12,5 @@ from ternkit._errors import require
 def command(checkpoint: Path, dst: Path) -> None:
     """Round a checkpoint's latents into DST, a .nnmodel."""
     require(checkpoint.suffix.lower() == ".nnckpt", f"{checkpoint} is no .nnckpt; `ternkit convert` takes other models")
-    convert(checkpoint, dst)
+    convert(checkpoint, dst, to="nnmodel")
     click.echo(f"Wrote {click.format_filename(dst)} ({dst.stat().st_size / 1e6:.1f} MB)")
