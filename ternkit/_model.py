@@ -1,6 +1,6 @@
 """The Python API: `load` and the model that it returns."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from ternkit._cache import KVCache
 from ternkit._choice import open_backend
 from ternkit._convert import Conversion, PathLike, open_source
-from ternkit._errors import notes, require
+from ternkit._errors import about, notes, require
 from ternkit._files.header import MODEL
 from ternkit._files.writer import role_of, write_file
 from ternkit._generation import MAX_DRAFT, as_text, continue_ids, until_stop
@@ -50,6 +50,18 @@ class Model:
             row += len(part)
         return result
 
+    def embed(self, texts: str | Iterable[str | Sequence[int]]) -> np.ndarray:
+        """float32 (texts, width): the state of each text's last token, at unit length. One string gives one row.
+
+        A text may also be token ids, to which nothing is added.
+        """
+        sequences = []
+        for number, text in enumerate([texts] if isinstance(texts, str) else texts, 1):
+            ids = self.tokenizer.encode(text) if isinstance(text, str) else text
+            with about(f"text {number}"):
+                sequences.append(self._runtime.checked_ids(ids))
+        return self._runtime.embed(sequences)
+
     def predict(self, x: ArrayLike) -> np.ndarray:
         """A classifier's float32 scores: (batch, in) to (batch, out)."""
         return self._runtime.predict(x)
@@ -76,6 +88,7 @@ class Model:
         sampler = Sampler(Sampling(repetition_penalty, temperature, top_k, top_p, min_p, seed))
         stops = [stop] if isinstance(stop, str) else list(stop)
         check_limits(max_tokens, stops, speculate)
+        self._runtime.require_head()
         ids = self.tokenizer._prompt(prompt) if isinstance(prompt, str) else prompt
         require(len(ids), "the prompt is empty, and this model has no token to start from")
         checked = self._runtime.checked_ids(ids)

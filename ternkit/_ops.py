@@ -3,6 +3,8 @@
 A buffer holds one row of f32 per token of the step or, once selected, per row that needs a result.
 Ops refer to weights by name. Gradients and optimiser state are weights too; the ops that write them
 have a result without columns.
+
+A released op never gains a field or a meaning: a backend refuses an op that it lacks, but would miss those.
 """
 
 from dataclasses import dataclass
@@ -69,6 +71,12 @@ class Add(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class Scale(Op):
+    x: Buffer
+    factor: float
+
+
+@dataclass(frozen=True, eq=False)
 class Round(Op):
     """To f16, saturating; or to i8 with one scale per `block` (0: per row). The result is f32 again."""
 
@@ -84,6 +92,16 @@ class Norm(Op):
     x: Buffer
     gain: str
     shift: str | None
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
+class HeadNorm(Op):
+    """RMSNorm of each run of `head_dim` columns. All share the gain."""
+
+    x: Buffer
+    gain: str
+    head_dim: int
     epsilon: float
 
 
@@ -106,6 +124,14 @@ class Activate(Op):
     x: Buffer
     up: Buffer | None
     function: Function
+
+
+@dataclass(frozen=True, eq=False)
+class TanhGelu(Op):
+    """x * sigmoid(sqrt(8 / pi) (x + 0.044715 x^3)), which is GELU's tanh form; times `up` if gated."""
+
+    x: Buffer
+    up: Buffer | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -212,6 +238,17 @@ class NormGradient(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class HeadNormGradient(Op):
+    """By a HeadNorm's input and then, in `head_dim` more columns, each row's share of that by the gain."""
+
+    x: Buffer
+    dy: Buffer
+    gain: str
+    head_dim: int
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
 class ActivateGradient(Op):
     """By an Activate's x."""
 
@@ -219,6 +256,15 @@ class ActivateGradient(Op):
     dy: Buffer
     up: Buffer | None
     function: Function
+
+
+@dataclass(frozen=True, eq=False)
+class TanhGeluGradient(Op):
+    """By a TanhGelu's x."""
+
+    x: Buffer
+    dy: Buffer
+    up: Buffer | None
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,12 +1,12 @@
 """A program is a flat list of ops over named buffers; a step is one set of inputs for it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Concatenate, ParamSpec
 
 import numpy as np
 
-from ternkit._ops import Buffer, Op, Round, Select, Unselect
+from ternkit._ops import Buffer, Op, Round, Scale, Select, Unselect
 from ternkit._precision import Precision, Profile
 from ternkit._tensor import Tensor
 
@@ -38,6 +38,19 @@ class Step:
         order = np.arange(len(ids), dtype=np.int32)
         slots = np.full(len(ids), slot, np.int32)
         return cls(np.ascontiguousarray(ids, np.int32), slots, order + start, order[len(ids) - outputs :])
+
+    @classmethod
+    def of_sequences(cls, sequences: Sequence[np.ndarray]) -> "Step":
+        """Whole sequences, each in a slot of its own. It asks for their last rows."""
+        lengths = [len(ids) for ids in sequences]
+        slots = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+        positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
+        return cls(np.concatenate(sequences, dtype=np.int32), slots, positions, np.cumsum(lengths, dtype=np.int32) - 1)
+
+    def part(self, start: int, end: int) -> "Step":
+        """Some of its tokens, as a step of their own."""
+        cut, rows = slice(start, end), self.rows[(self.rows >= start) & (self.rows < end)] - start
+        return Step(self.ids[cut], self.slots[cut], self.positions[cut], rows, tuple(x[cut] for x in self.inputs))
 
     @classmethod
     def of_rows(cls, *inputs: np.ndarray) -> "Step":
@@ -79,6 +92,9 @@ class Builder:
 
     def rounded(self, x: Buffer, precision: Precision) -> Buffer:
         return self.emit(Round, x.width, x, precision) if self.rounding and precision is not Precision.F32 else x
+
+    def scaled(self, x: Buffer, factor: float) -> Buffer:
+        return x if factor == 1 else self.emit(Scale, x.width, x, factor)
 
     def finish(self, output: Buffer, chunk: int = 0) -> Program:
         return Program(tuple(self.ops), self.weights, tuple(self.inputs), output, chunk)

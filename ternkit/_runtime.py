@@ -1,6 +1,6 @@
 """A network compiled for a backend. Everything that reaches native code is checked here."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -10,6 +10,7 @@ from ternkit._backend import Backend, CacheShape, Executable, compile_on
 from ternkit._cache import KVCache
 from ternkit._errors import TernkitError, require
 from ternkit._networks import network_of, shortlist
+from ternkit._networks.decoder import Decoder
 from ternkit._networks.specs import DecoderSpec, MlpSpec
 from ternkit._precision import Precision
 from ternkit._program import Builder, Step
@@ -17,6 +18,7 @@ from ternkit._source import Source
 
 ACTIVATIONS = ("int8", "f32")
 CACHE_PRECISIONS = ("f16", "i8", "f32")
+_SMALLEST_SLOT = 16  # backends round a slot's capacity up
 
 
 class Runtime:
@@ -54,6 +56,13 @@ class Runtime:
     def _exact(self) -> Executable:
         return self._compile(shortlists=False) if self.shortlists else self._sampling
 
+    @cached_property
+    def _states(self) -> Executable:
+        if self.spec.head == "none":
+            return self._sampling
+        builder = Builder(self.source.weights, self.source.profile, self.rounding)
+        return compile_on(self.backend, builder.finish(Decoder(self.spec).states(builder)))
+
     @property
     def spec(self) -> DecoderSpec:
         if isinstance(self.source.spec, MlpSpec):
@@ -86,10 +95,23 @@ class Runtime:
 
     def step(self, step: Step, cache: KVCache, exact: bool = True) -> np.ndarray:
         """Logits (rows, vocabulary) for checked ids. Unless `exact`, unlikely tokens' may be approximate."""
-        cache.check(step)
-        logits = (self._exact if exact else self._sampling).run(step, cache.memory)
-        cache.record(step)
-        return logits
+        self.require_head()
+        return _run(self._exact if exact else self._sampling, step, cache)
+
+    def require_head(self) -> None:
+        require(self.spec.head != "none", "this is an embedding model: it has no output head; use `ternkit embed`")
+
+    def states(self, step: Step, cache: KVCache) -> np.ndarray:
+        """Like `step`, but the last norm's results (rows, width) instead of logits."""
+        return _run(self._states, step, cache)
+
+    def embed(self, sequences: Sequence[np.ndarray]) -> np.ndarray:
+        """(sequences, width) for checked ids: the state of each one's last token, at unit length."""
+        parts, chunk = [np.empty((0, self.spec.width), np.float32)], self.backend.chunk
+        for group in _groups(sequences, chunk):
+            cache, whole = self.new_cache(max(map(len, group)), len(group)), Step.of_sequences(group)
+            parts += [self.states(whole.part(start, start + chunk), cache) for start in range(0, len(whole.ids), chunk)]
+        return unit_length(np.concatenate(parts))
 
     def extend(self, cache: KVCache, ids: np.ndarray, outputs: int, exact: bool = True) -> Iterator[np.ndarray]:
         """Appends `ids` to the cache in chunks, and yields the logits of the last `outputs` in parts."""
@@ -113,6 +135,29 @@ class Runtime:
         chunk = self.backend.chunk
         parts = [self._exact.run(Step.of_rows(x[start : start + chunk]), None) for start in range(0, len(x), chunk)]
         return np.concatenate([np.empty((0, spec.widths[-1]), np.float32), *parts])
+
+
+def unit_length(states: np.ndarray) -> np.ndarray:
+    return states / np.maximum(np.linalg.norm(states, axis=1, keepdims=True), np.float32(1e-12))
+
+
+def _run(executable: Executable, step: Step, cache: KVCache) -> np.ndarray:
+    cache.check(step)
+    result = executable.run(step, cache.memory)
+    cache.record(step)
+    return result
+
+
+def _groups(sequences: Sequence[np.ndarray], tokens: int) -> Iterator[Sequence[np.ndarray]]:
+    """Runs of sequences that share a cache of about twice `tokens` positions. A longer one has its own."""
+    start = longest = 0
+    for end, ids in enumerate(sequences):
+        longest = max(longest, len(ids), _SMALLEST_SLOT)
+        if end > start and longest * (end + 1 - start) > 2 * tokens:
+            yield sequences[start:end]
+            start, longest = end, len(ids)
+    if sequences:
+        yield sequences[start:]
 
 
 def _array(values: ArrayLike) -> np.ndarray:

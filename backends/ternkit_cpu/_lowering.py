@@ -86,16 +86,22 @@ class Lowering:
                 self._emit(lib.TK_SLICE, op, mode=op.start)
             case ops.Add():
                 self._emit(lib.TK_ADD, op)
+            case ops.Scale():
+                self._emit(lib.TK_SCALE, op, number=op.factor)
             case ops.Round():
                 self._emit(lib.TK_ROUND, op, mode=FORMATS[op.precision], block=op.block or op.x.width)
             case ops.Norm():
                 vectors = [self._floats(op.gain), self._floats(op.shift)]
                 self._emit(lib.TK_NORM, op, vectors=vectors, number=op.epsilon, mode=bool(op.shift))
+            case ops.HeadNorm():
+                self._by_head(lib.TK_HEAD_NORM, op)
             case ops.RunningNorm():
                 vectors = [self._floats(name) for name in (op.gain, op.shift, op.mean, op.variance)]
                 self._emit(lib.TK_RUNNING_NORM, op, vectors=vectors, number=op.epsilon)
             case ops.Activate():
                 self._emit(lib.TK_ACTIVATE, op, mode=_FUNCTIONS[op.function])
+            case ops.TanhGelu():
+                self._emit(lib.TK_ACTIVATE, op, mode=lib.TK_TANH_GELU)
             case ops.Rope():
                 self._emit(lib.TK_ROPE, op, mode=op.backwards)
             case ops.Attention():
@@ -128,8 +134,12 @@ class Lowering:
                 self._emit(
                     lib.TK_NORM_GRADIENT, op, vectors=[self._floats(op.gain)], number=op.epsilon, mode=op.centred
                 )
+            case ops.HeadNormGradient():
+                self._by_head(lib.TK_HEAD_NORM_GRADIENT, op)
             case ops.ActivateGradient():
                 self._emit(lib.TK_ACTIVATE_GRADIENT, op, mode=_FUNCTIONS[op.function])
+            case ops.TanhGeluGradient():
+                self._emit(lib.TK_ACTIVATE_GRADIENT, op, mode=lib.TK_TANH_GELU)
             case ops.AttentionGradient():
                 self._attend(lib.TK_ATTEND_GRADIENT, op, 0)
             case ops.MatMulGradient():
@@ -151,6 +161,9 @@ class Lowering:
                 instruction.targets.append(self._target(op.weight, None))
             case _:
                 raise NotImplementedError(type(op).__name__)
+
+    def _by_head(self, kind: int, op: ops.HeadNorm | ops.HeadNormGradient) -> None:
+        self._emit(kind, op, vectors=[self._floats(op.gain)], number=op.epsilon, head_dim=op.head_dim)
 
     def _attend(self, kind: int, op: ops.Attention | ops.AttentionGradient, layer: int) -> None:
         size = op.head_dim

@@ -15,6 +15,17 @@ static void cross_entropy_gradient(const tk_tier *tier, float *y, const float *l
     for (int i = 0; i < count; i++) y[(int)targets[i]] -= targets[count + i];
 }
 
+/* y is the gradient by the n inputs, then that by the gain. */
+static void head_norm_gradient(const tk_tier *tier, const tk_op *op, float *y, const float *x, const float *dy) {
+    const int n = op->in_width, size = op->head_dim;
+    float *by_gain = memset(y + n, 0, size * sizeof(float));
+    for (int head = 0; head < n; head += size) {
+        tier->norm_gradient(y + head, x + head, dy + head, op->vectors[0], size, op->number, 0);
+        const float factor = 1.0f / sqrtf(tier->magnitude(x + head, size, 1) / size + op->number);
+        for (int i = 0; i < size; i++) by_gain[i] += dy[head + i] * x[head + i] * factor;
+    }
+}
+
 static void run_row(const tk_call *call, const tk_op *op, int row, int thread) {
     const tk_step *step = call->step;
     const tk_tier *tier = call->engine->tier;
@@ -48,9 +59,16 @@ static void run_row(const tk_call *call, const tk_op *op, int row, int thread) {
         memcpy(y + op->mode, x, op->in_width * sizeof(float));
         break;
     case TK_ADD: tier->add(y, x, other, n); break;
+    case TK_SCALE:
+        for (int i = 0; i < n; i++) y[i] = x[i] * op->number;
+        break;
     case TK_ROUND: tier->round_values(y, x, n, op->mode, op->block); break;
     case TK_NORM: tier->norm(y, x, vectors[0], vectors[1], n, op->number, op->mode); break;
     case TK_NORM_GRADIENT: tier->norm_gradient(y, x, other, vectors[0], n, op->number, op->mode); break;
+    case TK_HEAD_NORM:
+        for (int i = 0; i < n; i += op->head_dim) tier->norm(y + i, x + i, vectors[0], NULL, op->head_dim, op->number, 0);
+        break;
+    case TK_HEAD_NORM_GRADIENT: head_norm_gradient(tier, op, y, x, other); break;
     case TK_RUNNING_NORM:
         for (int i = 0; i < n; i++) y[i] = (x[i] - vectors[2][i]) / sqrtf(vectors[3][i] + op->number) * vectors[0][i] + vectors[1][i];
         break;

@@ -13,7 +13,7 @@ from ternkit._precision import Precision, Profile
 from ternkit._reference import ReferenceBackend
 from ternkit._runtime import Runtime
 from ternkit._source import Source
-from ternkit._synthetic import random_weights
+from ternkit._synthetic import random_matrix, random_weights
 
 
 def _decoder(**fields: Any) -> DecoderSpec:
@@ -22,11 +22,14 @@ def _decoder(**fields: Any) -> DecoderSpec:
 
 
 _GPT = {"attention_bias": True, "ffn_bias": True, "head": "linear"}
+_GEMMA = {"head_norms": True, "post_norms": True, "activation": "gelu_tanh", "local_layers": [0], "rope_base": 100}
+_SCALES = {"embedding_scale": 8.5, "query_scale": 0.7, "branch_scale": 0.6, "head_scale": 0.5}
 MODELS: dict[str, tuple[Spec, Precision, int | None]] = {
     "bitnet": (_decoder(activation="relu2", sub_norms=True, int8_inputs=True, head="tied"), Precision.T1_58, None),
     "llama-groups": (_decoder(), Precision.T1_58, 32),
     "llama-i4": (_decoder(), Precision.I4, 32),
     "llama-i8": (_decoder(head="tied"), Precision.I8, 32),
+    "gemma-scaled": (_decoder(head="tied", **_GEMMA, **_SCALES), Precision.T1_58, 32),
     "gpt-learned": (
         _decoder(positions="learned", gate="none", activation="gelu", norm="layer", **_GPT),
         Precision.F32,
@@ -41,6 +44,8 @@ MODELS: dict[str, tuple[Spec, Precision, int | None]] = {
 def random_source(name: str) -> Source:
     spec, precision, group = MODELS[name]
     weights = random_weights(np.random.default_rng(0), parameters_of(spec), precision, group)
+    if name == "gemma-scaled":  # a ternary table, which is both gathered from and multiplied by
+        weights["embedding"] = random_matrix(np.random.default_rng(2), weights["embedding"].shape, precision, group)
     return Source(spec, weights, Profile(precision), converted=True)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from ternkit import _ops as ops
 from ternkit._backend import Backend, CacheShape, compile_on
 from ternkit._conformance.compare import Case, Opener, expect_close, expect_reference
-from ternkit._networks.layers import BatchNorm, Norm
+from ternkit._networks.layers import BatchNorm, HeadNorm, Norm
 from ternkit._networks.positions import alibi_slopes, sinusoids
 from ternkit._ops import Buffer
 from ternkit._precision import Precision
@@ -21,10 +21,19 @@ Emitter = Callable[[Builder, Buffer, Buffer], Buffer]
 _TOKENS = 19
 
 
+def _head_size(width: int) -> int:
+    return 206 if width == 1030 else width
+
+
+def _head_norm(width: int) -> HeadNorm:
+    return HeadNorm("heads", _head_size(width), 1e-5)
+
+
 def _rowwise(emit: Emitter, opener: Opener) -> None:
     backend, random = opener(3), np.random.default_rng(0)
     for width in (2, 46, 1030):
         weights = random_weights(random, BatchNorm("norm", width, 1e-5).parameters(), Precision.F32)
+        weights |= random_weights(random, _head_norm(width).parameters(), Precision.F32)
         b = Builder(weights | {f"table.{p}": random_matrix(random, (_TOKENS, width), p, 32) for p in Precision})
         program = b.finish(emit(b, b.input(width), b.input(width)))
         for size in (1e-3, 1, 1000):  # relu² of 1000 overflows f16
@@ -75,14 +84,19 @@ _EMITTERS: dict[str, Emitter] = {
     "select": lambda b, x, y: b.emit(ops.Select, x.width, x),
     "slice": lambda b, x, y: b.emit(ops.Slice, x.width // 2, x, 1),
     "add": lambda b, x, y: b.emit(ops.Add, x.width, x, y),
+    "scale": lambda b, x, y: b.scaled(x, 0.3),
     "round-f16": lambda b, x, y: b.rounded(x, Precision.F16),
     "round-i8": lambda b, x, y: b.rounded(x, Precision.I8),
     "rms-norm": lambda b, x, y: Norm("norm", x.width, "rms", 1e-5)(b, x),
     "layer-norm": lambda b, x, y: Norm("norm", x.width, "layer", 1e-5)(b, x),
+    "head-norm": lambda b, x, y: _head_norm(x.width)(b, x),
     "running-norm": lambda b, x, y: BatchNorm("norm", x.width, 1e-5)(b, x),
     **{name: partial(_activate, name, False) for name in _FUNCTIONS},
     **{f"gated-{name}": partial(_activate, name, True) for name in _FUNCTIONS},
-    "rope": lambda b, x, y: b.emit(ops.Rope, x.width, x, sinusoids(b, 206 if x.width == 1030 else x.width)),
+    "tanh-gelu": lambda b, x, y: b.emit(ops.TanhGelu, x.width, x, None),
+    "gated-tanh-gelu": lambda b, x, y: b.emit(ops.TanhGelu, x.width, x, y),
+    "tanh-gelu-gradient": lambda b, x, y: b.emit(ops.TanhGeluGradient, x.width, x, y, None),
+    "rope": lambda b, x, y: b.emit(ops.Rope, x.width, x, sinusoids(b, _head_size(x.width))),
 }
 CASES: dict[str, Case] = {
     **{name: partial(_rowwise, emit) for name, emit in _EMITTERS.items()},

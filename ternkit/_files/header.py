@@ -148,6 +148,6 @@ def has_plain_form(header: Header) -> bool:
         return False
     if isinstance(spec, MlpSpec):
         return True
-    if spec.heads * spec.head_dim != spec.width:
+    if spec.heads * spec.head_dim != spec.width or spec.activation not in _ACTIVATIONS:
         return False
     return _read_gpt(Record(write_record(header_fields(replace(header, plain=True)))), spec.norm) == spec

@@ -69,6 +69,17 @@ class Norm(Layer):
         return b.rounded(y, b.profile.stable)
 
 
+class HeadNorm(Layer):
+    def __init__(self, name: str, head_dim: int, epsilon: float) -> None:
+        self.name, self.epsilon = name, epsilon
+        self.gain = Parameter(f"{name}.gain", (head_dim, 1), "gain")
+        self.parts = [self.gain]
+
+    def __call__(self, b: Builder, x: Buffer) -> Buffer:
+        y = b.emit(ops.HeadNorm, x.width, x, self.gain.name, self.gain.shape[0], self.epsilon)
+        return b.rounded(y, b.profile.stable)
+
+
 class BatchNorm(Layer):
     def __init__(self, name: str, width: int, epsilon: float) -> None:
         self.name, self.epsilon = name, epsilon

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ternkit import _ops as ops
-from ternkit._networks.specs import DecoderSpec, LinearScaling, Llama3Scaling, YarnScaling
+from ternkit._networks.specs import DecoderSpec, DividedScaling, Llama3Scaling, YarnScaling
 from ternkit._program import Builder
 
 
@@ -18,13 +18,16 @@ def alibi_slopes(heads: int) -> np.ndarray:
     return (2.0 ** (-8 * np.arange(heads) / heads)).astype(np.float32)
 
 
-def rope_waves(b: Builder, spec: DecoderSpec) -> ops.Buffer:
-    size, scaling = spec.head_dim, spec.rope_scaling
-    frequencies = spec.rope_base ** (-np.arange(0, size, 2) / size)
-    if scaling:
+def rope_waves(b: Builder, spec: DecoderSpec, local: bool = False) -> ops.Buffer:
+    size = spec.head_dim
+    base, scaling = (spec.local_rope_base, None) if local else (spec.rope_base, spec.rope_scaling)
+    frequencies = base ** (-np.arange(0, size, 2) / size)
+    if isinstance(scaling, DividedScaling):
+        frequencies /= scaling.divisors
+    elif scaling:
         slowed = _slowed_share(spec, frequencies)
         frequencies *= 1 - slowed + slowed / scaling.factor
-    amplitude = scaling.amplitude if isinstance(scaling, YarnScaling) else 1.0
+    amplitude = scaling.amplitude if isinstance(scaling, YarnScaling | DividedScaling) else 1.0
     return b.emit(ops.Waves, size, np.tile(frequencies, 2).astype(np.float32), np.arange(size) < size // 2, amplitude)
 
 
@@ -42,5 +45,5 @@ def _slowed_share(spec: DecoderSpec, frequencies: np.ndarray) -> np.ndarray:
                 first, last = np.floor(first), np.ceil(last)
             first, last = max(first, 0), min(last, spec.head_dim - 1)
             return np.clip((np.arange(len(frequencies)) - first) / (last - first or 0.001), 0, 1)
-        case LinearScaling() | None:
+        case _:
             return np.ones_like(frequencies)

@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 
 from ternkit._errors import TernkitError, require
-from ternkit._ops import Function
 
 # Exact int8 sums fit 32 bits up to this many inputs.
 MAX_WIDTH = 131072
@@ -42,13 +41,20 @@ class YarnScaling(_Fields, frozen=True, tag="yarn"):
     truncate: bool
 
 
+class DividedScaling(_Fields, frozen=True, tag="divided"):
+    """LongRoPE: each frequency has a divisor of its own."""
+
+    divisors: tuple[Positive, ...]
+    amplitude: Positive = 1.0
+
+
 class MlpSpec(_Fields, frozen=True, tag="mlp"):
     widths: Annotated[tuple[Width, ...], msgspec.Meta(min_length=2, max_length=MAX_LAYERS)]  # input first
     norm: Literal["layer", "rms", "batch"] = "layer"
 
 
 class DecoderSpec(_Fields, frozen=True, tag="decoder"):
-    """A causal transformer: GPT, Llama or BitNet. The defaults are Llama's."""
+    """A causal transformer: GPT, Llama, BitNet, Qwen3, MiniCPM or Gemma 3. The defaults are Llama's."""
 
     vocabulary: Count
     context: Count
@@ -60,8 +66,8 @@ class DecoderSpec(_Fields, frozen=True, tag="decoder"):
     head_dim: Width
     positions: Literal["rope", "learned", "sinusoidal", "alibi"] = "rope"
     rope_base: Annotated[float, msgspec.Meta(gt=1, le=1e30)] = 10000.0
-    rope_scaling: LinearScaling | Llama3Scaling | YarnScaling | None = None
-    activation: Function = "silu"
+    rope_scaling: LinearScaling | Llama3Scaling | YarnScaling | DividedScaling | None = None
+    activation: Literal["gelu", "silu", "relu2", "gelu_tanh"] = "silu"  # `gelu` is x * sigmoid(1.702 x)
     # `fused` keeps the gate's and the up projection's rows in one matrix, gate first.
     gate: Literal["separate", "fused", "none"] = "separate"
     norm: Literal["rms", "layer"] = "rms"
@@ -70,11 +76,22 @@ class DecoderSpec(_Fields, frozen=True, tag="decoder"):
     attention_bias: bool = False
     ffn_bias: bool = False
     # A `table` is stored like the embedding. A `linear` head has a bias and the projections' precision.
-    head: Literal["tied", "table", "linear"] = "table"
+    # With `none` it is an embedding model: its result is the last norm's.
+    head: Literal["tied", "table", "linear", "none"] = "table"
     # Trained with inputs rounded to int8 per token, in all linear layers but those named.
     int8_inputs: bool = False
     float_inputs: tuple[str, ...] = ("head",)
     input_norm_epsilon: Positive | None = None  # of an RMSNorm in each layer that rounds its inputs
+    head_norms: bool = False  # an RMSNorm on each head's query and key, before RoPE
+    post_norms: bool = False  # on what attention and the feed-forward add to the residual
+    # Factors on the embedding, on the queries, on what is added to the residual, and on the head's input.
+    embedding_scale: Positive = 1.0
+    query_scale: Positive = 1.0
+    branch_scale: Positive = 1.0
+    head_scale: Positive = 1.0
+    # Gemma's sliding-window layers, whose window is the whole context here. Their RoPE is never scaled.
+    local_layers: tuple[int, ...] = ()
+    local_rope_base: Annotated[float, msgspec.Meta(gt=1, le=1e30)] = 10000.0
 
     def __post_init__(self) -> None:
         require(self.heads % self.kv_heads == 0, f"{self.kv_heads} key-value heads do not divide {self.heads} heads")
@@ -82,6 +99,10 @@ class DecoderSpec(_Fields, frozen=True, tag="decoder"):
         require(
             self.positions != "rope" or self.head_dim % 2 == 0, f"RoPE needs an even head size, not {self.head_dim}"
         )
+        require(not self.local_layers or self.positions == "rope", "local layers need RoPE")
+        if isinstance(self.rope_scaling, DividedScaling):
+            count = len(self.rope_scaling.divisors)
+            require(2 * count == self.head_dim, f"{count} RoPE factors do not fit a head size of {self.head_dim}")
 
 
 Spec = MlpSpec | DecoderSpec

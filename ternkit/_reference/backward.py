@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from ternkit import _ops as ops
-from ternkit._reference.forward import Context, Rule, attention_weights
+from ternkit._reference.forward import GELU_CUBE, GELU_SLOPE, Context, Rule, attention_weights
 
 
 def _pad(op: ops.Pad, c: Context) -> np.ndarray:
@@ -40,10 +40,25 @@ def _norm_gradient(op: ops.NormGradient, c: Context) -> np.ndarray:
     return (g - x * (g * x).mean(axis=1, keepdims=True) / variance) / np.sqrt(variance)
 
 
+def _head_norm_gradient(op: ops.HeadNormGradient, c: Context) -> np.ndarray:
+    x, dy = (c[buffer].reshape(-1, op.x.width // op.head_dim, op.head_dim) for buffer in op.reads)
+    size = np.sqrt((x * x).mean(axis=2, keepdims=True) + op.epsilon)
+    unit, g = x / size, dy * c.vector(op.gain)
+    by_input = (g - unit * (g * unit).mean(axis=2, keepdims=True)) / size
+    return np.concatenate([by_input.reshape(-1, op.x.width), (dy * unit).sum(axis=1)], axis=1)
+
+
 def _activate_gradient(op: ops.ActivateGradient, c: Context) -> np.ndarray:
     x = c[op.x] * (1.702 if op.function == "gelu" else 1)
     sigmoid = 1 / (1 + np.exp(-x))
     slope = 2 * np.maximum(x, 0) if op.function == "relu2" else sigmoid * (1 + x * (1 - sigmoid))
+    return slope * c[op.dy] * (c[op.up] if op.up else 1)
+
+
+def _tanh_gelu_gradient(op: ops.TanhGeluGradient, c: Context) -> np.ndarray:
+    x = c[op.x]
+    sigmoid = 1 / (1 + np.exp(-GELU_SLOPE * (x + GELU_CUBE * x**3)))
+    slope = sigmoid * (1 + (1 - sigmoid) * GELU_SLOPE * (x + 3 * GELU_CUBE * x**3))
     return slope * c[op.dy] * (c[op.up] if op.up else 1)
 
 
@@ -78,7 +93,9 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.CrossEntropy: _cross_entropy,
     ops.CrossEntropyGradient: _cross_entropy_gradient,
     ops.NormGradient: _norm_gradient,
+    ops.HeadNormGradient: _head_norm_gradient,
     ops.ActivateGradient: _activate_gradient,
+    ops.TanhGeluGradient: _tanh_gelu_gradient,
     ops.AttentionGradient: _attention_gradient,
     ops.MatMulGradient: _matmul_gradient,
     ops.SumRows: _sum_rows,

@@ -18,6 +18,7 @@ from ternkit._tensor import Tensor, row_blocks
 
 _LARGEST_F16 = 65504.0
 _SMALLEST_PEAK = np.float32(1e-5)  # BitNet's floor; it makes zero inputs give zero outputs
+GELU_SLOPE, GELU_CUBE = (8 / np.pi) ** 0.5, 0.044715
 
 
 class Cache(CacheMemory):
@@ -82,6 +83,11 @@ def function(name: ops.Function, x: np.ndarray) -> np.ndarray:
     return x / (1 + np.exp(-x * (1.702 if name == "gelu" else 1)))
 
 
+def _tanh_gelu(op: ops.TanhGelu, c: Context) -> np.ndarray:
+    x = c[op.x]
+    return x / (1 + np.exp(-GELU_SLOPE * (x + GELU_CUBE * x**3))) * (c[op.up] if op.up else 1)
+
+
 def _rope(op: ops.Rope, c: Context) -> np.ndarray:
     x, (cos, sin) = c[op.x], np.split(c[op.waves], 2, axis=1)
     heads = x.reshape(len(x), -1, op.waves.width)  # (tokens, heads, head_dim)
@@ -129,6 +135,11 @@ def _norm(op: ops.Norm, c: Context) -> np.ndarray:
     return x / np.sqrt((x * x).mean(axis=1, keepdims=True) + op.epsilon) * c.vector(op.gain) + c.vector(op.shift)
 
 
+def _head_norm(op: ops.HeadNorm, c: Context) -> np.ndarray:
+    x = c[op.x].reshape(-1, op.head_dim)
+    return (x / np.sqrt((x * x).mean(axis=1, keepdims=True) + op.epsilon) * c.vector(op.gain)).reshape(-1, op.x.width)
+
+
 def _running_norm(op: ops.RunningNorm, c: Context) -> np.ndarray:
     standard = (c[op.x] - c.vector(op.mean)) / np.sqrt(c.vector(op.variance) + op.epsilon)
     return standard * c.vector(op.gain) + c.vector(op.shift)
@@ -169,10 +180,13 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Select: lambda op, c: c[op.x][c.step.rows],
     ops.Slice: lambda op, c: c[op.x][:, op.start : op.start + op.out.width],
     ops.Add: lambda op, c: c[op.x] + c[op.y],
+    ops.Scale: lambda op, c: c[op.x] * np.float32(op.factor),
     ops.Round: lambda op, c: to_precision(c[op.x], op.precision, min(op.block or op.x.width, op.x.width)),
     ops.Norm: _norm,
+    ops.HeadNorm: _head_norm,
     ops.RunningNorm: _running_norm,
     ops.Activate: lambda op, c: function(op.function, c[op.x]) * (c[op.up] if op.up else 1),
+    ops.TanhGelu: _tanh_gelu,
     ops.Rope: _rope,
     ops.Attention: _attention,
     ops.MatMul: lambda op, c: product(c[op.x], c.matrix(op.weight), op.block) + c.vector(op.bias),

@@ -14,7 +14,7 @@ from ternkit._program import Builder
 from ternkit._tensor import Tensor
 
 # These are always run again: that takes little time, and halves what a step keeps.
-_CHEAP = (ops.Norm, ops.RunningNorm, ops.Activate, ops.Rope, ops.Round, ops.Slice)
+_CHEAP = (ops.Norm, ops.HeadNorm, ops.RunningNorm, ops.Activate, ops.TanhGelu, ops.Rope, ops.Round, ops.Slice)
 
 
 def gradient_of(parameter: str) -> str:
@@ -115,10 +115,24 @@ def _norm(op: ops.Norm | ops.RunningNorm, dy: Buffer, g: Backward) -> None:
         g.give(op.x, lambda: b.emit(ops.RunningNorm, width, dy, op.gain, zeros, zeros, op.variance, op.epsilon))
 
 
+def _head_norm(op: ops.HeadNorm, dy: Buffer, g: Backward) -> None:
+    b, size = g.b, op.head_dim
+    joined = b.emit(ops.HeadNormGradient, dy.width + size, g.saved(op.x), dy, op.gain, size, op.epsilon)
+    if gradient := g.learns(op.gain):
+        b.emit(ops.SumRows, 0, b.emit(ops.Slice, size, joined, dy.width), None, gradient)
+    g.give(op.x, lambda: b.emit(ops.Slice, dy.width, joined, 0))
+
+
 def _activate(op: ops.Activate, dy: Buffer, g: Backward) -> None:
     x, up = g.saved(op.x), op.up and g.saved(op.up)
     g.give(op.x, lambda: g.b.emit(ops.ActivateGradient, x.width, x, dy, up, op.function))
     g.give(op.up, lambda: g.b.emit(ops.Activate, x.width, x, dy, op.function))
+
+
+def _tanh_gelu(op: ops.TanhGelu, dy: Buffer, g: Backward) -> None:
+    x, up = g.saved(op.x), op.up and g.saved(op.up)
+    g.give(op.x, lambda: g.b.emit(ops.TanhGeluGradient, x.width, x, dy, up))
+    g.give(op.up, lambda: g.b.emit(ops.TanhGelu, x.width, x, dy))
 
 
 def _attention(op: ops.Attention, dy: Buffer, g: Backward) -> None:
@@ -144,10 +158,13 @@ _RULES: dict[type[Op], Callable[[Any, Buffer, Backward], None]] = {
     ops.Select: lambda op, dy, g: g.give(op.x, lambda: g.b.emit(ops.Unselect, dy.width, dy)),
     ops.Slice: lambda op, dy, g: g.give(op.x, lambda: g.b.emit(ops.Pad, op.x.width, dy, op.start)),
     ops.Add: _pass_on,
+    ops.Scale: lambda op, dy, g: g.give(op.x, lambda: g.b.emit(ops.Scale, dy.width, dy, op.factor)),
     ops.Round: _pass_on,
     ops.Norm: _norm,
+    ops.HeadNorm: _head_norm,
     ops.RunningNorm: _norm,
     ops.Activate: _activate,
+    ops.TanhGelu: _tanh_gelu,
     ops.Rope: lambda op, dy, g: g.give(op.x, lambda: g.b.emit(ops.Rope, dy.width, dy, op.waves, True)),
     ops.Attention: _attention,
     ops.MatMul: _matmul,

@@ -62,6 +62,12 @@ static void norm(float *y, const float *x, const float *gain, const float *shift
     }
 }
 
+/* The functions but TK_RELU2 are x * sigmoid(gate(x, 1)). x times the slope of that gate is gate(x, 3). */
+INLINE vf gate(vf x, float cubes, int function) {
+    if (function == TK_TANH_GELU) return x * 1.59576912f * (1.0f + x * x * (0.044715f * cubes));
+    return x * (function == TK_GELU ? 1.702f : 1.0f);
+}
+
 static void activate(float *y, const float *x, const float *up, int n, int function) {
     for (int i = 0; i < n; i += LANES) {
         vf value = load_some(x + i, n - i);
@@ -69,7 +75,7 @@ static void activate(float *y, const float *x, const float *up, int n, int funct
             value = (vf)((vi)value & ~(value < 0.0f));
             value *= value;
         } else {
-            value /= 1.0f + exponential(value * (function == TK_GELU ? -1.702f : -1.0f));
+            value /= 1.0f + exponential(-gate(value, 1, function));
         }
         store_some(y + i, up ? value * load_some(up + i, n - i) : value, n - i);
     }
