@@ -43,6 +43,7 @@ class Importer:
     description: str  # what it reads, for messages
     accepts: Callable[[str], bool]
     read: Callable[[str], Source]
+    priority: int = 0  # of those that accept a name, the highest reads it
 
 
 class _Hooks:
@@ -110,6 +111,7 @@ class Registry:
         else:
             self.backends += backends
             self.importers += importers
+            self.importers.sort(key=lambda importer: -importer.priority)
             self.exporters += exporters
             self.oracles += oracles
 
