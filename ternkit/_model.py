@@ -55,12 +55,15 @@ class Model:
 
         A text may also be token ids, to which nothing is added.
         """
+        return self._runtime.embed(self._sequences([texts] if isinstance(texts, str) else texts))
+
+    def _sequences(self, texts: Iterable[str | Sequence[int]]) -> list[np.ndarray]:
         sequences = []
-        for number, text in enumerate([texts] if isinstance(texts, str) else texts, 1):
+        for number, text in enumerate(texts, 1):
             ids = self.tokenizer.encode(text) if isinstance(text, str) else text
             with about(f"text {number}"):
                 sequences.append(self._runtime.checked_ids(ids))
-        return self._runtime.embed(sequences)
+        return sequences
 
     def predict(self, x: ArrayLike) -> np.ndarray:
         """A classifier's float32 scores: (batch, in) to (batch, out)."""

@@ -6,9 +6,9 @@ from pathlib import Path
 from ternkit._errors import about, require
 from ternkit._files import checksums, entries
 from ternkit._files.header import CHECKPOINT, MAGIC, Header, read_header
-from ternkit._networks import parameters_of, shortlist
+from ternkit._networks import parameters_of
 from ternkit._networks.layers import Parameter
-from ternkit._networks.specs import DecoderSpec, from_json
+from ternkit._networks.specs import from_json
 from ternkit._precision import Precision
 from ternkit._records import Cursor, Record
 from ternkit._source import Source
@@ -93,9 +93,7 @@ def _read(file: MappedFile, threads: int) -> ModelFile:
 
 def _derived(header: Header) -> list[Parameter]:
     spec = header.spec
-    known = (
-        shortlist.parameters(spec.vocabulary, spec.width) if isinstance(spec, DecoderSpec) and header.derived else []
-    )
+    known = parameters_of(spec, derived=True)[len(parameters_of(spec)) :] if header.derived else []
     require(
         header.derived == tuple(p.name for p in known),
         "it holds derived tensors that this ternkit does not know: upgrade it",

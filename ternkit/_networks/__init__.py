@@ -1,5 +1,6 @@
 """Networks are written once, as layers that emit a program."""
 
+from ternkit._networks import shortlist
 from ternkit._networks.decoder import Decoder
 from ternkit._networks.layers import Parameter
 from ternkit._networks.mlp import Mlp
@@ -12,6 +13,8 @@ def network_of(spec: Spec) -> Network:
     return Mlp(spec) if isinstance(spec, MlpSpec) else Decoder(spec)
 
 
-def parameters_of(spec: Spec) -> list[Parameter]:
-    """In the order of a model file, where running statistics come last."""
-    return sorted(network_of(spec).parameters(), key=lambda parameter: parameter.role in ("mean", "variance"))
+def parameters_of(spec: Spec, derived: bool = False) -> list[Parameter]:
+    """In the order of a model file, where running statistics come last, and then any that are `derived`."""
+    network = network_of(spec)
+    own = sorted(network.parameters(), key=lambda parameter: parameter.role in ("mean", "variance"))
+    return own + (shortlist.parameters(*network.embedding.shape) if derived and isinstance(network, Decoder) else [])

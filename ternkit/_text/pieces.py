@@ -1,0 +1,80 @@
+"""Building Hugging Face tokenizers, for formats that store only the pieces of one."""
+
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ternkit._errors import require
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER, _UNUSED, _BYTE = range(1, 7)
+_SPACE = "\u2581"
+_LONGEST_PIECE = 1024  # characters; finding a piece's merges takes the square of its length
+
+
+def sentencepiece_tokenizer(
+    pieces: Sequence[str],
+    scores: Sequence[float],
+    kinds: Sequence[int],
+    *,
+    dummy_prefix: bool = True,
+    unigram: bool = False,
+) -> "Tokenizer":
+    """It splits as SentencePiece does, and adds no token around a text. `kinds` are SentencePiece's piece types.
+
+    With `dummy_prefix`, a space goes before the text and after each control token.
+    """
+    from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+
+    require(len(pieces) == len(scores) == len(kinds), "the tokenizer's pieces, scores and types differ in number")
+    require(pieces and all(0 < len(piece) <= _LONGEST_PIECE for piece in pieces), "a piece is empty or far too long")
+    ids = {piece: number for number, piece in enumerate(pieces)}
+    require(len(ids) == len(pieces), "the tokenizer lists a piece twice")
+
+    def of_kind(*wanted: int) -> list[str]:
+        return [piece for piece, kind in zip(pieces, kinds, strict=True) if kind in wanted]
+
+    unknown, whole, has_bytes = next(iter(of_kind(_UNKNOWN)), None), of_kind(_USER), _BYTE in kinds
+    if unigram:
+        require(unknown, "the tokenizer has no piece for unknown text")
+        tokenizer = Tokenizer(models.Unigram(list(zip(pieces, scores, strict=True)), ids[str(unknown)], has_bytes))
+    else:
+        merges = _merges({piece: scores[ids[piece]] for piece in of_kind(_NORMAL)})
+        settings = {"fuse_unk": True, "byte_fallback": has_bytes, "ignore_merges": bool(whole)}
+        tokenizer = Tokenizer(models.BPE(ids, merges, **settings, **({"unk_token": unknown} if unknown else {})))
+
+    prefix = [normalizers.Prepend(_SPACE)] if dummy_prefix else []
+    tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
+    if whole:  # as added tokens they would be followed by another dummy prefix
+        pattern = "|".join(map(re.escape, sorted(whole, key=len, reverse=True)))
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(pattern), "isolated")
+    strip = [decoders.Strip(" ", 1, 0)] if dummy_prefix else []
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
+    )
+    tokenizer.add_special_tokens([AddedToken(piece, normalized=False) for piece in of_kind(_UNKNOWN, _CONTROL)])
+    return tokenizer
+
+
+def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
+    """SentencePiece joins the two neighbours that make the piece with the best score."""
+    return [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(scores, key=lambda piece: -scores[piece])
+        for cut in range(len(piece) - 1, 0, -1)
+        if piece[:cut] in scores and piece[cut:] in scores
+    ]
+
+
+def frame_tokenizer(tokenizer: "Tokenizer", first: int | None, last: int | None) -> None:
+    """Makes it put these tokens, and no others, before and after each text."""
+    from tokenizers.processors import TemplateProcessing
+
+    frame = {name: number for name, number in (("first", first), ("last", last)) if number is not None}
+    tokens = {name: tokenizer.id_to_token(number) if 0 <= number < 1 << 32 else None for name, number in frame.items()}
+    require(all(tokens.values()), "the token that starts or ends a text is not in the tokenizer")
+    special = [{"id": name, "ids": [number], "tokens": [tokens[name]]} for name, number in frame.items()]
+    template = [part for part in ("first", "$A", "last") if part in frame or part == "$A"]
+    tokenizer.post_processor = TemplateProcessing(template, special_tokens=special)
