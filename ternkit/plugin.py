@@ -14,6 +14,8 @@ from ternkit._program import Program, Step
 from ternkit._quantize import find_ternary, quantize
 from ternkit._source import Source, Text
 from ternkit._tensor import LazyWeights, Scales, Tensor, row_blocks
+from ternkit._text import Tokenizer, open_tokenizer
+from ternkit._training.exchange import read_trainable, rescaled, write_trained
 
 __all__ = [
     "INTERFACE_VERSION",
@@ -40,17 +42,22 @@ __all__ = [
     "Tensor",
     "TernkitError",
     "Text",
+    "Tokenizer",
     "Trace",
     "about",
     "find_ternary",
     "hookimpl",
     "notes",
+    "open_tokenizer",
     "ops",
     "parameters_of",
     "program_of",
     "quantize",
+    "read_trainable",
     "require",
     "require_extra",
+    "rescaled",
     "row_blocks",
     "validated",
+    "write_trained",
 ]
