@@ -15,6 +15,7 @@ import numpy as np
 from ternkit._precision import Precision
 
 Function = Literal["gelu", "silu", "relu2"]
+Curve = Literal["relu", "elu", "tanh", "sigmoid", "gelu_erf"]
 Optimizer = Literal["sgd", "sgd_momentum", "adam", "adamw", "muon", "adamwquant"]
 
 
@@ -132,6 +133,15 @@ class TanhGelu(Op):
 
     x: Buffer
     up: Buffer | None
+
+
+@dataclass(frozen=True, eq=False)
+class Elementwise(Op):
+    """The activations of imported MLPs. Below zero, `relu` is alpha x and `elu` is alpha (e^x - 1)."""
+
+    x: Buffer
+    function: Curve
+    alpha: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -265,6 +275,14 @@ class TanhGeluGradient(Op):
     x: Buffer
     dy: Buffer
     up: Buffer | None
+
+
+@dataclass(frozen=True, eq=False)
+class ElementwiseGradient(Op):
+    x: Buffer
+    dy: Buffer
+    function: Curve
+    alpha: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)

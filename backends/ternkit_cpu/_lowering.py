@@ -102,6 +102,9 @@ class Lowering:
                 self._emit(lib.TK_ACTIVATE, op, mode=_FUNCTIONS[op.function])
             case ops.TanhGelu():
                 self._emit(lib.TK_ACTIVATE, op, mode=lib.TK_TANH_GELU)
+            case ops.Elementwise() | ops.ElementwiseGradient():
+                kind = lib.TK_ELEMENTWISE if isinstance(op, ops.Elementwise) else lib.TK_ELEMENTWISE_GRADIENT
+                self._emit(kind, op, mode=getattr(lib, f"TK_{op.function.upper()}"), number=op.alpha)
             case ops.Rope():
                 self._emit(lib.TK_ROPE, op, mode=op.backwards)
             case ops.Attention():

@@ -26,6 +26,26 @@ static void head_norm_gradient(const tk_tier *tier, const tk_op *op, float *y, c
     }
 }
 
+static float curve(int function, float alpha, float x) {
+    switch (function) {
+    case TK_RELU: return x > 0 ? x : alpha * x;
+    case TK_ELU: return x > 0 ? x : alpha * expm1f(x);
+    case TK_TANH: return tanhf(x);
+    case TK_SIGMOID: return 1 / (1 + expf(-x));
+    default: return x * erfcf(-x * 0.70710678f) / 2;
+    }
+}
+
+static float curve_slope(int function, float alpha, float x) {
+    switch (function) {
+    case TK_RELU: return x > 0 ? 1 : alpha;
+    case TK_ELU: return x > 0 ? 1 : alpha * expf(x);
+    case TK_TANH: return 1 / (coshf(x) * coshf(x));
+    case TK_SIGMOID: return 0.5f / (1 + coshf(x));
+    default: return erfcf(-x * 0.70710678f) / 2 + x * expf(-x * x / 2) * 0.39894228f; /* 1 / sqrt(2 pi) */
+    }
+}
+
 static void run_row(const tk_call *call, const tk_op *op, int row, int thread) {
     const tk_step *step = call->step;
     const tk_tier *tier = call->engine->tier;
@@ -74,6 +94,12 @@ static void run_row(const tk_call *call, const tk_op *op, int row, int thread) {
         break;
     case TK_ACTIVATE: tier->activate(y, x, other, n, op->mode); break;
     case TK_ACTIVATE_GRADIENT: tier->activate_gradient(y, x, other, third ? third + (size_t)row * n : NULL, n, op->mode); break;
+    case TK_ELEMENTWISE:
+        for (int i = 0; i < n; i++) y[i] = curve(op->mode, op->number, x[i]);
+        break;
+    case TK_ELEMENTWISE_GRADIENT:
+        for (int i = 0; i < n; i++) y[i] = curve_slope(op->mode, op->number, x[i]) * other[i];
+        break;
     case TK_ROPE: tier->rope(y, x, other, n, op->other_width, op->mode); break;
     case TK_CROSS_ENTROPY: cross_entropy(tier, y, x, op->in_width, other, op->other_width / 2); break;
     case TK_CROSS_ENTROPY_GRADIENT: cross_entropy_gradient(tier, y, x, n, other, op->other_width / 2, third[2 * row + 1]); break;

@@ -53,13 +53,15 @@ typedef struct {
 enum {
     TK_GATHER, TK_WAVES, TK_SELECT, TK_UNSELECT, TK_SLICE, TK_PAD, TK_ADD, TK_SCALE, TK_ROUND, TK_NORM,
     TK_NORM_GRADIENT, TK_HEAD_NORM, TK_HEAD_NORM_GRADIENT, TK_RUNNING_NORM, TK_ACTIVATE,
-    TK_ACTIVATE_GRADIENT, TK_ROPE, TK_CROSS_ENTROPY, TK_CROSS_ENTROPY_GRADIENT,
+    TK_ACTIVATE_GRADIENT, TK_ELEMENTWISE, TK_ELEMENTWISE_GRADIENT, TK_ROPE,
+    TK_CROSS_ENTROPY, TK_CROSS_ENTROPY_GRADIENT,
     TK_ATTEND, TK_ATTEND_GRADIENT, TK_MATMUL_DENSE, TK_MATMUL_INT8, TK_MATMUL_FLOAT,
     TK_MATMUL_TRANSPOSED, TK_MATMUL_GRADIENT, TK_RESCORE, TK_SUM_ROWS, TK_GATHER_GRADIENT,
     TK_SCALE_GRADIENT, TK_SUM_SQUARES, TK_UPDATE, TK_REQUANTIZE
 };
 enum { TK_SGD, TK_SGD_MOMENTUM, TK_ADAM, TK_ADAMW, TK_MUON, TK_ADAMWQUANT };
 enum { TK_GELU, TK_SILU, TK_RELU2, TK_TANH_GELU };
+enum { TK_RELU, TK_ELU, TK_TANH, TK_SIGMOID, TK_GELU_ERF };
 
 /* One weight of a product, and where its result goes. */
 typedef struct {
@@ -83,11 +85,11 @@ typedef struct {
     int32_t selected; /* runs on the output rows, not on every token */
     int32_t out, width, in[4], in_width, other_width; /* the widths of in[0] and in[1] */
     /* GATHER: by position. SLICE, PAD: first column. ROUND: a format. NORM: subtract the mean.
-     * ACTIVATE: the function. ROPE: backwards. ATTEND: the layer. RESCORE: rows to keep.
+     * ACTIVATE, ELEMENTWISE: the function. ROPE: backwards. ATTEND: the layer. RESCORE: rows to keep.
      * MATMUL_INT8: the weights' format. MATMUL_TRANSPOSED, MATMUL_GRADIENT: coarse.
      * Another gradient's is that of its op. */
     int32_t mode;
-    float number; /* Norms: epsilon. SCALE: the factor. WAVES: amplitude. ATTEND: score scale. */
+    float number; /* Norms: epsilon. SCALE: the factor. ELEMENTWISE: alpha. WAVES: amplitude. ATTEND: score scale. */
     /* Gain, shift, mean and variance; frequencies and which are cosines; slopes; or a bias. */
     const float *vectors[4];
     const tk_matrix *matrix;

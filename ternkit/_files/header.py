@@ -147,7 +147,7 @@ def has_plain_form(header: Header) -> bool:
     if header.derived or replace(header.text, tokenizer=b"") != Text():
         return False
     if isinstance(spec, MlpSpec):
-        return True
+        return not spec.steps
     if spec.heads * spec.head_dim != spec.width or spec.activation not in _ACTIVATIONS:
         return False
     return _read_gpt(Record(write_record(header_fields(replace(header, plain=True)))), spec.norm) == spec

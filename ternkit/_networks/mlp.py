@@ -1,33 +1,45 @@
-"""neuralnet.cpp's multilayer perceptron."""
+"""Multilayer perceptrons: neuralnet.cpp's, and imported ones with other norms and activations."""
 
-from itertools import pairwise
+from itertools import count
 
 from ternkit import _ops as ops
 from ternkit._networks.layers import BatchNorm, Layer, Linear, Norm
-from ternkit._networks.specs import MlpSpec
+from ternkit._networks.specs import Activation, MlpSpec, Normalization
 from ternkit._program import Builder
 
-_EPSILON = 1e-5
+
+def _norm(name: str, width: int, step: Normalization) -> Norm | BatchNorm:
+    return BatchNorm(name, width, step.epsilon) if step.kind == "batch" else Norm(name, width, step.kind, step.epsilon)
+
+
+def _activate(b: Builder, x: ops.Buffer, step: Activation) -> ops.Buffer:
+    match step.function:
+        case "gelu" | "silu" | "relu2":
+            y = b.emit(ops.Activate, x.width, x, None, step.function)
+        case "gelu_tanh":
+            y = b.emit(ops.TanhGelu, x.width, x, None)
+        case _:
+            y = b.emit(ops.Elementwise, x.width, x, step.function, step.alpha)
+    return b.rounded(y, b.profile.compute)
 
 
 class Mlp(Layer):
     def __init__(self, spec: MlpSpec) -> None:
         self.name, self.spec = "mlp", spec
-        self.linears = [Linear(f"layers.{i}", o, k, bias=True) for i, (k, o) in enumerate(pairwise(spec.widths))]
-        self.norms = [
-            BatchNorm(f"norms.{i}", width, _EPSILON)
-            if spec.norm == "batch"
-            else Norm(f"norms.{i}", width, spec.norm, _EPSILON)
-            for i, width in enumerate(spec.widths[1:-1])
-        ]
-        self.parts = [
-            *(layer for pair in zip(self.linears, self.norms, strict=False) for layer in pair),
-            self.linears[-1],
-        ]
+        widths, norms = spec.widths, count()
+        between = (Normalization(spec.norm), Activation("gelu"))
+        self.chain: list[Linear | Norm | BatchNorm | Activation] = []
+        for i, steps in enumerate(spec.steps or [(), *[between] * (len(widths) - 2), ()]):
+            if i:
+                self.chain.append(Linear(f"layers.{i - 1}", widths[i], widths[i - 1], bias=True))
+            self.chain += [
+                step if isinstance(step, Activation) else _norm(f"norms.{next(norms)}", widths[i], step)
+                for step in steps
+            ]
+        self.parts = [link for link in self.chain if isinstance(link, Layer)]
 
     def __call__(self, b: Builder) -> ops.Buffer:
         x = b.input(self.spec.widths[0])  # (batch, features)
-        for linear, norm in zip(self.linears, self.norms, strict=False):
-            x = norm(b, linear(b, x))
-            x = b.rounded(b.emit(ops.Activate, x.width, x, None, "gelu"), b.profile.compute)
-        return self.linears[-1](b, x)
+        for link in self.chain:
+            x = _activate(b, x, link) if isinstance(link, Activation) else link(b, x)
+        return x

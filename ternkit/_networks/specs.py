@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 
 from ternkit._errors import TernkitError, require
+from ternkit._ops import Curve, Function
 
 # Exact int8 sums fit 32 bits up to this many inputs.
 MAX_WIDTH = 131072
@@ -48,9 +49,24 @@ class DividedScaling(_Fields, frozen=True, tag="divided"):
     amplitude: Positive = 1.0
 
 
+class Activation(_Fields, frozen=True, tag="activation"):
+    function: Literal[Function, "gelu_tanh", Curve]
+    alpha: Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)] = 0.0  # of `relu` and `elu`
+
+
+class Normalization(_Fields, frozen=True, tag="norm"):
+    kind: Literal["layer", "rms", "batch"]
+    epsilon: Positive = 1e-5
+
+
 class MlpSpec(_Fields, frozen=True, tag="mlp"):
     widths: Annotated[tuple[Width, ...], msgspec.Meta(min_length=2, max_length=MAX_LAYERS)]  # input first
     norm: Literal["layer", "rms", "batch"] = "layer"
+    # What comes before the first linear layer, and after each. Without them, a `norm` and `gelu` lie between layers.
+    steps: tuple[Annotated[tuple[Activation | Normalization, ...], msgspec.Meta(max_length=8)], ...] = ()
+
+    def __post_init__(self) -> None:
+        require(len(self.steps) in (0, len(self.widths)), "an MLP needs a list of steps for each of its widths")
 
 
 class DecoderSpec(_Fields, frozen=True, tag="decoder"):

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from ternkit import _ops as ops
-from ternkit._reference.forward import GELU_CUBE, GELU_SLOPE, Context, Rule, attention_weights
+from ternkit._reference.forward import GELU_CUBE, GELU_SLOPE, Context, Rule, attention_weights, curve
 
 
 def _pad(op: ops.Pad, c: Context) -> np.ndarray:
@@ -96,6 +96,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.HeadNormGradient: _head_norm_gradient,
     ops.ActivateGradient: _activate_gradient,
     ops.TanhGeluGradient: _tanh_gelu_gradient,
+    ops.ElementwiseGradient: lambda op, c: curve(op.function, op.alpha, c[op.x])[1] * c[op.dy],
     ops.AttentionGradient: _attention_gradient,
     ops.MatMulGradient: _matmul_gradient,
     ops.SumRows: _sum_rows,

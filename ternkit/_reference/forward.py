@@ -3,6 +3,7 @@
 Sums run in f64 and results are rounded to f32, so the order in which BLAS adds does not show.
 """
 
+import math
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any
@@ -86,6 +87,22 @@ def function(name: ops.Function, x: np.ndarray) -> np.ndarray:
 def _tanh_gelu(op: ops.TanhGelu, c: Context) -> np.ndarray:
     x = c[op.x]
     return x / (1 + np.exp(-GELU_SLOPE * (x + GELU_CUBE * x**3))) * (c[op.up] if op.up else 1)
+
+
+def curve(name: ops.Curve, alpha: float, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Its values, and its slopes."""
+    match name:
+        case "relu":
+            return np.where(x > 0, x, alpha * x), np.where(x > 0, 1, alpha)
+        case "elu":
+            return np.where(x > 0, x, alpha * np.expm1(x)), np.where(x > 0, 1, alpha * np.exp(x))
+        case "tanh":
+            return np.tanh(x), np.cosh(x) ** -2
+        case "sigmoid":
+            return 1 / (1 + np.exp(-x)), np.cosh(x / 2) ** -2 / 4
+        case "gelu_erf":
+            share = np.vectorize(math.erfc, [float])(-x / math.sqrt(2)) / 2
+            return x * share, share + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
 
 
 def _rope(op: ops.Rope, c: Context) -> np.ndarray:
@@ -187,6 +204,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.RunningNorm: _running_norm,
     ops.Activate: lambda op, c: function(op.function, c[op.x]) * (c[op.up] if op.up else 1),
     ops.TanhGelu: _tanh_gelu,
+    ops.Elementwise: lambda op, c: curve(op.function, op.alpha, c[op.x])[0],
     ops.Rope: _rope,
     ops.Attention: _attention,
     ops.MatMul: lambda op, c: product(c[op.x], c.matrix(op.weight), op.block) + c.vector(op.bias),

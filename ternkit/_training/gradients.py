@@ -135,6 +135,10 @@ def _tanh_gelu(op: ops.TanhGelu, dy: Buffer, g: Backward) -> None:
     g.give(op.up, lambda: g.b.emit(ops.TanhGelu, x.width, x, dy))
 
 
+def _elementwise(op: ops.Elementwise, dy: Buffer, g: Backward) -> None:
+    g.give(op.x, lambda: g.b.emit(ops.ElementwiseGradient, dy.width, g.saved(op.x), dy, op.function, op.alpha))
+
+
 def _attention(op: ops.Attention, dy: Buffer, g: Backward) -> None:
     q, k, v = g.saved(op.queries), g.saved(op.keys, g.cache), g.saved(op.values, g.cache)
     joined = g.b.emit(ops.AttentionGradient, q.width + 2 * k.width, q, k, v, dy, op.head_dim, op.slopes)
@@ -165,6 +169,7 @@ _RULES: dict[type[Op], Callable[[Any, Buffer, Backward], None]] = {
     ops.RunningNorm: _norm,
     ops.Activate: _activate,
     ops.TanhGelu: _tanh_gelu,
+    ops.Elementwise: _elementwise,
     ops.Rope: lambda op, dy, g: g.give(op.x, lambda: g.b.emit(ops.Rope, dy.width, dy, op.waves, True)),
     ops.Attention: _attention,
     ops.MatMul: _matmul,
