@@ -7,6 +7,13 @@ from ternkit._errors import require
 from ternkit._program import Step
 
 
+def shared_length(first: np.ndarray, second: np.ndarray) -> int:
+    """Of the longest common prefix."""
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
 class KVCache:
     def __init__(self, backend: Backend, shape: CacheShape) -> None:
         self.shape = shape
@@ -22,15 +29,14 @@ class KVCache:
 
     def keep_prefix(self, ids: np.ndarray, slot: int = 0) -> int:
         """Truncates a slot to what it shares with `ids`, and returns that length."""
-        held = self.ids(slot)[: len(ids)]
-        differences = np.flatnonzero(held != ids[: len(held)])
-        self.truncate(int(differences[0]) if len(differences) else len(held), slot)
+        self.truncate(shared_length(self.ids(slot), ids), slot)
         return self._lengths[slot]
 
-    def copy(self, source: int, target: int) -> None:
-        length = self._lengths[target] = self._lengths[source]
-        self._ids[target, :length] = self.ids(source)
-        self.memory.copy(source, target, length)
+    def copy(self, source: int, target: int, length: int | None = None) -> None:
+        """Replaces a slot with all of another, or with its first `length` tokens."""
+        ids = self.ids(source)[:length]
+        self.memory.copy(source, target, len(ids))
+        self._ids[target, : len(ids)], self._lengths[target] = ids, len(ids)
 
     def check(self, step: Step) -> None:
         """Every token must take the next free position of its slot."""

@@ -1,16 +1,39 @@
 """From a prompt's ids to tokens, and from tokens to text."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Literal
 
 import numpy as np
 
 from ternkit._cache import KVCache
-from ternkit._errors import notes
+from ternkit._errors import notes, require
 from ternkit._runtime import Runtime
 from ternkit._sampling import Sampler
 from ternkit._text.tokenizer import TextStream
 
 MAX_DRAFT = 64
+
+
+class Continuation:
+    """A checked prompt and the tokens chosen after it. `finish` says why it has ended, once it has."""
+
+    def __init__(
+        self, prompt: np.ndarray, sampler: Sampler, limit: int, capacity: int, stop_ids: Collection[int] = ()
+    ) -> None:
+        self._sampler, self._stop_ids = sampler, stop_ids
+        self.end = min(len(prompt) + limit, capacity + 1)  # the last token is never fed
+        self.ids = prompt
+        self.finish: Literal["stop", "length"] | None = None if limit else "length"
+
+    def choose(self, logits: np.ndarray) -> int | None:
+        """Appends a token, and returns it unless it is a stop token. Overwrites `logits`."""
+        token = self._sampler(logits, self.ids)
+        self.ids = np.append(self.ids, np.int32(token))
+        if token in self._stop_ids or self._sampler.complete:
+            self.finish = "stop"
+        elif len(self.ids) == self.end:
+            self.finish = "length"
+        return None if token in self._stop_ids else token
 
 
 def continue_ids(
@@ -27,23 +50,23 @@ def continue_ids(
     Each step also runs up to `speculate` guessed tokens. A guess only saves a step when the sampler
     picks it anyway, and logits do not depend on the batch, so the result is the same.
     """
-    end = min(len(prompt) + limit, cache.shape.capacity + 1)  # the last token is never fed
-    history, length = np.resize(prompt, end + speculate), len(prompt)
-    while length < end:
-        draft = guess(history[:length], min(speculate, end - length - 1))
-        history[length : length + len(draft)] = draft
-        known = cache.keep_prefix(history[: length - 1])
-        parts = runtime.extend(cache, history[known : length + len(draft)], 1 + len(draft), exact=False)
+    sequence = Continuation(prompt, sampler, limit, cache.shape.capacity, stop_ids)
+    while not sequence.finish:
+        ids = sequence.ids
+        draft = guess(ids, min(speculate, sequence.end - len(ids) - 1))
+        fed = np.append(ids[cache.keep_prefix(ids[:-1]) :], np.array(draft, np.int32))
+        parts = runtime.extend(cache, fed, 1 + len(draft), exact=False)
         for row, guessed in zip([row for part in parts for row in part], [*draft, None], strict=True):
-            token = history[length] = sampler(row, history[:length])
-            length += 1
-            if token in stop_ids:
-                return
-            yield token
-            if token != guessed:
+            if (token := sequence.choose(row)) is not None:
+                yield token
+            if sequence.finish or token != guessed:
                 break
-    if length < len(prompt) + limit:
-        notes.info(f"Stopped: the context of {cache.shape.capacity} tokens is full.")
+    if sequence.finish == "length":
+        made = len(sequence.ids) - len(prompt)
+        cause = f"the context of {cache.shape.capacity} tokens is full" if made < limit else "allow more tokens"
+        require(not sampler.grammar, f"the JSON is unfinished after {made} tokens: {cause}")
+        if made < limit:
+            notes.info(f"Stopped: {cause}.")
 
 
 def guess(history: np.ndarray, count: int) -> list[int]:
@@ -63,19 +86,29 @@ def as_text(tokens: Iterable[int], stream: TextStream) -> Iterator[str]:
     yield stream.rest()
 
 
+class StopStrings:
+    """Passes text on up to the first stop string, holding back what may begin one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self.held, self.found = stops, "", False
+
+    def push(self, piece: str) -> str:
+        text, stops = self.held + piece, self._stops
+        if found := [at for stop in stops if (at := text.find(stop)) >= 0]:
+            self.held, self.found = "", True
+            return text[: min(found)]
+        ready = next((at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in stops)), len(text))
+        self.held = text[ready:]
+        return text[:ready]
+
+
 def until_stop(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
-    """Non-empty pieces before the first stop string. Text that may begin one is held back."""
-    held = ""
+    """Non-empty pieces before the first stop string."""
+    strings = StopStrings(stops)
     for piece in pieces:
-        held += piece
-        if found := [at for stop in stops if (at := held.find(stop)) >= 0]:
-            held = held[: min(found)]
-            break
-        ready = next(
-            at for at in range(len(held) + 1) if at == len(held) or any(stop.startswith(held[at:]) for stop in stops)
-        )
-        if ready:
-            yield held[:ready]
-            held = held[ready:]
-    if held:
-        yield held
+        if ready := strings.push(piece):
+            yield ready
+        if strings.found:
+            return
+    if strings.held:
+        yield strings.held

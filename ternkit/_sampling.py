@@ -1,11 +1,16 @@
 """Choosing a token from logits. Nothing here sorts the whole vocabulary."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ternkit._errors import require
+
+if TYPE_CHECKING:
+    from ternkit._grammar import Grammar
 
 _BLOCK = 256
 
@@ -33,12 +38,41 @@ class Sampling:
         require(self.seed is None or self.seed >= 0, f"the seed must be 0 or more, not {self.seed}")
 
 
+class Bias:
+    """OpenAI's additions to the logits: fixed ones, and penalties on the tokens that one reply has used."""
+
+    def __init__(self, fixed: Mapping[int, float], frequency: float, presence: float) -> None:
+        self._totals, self._frequency, self._presence = dict(fixed), frequency, presence
+        self._used: set[int] = set()
+
+    def apply(self, logits: np.ndarray) -> None:
+        logits[list(self._totals)] += list(self._totals.values())
+
+    def accept(self, token: int) -> None:
+        self._totals[token] = self._totals.get(token, 0) - self._frequency - self._presence * (token not in self._used)
+        self._used.add(token)
+
+
 class Sampler:
-    def __init__(self, options: Sampling) -> None:
+    def __init__(self, options: Sampling, grammar: "Grammar | None" = None, bias: Bias | None = None) -> None:
         self._options, self._random = options, np.random.default_rng(options.seed)
+        self.grammar, self._rules = grammar, [rule for rule in (bias, grammar) if rule]
+
+    @property
+    def complete(self) -> bool:
+        """Whether the grammar allows no more text."""
+        return self.grammar is not None and self.grammar.complete
 
     def __call__(self, logits: np.ndarray, history: np.ndarray) -> int:
         """Overwrites `logits`, and draws one random number at most."""
+        for rule in self._rules:
+            rule.apply(logits)
+        token = self._pick(logits, history)
+        for rule in self._rules:
+            rule.accept(token)
+        return token
+
+    def _pick(self, logits: np.ndarray, history: np.ndarray) -> int:
         penalty = self._options.repetition_penalty
         if penalty != 1:
             seen = logits[history]

@@ -13,7 +13,7 @@ import jinja2.sandbox
 
 from ternkit._errors import TernkitError
 
-Message = Mapping[str, str]  # role and content
+Message = Mapping[str, Any]  # role and content, and any tool calls
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -46,9 +46,9 @@ class ChatTemplate:
         except (jinja2.TemplateError, RecursionError) as error:
             raise TernkitError(f"the chat template is invalid: {error}") from None
 
-    def render(self, messages: Sequence[Message], reply: bool = True) -> str:
+    def render(self, messages: Sequence[Message], reply: bool = True, tools: Sequence[object] | None = None) -> str:
         """With `reply`, the text ends where the assistant's next turn begins."""
         try:
-            return self._template.render(messages=messages, add_generation_prompt=reply, tools=None, documents=None)
+            return self._template.render(messages=messages, add_generation_prompt=reply, tools=tools, documents=None)
         except Exception as error:  # a template can provoke any
             raise TernkitError(f"the chat template failed: {error}") from None

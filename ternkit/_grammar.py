@@ -1,0 +1,98 @@
+"""Output that follows a JSON schema or another grammar, by llguidance's masks."""
+
+import copy
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import llguidance
+import numpy as np
+
+from ternkit._errors import TernkitError, require
+from ternkit._text import Tokenizer
+from ternkit._text.nnvocab import ByteBpe, CharBpe
+
+# With free white space, a weak model may write nothing else.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# What an error says of the Lark text, which the schema's author has never seen.
+_PLACE = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n *\d+ \|.*|\n<non-verbose.*", re.DOTALL)
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+
+
+def json_rule(schema: Mapping[str, Any], strict: bool = True) -> str:
+    """A Lark expression for one line of JSON. Unless `strict`, keywords that cannot be enforced are passed over."""
+    require(isinstance(schema, Mapping), "a JSON schema must be an object")
+    options = _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}
+    try:
+        return "%json " + json.dumps({**schema, "x-guidance": options}, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise TernkitError(f"the schema is not JSON: {error}") from None
+
+
+class Vocabulary:
+    """The bytes of each of a model's tokens, named as llguidance reads them, and its tree of them."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, data: bytes, size: int, stop_ids: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        # No logit stands for the last. It is the end token, which llguidance needs, of a model that has none.
+        self.tokens = [*[*_pieces(tokenizer, data), *[b""] * size][:size], b"<end>"]
+        ends = list(dict.fromkeys(stop_ids)) or [size]
+        self.eos_token_id = ends[0]
+        # llguidance's own reading would also bar every added token that looks like a tag, such as <tool_call>.
+        silent = [token for token in range(size) if self.tokens[token] and not tokenizer.decode([token], False)]
+        self.special_token_ids = [*silent, size]
+        self.tree = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=ends)
+
+    def __call__(self, text: str) -> list[int]:
+        """The tokens of a text that a grammar forces. Some tokenizers would add a space to it, or drop characters."""
+        ids = self._tokenizer.encode(text, False)
+        spelled = b"".join(self.tokens[token] for token in ids if token < len(self.tokens))
+        return ids if spelled == text.encode() else self.tree.greedy_tokenize(text)
+
+    def grammar(self, schema: Mapping[str, Any]) -> "Grammar":
+        return Grammar(self, f"start: {json_rule(schema)}")
+
+
+def _pieces(tokenizer: Tokenizer, data: bytes) -> list[bytes]:
+    if isinstance(tokenizer, ByteBpe | CharBpe):
+        return tokenizer._tokens
+    try:
+        reading = llguidance.LLTokenizer(data.decode(), eos_token=0, slices=[])
+    except ValueError as error:
+        raise TernkitError(f"this tokenizer's tokens cannot be read as bytes: {error}") from None
+    return [reading.decode_bytes([token]) for token in range(reading.vocab_size)]
+
+
+class Grammar:
+    """The state of one text in a Lark grammar."""
+
+    def __init__(self, vocabulary: Vocabulary, lark: str) -> None:
+        self._matcher = llguidance.LLMatcher(vocabulary.tree, lark, log_level=0, limits=_LIMITS)
+        self._check()
+
+    def copy(self) -> "Grammar":
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
+
+    @property
+    def complete(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def apply(self, logits: np.ndarray) -> None:
+        """Rules out every token that the grammar does not allow next."""
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8, len(logits))
+        self._check()
+        np.putmask(logits, allowed == 0, -np.inf)
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            cause = " ".join(_PLACE.sub("", self._matcher.get_error()).split())[:300]
+            raise TernkitError(f"the schema cannot be followed: {cause}")
