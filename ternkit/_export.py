@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from ternkit._errors import TernkitError, require
 from ternkit._files.header import CHECKPOINT, SUFFIXES
 from ternkit._formats import Exporter
@@ -58,6 +60,8 @@ def streamed(source: Source, reading: Callable[[str], None] = lambda name: None)
 
 
 def program_of(source: Source, rounding: bool = False) -> Program:
-    """The forward pass. With `rounding` it rounds activations as ternkit does by default, and reads the weights."""
-    builder = Builder(source.weights, source.profile, rounding)
-    return builder.finish(network_of(source.spec)(builder))
+    """The forward pass in f32. With `rounding`, layers that were trained on int8 inputs get them from a Round op."""
+    # Layers choose further rounding by their weight's precision. A float in its place asks for none.
+    floats = LazyWeights(source.weights, lambda name: Tensor.from_floats(np.zeros(1, np.float32)))
+    builder = Builder(floats, rounding=rounding)
+    return replace(builder.finish(network_of(source.spec)(builder)), weights=source.weights)

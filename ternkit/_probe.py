@@ -1,16 +1,21 @@
-"""Measures what a lossy conversion changed, reading one tensor at a time."""
+"""Runs a model on a short probe, one op at a time, so that it holds one tensor at a time."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from ternkit._backend import CacheShape
-from ternkit._networks import network_of
-from ternkit._networks.specs import MlpSpec
+from ternkit._backend import Backend, CacheShape, compile_on
+from ternkit._choice import open_backend
+from ternkit._errors import TernkitError
+from ternkit._export import program_of
+from ternkit._networks.specs import DecoderSpec, MlpSpec
+from ternkit._ops import Op
 from ternkit._precision import Precision
-from ternkit._program import Builder, Step
-from ternkit._reference import ReferenceBackend
+from ternkit._program import Program, Step
 from ternkit._source import Source
 from ternkit._text import open_tokenizer
-from ternkit._threads import thread_count
 
 _ROWS = 96
 _TEXT = (
@@ -31,23 +36,51 @@ def mean_kl(expected: np.ndarray, actual: np.ndarray) -> float:
     return float((np.exp(p) * (p - q)).sum(axis=1).mean())
 
 
-def divergence(original: Source, converted: Source) -> float:
-    """On a few English sentences; on random inputs where there is no tokenizer."""
-    spec, random, shape = original.spec, np.random.default_rng(0), None
+def probe_inputs(source: Source) -> np.ndarray:
+    """The ids of a few English sentences; random ids where there is no tokenizer, or random features."""
+    spec, random = source.spec, np.random.default_rng(0)
     if isinstance(spec, MlpSpec):
-        step = Step.of_rows(random.standard_normal((_ROWS, spec.widths[0])))
-    else:
-        words = open_tokenizer(original.text.tokenizer).encode(_TEXT) if original.text.tokenizer else []
-        ids = np.array(
-            [token for token in words if token < spec.vocabulary] or random.integers(spec.vocabulary, size=_ROWS)
+        return random.standard_normal((_ROWS, spec.widths[0]), np.float32)
+    words = open_tokenizer(source.text.tokenizer).encode(_TEXT) if source.text.tokenizer else []
+    ids = np.array(
+        [token for token in words if token < spec.vocabulary] or random.integers(spec.vocabulary, size=_ROWS)
+    )
+    return ids[: min(_ROWS, spec.context)]
+
+
+def results(source: Source, inputs: np.ndarray, backend: Backend) -> Iterator[tuple[Op, np.ndarray]]:
+    """Each op with what it computes when no activation is rounded. The last gives the model's output."""
+    spec, program = source.spec, program_of(source)
+    if isinstance(spec, DecoderSpec):
+        step = Step.of_sequence(inputs, 0, len(inputs))
+        cache = backend.allocate_cache(
+            CacheShape(spec.layers, spec.kv_heads, spec.head_dim, 1, len(inputs), Precision.F32)
         )
-        ids = ids[: min(_ROWS, spec.context)]
-        step = Step.of_sequence(ids, 0, len(ids))
-        shape = CacheShape(spec.layers, spec.kv_heads, spec.head_dim, 1, len(ids), Precision.F32)
+    else:
+        step, cache = Step.of_rows(inputs), None
+    buffers = dict(zip(program.inputs, step.inputs, strict=True))
+    last_reader = {buffer: op for op in program.ops for buffer in op.reads}
+    for op in program.ops:
+        reads = tuple(dict.fromkeys(op.reads))
+        weights = {name: source.weights[name] for name in weights_of(op, source)}
+        executable = compile_on(backend, Program((op,), weights, reads, op.out))
+        buffers[op.out] = executable.run(replace(step, inputs=tuple(buffers[x] for x in reads)), cache)
+        for tensor in weights.values():
+            tensor.release()
+        del executable, weights
+        yield op, buffers[op.out]
+        buffers = {buffer: values for buffer, values in buffers.items() if last_reader.get(buffer, op) is not op}
 
-    def logits(source: Source) -> np.ndarray:
-        backend, builder = ReferenceBackend(thread_count(None)), Builder(source.weights, rounding=False)
-        program = builder.finish(network_of(spec)(builder))
-        return backend.compile(program).run(step, backend.allocate_cache(shape) if shape else None)
 
-    return mean_kl(logits(original), logits(converted))
+def weights_of(op: Op, source: Source) -> list[str]:
+    return [value for value in vars(op).values() if isinstance(value, str) and value in source.weights]
+
+
+def divergence(original: Source, converted: Source) -> float:
+    try:
+        backend = open_backend("auto")
+    except TernkitError:  # converting needs no fast backend
+        backend = open_backend("reference")
+    inputs = probe_inputs(original)
+    expected, actual = (deque(results(source, inputs, backend), 1)[0][1] for source in (original, converted))
+    return mean_kl(expected, actual)

@@ -1,0 +1,69 @@
+"""Holds a model to its source, and ternkit's reading of each to the runtime that its format comes from.
+
+The first finds what a conversion changed. The second finds what an importer or an exporter got wrong.
+"""
+
+from collections.abc import Iterator
+
+from ternkit._backend import Backend
+from ternkit._convert import Conversion, open_source
+from ternkit._errors import TernkitError
+from ternkit._formats import Oracle
+from ternkit._networks.specs import DecoderSpec
+from ternkit._plugins import registry
+from ternkit._source import Source
+from ternkit._threads import thread_count
+from ternkit._verify.findings import Finding
+from ternkit._verify.outputs import Outputs
+from ternkit._verify.text import Reading, compare_ids, compare_stops, compare_templates
+from ternkit._verify.weights import compare_architectures, compare_weights
+
+_SAMPLED_TOKENS = 2000  # of the vocabulary, for another runtime's tokenizer
+
+
+def verify(
+    model: str, src: str, backend: Backend, threads: int | None, runtimes: bool
+) -> Iterator[tuple[str, Finding]]:
+    """Each finding, with the pair that it is about."""
+    ours, theirs = (Conversion(open_source(location, threads)).before() for location in (model, src))
+    outputs = Outputs(theirs, backend)
+    for finding in _against_source(ours, theirs, outputs):
+        yield f"{model} against {src}", finding
+    for location, source in {src: theirs, model: ours}.items():
+        for oracle in registry().oracles:
+            if not oracle.accepts(location):
+                continue
+            pair = f"{location} in ternkit against {oracle.name}"
+            if not runtimes:
+                yield pair, Finding("runtime", "not checked", "--no-runtime was given")
+                continue
+            own = outputs if source is theirs else Outputs(source, backend)
+            for finding in _against_runtime(source, own, oracle, location, thread_count(threads)):
+                yield pair, finding
+
+
+def _against_source(model: Source, source: Source, outputs: Outputs) -> Iterator[Finding]:
+    yield compare_architectures(model, source)
+    finding, rounded = compare_weights(model, source)
+    yield finding
+    if isinstance(model.spec, DecoderSpec) and isinstance(source.spec, DecoderSpec):
+        ours, theirs = Reading(model), Reading(source)
+        yield compare_ids(ours, theirs, "the source", theirs.texts(None))
+        yield compare_templates(ours, theirs, "the source")
+        yield compare_stops(model, source)
+    yield outputs.compare_model(model, rounded)
+
+
+def _against_runtime(
+    source: Source, outputs: Outputs, oracle: Oracle, location: str, threads: int
+) -> Iterator[Finding]:
+    try:
+        runtime = oracle.open(location, threads)
+    except TernkitError as error:
+        yield Finding("runtime", "not checked", str(error))
+        return
+    if isinstance(source.spec, DecoderSpec):
+        ours = Reading(source)
+        yield compare_ids(ours, runtime, oracle.name, ours.texts(_SAMPLED_TOKENS))
+        yield compare_templates(ours, runtime, oracle.name)
+    yield outputs.compare_runtime(runtime, oracle.name)

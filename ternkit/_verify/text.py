@@ -1,0 +1,107 @@
+"""Compares token ids, rendered chat templates and stop ids."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+
+from ternkit._errors import TernkitError, require
+from ternkit._formats import OwnRuntime
+from ternkit._networks.specs import DecoderSpec
+from ternkit._source import Source
+from ternkit._text import Tokenizer, open_tokenizer
+from ternkit._text.template import ChatTemplate
+from ternkit._verify.findings import Finding
+
+# Where pre-tokenizers and normalisers disagree.
+_TEXTS = (
+    "It's 2026, and I'LL pay $1234567.89 (or 3.14159e-10%) -- they've said \"don't\"!? Ünïcödé cafe\u0301 ﬁn.",
+    "你好，世界。日本語のテキスト 한국어 Привет مرحبا नमस्ते 👩‍👩‍👧 🙂🙂 ①²",  # noqa: RUF001
+    "  def f(x_1):\r\n\t\treturn {'a': x_1**2}   # ok\n\n\n    camelCase/path/to.txt <b>&amp;</b>  \n",
+)
+_USER, _REPLY = {"role": "user", "content": " What is 2 + 2?\n"}, {"role": "assistant", "content": "It is 4. "}
+_CONVERSATIONS = ([_USER], [{"role": "system", "content": "Be brief."}, _USER], [_USER, _REPLY, _USER])
+_SHOWN = 24  # characters
+_T = TypeVar("_T")
+
+
+class Reading(OwnRuntime):
+    """What ternkit makes of a model's text parts."""
+
+    def __init__(self, source: Source) -> None:
+        assert isinstance(source.spec, DecoderSpec)
+        self.text, self._vocabulary = source.text, source.spec.vocabulary
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        require(self.text.tokenizer, "it has no tokenizer")
+        return open_tokenizer(self.text.tokenizer)
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text)
+
+    def render(self, messages: Sequence[Mapping[str, str]]) -> str:
+        if not self.text.chat_template:
+            raise TernkitError("it has no chat template")
+        return ChatTemplate(self.text.chat_template, self.text.special_tokens).render(messages)
+
+    def texts(self, tokens: int | None) -> list[str]:
+        """The fixed texts, and one of this many of the vocabulary's tokens; None takes all."""
+        if not self.text.tokenizer:
+            return list(_TEXTS)
+        words = self.tokenizer.decode(np.random.default_rng(0).permutation(self._vocabulary)[:tokens], False)
+        printable = "".join(character for character in words if character.isprintable() or character == "\n")
+        return [*_TEXTS, printable, " ".join(["a", *self.text.special_tokens.values(), "b"])]
+
+
+def _answer(ask: Callable[[_T], object], question: _T) -> object:
+    try:
+        return ask(question)
+    except TernkitError as error:
+        return error
+
+
+def _first_difference(a: Sequence[object], b: Sequence[object]) -> int:
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+def compare_ids(ours: Reading, theirs: OwnRuntime, name: str, texts: Sequence[str]) -> Finding:
+    count = 0
+    for text in texts:
+        expected, actual = _answer(theirs.encode, text), _answer(ours.encode, text)
+        if not isinstance(expected, list):
+            return Finding("token ids", "not checked", f"{name}: {expected}")
+        if not isinstance(actual, list):
+            return Finding("token ids", "differs", f"{actual}, unlike {name}")
+        if actual != expected:
+            at = _first_difference(actual, expected)
+            place = ours.tokenizer.decode(actual[at : at + _SHOWN])[:_SHOWN]
+            detail = f"from {place!r} on they are {actual[at : at + 4]}, but {expected[at : at + 4]} in {name}"
+            return Finding("token ids", "differs", detail)
+        count += len(actual)
+    return Finding("token ids", "same", f"{count} tokens")
+
+
+def compare_templates(ours: Reading, theirs: OwnRuntime, name: str) -> Finding:
+    """A template may refuse a conversation, such as one with a system message."""
+    answers = [(_answer(ours.render, turns), _answer(theirs.render, turns)) for turns in _CONVERSATIONS]
+    rendered = [(actual, expected) for actual, expected in answers if isinstance(expected, str)]
+    if not rendered:
+        return Finding("chat template", "not checked", f"{name}: {answers[0][1]}")
+    for actual, expected in rendered:
+        if not isinstance(actual, str):
+            return Finding("chat template", "differs", f"{actual}, unlike {name}")
+        if actual != expected:
+            at = _first_difference(actual, expected)
+            a, b = (text[max(0, at - _SHOWN // 2) : at + _SHOWN] for text in (actual, expected))
+            return Finding("chat template", "differs", f"at character {at} it gives {a!r}, but {b!r} in {name}")
+    return Finding("chat template", "same", f"{len(rendered)} conversations")
+
+
+def compare_stops(model: Source, source: Source) -> Finding:
+    ours, theirs = set(model.text.stop_ids), set(source.text.stop_ids)
+    if ours == theirs:
+        return Finding("stop ids", "same", ", ".join(map(str, sorted(ours))))
+    detail = f"they are {sorted(ours)}, but {sorted(theirs)} in the source"
+    return Finding("stop ids", "close" if ours > theirs else "differs", detail)

@@ -1,0 +1,127 @@
+"""Compares two models' architectures and tensors."""
+
+import math
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ternkit import _ops as ops
+from ternkit._export import program_of
+from ternkit._precision import Precision
+from ternkit._quantize import quantize, relative_error
+from ternkit._source import Source
+from ternkit._tensor import Tensor, row_blocks
+from ternkit._verify.findings import Finding, and_more
+
+_INPUT_ROUNDING = {"int8_inputs", "float_inputs"}  # most other runtimes round in a way of their own
+_FLOAT_STEP, _SMALLEST_F16 = 2.0**-8, 2.0**-24  # half of bf16's relative step; f16's step near zero
+_WORSE_QUANTISER = 1.3  # another program's error, over ours at the same precision
+_COARSEST_FIRST = (Precision.T1_58, Precision.I4, Precision.I8)
+_SAMPLE_VALUES = 1 << 20
+
+
+def compare_architectures(model: Source, source: Source) -> Finding:
+    ours, theirs = _fields(model), _fields(source)
+    names = [name for name in ours if name in theirs and not _equal(ours[name], theirs[name])]
+    if "rope_scaling" in names and _equal(_waves(model), _waves(source)):  # two ways to say one thing
+        names.remove("rope_scaling")
+    if not names:
+        return Finding("architecture", "same", "")
+    names.sort(key=_INPUT_ROUNDING.__contains__)
+    detail = and_more(f"{names[0]} is {ours[names[0]]}, but {theirs[names[0]]} in the source", len(names))
+    return Finding("architecture", "close" if names[0] in _INPUT_ROUNDING else "differs", detail)
+
+
+def _fields(source: Source) -> dict[str, Any]:
+    return {"type": source.spec.__struct_config__.tag, **msgspec.to_builtins(msgspec.structs.asdict(source.spec))}
+
+
+def _waves(source: Source) -> list[list[float]]:
+    return [[op.amplitude, *op.frequencies.tolist()] for op in program_of(source).ops if isinstance(op, ops.Waves)]
+
+
+def _equal(a: Any, b: Any) -> bool:
+    """Numbers may have passed through f32."""
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_equal, a, b))
+    return math.isclose(a, b, rel_tol=1e-6) if isinstance(a, float) and isinstance(b, float) else a == b
+
+
+def compare_weights(model: Source, source: Source) -> tuple[Finding, set[str]]:
+    """Also gives the tensors that differ only by rounding."""
+    faults = [f"{name} is missing" for name in source.weights if name not in model.weights]
+    rounded: dict[str, float] = {}
+    for name in model.weights:
+        if name not in source.weights:
+            faults.append(f"{name} is not in the source")
+            continue
+        ours, theirs = model.weights[name], source.weights[name]
+        if ours.shape != theirs.shape:
+            faults.append(f"{name} has shape {ours.shape}, but {theirs.shape} in the source")
+        elif not _identical(ours, theirs) and (error := _error(ours, theirs)):
+            if _is_rounding(ours, theirs):
+                rounded[name] = error
+            else:
+                faults.append(f"{name} {_symptom(ours, theirs, error)}")
+        ours.release()
+        theirs.release()
+    if faults:
+        return Finding("weights", "differs", and_more(faults[0], len(faults))), set(rounded)
+    if not rounded:
+        return Finding("weights", "same", f"{len(model.weights)} tensors"), set()
+    worst = max(rounded, key=rounded.__getitem__)
+    detail = f"{len(rounded)} of {len(model.weights)} tensors are rounded, at worst {worst} by {rounded[worst]:.2%}"
+    return Finding("weights", "close", detail), set(rounded)
+
+
+def _identical(a: Tensor, b: Tensor) -> bool:
+    """A quick test on the bytes. It misses equal values in different forms."""
+    if a.precision is not b.precision:
+        return False
+    x, y = a.scales, b.scales
+    if x and y and (x.group != y.group or not np.array_equal(x.factors(), y.factors())):
+        return False
+    return all(a.data[rows].tobytes() == b.data[rows].tobytes() for rows in row_blocks(*a.shape))
+
+
+def _error(ours: Tensor, theirs: Tensor) -> float:
+    """Nothing is relative to a tensor of zeros, so each gets a turn as the measure."""
+    return relative_error(theirs, ours) or relative_error(ours, theirs)
+
+
+def _is_rounding(a: Tensor, b: Tensor) -> bool:
+    def within_a_float_step(rows: slice) -> bool:
+        return np.allclose(a.floats(rows), b.floats(rows), _FLOAT_STEP, _SMALLEST_F16)
+
+    if all(map(within_a_float_step, row_blocks(*a.shape))):
+        return True
+    precision = next((p for p in _COARSEST_FIRST if p in (a.precision, b.precision)), None)
+    if not precision or a.precision is b.precision is Precision.T1_58:
+        return False
+    coarse, fine = (a, b) if a.precision is precision else (b, a)
+    # Quantising is slow, and some rows show how much error it causes.
+    sample = Tensor.from_floats(fine.floats(slice(None, None, max(1, math.prod(a.shape) // _SAMPLE_VALUES))))
+    usual = relative_error(sample, quantize(sample, precision, max(32, coarse.scales.group if coarse.scales else 0)))
+    return relative_error(fine, coarse) <= _WORSE_QUANTISER * usual
+
+
+def _symptom(ours: Tensor, theirs: Tensor, error: float) -> str:
+    """Recognises the faults that converters are known for."""
+    rows = slice(max(1, _SAMPLE_VALUES // ours.shape[1]))
+    a, b = ours.floats(rows).astype(np.float64), theirs.floats(rows).astype(np.float64)
+    both = (a != 0) & (b != 0)
+    if both.any() and np.array_equal(np.sign(a), np.sign(b)):
+        ratios = a[both] / b[both]
+        if np.allclose(a[both] * b[both], 1, 2 * _FLOAT_STEP):
+            return f"has an inverted scale: {abs(a[both][0]):.4g} for the source's {abs(b[both][0]):.4g}"
+        if np.allclose(ratios, ratios[0], 2 * _FLOAT_STEP) and abs(ratios[0] - 1) > 2 * _FLOAT_STEP:
+            return f"is {ratios[0]:.4g} times the source's"
+    # Rows are known by their length, which rounding hardly changes.
+    x, y = (np.concatenate([np.square(t.floats(r)).sum(1) for r in row_blocks(*t.shape)]) for t in (ours, theirs))
+    moved = ~np.isclose(x, y, 2 * _FLOAT_STEP)
+    if moved.sum() > 1 and np.allclose(np.sort(x), np.sort(y), 2 * _FLOAT_STEP):
+        return f"has the source's rows in another order, from row {moved.argmax()}"
+    return f"is off by {100 * error:.3g}%"
