@@ -15,6 +15,7 @@ from ternkit._quantize import find_ternary, quantize
 from ternkit._source import Source, Text
 from ternkit._tensor import LazyWeights, Scales, Tensor, row_blocks
 from ternkit._text import Tokenizer, open_tokenizer
+from ternkit._text.pieces import frame_tokenizer, sentencepiece_tokenizer
 from ternkit._training.exchange import read_trainable, rescaled, write_trained
 
 __all__ = [
@@ -46,6 +47,7 @@ __all__ = [
     "Trace",
     "about",
     "find_ternary",
+    "frame_tokenizer",
     "hookimpl",
     "notes",
     "open_tokenizer",
@@ -58,6 +60,7 @@ __all__ = [
     "require_extra",
     "rescaled",
     "row_blocks",
+    "sentencepiece_tokenizer",
     "validated",
     "write_trained",
 ]

@@ -3,30 +3,33 @@
 import logging
 import signal
 import sys
+from importlib import import_module
 
 import click
 
 from ternkit._errors import TernkitError, notes
-from ternkit.cli import (
-    _backends,
-    _bench,
-    _chat,
-    _convert,
-    _generate,
-    _inspect,
-    _layer_bench,
-    _pack,
-    _perplexity,
-    _predict,
-    _train,
-)
 
 __all__ = ["main"]
 
-_VERBS = (_backends, _bench, _chat, _convert, _generate, _inspect, _layer_bench, _pack, _perplexity, _predict, _train)
+_VERBS = (
+    "backends",
+    "bench",
+    "chat",
+    "convert",
+    "embed",
+    "generate",
+    "inspect",
+    "layer_bench",
+    "pack",
+    "perplexity",
+    "predict",
+    "train",
+    "verify",
+)
+_COMMANDS = [import_module(f"ternkit.cli._{verb}").command for verb in _VERBS]
 
 
-@click.group(commands=[verb.command for verb in _VERBS], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="ternkit")
 def _group() -> None:
     """Convert, run, benchmark and train ternary (1.58-bit) models."""
