@@ -81,7 +81,9 @@ def _gradient(coarse: bool, opener: Opener) -> None:
         total = (np.ones((rows, cols)) * sizes[:, None]).astype(np.float32)
         b = Builder({"gradient": Tensor.from_floats(total)})
         program = b.finish(b.emit(ops.MatMulGradient, 0, b.input(rows), b.input(cols), "gradient", coarse))
-        compile_on(opener(threads), program).run(Step.of_rows(dy * sizes, x), None)
+        backend = opener(threads)
+        compile_on(backend, program).run(Step.of_rows(dy * sizes, x), None)
+        backend.fetch(b.weights.values())
         return (total / sizes[:, None]).astype(np.float32)
 
     random = np.random.default_rng(5)

@@ -158,6 +158,8 @@ def _record(run: Run, steps: int, figures: dict[str, float], log: TextIO | None,
 
 def _save(run: Run, path: Path | None) -> None:
     """The last update may have broken the model, and that must not replace a good file."""
+    runtime = run.model._runtime
+    runtime.backend.fetch(runtime.source.weights.values())
     if not path:
         return
     if run.progress.step:
@@ -165,11 +167,12 @@ def _save(run: Run, path: Path | None) -> None:
         with about(f"after step {run.progress.step} the model is broken; lower the rates"):
             require(math.isfinite(loss), "its loss is NaN or infinite")
             for name in run.optimizer.parameters:
-                run.model._runtime.source.weights[name].check_finite()
+                runtime.source.weights[name].check_finite()
     if role_of(path) == MODEL:
         run.model.save(path)
     else:
-        write_checkpoint(path, run.model._runtime.source, run.progress, run.optimizer)
+        runtime.backend.fetch(run.optimizer.moments.values())
+        write_checkpoint(path, runtime.source, run.progress, run.optimizer)
 
 
 @contextmanager

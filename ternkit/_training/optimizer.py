@@ -115,6 +115,11 @@ class Optimizer:
         """For the step numbered from 0."""
         self._schedule[:] = rate_factor, clip_factor, *(1 / (1 - beta ** (step + 1)) for beta in _BETAS)
 
+    @property
+    def figures(self) -> list[Tensor]:
+        """What `gradient_norm` and `flip_rate` read."""
+        return [self.state[f"{name}:{figure}"] for name in self.parameters for figure in ("squares", "changes")]
+
     def gradient_norm(self) -> float:
         return float(np.sqrt(self._squares.sum(dtype=np.float64)))
 

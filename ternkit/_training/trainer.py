@@ -95,6 +95,7 @@ class Trainer:
         loss = self._total_loss(self._gradients, batches)
         if not self._options.eager_updates:
             self._norms.run(_NO_INPUT, None)
+        self._runtime.backend.fetch(self._optimizer.figures)
         return loss
 
     def step(self, batches: Sequence[Batch], number: int, rate_factor: float) -> dict[str, float]:
@@ -108,6 +109,7 @@ class Trainer:
         if not self._options.eager_updates:
             optimizer.prepare(number, rate_factor, self._options.clip_factor(norm))
             self._updates.run(_NO_INPUT, None)
+            self._runtime.backend.fetch(optimizer.figures)
         return {"loss": loss, "gradient_norm": norm, "flip_rate": optimizer.flip_rate()}
 
 
