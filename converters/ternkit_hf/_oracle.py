@@ -52,7 +52,7 @@ class Transformers(OwnRuntime):
 
     @cached_property
     def _saved_tokenizer(self) -> Any:
-        """A model's own class replaces parts of tokenizer.json, such as SmolLM2's rule for digits. This one does not."""
+        """A model's own class replaces parts of tokenizer.json, such as SmolLM2's rule for digits."""
         if not (self._folder / "tokenizer.json").exists():
             return self._tokenizer
         return transformers.PreTrainedTokenizerFast.from_pretrained(self._folder, **_SAFELY)
