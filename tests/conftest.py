@@ -8,6 +8,7 @@ os.environ["TORCHDYNAMO_DISABLE"] = "1"  # transformers' BitNet layers would cal
 import hypothesis
 import pytest
 
+from support import SMOL, need
 from ternkit import cli
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
@@ -67,4 +68,20 @@ def bitnet_file(bitnet_folder, tmp_path_factory):
 
     path = tmp_path_factory.mktemp("packed") / "bitnet.nnmodel"
     ternkit.convert(bitnet_folder, path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def smol_file(tmp_path_factory):
+    """SmolLM2-135M-Instruct, from the hub."""
+    import huggingface_hub
+
+    import ternkit
+
+    try:
+        huggingface_hub.hf_hub_download(SMOL, "config.json")
+    except Exception as error:
+        need(False, f"the hub: {error}")
+    path = tmp_path_factory.mktemp("smol") / "smol.nnmodel"
+    assert 0 < ternkit.convert(SMOL, path).kl_divergence < 0.01
     return path

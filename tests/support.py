@@ -11,6 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 BACKENDS = ["reference", "cpu"]
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMAND = [sys.executable, "-c", "from ternkit.cli import main; main()"]
 
 
