@@ -1,11 +1,13 @@
-"""Reads Hugging Face checkpoints. This package has no public names: reach it through `ternkit.convert`."""
+"""Reads and writes Hugging Face checkpoints. This package has no public names: reach it through `ternkit.convert`."""
 
 import re
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
-from ternkit.plugin import Importer, Source, hookimpl
+from ternkit.plugin import Exporter, Importer, Oracle, OwnRuntime, Source, Tensor, hookimpl, require_extra
 
-INTERFACE_VERSION = 1
+INTERFACE_VERSION = 2
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (".safetensors", ".json", ".gguf", ".onnx", ".bin", ".pt")
@@ -21,10 +23,53 @@ def _accepts(location: str) -> bool:
 
 def _read(location: str) -> Source:
     from ternkit_hf._importer import read_checkpoint
+    from ternkit_hf._single import is_single, read_single
 
-    return read_checkpoint(location)
+    return read_single(location) if is_single(location) else read_checkpoint(location)
+
+
+def _write_folder(packed: bool, source: Source, path: Path, variant: str | None) -> Mapping[str, Tensor]:
+    from ternkit_hf._exporter import write_checkpoint
+
+    return write_checkpoint(source, path, packed)
+
+
+def _write_single(source: Source, path: Path, variant: str | None) -> Mapping[str, Tensor]:
+    from ternkit_hf._single import write_single
+
+    write_single(source, path)
+    return {}
+
+
+def _has_config(location: str) -> bool:
+    from ternkit_hf._single import is_single
+
+    path = Path(location)
+    described = not path.exists() or ((path if path.is_dir() else path.parent) / "config.json").exists()
+    return _accepts(location) and described and not is_single(location)
+
+
+def _open_transformers(location: str, threads: int) -> OwnRuntime:
+    require_extra("transformers", "this check", "torch", "transformers", "accelerate")
+    from ternkit_hf._oracle import Transformers
+
+    return Transformers(location, threads)
+
+
+@hookimpl
+def ternkit_oracles() -> list[Oracle]:
+    return [Oracle("transformers", _has_config, _open_transformers)]
 
 
 @hookimpl
 def ternkit_importers() -> list[Importer]:
     return [Importer("Hugging Face folders, safetensors files and hub ids", _accepts, _read)]
+
+
+@hookimpl
+def ternkit_exporters() -> list[Exporter]:
+    return [
+        Exporter("hf", partial(_write_folder, False)),
+        Exporter("hf-packed", partial(_write_folder, True)),
+        Exporter("safetensors", _write_single, ".safetensors"),
+    ]

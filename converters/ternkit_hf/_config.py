@@ -1,24 +1,38 @@
-"""config.json: which network it is, and how its projections are stored."""
+"""config.json: which network it is, how its projections are stored, and what its tensors are called."""
 
-import math
 import re
-from typing import Any, Literal
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
 
 import msgspec
 
-from ternkit.plugin import DecoderSpec, TernkitError, require, validated
+from ternkit.plugin import DecoderSpec, TernkitError, parameters_of, require, validated
+from ternkit_hf._families import Family, family_of
+from ternkit_hf._families.embedding import is_bitnet_embedding
+from ternkit_hf._families.llama import Fields
 
-_ARCHITECTURES = {"llamaforcausallm": "llama", "bitnetforcausallm": "bitnet"}
-_ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu2": "relu2", "quick_gelu": "gelu"}
-# What transformers assumes of a key that the file leaves out.
-_DEFAULTS = {
-    "llama": {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10000.0},
-    "bitnet": {"hidden_act": "relu2", "rms_norm_eps": 1e-5, "rope_theta": 500000.0},
-}
+# transformers has no key for float weights that were trained on int8 inputs. It ignores this one.
+INT8_INPUTS = "ternkit_int8_inputs"
+
+# Applied in order to a parameter's name.
+_RENAMES = [
+    (r"(?<=\w)\.norm\.", ".rms_norm."),
+    (r"^embedding$", "embed_tokens.weight"),
+    (r"^blocks\.", "layers."),
+    (r"\.attention_norm\.", ".input_layernorm."),
+    (r"\.ffn_norm\.", ".post_attention_layernorm."),
+    (r"\.attention\.([qkvo])\b", r".self_attn.\1_proj"),
+    (r"\.attention\.", ".self_attn."),
+    (r"\.ffn\.(gate|up|down)\b", r".mlp.\1_proj"),
+    (r"\.gain$", ".weight"),
+]
 
 
 class Quantization(msgspec.Struct):
-    quant_method: str
+    """transformers' `quantization_config`."""
+
+    quant_method: str = "bitnet"
     linear_class: Literal["bitlinear", "autobitlinear"] = "bitlinear"
     quantization_mode: Literal["offline", "online"] = "offline"
     use_rms_norm: bool = False
@@ -35,131 +49,88 @@ class Quantization(msgspec.Struct):
 
     def covers(self, module: str) -> bool:
         skipped = ["lm_head"] if self.modules_to_not_convert is None else self.modules_to_not_convert
-        try:
-            return not any(module.endswith(key) or re.match(key, module) for key in skipped)
+        try:  # a pattern has to end where a part of the name does
+            return not any(module.endswith(key) or re.match(rf"(?:{key})(\.|$|(?<=\.))", module) for key in skipped)
         except re.error as error:
             raise TernkitError(f"modules_to_not_convert holds an invalid pattern: {error}") from None
 
 
-class _Rope(msgspec.Struct):
-    rope_type: str | None = None
-    type: str = "default"
-    rope_theta: float | None = None
-    partial_rotary_factor: float = 1.0
-    factor: float | None = None
-    original_max_position_embeddings: int | None = None
-    low_freq_factor: float | None = None
-    high_freq_factor: float | None = None
-    attention_factor: float | None = None
-    mscale: float | None = None
-    mscale_all_dim: float | None = None
-    beta_fast: float | None = None
-    beta_slow: float | None = None
-    truncate: bool = True
-
-
-class Config(msgspec.Struct, kw_only=True):
-    family: str
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    num_key_value_heads: int | None = None
-    head_dim: int | None = None
-    max_position_embeddings: int = 2048
-    hidden_act: str
-    rms_norm_eps: float
-    rope_theta: float
-    rope_scaling: _Rope | None = None
-    rope_parameters: _Rope | None = None
-    rope_interleaved: bool = False
-    partial_rotary_factor: float = 1.0
-    attention_bias: bool = False
-    mlp_bias: bool = False
-    tie_word_embeddings: bool = False
-    quantization_config: Quantization | None = None
+class _Storage(msgspec.Struct):
+    quantization_config: Fields | None = None
+    quantization: Fields | None = None  # MLX, which repeats it as quantization_config
     weight_bits: int | None = None  # the 1bitLLM family
     input_bits: int = 8
+    ternkit_int8_inputs: Quantization | None = None
 
 
-def parse_config(fields: dict[str, Any]) -> Config:
-    names = validated(fields.get("architectures") or [f"{fields.get('model_type', 'unnamed')}ForCausalLM"], list[str])
-    family = _ARCHITECTURES.get(names[0].lower())
-    if not family:
-        raise TernkitError(f"architecture {names[0]} is not supported, only LlamaForCausalLM and BitNetForCausalLM")
-    # 1bitLLM's BitNet is a Llama by its model_type, and so by its defaults.
-    defaults = _DEFAULTS["llama" if fields.get("model_type") == "llama" else family]
-    config = validated(
-        defaults | {key: value for key, value in fields.items() if value is not None} | {"family": family}, Config
-    )
-    if quantization := config.quantization_config:
+@dataclass(frozen=True)
+class Names:
+    family: Family
+    prefix: str = "model."  # a checkpoint without a head may lack it
+    input_norm: str = "rms_norm"
+
+    def __call__(self, name: str) -> str:
+        """The checkpoint's name for a parameter or a layer."""
+        for pattern, replacement in [*self.family.renames, *_RENAMES]:
+            name = re.sub(pattern, replacement, name)
+        name = name.replace(".rms_norm.", f".{self.input_norm}.")
+        return f"lm_{name}" if name.startswith("head") else self.prefix + name
+
+
+@dataclass(frozen=True)
+class Layout:
+    spec: DecoderSpec
+    names: Names
+    quantization: Quantization | None
+    quantized: frozenset[str]  # the layers that it covers
+
+
+class Config:
+    def __init__(self, fields: Fields) -> None:
+        fields = {key: value for key, value in fields.items() if value is not None}
+        self.family, has_head = family_of(fields)
+        self.spec = validated(self.family.read(fields) | ({} if has_head else {"head": "none"}), DecoderSpec)
+        storage = validated(fields, _Storage)
+        self._quantization, self._int8_inputs = _quantization(storage), storage.ternkit_int8_inputs
+
+    def layout(self, tensors: Collection[str]) -> Layout:
+        """Completes the spec with what only the names of the tensors tell."""
+        spec, quantization, own_norms = self.spec, self._quantization, is_bitnet_embedding(tensors)
+        if own_norms:
+            spec = msgspec.structs.replace(spec, head="none")
+            quantization = Quantization("bitnet", "autobitlinear", "online", True, spec.epsilon)
+        bare = spec.head == "none" and not any(name.startswith("model.") for name in tensors)
+        names = Names(self.family, "" if bare else "model.", "norm" if own_norms else "rms_norm")
+        if not (rule := quantization or self._int8_inputs):
+            return Layout(spec, names, None, frozenset())
+        covered = [layer for layer in projections(spec) if rule.covers(names(layer))]
+        require(spec.head != "tied" or "head" not in covered, "modules_to_not_convert must list the tied lm_head")
+        inputs = {
+            "int8_inputs": True,
+            "float_inputs": [layer for layer in dict.fromkeys([*projections(spec), "head"]) if layer not in covered],
+            "input_norm_epsilon": rule.rms_norm_eps if rule.use_rms_norm else None,
+        }
+        spec = validated(msgspec.to_builtins(spec) | inputs, DecoderSpec)
+        return Layout(spec, names, quantization, frozenset(covered if quantization else ()))
+
+
+def projections(spec: DecoderSpec) -> list[str]:
+    """The layers that are linear modules in transformers."""
+    inner = [p.name.removesuffix(".weight") for p in parameters_of(spec) if p.role == "linear"]
+    return inner if spec.head == "none" else [*inner, "head"]
+
+
+def _quantization(storage: _Storage) -> Quantization | None:
+    if storage.quantization:
+        mode = storage.quantization.get("mode", "affine")
+        require(mode == "affine", f"MLX's mode {mode!r} is not supported, only affine")
+    elif storage.quantization_config:
+        method = storage.quantization_config.get("quant_method")
+        require(method == "bitnet", f"quant_method {method!r} is not supported, only bitnet")
+        return validated(storage.quantization_config, Quantization)
+    elif storage.weight_bits is not None:
         require(
-            quantization.quant_method == "bitnet",
-            f"quant_method {quantization.quant_method!r} is not supported, only bitnet",
+            (storage.weight_bits, storage.input_bits) == (1, 8), "only weight_bits 1 with input_bits 8 is supported"
         )
-    elif config.weight_bits is not None:
-        require((config.weight_bits, config.input_bits) == (1, 8), "only weight_bits 1 with input_bits 8 is supported")
-        config.quantization_config = Quantization("bitnet", "autobitlinear", "online")
-    return config
-
-
-def decoder_spec(config: Config) -> DecoderSpec:
-    """With every projection rounding its inputs, if any does."""
-    activation, heads = config.hidden_act, config.num_attention_heads
-    require(activation in _ACTIVATIONS, f"activation {activation!r} is not supported, only {', '.join(_ACTIVATIONS)}")
-    require(heads > 0, "num_attention_heads must be positive")
-    rope, quantization = config.rope_scaling or config.rope_parameters or _Rope(), config.quantization_config
-    whole = rope.partial_rotary_factor == config.partial_rotary_factor == 1
-    require(whole and not config.rope_interleaved, "partial and interleaved RoPE are not supported")
-    fields = {
-        "vocabulary": config.vocab_size,
-        "context": config.max_position_embeddings,
-        "width": config.hidden_size,
-        "ffn_width": config.intermediate_size,
-        "layers": config.num_hidden_layers,
-        "heads": heads,
-        "kv_heads": config.num_key_value_heads or heads,
-        "head_dim": config.head_dim or config.hidden_size // heads,
-        "rope_base": rope.rope_theta or config.rope_theta,
-        "rope_scaling": _scaling(rope, config.max_position_embeddings),
-        "activation": _ACTIVATIONS[activation],
-        "epsilon": config.rms_norm_eps,
-        "sub_norms": config.family == "bitnet",
-        "attention_bias": config.attention_bias,
-        "ffn_bias": config.mlp_bias and config.family == "llama",
-        "head": "tied" if config.tie_word_embeddings else "table",
-        "int8_inputs": bool(quantization),
-        "input_norm_epsilon": quantization.rms_norm_eps if quantization and quantization.use_rms_norm else None,
-    }
-    return validated(fields, DecoderSpec)
-
-
-def _scaling(rope: _Rope, context: int) -> dict[str, Any] | None:
-    kind, original = rope.rope_type or rope.type, rope.original_max_position_embeddings or context
-    if kind in ("default", "dynamic"):  # dynamic scaling only begins past the context, where ternkit stops
-        return None
-    require(
-        kind in ("linear", "llama3", "yarn"),
-        f"RoPE type {kind!r} is not supported, only default, dynamic, linear, llama3 and yarn",
-    )
-    if kind == "linear":
-        return {"type": kind, "factor": rope.factor}
-    if kind == "llama3":
-        bands = {"low_frequency_factor": rope.low_freq_factor, "high_frequency_factor": rope.high_freq_factor}
-        return {"type": kind, "factor": rope.factor, "original_context": original, **bands}
-    factor = rope.factor or context / original
-
-    def growth(weight: float) -> float:
-        return 1 + 0.1 * abs(weight) * math.log(max(factor, 1))
-
-    amplitude = growth(rope.mscale) / growth(rope.mscale_all_dim) if rope.mscale and rope.mscale_all_dim else growth(1)
-    return {
-        "type": kind,
-        "factor": factor,
-        "original_context": original,
-        "amplitude": rope.attention_factor or amplitude,
-        "beta_fast": rope.beta_fast or 32.0,
-        "beta_slow": rope.beta_slow or 1.0,
-        "truncate": rope.truncate,
-    }
+        return Quantization("bitnet", "autobitlinear", "online")
+    return None

@@ -12,10 +12,20 @@ import safetensors
 from ternkit.plugin import TernkitError, about, require, validated
 
 CONFIG = "config.json"
-_WEIGHTS = "model.safetensors"
+WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_TEXT_FILES = ["tokenizer.json", "*_config.json", "special_tokens_map.json", "chat_template.jinja"]
-_DTYPES = ("F32", "F16", "BF16", "U8")
+ROTATION = "hadamard.json"
+POOLING, DENSE = "1_Pooling/config.json", "2_Dense/config.json"  # as sentence-transformers saves them
+_TEXT_FILES = [
+    "tokenizer.json",
+    "tokenizer.model",
+    "added_tokens.json",
+    "*_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+]
+_FLOATS = ("F32", "F16", "BF16")
+_DTYPES = (*_FLOATS, "U8", "U32")
 
 
 def read_text(path: Path) -> str:
@@ -34,14 +44,22 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
 def fetch(repository: str, config_only: bool) -> Path:
-    """The folder in the hub's cache. Nothing but safetensors, JSON and the chat template is downloaded."""
+    """The folder in the hub's cache. Nothing but safetensors, JSON, the tokenizer and the template is downloaded."""
     import huggingface_hub
 
-    patterns = [CONFIG, _WEIGHTS, _INDEX, "model-*.safetensors", *_TEXT_FILES]
     try:
         if config_only:
             return Path(huggingface_hub.hf_hub_download(repository, CONFIG)).parent
+        patterns = [CONFIG, WEIGHTS, _INDEX, "model-*.safetensors", ROTATION, POOLING, DENSE, *_TEXT_FILES]
         return Path(huggingface_hub.snapshot_download(repository, allow_patterns=patterns))
     except Exception as error:  # of the hub, of its HTTP client, or of the disk
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
@@ -69,12 +87,20 @@ class Shards:
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._files[name][1].get_slice(name).get_shape())
 
+    def holds_floats(self, name: str) -> bool:
+        return self._files[name][1].get_slice(name).get_dtype() in _FLOATS
+
     def read(self, name: str) -> np.ndarray:
         shard, handle = self._files[name]
         dtype = handle.get_slice(name).get_dtype()
         require(dtype in _DTYPES, f"values of type {dtype} are not supported, only {', '.join(_DTYPES)}")
         with _reading(shard):
             return handle.get_tensor(name)
+
+
+def metadata_of(path: Path) -> dict[str, str]:
+    with _reading(path.name):
+        return safetensors.safe_open(path, "numpy", backend="pread").metadata() or {}
 
 
 def _shard_paths(path: Path) -> list[Path]:
@@ -84,11 +110,11 @@ def _shard_paths(path: Path) -> list[Path]:
         with about(_INDEX):
             names = sorted(set(validated(index.get("weight_map"), dict[str, str]).values()))
             require(all(name == Path(name).name for name in names), "it names a shard outside the folder")
-        if path.name in names or (path.is_dir() and not (folder / _WEIGHTS).exists()):
+        if path.name in names or (path.is_dir() and not (folder / WEIGHTS).exists()):
             return [folder / name for name in names]
     if not path.is_dir():
         return [path]
-    found = [folder / _WEIGHTS] if (folder / _WEIGHTS).exists() else sorted(folder.glob("*.safetensors"))
+    found = [folder / WEIGHTS] if (folder / WEIGHTS).exists() else sorted(folder.glob("*.safetensors"))
     require(found, "it holds no .safetensors file; pickled checkpoints (.bin, .pt) are never opened")
     return found
 

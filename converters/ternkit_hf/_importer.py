@@ -1,13 +1,10 @@
 """Maps a checkpoint's tensors to a decoder's parameters, and accounts for every one of them."""
 
-import re
 from pathlib import Path
 
-import msgspec
 import numpy as np
 
 from ternkit.plugin import (
-    DecoderSpec,
     LazyWeights,
     Precision,
     Profile,
@@ -21,28 +18,19 @@ from ternkit.plugin import (
     require,
 )
 from ternkit_hf import _ternary
-from ternkit_hf._config import Config, decoder_spec, parse_config
+from ternkit_hf._config import Config, Layout
+from ternkit_hf._families import embedding, refuse_rotation
 from ternkit_hf._folder import CONFIG, Shards, fetch, read_json
+from ternkit_hf._mlx import from_mlx
 from ternkit_hf._text import read_text_parts
 
-# Applied in order to a parameter's name.
-_RENAMES = [
-    (r"^embedding$", "model.embed_tokens.weight"),
-    (r"^norm\.", "model.norm."),
-    (r"^head\b", "lm_head"),
-    (r"^blocks\.", "model.layers."),
-    (r"(?<!^model)\.norm\.", ".rms_norm."),
-    (r"\.attention_norm\.", ".input_layernorm."),
-    (r"\.ffn_norm\.", ".post_attention_layernorm."),
-    (r"\.attention\.sub_norm\.", ".self_attn.attn_sub_norm."),
-    (r"\.ffn\.sub_norm\.", ".mlp.ffn_sub_norm."),
-    (r"\.attention\.([qkvo])\b", r".self_attn.\1_proj"),
-    (r"\.ffn\.(gate|up|down)\b", r".mlp.\1_proj"),
-    (r"\.gain$", ".weight"),
-]
-_1BITLLM_NORMS = {"attn_sub_norm": "inner_attn_ln", "ffn_sub_norm": "ffn_layernorm"}
 _DERIVED = ".rotary_emb.inv_freq"  # old checkpoints store RoPE's frequencies
 _PROBED_PROJECTIONS = 15
+_PERHAPS_LATENT = (
+    "The config says is_bitnet_config, but the weights are not ternary, so they count as floats. If they are latents,"
+    ' add "quantization_config": {"quant_method": "bitnet", "linear_class": "autobitlinear",'
+    ' "quantization_mode": "online"} to it.'
+)
 
 
 def read_checkpoint(location: str) -> Source:
@@ -53,62 +41,67 @@ def read_checkpoint(location: str) -> Source:
         require((folder / CONFIG).exists(), f"there is no {CONFIG} beside the weights")
         fields = read_json(folder / CONFIG)
         with about(CONFIG):
-            config = parse_config(fields)
-            spec = decoder_spec(config)
+            config = Config(fields)
         if remote:  # only now that the model is known to be supported
             path = folder = fetch(location, config_only=False)
-        checkpoint = _Checkpoint(config, spec, Shards(path))
+        refuse_rotation(folder)
+        shards = Shards(path)
+        layout = config.layout(shards.names)
+        if layout.spec.head == "none":
+            embedding.check_pooling(folder)
+        checkpoint = _Checkpoint(layout, shards)
+        if checkpoint.storage == "float" and fields.get("is_bitnet_config"):
+            notes.info(_PERHAPS_LATENT)
         profile = Profile(Precision.I8 if checkpoint.storage == "float" else Precision.T1_58)
         weights = LazyWeights(checkpoint.parameters, checkpoint.tensor)
-        origin = {"format": "safetensors", "weights": checkpoint.storage}
-        return Source(checkpoint.spec, weights, profile, read_text_parts(folder, fields), origin)
+        text = read_text_parts(folder, fields, embedding.is_bitnet_embedding(shards.names), config.family.text_end)
+        return Source(layout.spec, weights, profile, text, {"format": "safetensors", "weights": checkpoint.storage})
 
 
 class _Checkpoint:
-    def __init__(self, config: Config, spec: DecoderSpec, shards: Shards) -> None:
-        self._quantization, self._shards = config.quantization_config, shards
-        self._aliases = _1BITLLM_NORMS if any("inner_attn_ln" in name for name in shards.names) else {}
-        self._ternary: set[str] = set()  # layers that the config makes ternary
-        if self._quantization:
-            layers = [p.name.removesuffix(".weight") for p in parameters_of(spec) if p.role == "linear"] + ["head"]
-            self._ternary = {layer for layer in layers if self._quantization.covers(self._stored(layer))}
-            require(
-                spec.head != "tied" or "head" not in self._ternary, "modules_to_not_convert must list the tied lm_head"
-            )
-            spec = msgspec.structs.replace(
-                spec, float_inputs=tuple(layer for layer in layers if layer not in self._ternary)
-            )
-        self.spec, self.parameters = spec, {parameter.name: parameter for parameter in parameters_of(spec)}
+    def __init__(self, layout: Layout, shards: Shards) -> None:
+        self._layout, self._stored, self._shards = layout, layout.names, shards
+        self.parameters = {parameter.name: parameter for parameter in parameters_of(layout.spec)}
+        quantization, present = layout.quantization, set(shards.names)
+        matrices = [name for name, parameter in self.parameters.items() if parameter.is_matrix]
+        self._mlx = {name for name in matrices if self._mlx_names(name)[1] in present}
+        offline = layout.quantized if quantization and not quantization.is_latent else ()
+        self._scaled = {f"{layer}.weight" for layer in offline}  # those that have a weight_scale
+        # The class of layer that multiplies also takes its weights as floats.
+        multiplies = quantization and not quantization.divides
+        self._packed = {
+            name
+            for name in self._scaled
+            if not (multiplies and self._stored(name) in present and shards.holds_floats(self._stored(name)))
+        }
         self._check_names()
-        if self._quantization:
-            self.storage = "latent" if self._quantization.is_latent else "packed"
+        if self._mlx or self._packed:
+            self.storage = "mlx" if self._mlx else "packed"
+        elif quantization and quantization.is_latent:
+            self.storage = "latent"
         else:
             self.storage = "baked" if self._looks_baked() else "float"
 
-    def _stored(self, name: str) -> str:
-        for pattern, replacement in [*_RENAMES, *self._aliases.items()]:
-            name = re.sub(pattern, replacement, name)
-        return name
-
-    def _is_packed(self, name: str) -> bool:
-        return (
-            bool(self._quantization and not self._quantization.is_latent)
-            and name.removesuffix(".weight") in self._ternary
-        )
+    def _mlx_names(self, name: str) -> list[str]:
+        return [f"{self._stored(name).removesuffix('.weight')}.{part}" for part in ("weight", "scales", "biases")]
 
     def _check_names(self) -> None:
-        shapes: dict[str, tuple[int, ...]] = {}
+        shapes: dict[str, tuple[int, ...]] = {}  # empty where it is checked on reading
         for name, parameter in self.parameters.items():
             (rows, cols), stored = parameter.shape, self._stored(name)
-            shapes[stored] = (rows, cols) if parameter.is_matrix else (rows,)
-            if self._is_packed(name):
-                shapes |= {stored: (-(-rows // 4), cols), f"{stored}_scale": ()}
+            shapes[stored] = (-(-rows // 4) if name in self._packed else rows, cols) if parameter.is_matrix else (rows,)
+            if name in self._scaled:
+                shapes[f"{stored}_scale"] = ()
+            if name in self._mlx:
+                shapes |= dict.fromkeys(self._mlx_names(name), ())
         present = dict.fromkeys(name for name in self._shards.names if not name.endswith(_DERIVED))
         _require_none([name for name in shapes if name not in present], "is missing")
-        if self.spec.head == "tied" and "lm_head.weight" in present:
-            head, table = (self._shards.read(self._stored(name)) for name in ("head.weight", "embedding"))
-            require(np.array_equal(head, table), "the config ties lm_head.weight to the embedding, but they differ")
-            del present["lm_head.weight"]
+        if "head.weight" not in self.parameters:
+            for head, table in zip(self._mlx_names("head.weight"), self._mlx_names("embedding"), strict=True):
+                if head in present and table in present:
+                    same = np.array_equal(self._shards.read(head), self._shards.read(table))
+                    require(same, f"the config ties {head} to the embedding, but they differ")
+                    del present[head]
         _require_none(
             [name for name in present if name not in shapes], "would be left unused: the config does not describe it"
         )
@@ -119,29 +112,34 @@ class _Checkpoint:
     def _looks_baked(self) -> bool:
         """Baked and ordinary models share one config, so a sample of the projections decides."""
         names = [name for name, parameter in self.parameters.items() if parameter.role == "linear"]
-        sample = names[:: max(1, len(names) // _PROBED_PROJECTIONS) | 1]
-        return 2 * sum(find_ternary(self._floats(name)[:64]) is not None for name in sample) > len(sample)
+        sample, found = names[:: max(1, len(names) // _PROBED_PROJECTIONS) | 1], 0
+        for name in sample:
+            with about(f"tensor {self._stored(name)}"):
+                found += find_ternary(self._floats(name)[:64]) is not None
+        return 2 * found > len(sample)
 
     def _floats(self, name: str) -> np.ndarray:
-        with about(f"tensor {self._stored(name)}"):
-            values = self._shards.read(self._stored(name))
-            require(values.dtype != np.uint8, "it holds bytes, but the config does not say that it is packed")
-        return values
+        stored, weight = self._stored(name), f"{name.rpartition('.')[0]}.weight"
+        values, quantization = self._shards.read(stored), self._layout.quantization
+        require(self._shards.holds_floats(stored), "it holds integers, but the config does not say that it is packed")
+        if weight in self._scaled and quantization and not quantization.divides:
+            # This class of layer scales its bias along with the product.
+            scale = _ternary.single_scale(self._shards.read(f"{self._stored(weight)}_scale"))
+            return values if scale == 1 else values.astype(np.float32) * scale
+        return values.astype(np.float32) + 1 if self._stored.family.is_offset(name) else values
 
     def tensor(self, name: str) -> Tensor:
-        stored, parameter, (layer, _, part) = self._stored(name), self.parameters[name], name.rpartition(".")
-        quantization = self._quantization
-        if quantization and self._is_packed(name):
-            with about(f"tensor {stored}"):
+        stored, parameter, quantization = self._stored(name), self.parameters[name], self._layout.quantization
+        with about(f"tensor {stored}"):
+            if name in self._mlx:
+                words, scales, biases = map(self._shards.read, self._mlx_names(name))
+                return from_mlx(words, scales, biases, parameter.shape)
+            if quantization and name in self._packed:
                 packed, scale = self._shards.read(stored), self._shards.read(f"{stored}_scale")
                 return _ternary.from_packed(packed, scale, parameter.shape[0], quantization.divides)
-        values = self._floats(name)
-        with about(f"tensor {stored}"):
-            if part == "weight" and layer in self._ternary:
+            values = self._floats(name)
+            if self.storage == "latent" and name.removesuffix(".weight") in self._layout.quantized:
                 return _ternary.from_latent(values)
-            if part == "bias" and quantization and not quantization.divides and self._is_packed(f"{layer}.weight"):
-                # This class of layer scales its bias along with the product.
-                values = values.astype(np.float32) * self._shards.read(f"{self._stored(layer)}.weight_scale").item()
             if self.storage == "baked" and parameter.is_matrix:
                 if found := find_ternary(values):
                     return found

@@ -8,16 +8,38 @@ _SMALLEST_SCALE = np.float32(1e-5)
 _BLOCK_ROWS = 64
 
 
+def single_scale(scale: np.ndarray) -> float:
+    require(scale.size == 1, f"it has {scale.size} scales, not one")
+    Precision.of(scale)
+    require(np.isfinite(scale).all(), f"its scale is {scale.item()}")
+    return scale.item()
+
+
 def from_packed(packed: np.ndarray, scale: np.ndarray, rows: int, divide: bool) -> Tensor:
     """`packed` is (ceil(rows / 4), cols): bits 2i and 2i + 1 of a byte hold trit + 1 of a row in slab i."""
     require(packed.dtype == np.uint8, f"the config says that it is packed, but it holds {packed.dtype}, not uint8")
-    require(scale.size == 1, f"it has {scale.size} scales, not one")
-    Precision.of(scale)
-    require(np.isfinite(scale).all() and not (divide and scale.item() == 0), f"its scale is {scale.item()}")
+    require(single_scale(scale) or not divide, f"its scale is {scale.item()}")
     require(not (packed & packed >> 1 & 0x55).any(), "it holds the code 3, which is no trit")
     trits = np.concatenate([packed >> shift & 3 for shift in range(0, 8, 2)])[:rows].view(np.int8)
     trits -= 1
     return Tensor.from_codes(Precision.T1_58, trits, Scales(scale.reshape(1, 1), packed.shape[1], divide))
+
+
+def to_packed(tensor: Tensor) -> tuple[np.ndarray, np.ndarray, bool]:
+    """The arguments of `from_packed`: bytes, the scale, and whether it divides."""
+    (rows, cols), scales = tensor.shape, tensor.scales
+    require(tensor.precision is Precision.T1_58, f"it is {tensor.precision}, but hf-packed needs t1_58; use --to hf")
+    require(rows % 4 == 0, f"it has {rows} rows, but hf-packed needs a multiple of 4; use --to hf")
+    assert scales
+    # A row or group of zeros may have any scale, and often has 0.
+    sizes, codes = scales.values[scales.values != 0], tensor.codes()
+    scale = sizes[:1] if sizes.size else np.zeros(1, sizes.dtype)
+    unit = "row" if scales.group == cols else f"{scales.group} inputs"
+    require((sizes == scale).all(), f"it has a scale per {unit}, but hf-packed holds one per tensor; use --to hf")
+    if 0 < sizes.size < scales.values.size:
+        codes = codes * (scales.spread(slice(None), cols) != 0)
+    first, second, third, fourth = np.split((codes + 1).view(np.uint8), 4)
+    return first | second << 2 | third << 4 | fourth << 6, scale, scales.divide
 
 
 def from_latent(latent: np.ndarray) -> Tensor:

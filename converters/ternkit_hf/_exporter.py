@@ -1,0 +1,158 @@
+"""Writes a folder that transformers loads without any code of ours: float weights, or BitNet's packed ones."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ternkit.plugin import (
+    DecoderSpec,
+    Parameter,
+    Precision,
+    Source,
+    Tensor,
+    TernkitError,
+    about,
+    notes,
+    parameters_of,
+    require,
+    row_blocks,
+)
+from ternkit_hf import _ternary
+from ternkit_hf._config import INT8_INPUTS, Config, Names, Quantization, projections
+from ternkit_hf._families import WRITTEN, Family
+from ternkit_hf._folder import CONFIG, WEIGHTS, write_json
+from ternkit_hf._safetensors import Writer
+from ternkit_hf._text import write_text_parts
+
+_HEADER_ROOM = 384  # bytes for each parameter, with its scale
+_STORAGE_FIELDS = ("int8_inputs", "float_inputs", "input_norm_epsilon")
+_ELSEWHERE = "use --to safetensors or --to onnx"
+
+
+def write_checkpoint(source: Source, folder: Path, packed: bool) -> dict[str, Tensor]:
+    spec = source.spec
+    if not isinstance(spec, DecoderSpec):
+        raise TernkitError(f"transformers has no architecture for an MLP; {_ELSEWHERE}")
+    family, parameters = _family_for(spec), parameters_of(spec)
+    folder.mkdir()
+    with (folder / WEIGHTS).open("wb") as stream:
+        out = Writer(stream, _HEADER_ROOM * len(parameters))
+        weights = _Weights(spec, Names(family, "" if spec.head == "none" else "model."), out, packed)
+        for parameter in parameters:
+            tensor = source.weights[parameter.name]
+            with about(f"tensor {parameter.name}"):
+                weights.add(parameter, tensor)
+        out.finish({"format": "pt"})
+    # transformers loads every tensor in the config's type.
+    dtype = "float32" if len(out.float_types) > 1 else out.float_types.pop()
+    text = write_text_parts(folder, source.text, spec)
+    write_json(folder / CONFIG, family.write(spec) | weights.config() | text | {"dtype": dtype, "torch_dtype": dtype})
+    return weights.changed
+
+
+def _family_for(spec: DecoderSpec) -> Family:
+    """The first whose config reads back as this spec."""
+
+    def lost(family: Family) -> list[str]:
+        back = Config(family.write(spec)).spec
+        names = [name for name in spec.__struct_fields__ if name not in _STORAGE_FIELDS]
+        return [name for name in names if not _same(getattr(spec, name), getattr(back, name))]
+
+    missing = ["positions"]  # without RoPE, a head's size may be one that no config allows
+    if spec.positions == "rope":
+        family, missing = min(((family, lost(family)) for family in WRITTEN), key=lambda pair: len(pair[1]))
+    if missing:
+        features = ", ".join(f"{name} {getattr(spec, name)}" for name in missing)
+        raise TernkitError(f"transformers has no architecture for this model, with its {features}; {_ELSEWHERE}")
+    return family
+
+
+def _same(ours: Any, theirs: Any) -> bool:
+    return math.isclose(ours, theirs, rel_tol=1e-7) if isinstance(ours, float) else ours == theirs  # as f32
+
+
+class _Weights:
+    """Takes the parameters in order, in which a layer's weight comes before its bias."""
+
+    def __init__(self, spec: DecoderSpec, names: Names, out: Writer, packed: bool) -> None:
+        self._spec, self._names, self._out, self._packed = spec, names, out, packed
+        self._rounding = {layer for layer in projections(spec) if spec.int8_inputs and layer not in spec.float_inputs}
+        require(
+            not (spec.head == "tied" and "head" in self._rounding),
+            f"transformers cannot round the inputs of a tied head; {_ELSEWHERE}",
+        )
+        self._scales: dict[str, np.ndarray] = {}  # of the layers that are BitNet's in transformers
+        self._divides: bool | None = None
+        self.changed: dict[str, Tensor] = {}
+
+    def add(self, parameter: Parameter, tensor: Tensor) -> None:
+        name, stored, (layer, _, part) = parameter.name, self._names(parameter.name), parameter.name.rpartition(".")
+        rounds = part == "weight" and layer in self._rounding
+        ternary = parameter.role == "linear" and tensor.precision is Precision.T1_58
+        if self._packed and (rounds if self._spec.int8_inputs else ternary):
+            self._add_packed(layer, stored, tensor)
+        elif parameter.is_matrix:
+            dtype = _exact_type(tensor)
+            blocks = (
+                tensor.floats(rows).astype(dtype) if tensor.scales else tensor.data[rows]
+                for rows in row_blocks(*tensor.shape)
+            )
+            self._out.add_rows(stored, dtype, tensor.shape, blocks)
+            if rounds and self._spec.input_norm_epsilon:  # only BitNet's layers have these norms; they take floats too
+                self._add_scale(layer, np.ones(1, dtype))
+        elif part == "bias" and layer in self._scales and not self._divides and self._scales[layer].item() != 1:
+            scale = self._scales[layer]  # the layer will multiply the bias by it
+            require(scale.item(), "its layer's scale is 0, and transformers would multiply it by that; use --to hf")
+            self._add_vector(name, tensor, np.divide, np.multiply, scale)
+        elif self._names.family.is_offset(name):
+            self._add_vector(name, tensor, np.subtract, np.add, np.ones(1, Precision.BF16.dtype))
+        else:
+            self._out.add(stored, tensor.data.ravel())
+
+    def _add_packed(self, layer: str, stored: str, tensor: Tensor) -> None:
+        packed, scale, divides = _ternary.to_packed(tensor)
+        require(self._divides in (None, divides), "some scales multiply and others divide; use --to hf")
+        self._divides = divides
+        self._out.add(stored, packed)
+        self._add_scale(layer, scale)
+
+    def _add_scale(self, layer: str, scale: np.ndarray) -> None:
+        self._scales[layer] = scale
+        self._out.add(f"{self._names(layer)}.weight_scale", scale)
+
+    def _add_vector(self, name: str, tensor: Tensor, undo: np.ufunc, redo: np.ufunc, operand: np.ndarray) -> None:
+        """For a vector that transformers will `redo` with `operand`, whose type it gets if that is enough."""
+        wanted, number = tensor.floats().ravel(), operand.astype(np.float32)
+        values = undo(wanted, number)
+        narrow = values.astype(operand.dtype)
+        values = narrow if np.array_equal(redo(narrow.astype(np.float32), number), wanted) else values
+        self._out.add(self._names(name), values)
+        if not np.array_equal(computed := redo(values.astype(np.float32), number), wanted):
+            self.changed[name] = Tensor.from_floats(computed)
+
+    def config(self) -> dict[str, Any]:
+        spec = self._spec
+        require(self._scales or not self._packed, "hf-packed holds ternary weights, and it has none; use --to hf")
+        special = self._scales or self._rounding
+        others = [self._names(layer) for layer in projections(spec) if layer not in special]
+        if self._scales:
+            if not spec.int8_inputs:
+                notes.info("transformers rounds the inputs of packed layers to int8, which the source does not.")
+            kind = Quantization("bitnet", "bitlinear" if self._divides else "autobitlinear", "offline")
+            norms = {"use_rms_norm": bool(spec.input_norm_epsilon), "rms_norm_eps": spec.input_norm_epsilon or 1e-6}
+            return {"quantization_config": msgspec.to_builtins(kind) | norms | {"modules_to_not_convert": others}}
+        if self._rounding:
+            notes.info("transformers will not round this model's inputs to int8, as it does with --to hf-packed.")
+            return {INT8_INPUTS: {"modules_to_not_convert": others}}
+        return {}
+
+
+def _exact_type(tensor: Tensor) -> np.dtype[Any]:
+    """A float type that holds every value of it."""
+    if not tensor.scales:
+        return tensor.data.dtype
+    unchanged = tensor.precision is Precision.T1_58 and not tensor.scales.divide
+    return tensor.scales.values.dtype if unchanged else Precision.F32.dtype

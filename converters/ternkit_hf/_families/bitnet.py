@@ -1,0 +1,22 @@
+"""BitNet 2B4T, and 1bitLLM's earlier reproduction: Llamas with a norm before o_proj and down_proj."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ternkit_hf._families.llama import Fields, Llama, Renames
+
+
+class BitNet(Llama):
+    name, model_type = "BitNet", "bitnet"
+    defaults: Mapping[str, Any] = {"hidden_act": "relu2", "rms_norm_eps": 1e-5, "rope_theta": 500000.0}
+    renames: Renames = ((r"attention\.sub_norm", "self_attn.attn_sub_norm"), (r"ffn\.sub_norm", "mlp.ffn_sub_norm"))
+
+    def read(self, config: Fields) -> Fields:
+        return super().read(config) | {"sub_norms": True, "ffn_bias": False}
+
+
+class OneBitLlm(BitNet):
+    """It has BitNet's architecture name in another letter case, but Llama's model_type and defaults."""
+
+    model_type, defaults = "llama", Llama.defaults
+    renames: Renames = ((r"attention\.sub_norm", "self_attn.inner_attn_ln"), (r"ffn\.sub_norm", "mlp.ffn_layernorm"))

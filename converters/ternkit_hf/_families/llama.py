@@ -1,0 +1,100 @@
+"""Llama, which the other families depart from. Llama3-8B-1.58, Falcon3, Falcon-E and TriLM are plain Llamas."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from ternkit.plugin import DecoderSpec, require, validated
+from ternkit_hf import _rope
+
+Fields = dict[str, Any]  # of a config.json, or of a DecoderSpec
+Renames = Sequence[tuple[str, str]]  # patterns and their replacements, applied in order
+
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu2": "relu2",
+    "quick_gelu": "gelu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
+
+
+class _Config(msgspec.Struct, kw_only=True):
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int | None = None
+    head_dim: int | None = None
+    max_position_embeddings: int = 2048
+    hidden_act: str = "silu"
+    rms_norm_eps: float = 1e-6
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    tie_word_embeddings: bool = False
+
+
+class Llama:
+    name = "Llama"  # the architecture, without ForCausalLM
+    model_type = "llama"
+    defaults: Mapping[str, Any] = {}  # what its own code assumes of a missing key, where that is not as in Llama
+    renames: Renames = ()  # on a parameter's name, before Llama's
+    text_end: str | None = None  # the token that its embedding models pool, if that is not the EOS
+
+    @property
+    def base_model(self) -> str:
+        """The architecture without a head."""
+        return f"{self.name}Model"
+
+    def read(self, config: Fields) -> Fields:
+        """The spec's fields, but for those that depend on how the projections are stored."""
+        config = {**self.defaults, **config}
+        known = validated(config, _Config)
+        activation, heads = known.hidden_act, known.num_attention_heads
+        require(
+            activation in _ACTIVATIONS, f"activation {activation!r} is not supported, only {', '.join(_ACTIVATIONS)}"
+        )
+        require(heads > 0, "num_attention_heads must be positive")
+        return {
+            "vocabulary": known.vocab_size,
+            "width": known.hidden_size,
+            "ffn_width": known.intermediate_size,
+            "layers": known.num_hidden_layers,
+            "heads": heads,
+            "kv_heads": known.num_key_value_heads or heads,
+            "head_dim": known.head_dim or known.hidden_size // heads,
+            "activation": _ACTIVATIONS[activation],
+            "epsilon": known.rms_norm_eps,
+            "attention_bias": known.attention_bias,
+            "ffn_bias": known.mlp_bias,
+            "head": "tied" if known.tie_word_embeddings else "table",
+            **_rope.read(config, known.max_position_embeddings),
+        }
+
+    def write(self, spec: DecoderSpec) -> Fields:
+        """A config, in keys that transformers 4 and 5 both read. It is right only if `read` gives the spec back."""
+        return {
+            "architectures": [self.base_model if spec.head == "none" else f"{self.name}ForCausalLM"],
+            "model_type": self.model_type,
+            "vocab_size": spec.vocabulary,
+            "hidden_size": spec.width,
+            "intermediate_size": spec.ffn_width,
+            "num_hidden_layers": spec.layers,
+            "num_attention_heads": spec.heads,
+            "num_key_value_heads": spec.kv_heads,
+            "head_dim": spec.head_dim,
+            "max_position_embeddings": spec.context,
+            "hidden_act": next(theirs for theirs, ours in _ACTIVATIONS.items() if ours == spec.activation),
+            "rms_norm_eps": spec.epsilon,
+            "attention_bias": spec.attention_bias,
+            "mlp_bias": spec.ffn_bias,
+            "tie_word_embeddings": spec.head in ("tied", "none"),
+            **_rope.write(spec),
+        }
+
+    def is_offset(self, parameter: str) -> bool:
+        """Whether a parameter is stored as its value minus 1."""
+        return False

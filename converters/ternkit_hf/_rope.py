@@ -1,0 +1,102 @@
+"""RoPE's keys in config.json, to a spec's fields and back."""
+
+import math
+from typing import Any
+
+import msgspec
+
+from ternkit.plugin import DecoderSpec, notes, require, validated
+
+_KINDS = ("default", "dynamic", "linear", "llama3", "longrope", "yarn")
+# A scaling's fields, by their names in the config.
+_KEYS = {
+    "type": "rope_type",
+    "original_context": "original_max_position_embeddings",
+    "low_frequency_factor": "low_freq_factor",
+    "high_frequency_factor": "high_freq_factor",
+    "amplitude": "attention_factor",
+}
+
+
+class _Rope(msgspec.Struct):
+    rope_type: str | None = None
+    type: str = "default"
+    rope_theta: float | None = None
+    partial_rotary_factor: float = 1.0
+    factor: float | None = None
+    original_max_position_embeddings: int | None = None
+    low_freq_factor: float | None = None
+    high_freq_factor: float | None = None
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    beta_fast: float | None = None
+    beta_slow: float | None = None
+    truncate: bool = True
+    short_factor: list[float] | None = None
+    long_factor: list[float] | None = None
+
+
+class _Config(msgspec.Struct):
+    rope_theta: float = 10000.0
+    rope_scaling: _Rope | None = None
+    rope_parameters: _Rope | None = None
+    rope_interleaved: bool = False
+    partial_rotary_factor: float = 1.0
+
+
+def read(fields: dict[str, Any], context: int) -> dict[str, Any]:
+    config = validated(fields, _Config)
+    rope = config.rope_scaling or config.rope_parameters or _Rope()
+    whole = rope.partial_rotary_factor == config.partial_rotary_factor == 1
+    require(whole and not config.rope_interleaved, "partial and interleaved RoPE are not supported")
+    kind, original = rope.rope_type or rope.type, rope.original_max_position_embeddings or context
+    require(kind in _KINDS, f"RoPE type {kind!r} is not supported, only {', '.join(_KINDS)}")
+    require(min(context, original) > 0, "the context must be positive")
+
+    scaling: dict[str, Any] | None = None  # dynamic scaling only begins past the context, where ternkit stops
+    factor = rope.factor or context / original
+    if kind == "linear":
+        scaling = {"type": kind, "factor": rope.factor}
+    elif kind == "llama3":
+        bands = {"low_frequency_factor": rope.low_freq_factor, "high_frequency_factor": rope.high_freq_factor}
+        scaling = {"type": kind, "factor": rope.factor, "original_context": original, **bands}
+    elif kind == "yarn":
+        scaling = {"type": kind, "factor": factor, "original_context": original, **_yarn(rope, factor)}
+    elif kind == "longrope":
+        require(rope.short_factor and rope.long_factor, "RoPE type 'longrope' is not supported without its factors")
+        amplitude = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
+        scaling = {"type": "divided", "divisors": rope.short_factor, "amplitude": rope.attention_factor or amplitude}
+        if rope.short_factor != rope.long_factor:  # a token's result would depend on how many follow it
+            context = shortened(context, original, "LongRoPE changes its factors")
+    return {"context": context, "rope_base": rope.rope_theta or config.rope_theta, "rope_scaling": scaling}
+
+
+def _yarn(rope: _Rope, factor: float) -> dict[str, Any]:
+    def growth(weight: float) -> float:
+        return 1 + 0.1 * abs(weight) * math.log(max(factor, 1))
+
+    amplitude = growth(rope.mscale) / growth(rope.mscale_all_dim) if rope.mscale and rope.mscale_all_dim else growth(1)
+    return {
+        "amplitude": rope.attention_factor or amplitude,
+        "beta_fast": rope.beta_fast or 32.0,
+        "beta_slow": rope.beta_slow or 1.0,
+        "truncate": rope.truncate,
+    }
+
+
+def shortened(context: int, limit: int, reason: str) -> int:
+    """Up to `limit` tokens, the model is one that ternkit computes exactly."""
+    if limit < context:
+        notes.info(f"The context is cut from {context} to {limit} tokens: beyond them {reason}, which ternkit lacks.")
+    return min(context, limit)
+
+
+def write(spec: DecoderSpec) -> dict[str, Any]:
+    if not spec.rope_scaling:
+        return {"rope_theta": spec.rope_base}
+    fields = msgspec.to_builtins(spec.rope_scaling)
+    if divisors := list(fields.pop("divisors", ())):
+        factors = {"short_factor": divisors, "long_factor": divisors, "factor": 1.0}
+        fields |= {"type": "longrope", "original_context": spec.context, **factors}
+    return {"rope_theta": spec.rope_base, "rope_scaling": {_KEYS.get(key, key): fields[key] for key in fields}}
