@@ -1,8 +1,9 @@
 """The Python API: `load` and the model that it returns."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +14,7 @@ from ternkit._convert import Conversion, PathLike, open_source
 from ternkit._errors import about, notes, require
 from ternkit._files.header import MODEL
 from ternkit._files.writer import role_of, write_file
+from ternkit._formats import require_extra
 from ternkit._generation import MAX_DRAFT, as_text, continue_ids, until_stop
 from ternkit._networks.specs import DecoderSpec
 from ternkit._runtime import Runtime
@@ -20,6 +22,9 @@ from ternkit._sampling import Sampler, Sampling
 from ternkit._text import Tokenizer, open_tokenizer
 from ternkit._text.tokenizer import TextStream
 from ternkit._training.latents import trainable
+
+if TYPE_CHECKING:
+    from ternkit._grammar import Vocabulary
 
 DEFAULT_TOKENS = 256
 
@@ -82,14 +87,18 @@ class Model:
         seed: int | None = None,
         stop: str | Sequence[str] = (),
         speculate: int = 0,
+        json_schema: Mapping[str, Any] | None = None,
     ) -> Iterator[str]:
         """The continuation of a text or of token ids, piece by piece. To cancel it, stop iterating.
 
         It ends at a stop token, before a `stop` string, after `max_tokens`, or when the context is full.
         `speculate` tokens a step are guessed from the text so far, which changes the speed and never the result.
+        With a `json_schema`, the text is one value that follows it; running out of tokens first is an error.
         """
-        sampler = Sampler(Sampling(repetition_penalty, temperature, top_k, top_p, min_p, seed))
         stops = [stop] if isinstance(stop, str) else list(stop)
+        require(json_schema is None or not stops, "a stop string could cut the JSON short; give it or a schema")
+        grammar = None if json_schema is None else self._vocabulary.grammar(json_schema)
+        sampler = Sampler(Sampling(repetition_penalty, temperature, top_k, top_p, min_p, seed), grammar)
         check_limits(max_tokens, stops, speculate)
         self._runtime.require_head()
         ids = self.tokenizer._prompt(prompt) if isinstance(prompt, str) else prompt
@@ -117,6 +126,14 @@ class Model:
     def _stop_ids(self) -> list[int]:
         runtime = self._runtime
         return [*runtime.source.text.stop_ids, *self.tokenizer._conventions(runtime.spec.vocabulary).stop_ids]
+
+    @cached_property
+    def _vocabulary(self) -> "Vocabulary":
+        require_extra("serve", "a JSON schema", "llguidance")
+        from ternkit._grammar import Vocabulary
+
+        runtime = self._runtime
+        return Vocabulary(self.tokenizer, runtime.source.text.tokenizer, runtime.spec.vocabulary, self._stop_ids)
 
     def save(self, path: PathLike) -> None:
         """Writes a packed `.nnmodel` or, from a trainable model, a `.nnckpt` of its latents."""
