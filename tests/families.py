@@ -108,7 +108,7 @@ def _bonsai(twin, binary, tied, mlx=False):
         return _publish(twin, config)
     bits = 1 if binary else 2
     folder = _publish(
-        twin, config | dict.fromkeys(["quantization", "quantization_config"], {"group_size": 128, "bits": bits})
+        twin, config | {key: {"group_size": 128, "bits": bits} for key in ["quantization", "quantization_config"]}
     )
 
     def pack(tensors):
