@@ -45,6 +45,7 @@ def _gradients(name: str, opener: Opener) -> None:
     def measure(backend: Backend, activations: str | None, recompute: bool = False) -> np.ndarray:
         trainer, optimizer, runtime = _start(name, backend, activations, recompute=recompute)
         loss = trainer.gradients([_batch(runtime.source.spec)] * 2)
+        backend.fetch(optimizer.state.values())
         arrays = [optimizer.state[gradient_of(parameter)].data.ravel() for parameter in optimizer.parameters]
         sizes.extend([] if sizes else [float(np.linalg.norm(array)) + 1e-3 for array in arrays])
         # Every tensor counts alike, however small its gradient.
@@ -64,6 +65,7 @@ def _updates(name: str, kind: Kind, moments: Precision, opener: Opener) -> None:
         weights, batch = runtime.source.weights.values(), _batch(runtime.source.spec)
         before = np.concatenate([tensor.data.ravel() for tensor in weights])
         figures = [list(trainer.step([batch], number, 1 / (number + 1)).values()) for number in range(3)]
+        backend.fetch(weights)
         after = np.concatenate([tensor.data.ravel() for tensor in weights])
         return np.concatenate([after - before, np.ravel(figures) / 100], dtype=np.float32)
 
