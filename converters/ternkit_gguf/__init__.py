@@ -1,3 +1,44 @@
-"""Reads and writes GGUF files."""
+"""Reads and writes GGUF files. This package has no public names: reach it through `ternkit.convert`."""
 
-INTERFACE_VERSION = 1
+from collections.abc import Mapping
+from pathlib import Path
+
+from ternkit.plugin import Exporter, Importer, Oracle, OwnRuntime, Source, Tensor, hookimpl
+from ternkit_gguf._location import accepts
+
+INTERFACE_VERSION = 2
+
+_VARIANTS = ("TQ1_0", "TQ2_0", "Q2_0", "I2_S", "Q4_0", "Q8_0", "F16", "F32")
+
+
+def _read(location: str) -> Source:
+    from ternkit_gguf._importer import read_model
+
+    return read_model(location)
+
+
+def _write(source: Source, path: Path, variant: str | None) -> Mapping[str, Tensor]:
+    from ternkit_gguf._exporter import write_model
+
+    return write_model(source, path, variant)
+
+
+def _open_runtime(location: str, threads: int) -> OwnRuntime:
+    from ternkit_gguf._oracle import LlamaCpp
+
+    return LlamaCpp(location, threads)
+
+
+@hookimpl
+def ternkit_importers() -> list[Importer]:
+    return [Importer("GGUF files", accepts, _read)]
+
+
+@hookimpl
+def ternkit_exporters() -> list[Exporter]:
+    return [Exporter("gguf", _write, ".gguf", _VARIANTS)]
+
+
+@hookimpl
+def ternkit_oracles() -> list[Oracle]:
+    return [Oracle("llama.cpp", accepts, _open_runtime)]

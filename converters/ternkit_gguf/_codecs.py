@@ -1,0 +1,135 @@
+"""GGUF's block types, as small integers and scales. Every function works on (blocks, bytes) or (blocks, values)."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ternkit.plugin import Precision
+
+
+@dataclass(frozen=True)
+class Fields:
+    """Bit fields: value `run * i + j` of a run of bytes is at `shifts[i]` of its byte j, and `zero` stands for 0."""
+
+    run: int
+    shifts: Sequence[int]
+    zero: int
+
+    def unpack(self, data: np.ndarray) -> np.ndarray:
+        runs, mask = data.reshape(len(data), -1, self.run), (1 << 8 // len(self.shifts)) - 1
+        fields = np.stack([runs >> shift & mask for shift in self.shifts], axis=2)
+        return fields.reshape(len(data), -1).view(np.int8) - np.int8(self.zero)
+
+    def pack(self, codes: np.ndarray) -> np.ndarray:
+        fields = (codes + np.int8(self.zero)).view(np.uint8).reshape(len(codes), -1, len(self.shifts), self.run)
+        data = np.zeros_like(fields[:, :, 0])
+        for index, shift in enumerate(self.shifts):
+            data |= fields[:, :, index] << shift
+        return data.reshape(len(codes), -1)
+
+
+@dataclass(frozen=True)
+class Fractions:
+    """A byte is a base-3 fraction of 256. Value `size * i + j` of a run is digit i of its byte j."""
+
+    runs: Sequence[tuple[int, int]]  # bytes, and digits in each
+
+    def unpack(self, data: np.ndarray) -> np.ndarray:
+        digits, start = [], 0
+        for size, count in self.runs:
+            # Multiplying by 3 shifts the leading digit out of the byte.
+            digits += [data[:, start : start + size] * np.uint8(3**place) for place in range(count)]
+            start += size
+        rests = np.concatenate(digits, axis=1)
+        return (rests >= 171).view(np.int8) - (rests < 86).view(np.int8)
+
+    def pack(self, codes: np.ndarray) -> np.ndarray:
+        parts, start = [], 0
+        for size, count in self.runs:
+            digits = (codes[:, start : start + size * count] + 1).astype(np.uint16).reshape(-1, count, size)
+            number = sum((digits[:, place] * 3 ** (4 - place) for place in range(1, count)), digits[:, 0] * 81)
+            parts.append((number * 256 + 242) // 243)
+            start += size * count
+        return np.concatenate(parts, axis=1).astype(np.uint8)
+
+
+@dataclass(frozen=True)
+class Codec:
+    """A block of `block` weights takes `size` bytes: its codes, and one f16 scale before or after them."""
+
+    name: str
+    type: int
+    block: int
+    size: int
+    scale_first: bool
+    precision: Precision  # the narrowest that holds its codes
+    unpack: Callable[[np.ndarray], np.ndarray]
+    pack: Callable[[np.ndarray], np.ndarray] | None = None
+
+    @property
+    def group(self) -> int:
+        """Weights that share a scale."""
+        return self.block
+
+    def decode(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Codes (blocks, block) and scales (blocks, block / group)."""
+        scales, data = (blocks[:, :2], blocks[:, 2:]) if self.scale_first else (blocks[:, -2:], blocks[:, :-2])
+        return self.unpack(data), np.ascontiguousarray(scales).view(np.float16)
+
+    def encode(self, codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        assert self.pack
+        parts = [scales.astype(np.float16).view(np.uint8), self.pack(codes)]
+        return np.concatenate(parts if self.scale_first else parts[::-1], axis=1)
+
+
+class _SubBlocks(Codec):
+    """Q6_K: the last bytes before the scale multiply it, one for each 16 weights."""
+
+    group = 16
+
+    def decode(self, blocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        codes, scales = super().decode(blocks)
+        with np.errstate(invalid="ignore"):  # the caller refuses a scale that is not finite
+            return codes, scales.astype(np.float32) * blocks[:, -18:-2].view(np.int8)
+
+
+def _signs(data: np.ndarray) -> np.ndarray:
+    return np.unpackbits(data, axis=1, bitorder="little").view(np.int8) * 2 - 1
+
+
+def _five_bits(data: np.ndarray) -> np.ndarray:
+    return _NIBBLES.unpack(data[:, 4:]) + 8 * _signs(data[:, :4])
+
+
+def _six_bits(data: np.ndarray) -> np.ndarray:
+    return Fields(64, (0, 4), 0).unpack(data[:, :128]) + 16 * Fields(32, _RISING, 2).unpack(data[:, 128:192])
+
+
+_RISING, _FALLING = (0, 2, 4, 6), (6, 4, 2, 0)
+_TQ1, _PTQ1 = Fractions([(32, 5), (16, 5), (4, 4)]), Fractions([(16, 5), (8, 5), (2, 4)])
+_TQ2, _Q2, _NIBBLES = Fields(32, _RISING, 1), Fields(1, _RISING, 1), Fields(16, (0, 4), 8)
+
+TQ1_0 = Codec("TQ1_0", 34, 256, 54, False, Precision.T1_58, _TQ1.unpack, _TQ1.pack)
+TQ2_0 = Codec("TQ2_0", 35, 256, 66, False, Precision.T1_58, _TQ2.unpack, _TQ2.pack)
+Q1_0 = Codec("Q1_0", 41, 128, 18, True, Precision.T1_58, _signs)
+Q2_0 = Codec("Q2_0", 42, 64, 18, True, Precision.I4, _Q2.unpack, _Q2.pack)  # its code 3 is +2
+Q2_0_G128 = Codec("Q2_0 (128)", 42, 128, 34, True, Precision.I4, _Q2.unpack)  # older Prism files, under the same id
+PQ2_0 = Codec("PQ2_0", 142, 128, 34, True, Precision.I4, _Q2.unpack)
+PTQ1_0 = Codec("PTQ1_0", 143, 128, 28, False, Precision.T1_58, _PTQ1.unpack)
+Q4_0 = Codec("Q4_0", 2, 32, 18, True, Precision.I4, _NIBBLES.unpack, _NIBBLES.pack)
+Q5_0 = Codec("Q5_0", 6, 32, 22, True, Precision.I8, _five_bits)
+Q8_0 = Codec("Q8_0", 8, 32, 34, True, Precision.I8, lambda data: data.view(np.int8), lambda codes: codes.view(np.uint8))
+Q6_K = _SubBlocks("Q6_K", 14, 256, 210, False, Precision.I8, _six_bits)
+CODECS = {codec.type: codec for codec in (TQ1_0, TQ2_0, Q1_0, Q2_0, PQ2_0, PTQ1_0, Q4_0, Q5_0, Q8_0, Q6_K)}
+
+FLOATS = {0: Precision.F32, 1: Precision.F16, 30: Precision.BF16}
+
+# I2_S has no blocks: the flattened tensor's trits, then one f32 scale in a tail.
+I2_S, I2_S_TAIL = 36, 32
+I2_S_PUBLISHED = Fields(32, _FALLING, 1)
+
+
+def i2_s_layouts(cols: int) -> dict[str, Fields]:
+    """bitnet.cpp's quantiser packs by how it was compiled, and the file does not say which way."""
+    return {"x86": I2_S_PUBLISHED, "arm": Fields(16, _FALLING, 1), "rows": Fields(cols, _FALLING, 1)}

@@ -1,0 +1,97 @@
+"""Finds the file that a user means: by its path, by its folder, or on the hub."""
+
+import re
+from pathlib import Path
+from urllib.parse import unquote
+
+from ternkit.plugin import TernkitError, require
+
+MAGIC = b"GGUF"
+_PART = re.compile(r"-(\d{5})-of-(\d{5})(\.gguf)$", re.IGNORECASE)  # in the names of a split file
+_REPOSITORY = r"(?P<repository>\w[\w.-]*/\w[\w.-]*)"
+_HUB_FORMS = [
+    rf"https://(huggingface|hf)\.co/{_REPOSITORY}/(blob|resolve)/(?P<revision>[^/]+)/(?P<file>[^?]+\.gguf)(\?.*)?",
+    rf"{_REPOSITORY}/(?P<file>.+\.gguf)",
+    rf"{_REPOSITORY}:(?P<tag>[\w.-]+)",  # as llama.cpp's -hf
+    rf"{_REPOSITORY}(?<=[-_]gguf)",
+]
+
+
+def accepts(location: str) -> bool:
+    path = Path(location)
+    if path.is_dir():
+        return bool(_models(_files_in(path))) and not any(path.glob("*.safetensors"))
+    if path.is_file():
+        return path.suffix.lower() == ".gguf" or _has_magic(path)
+    # A mistyped path is no hub id: it should not cause a request.
+    return bool(_on_hub(location)) and not Path(path.parts[0]).is_dir()
+
+
+def locate(location: str) -> Path:
+    path = Path(location)
+    if path.is_dir():
+        return path / _only(_models(_files_in(path)), "name one of them")
+    return path if path.exists() else _download(_on_hub(location))
+
+
+def part_names(name: str) -> list[str]:
+    """All the files of a model that `llama-gguf-split` cut up, or just `name`."""
+    count = int(match[2]) if (match := _PART.search(name)) else 0
+    return [_PART.sub(rf"-{number + 1:05}-of-\2\3", name) for number in range(count)] or [name]
+
+
+def _has_magic(path: Path) -> bool:
+    """Some model stores name their files by digest."""
+    try:
+        with path.open("rb") as stream:
+            return stream.read(len(MAGIC)) == MAGIC
+    except OSError:
+        return False
+
+
+def _files_in(folder: Path) -> list[str]:
+    return [path.name for path in folder.glob("*") if path.is_file()]
+
+
+def _on_hub(location: str) -> dict[str, str]:
+    matches = (re.fullmatch(form, location, re.ASCII | re.IGNORECASE) for form in _HUB_FORMS)
+    return next((match.groupdict() for match in matches if match), {})
+
+
+def _models(names: list[str]) -> list[str]:
+    """One name for each model. An `mmproj` file is the image encoder of another."""
+    found = (name for name in names if name.lower().endswith(".gguf") and "mmproj" not in name.lower())
+    return sorted({_PART.sub(r"-00001-of-\2\3", name) for name in found})
+
+
+def _only(names: list[str], remedy: str) -> str:
+    require(names, "it holds no .gguf file")
+    require(len(names) == 1, f"it holds {len(names)} models ({', '.join(names)}); {remedy}")
+    return names[0]
+
+
+def _choose(names: list[str], repository: str, tag: str | None) -> str:
+    if tag:
+        ending = re.compile(rf"(^|[-./]){re.escape(tag.removesuffix('.gguf'))}\.gguf$", re.IGNORECASE)
+        tagged = [name for name in names if ending.search(_PART.sub(r"\3", name))]
+        require(tagged or not names, f"no file's name ends in {tag}; it holds {', '.join(names)}")
+        names = tagged
+    return _only(names, f"name one as {repository}/FILE")
+
+
+def _download(wanted: dict[str, str]) -> Path:
+    """Into the hub's cache. Only the chosen model is downloaded."""
+    import huggingface_hub
+
+    repository, revision = wanted["repository"], unquote(wanted.get("revision", "main"))
+    try:
+        name = unquote(wanted.get("file", "")) or _choose(
+            _models(huggingface_hub.list_repo_files(repository)), repository, wanted.get("tag")
+        )
+        paths = [huggingface_hub.hf_hub_download(repository, part, revision=revision) for part in part_names(name)]
+    except TernkitError:
+        raise
+    except Exception as error:  # of the hub, of its HTTP client, or of the disk
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise TernkitError(f"no such file or folder, and the hub did not supply it: {reason}") from None
+    return Path(paths[0])

@@ -1,0 +1,123 @@
+"""A model's tokenizer, chat template and stop ids as keys. A tokenizer that would not survive is refused."""
+
+import json
+import re
+from typing import Any
+
+from gguf import TokenType
+from tokenizers import Tokenizer
+
+from ternkit.plugin import TernkitError, Text, require
+from ternkit_gguf._architectures import LLAMA
+from ternkit_gguf._pretokenizers import WRITTEN
+from ternkit_gguf._text import BYTE_LEVEL, NO_TOKENIZER, PREFIX, ROLES, SENTENCEPIECE, STOP_IDS, TEMPLATE, TextReader
+
+_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+_NEVER_MERGED = -1e9
+_SAMPLED_TOKENS = 4096
+_PROBE = (
+    "It's 1234567 o'clock, I'LL say: 3.14159 (or 22/7)...\n\n\tdef f(x):\r\n    return x**2  # `ok`?!\n"
+    "   Größe café 東京で2026年 🙂👍🏽 $5+6=11 e-mail_1@x.org  \n \nend "
+)
+_REMEDY = "--to hf and --to onnx keep any tokenizer"
+
+
+def text_keys(text: Text, vocabulary: int) -> dict[str, Any]:
+    keys: dict[str, Any] = {"model": NO_TOKENIZER}
+    if text.tokenizer:
+        try:
+            tokenizer = Tokenizer.from_buffer(text.tokenizer)
+        except Exception:  # the library raises nothing narrower
+            raise TernkitError("GGUF cannot hold neuralnet.cpp's kind of tokenizer") from None
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        keys = _vocabulary_keys(tokenizer, vocabulary) | _special_keys(tokenizer, text, vocabulary)
+        keys |= _splitting_keys(tokenizer, keys, vocabulary)
+    stops = [token for token in text.stop_ids if token < vocabulary]
+    roles = [f"{role}_token_id" for role in ("eos", "eot", "eom") if f"{role}_token_id" not in keys]
+    keys |= zip(roles, [token for token in stops if token != keys.get("eos_token_id")], strict=False)
+    return _prefixed(keys) | {TEMPLATE: text.chat_template, STOP_IDS: stops}
+
+
+def _prefixed(keys: dict[str, Any]) -> dict[str, Any]:
+    return {PREFIX + key: value for key, value in keys.items()}
+
+
+def _vocabulary_keys(tokenizer: Tokenizer, vocabulary: int) -> dict[str, Any]:
+    model, added = json.loads(tokenizer.to_str())["model"], tokenizer.get_added_tokens_decoder()
+    require(model["type"] == "BPE", f"ternkit writes only BPE tokenizers to GGUF, not {model['type']}; {_REMEDY}")
+    pieces, tokens, kinds = model["byte_fallback"], [], []
+    for index in range(vocabulary):
+        token, kind = tokenizer.id_to_token(index), TokenType.NORMAL
+        if token is None:
+            token, kind = f"[PAD{index}]", TokenType.UNUSED
+        elif pieces and token == model["unk_token"]:
+            kind = TokenType.UNKNOWN
+        elif pieces and _BYTE.fullmatch(token):
+            kind = TokenType.BYTE
+        elif index in added:
+            kind = TokenType.CONTROL if added[index].special else TokenType.USER_DEFINED
+        tokens.append(token)
+        kinds.append(int(kind))
+    keys = {"model": SENTENCEPIECE if pieces else BYTE_LEVEL, "tokens": tokens, "token_type": kinds}
+    if not pieces:
+        require(model["merges"], f"llama.cpp cannot load a tokenizer without merges; {_REMEDY}")
+        return keys | {"merges": [" ".join(pair) for pair in model["merges"]]}
+    # SentencePiece merges the pair whose result has the highest score.
+    scores = {"".join(pair): -float(rank) for rank, pair in reversed(list(enumerate(model["merges"])))}
+    for index, token in enumerate(tokens):  # a user-defined piece is matched whole, and made by no merge
+        unmade = kinds[index] == TokenType.NORMAL and len(token) > 1 and token not in scores
+        if unmade and index in tokenizer.encode(f"a{token}a").ids:
+            kinds[index] = int(TokenType.USER_DEFINED)
+    return keys | {"scores": [scores.get(token, _NEVER_MERGED) for token in tokens]}
+
+
+def _special_keys(tokenizer: Tokenizer, text: Text, vocabulary: int) -> dict[str, Any]:
+    ids = {key: tokenizer.token_to_id(text.special_tokens.get(role, "")) for role, key in ROLES.items()}
+    framed = tokenizer.encode("a")
+    inner = [index for index, sequence in enumerate(framed.sequence_ids) if sequence is not None]
+    require(inner, f"the tokenizer cannot encode plain text, as llama.cpp needs; {_REMEDY}")
+    before, after = framed.ids[: inner[0]], framed.ids[inner[-1] + 1 :]
+    require(max(len(before), len(after)) <= 1, f"llama.cpp adds one token at most to each end of a text; {_REMEDY}")
+    ids |= {key: tokens[0] for key, tokens in (("bos", before), ("eos", after)) if tokens}
+    keys = {f"{key}_token_id": token for key, token in ids.items() if token is not None and token < vocabulary}
+    return keys | {"add_bos_token": bool(before), "add_eos_token": bool(after)}
+
+
+def _splitting_keys(tokenizer: Tokenizer, keys: dict[str, Any], vocabulary: int) -> dict[str, Any]:
+    """The settings under which the rebuilt tokenizer gives the same ids, on a text that includes its own tokens."""
+    ordinary = [index for index, kind in enumerate(keys["token_type"]) if kind == TokenType.NORMAL]
+    probe = _PROBE + tokenizer.decode(ordinary[:: 1 + len(ordinary) // _SAMPLED_TOKENS])
+    expected = tokenizer.encode(probe).ids
+
+    def rebuilt(settings: dict[str, Any]) -> Tokenizer:
+        try:
+            found = TextReader(_prefixed(keys | settings), LLAMA, vocabulary).tokenizer()
+        except TernkitError:
+            raise TernkitError(f"GGUF cannot hold this tokenizer's vocabulary; {_REMEDY}") from None
+        assert found
+        return found
+
+    if keys["model"] == SENTENCEPIECE:
+        prefixes = tokenizer.encode("a", add_special_tokens=False).tokens[0].startswith("▁")
+        settings = {"pre": "default", "add_space_prefix": prefixes}
+        if rebuilt(settings).encode(probe).ids == expected:
+            return settings
+    else:
+        copy, agreeing = rebuilt({"pre": "gpt-2"}), {}
+        for name, rules in WRITTEN.items():
+            rules.apply_to(copy)
+            if copy.encode(probe).ids == expected:
+                agreeing[name] = [
+                    ours == theirs for ours, theirs in zip(_habits(copy), _habits(tokenizer), strict=True)
+                ]
+        if agreeing:
+            return {"pre": max(agreeing, key=agreeing.__getitem__)}
+    raise TernkitError(f"llama.cpp would split text otherwise than this tokenizer does; {_REMEDY}")
+
+
+def _habits(tokenizer: Tokenizer) -> tuple[object, ...]:
+    """What tells apart rules that a small vocabulary makes look alike, most important first."""
+    words = tokenizer.pre_tokenizer and [word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(_PROBE)]
+    composes = bool(tokenizer.normalizer) and len(tokenizer.normalizer.normalize_str("e\u0301")) == 1
+    return words, tokenizer.model.ignore_merges, composes
