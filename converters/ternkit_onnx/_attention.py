@@ -1,0 +1,51 @@
+"""A decoder's inputs, and attention over its cache. Names and shapes are those of Optimum's exports."""
+
+import numpy as np
+from onnx import TensorProto
+
+from ternkit.plugin import ops
+from ternkit_onnx._graph import Graph
+
+IDS, MASK, POSITIONS, PAST, PRESENT = "input_ids", "attention_mask", "position_ids", "past_key_values", "present"
+_HIDDEN = -1e30  # with -inf, a row of padding would give NaN
+
+
+def declare_inputs(g: Graph) -> None:
+    for name, length in ((IDS, "sequence"), (MASK, "total"), (POSITIONS, "sequence")):
+        g.input(name, TensorProto.INT64, "batch", length)
+
+
+def in_sequences(g: Graph, x: str, *shape: int, out: str | None = None) -> str:
+    """(tokens, width) to (batch, sequence, *shape)."""
+    return g("Reshape", x, g("Concat", g("Shape", IDS), shape, axis=0), out=out)
+
+
+def _distances(g: Graph) -> str:
+    """(sequence, total): how far each key lies behind each query."""
+    zero, one = np.array(0, np.int64), np.array(1, np.int64)
+    new, total = (g("Gather", g("Shape", name), one) for name in (IDS, MASK))
+    queries = g("Unsqueeze", g("Range", g("Sub", total, new), total, one), [1])
+    return g("Cast", g("Sub", queries, g("Range", zero, total, one)), to=TensorProto.FLOAT)
+
+
+def _remember(g: Graph, op: ops.Attention, new: str, kind: str) -> str:
+    """The past with the new keys or values: (batch, kv_heads, 1, total, head_dim)."""
+    heads, size = op.keys.width // op.head_dim, op.head_dim
+    past = g.input(f"{PAST}.{op.layer}.{kind}", TensorProto.FLOAT, "batch", heads, "past", size)
+    present = g.output(f"{PRESENT}.{op.layer}.{kind}", "batch", heads, "total", size)
+    by_head = g("Transpose", in_sequences(g, new, heads, size), perm=[0, 2, 1, 3])
+    return g("Unsqueeze", g("Concat", past, by_head, axis=2, out=present), [2])
+
+
+def attend(g: Graph, op: ops.Attention, queries: str, keys: str, values: str) -> str:
+    size, heads, sharing = op.head_dim, op.keys.width // op.head_dim, op.queries.width // op.keys.width
+    keys, values = _remember(g, op, keys, "key"), _remember(g, op, values, "value")
+    queries = in_sequences(g, g("Mul", queries, size**-0.5), heads, sharing, size)
+    queries = g("Transpose", queries, perm=[0, 2, 3, 1, 4])  # (batch, kv_heads, sharing, sequence, head_dim)
+    scores = g("MatMul", queries, g("Transpose", keys, perm=[0, 1, 2, 4, 3]))  # (..., sequence, total)
+    if op.slopes is not None:
+        scores = g("Sub", scores, g("Mul", _distances(g), op.slopes.reshape(heads, sharing, 1, 1)))
+    real = g("Unsqueeze", g("Cast", MASK, to=TensorProto.BOOL), [1, 2, 3])
+    visible = g("And", real, g("GreaterOrEqual", _distances(g), 0.0))
+    weights = g("Softmax", g("Add", scores, g("Where", visible, 0.0, _HIDDEN)), axis=-1)
+    return g("Reshape", g("Transpose", g("MatMul", weights, values), perm=[0, 3, 1, 2, 4]), [-1, op.out.width])

@@ -1,0 +1,174 @@
+"""Walks a model's program, and gives each op its nodes. Buffers stay (tokens, width), over the whole batch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from onnx import TensorProto
+
+from ternkit.plugin import DecoderSpec, Precision, Source, TernkitError, notes, ops, program_of, require
+from ternkit_onnx import _attention
+from ternkit_onnx._blocks import BITS, code_table, to_blocks
+from ternkit_onnx._description import describe
+from ternkit_onnx._graph import MICROSOFT, Graph
+
+_INT8_INPUTS = 4  # MatMulNBits' accuracy level
+_SMALLEST_PEAK = 1e-5  # BitNet's floor
+
+
+def write_model(source: Source, path: Path, activations: str | None) -> None:
+    spec, rounding, side_file = source.spec, activations != "f32", path.with_name(f"{path.name}.data")
+    program = program_of(source, rounding)
+    with side_file.open("w+b") as data:
+        g = Graph(data)
+        walk = _Walk(g, source, rounding)
+        if isinstance(spec, DecoderSpec):
+            _attention.declare_inputs(g)
+            output = g.output(
+                "last_hidden_state" if spec.head == "none" else "logits", "batch", "sequence", program.output.width
+            )
+        else:
+            walk.names[program.inputs[0]] = g.input("features", TensorProto.FLOAT, "batch", spec.widths[0])
+            output = g.output("scores", "batch", program.output.width)
+        for op in program.ops:
+            walk.names[op.out] = walk.nodes(op)
+        if isinstance(spec, DecoderSpec):
+            _attention.in_sequences(g, walk.names[program.output], program.output.width, out=output)
+        else:
+            g("Identity", walk.names[program.output], out=output)
+        rounds = rounding and (bool(walk.integers) or any(isinstance(op, ops.Round) for op in program.ops))
+        require(rounds or activations != "int8", "float weights take no int8 activations")
+        external = g.save(path, describe(source, g.proto, walk.integers, rounds))
+    if external:
+        notes.info(f"ONNX files end at 2 GB, so the weights are in {side_file.name}; keep the two together.")
+    else:
+        side_file.unlink()
+    if Precision.F16 in (source.profile.compute, source.profile.stable):
+        notes.info("The graph computes in f32 where the model's profile rounds results to f16.")
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    data: str
+    scales: str | None = None  # this and the rest for integers
+    bits: int = 0
+    block: int = 0
+    blocks: int = 0
+
+
+class _Walk:
+    def __init__(self, g: Graph, source: Source, rounding: bool) -> None:
+        self._g, self._weights, self._rounding = g, source.weights, rounding
+        self._matrices: dict[str, _Matrix] = {}  # a tied table is stored once
+        self.names: dict[ops.Buffer, str] = {}
+        self.integers: dict[str, Precision] = {}
+
+    def nodes(self, op: ops.Op) -> str:
+        g, reads = self._g, [self.names[buffer] for buffer in op.reads]
+        x = reads[0] if reads else ""
+        match op:
+            case ops.Gather():
+                return self._gather(op)
+            case ops.Waves():
+                positions = g("Cast", g("Reshape", _attention.POSITIONS, [-1, 1]), to=TensorProto.FLOAT)
+                angles = g("Mul", positions, op.frequencies)
+                return g("Mul", g("Where", op.cosines, g("Cos", angles), g("Sin", angles)), op.amplitude)
+            case ops.Select():
+                return x  # every token gets a result
+            case ops.Slice():
+                return g("Slice", x, [op.start], [op.start + op.out.width], [1])
+            case ops.Add():
+                return g("Add", *reads)
+            case ops.Scale():
+                return g("Mul", x, op.factor)
+            case ops.Round(precision=Precision.I8, block=0):
+                factors = g("Div", 127.0, g("Max", g("ReduceMax", g("Abs", x), [1]), _SMALLEST_PEAK))
+                return g("Mul", g("Round", g("Mul", x, factors)), g("Reciprocal", factors))
+            case ops.Norm(shift=str(shift)):
+                return g("LayerNormalization", x, self._vector(op.gain), self._vector(shift), epsilon=op.epsilon)
+            case ops.Norm():
+                return self._rms_norm(x, op.gain, op.epsilon)
+            case ops.HeadNorm():
+                heads = self._rms_norm(g("Reshape", x, [-1, op.head_dim]), op.gain, op.epsilon)
+                return g("Reshape", heads, [-1, op.out.width])
+            case ops.RunningNorm():
+                vectors = map(self._vector, (op.gain, op.shift, op.mean, op.variance))
+                return g("BatchNormalization", x, *vectors, epsilon=op.epsilon)
+            case ops.Activate() | ops.TanhGelu():
+                y = self._activate(x, op.function) if isinstance(op, ops.Activate) else g("Gelu", x, approximate="tanh")
+                return g("Mul", y, reads[1]) if op.up else y
+            case ops.Elementwise(function="relu" | "elu", alpha=alpha) if alpha:
+                return g("LeakyRelu" if op.function == "relu" else "Elu", x, alpha=float(alpha))
+            case ops.Elementwise():
+                return g({"tanh": "Tanh", "sigmoid": "Sigmoid", "gelu_erf": "Gelu"}.get(op.function, "Relu"), x)
+            case ops.Rope(backwards=False):
+                return self._rope(op, *reads)
+            case ops.Attention():
+                return _attention.attend(g, op, *reads)
+            case ops.MatMul():
+                return self._product(op, x)
+        raise TernkitError(f"the op {type(op).__name__} has no ONNX form")
+
+    def _vector(self, name: str) -> str:
+        return self._g.weight(name, self._weights[name].floats().ravel())
+
+    def _matrix(self, name: str) -> _Matrix:
+        if name not in self._matrices:
+            g, tensor = self._g, self._weights[name]
+            if tensor.precision.is_float:
+                self._matrices[name] = _Matrix(g.weight(name, tensor.data))
+            else:
+                (packed, scales), bits = to_blocks(tensor), BITS[tensor.precision]
+                stored = g.weight(name, packed), g.weight(f"{name}.scales", scales)
+                self._matrices[name] = _Matrix(*stored, bits, packed.shape[2] * 8 // bits, packed.shape[1])
+                self.integers[name] = tensor.precision
+        return self._matrices[name]
+
+    def _gather(self, op: ops.Gather) -> str:
+        g, table = self._g, self._matrix(op.table)
+        indices = g("Reshape", _attention.POSITIONS if op.by_position else _attention.IDS, [-1])
+        rows = g("Gather", table.data, indices)
+        if not table.scales:
+            return g("Cast", rows, to=TensorProto.FLOAT)
+        codes = g("Gather", code_table(table.bits).astype(np.float32), g("Cast", rows, to=TensorProto.INT32))
+        scales = g("Reshape", g("Gather", table.scales, indices), [-1, table.blocks, 1, 1])
+        padded = g("Reshape", g("Mul", codes, scales), [-1, table.blocks * table.block])
+        return g("Slice", padded, [0], [op.out.width], [1])
+
+    def _product(self, op: ops.MatMul, x: str) -> str:
+        g, weight, bias = self._g, self._matrix(op.weight), [self._vector(op.bias)] if op.bias else []
+        layer = op.weight.rpartition(".")[0] or "head"
+        if not weight.scales:
+            return g("Gemm", x, g("Cast", weight.data, to=TensorProto.FLOAT), *bias, transB=1, out=layer)
+        y = g(
+            "MatMulNBits",
+            *(x, weight.data, weight.scales),
+            domain=MICROSOFT,
+            K=op.x.width,
+            N=op.out.width,
+            bits=weight.bits,
+            block_size=weight.block,
+            accuracy_level=_INT8_INPUTS if self._rounding else 0,
+            out=None if bias else layer,
+        )
+        return g("Add", y, *bias, out=layer) if bias else y
+
+    def _rms_norm(self, x: str, gain: str, epsilon: float) -> str:
+        g = self._g
+        size = g("Sqrt", g("Add", g("ReduceMean", g("Pow", x, 2.0), [-1]), epsilon))
+        return g("Mul", g("Div", x, size), self._vector(gain))
+
+    def _activate(self, x: str, function: ops.Function) -> str:
+        g = self._g
+        if function == "relu2":
+            return g("Mul", g("Relu", x), g("Relu", x))
+        return g("Mul", x, g("Sigmoid", g("Mul", x, 1.702) if function == "gelu" else x))
+
+    def _rope(self, op: ops.Rope, x: str, waves: str) -> str:
+        g, half = self._g, op.waves.width // 2
+        pairs = g("Reshape", x, [-1, op.x.width // op.waves.width, 2, half])  # (tokens, heads, a or b, half)
+        waves = g("Reshape", waves, [-1, 1, 2, half])
+        cos, sin = (g("Gather", waves, [index], axis=2) for index in (0, 1))
+        signed = g("Mul", sin, np.array([[-1], [1]], np.float32))
+        turned = g("Add", g("Mul", pairs, cos), g("Mul", g("Gather", pairs, [1, 0], axis=2), signed))
+        return g("Reshape", turned, [-1, op.x.width])

@@ -1,0 +1,82 @@
+"""onnxruntime, as a second opinion for `ternkit verify`."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper
+
+from ternkit.plugin import DecoderSpec, OwnRuntime, Trace, parameters_of
+from ternkit_onnx._attention import IDS, MASK, PAST, POSITIONS, PRESENT
+from ternkit_onnx._description import description_of
+from ternkit_onnx._feed_forward import input_of, read_network
+from ternkit_onnx._file import ModelFile, asking
+
+_DECODED = 3  # the last tokens go one by one, through the cache
+
+
+class OnnxRuntime(OwnRuntime):
+    def __init__(self, path: Path, threads: int) -> None:
+        file = ModelFile(path)
+        graph, own = file.model.graph, description_of(file.model)
+        if own:
+            layers = [p.name.removesuffix(".weight") for p in parameters_of(own[0].spec) if p.role == "linear"]
+            self._output, self._layers, self._exact = graph.output[0].name, {n: n for n in layers}, not own[0].rounds
+        else:
+            network = read_network(file)
+            levels = (a.i for node in graph.node for a in node.attribute if a.name == "accuracy_level")
+            single = input_of(file).type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+            self._output, self._layers = network.output, network.results
+            self._exact = single and max(levels, default=0) <= 1
+        self._decodes = bool(own and isinstance(own[0].spec, DecoderSpec))
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads, 4
+        folder = str(path.absolute().parent)
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        if not own:  # it would fuse DequantizeLinear and MatMul into a product that rounds its inputs
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        inner = {self._output, *self._layers.values()} - {value.name for value in graph.output}
+        graph.output.extend(map(helper.make_empty_tensor_value_info, sorted(inner)))
+        with asking("onnxruntime cannot load it"):
+            self._session = onnxruntime.InferenceSession(
+                file.model.SerializeToString(), options, ["CPUExecutionProvider"]
+            )
+
+    def run(self, inputs: np.ndarray) -> Trace:
+        with asking("it cannot run the graph"):
+            parts = self._decode(inputs) if self._decodes else self._predict(inputs)
+
+        def joined(name: str) -> np.ndarray:
+            flat = np.concatenate([part[name].ravel() for part in parts]).astype(np.float32)
+            return flat.reshape(self._rows, -1)[: len(inputs)]
+
+        return Trace(joined(self._output), {layer: joined(name) for layer, name in self._layers.items()}, self._exact)
+
+    def _call(self, feeds: dict[str, np.ndarray]) -> dict[str, Any]:
+        names = [value.name for value in self._session.get_outputs()]
+        return dict(zip(names, self._session.run(None, feeds), strict=True))
+
+    def _decode(self, ids: np.ndarray) -> list[dict[str, Any]]:
+        pasts = [value for value in self._session.get_inputs() if value.name.startswith(PAST)]
+        cache = {value.name: np.zeros((1, value.shape[1], 0, value.shape[3]), np.float32) for value in pasts}
+        parts, self._rows = [], len(ids)
+        for positions in np.split(np.arange(len(ids)), range(max(1, len(ids) - _DECODED), len(ids))):
+            mask = np.ones((1, positions[-1] + 1), np.int64)
+            feeds = {IDS: ids[None, positions].astype(np.int64), MASK: mask, POSITIONS: positions[None]}
+            parts.append(self._call(feeds | cache))
+            cache = {name: parts[-1][name.replace(PAST, PRESENT)] for name in cache}
+        return parts
+
+    def _predict(self, features: np.ndarray) -> list[dict[str, Any]]:
+        """A graph may fix its batch, and may take a row of features as an image."""
+        (value,) = self._session.get_inputs()
+        lengths = [length if isinstance(length, int) else 1 for length in value.shape[:-1]]
+        shape = [*lengths, value.shape[-1] if isinstance(value.shape[-1], int) else features.shape[1]]
+        rows = int(np.prod(shape)) // features.shape[1]
+        self._rows = -(-len(features) // rows) * rows
+        kind = np.float16 if value.type == "tensor(float16)" else np.float32
+        batches = np.resize(features, (self._rows // rows, *shape)).astype(kind)
+        return [self._call({value.name: batch}) for batch in batches]
