@@ -1,3 +1,42 @@
-"""Packed models as PyTorch modules."""
+"""Any model as a trainable `torch.nn.Module`, and back. docs/pytorch.md says how to train one."""
 
-INTERFACE_VERSION = 1
+from os import PathLike
+from typing import TYPE_CHECKING
+
+from ternkit.plugin import Importer, hookimpl, read_trainable, require, require_extra
+from ternkit_torch import _state
+
+if TYPE_CHECKING:
+    from ternkit_torch._layers import BitLinear
+    from ternkit_torch._model import Model
+
+__all__ = ["BitLinear", "load"]
+INTERFACE_VERSION = 2
+
+
+def load(path: str | PathLike[str], *, precision: str | None = None, activations: str | None = None) -> "Model":
+    """Opens whatever `ternkit.load` does, with f32 latents for parameters.
+
+    `precision` is what the linear layers round to, if not the model's own.
+    `activations="f32"` turns off all rounding of activations.
+    """
+    require_extra("torch", "ternkit_torch", "torch")
+    require(activations in (None, "f32"), f"activations must be 'f32' or None, not {activations!r}")
+    from ternkit_torch._model import module_of
+
+    return module_of(read_trainable(path, precision), rounding=not activations)
+
+
+def __getattr__(name: str) -> type:
+    """Every command imports this package, so PyTorch must wait until it is needed."""
+    if name != "BitLinear":
+        raise AttributeError(name)
+    require_extra("torch", "ternkit_torch", "torch")
+    from ternkit_torch._layers import BitLinear
+
+    return BitLinear
+
+
+@hookimpl
+def ternkit_importers() -> list[Importer]:
+    return [Importer("state dicts of ternkit_torch in safetensors", _state.is_state_dict, _state.read, priority=1)]

@@ -27,9 +27,9 @@ def rescaled(tensor: Tensor) -> Tensor:
     if not tensor.scales or tensor.effective is not Precision.T1_58:
         return tensor
     scales = absmean_scales(tensor, tensor.scales)
-    # Untouched latents give their scales back, but for the last bit.
-    untouched = np.allclose(scales.factors(), np.abs(tensor.scales.factors()), rtol=3e-7, atol=0)
-    return tensor if untouched else replace(tensor, scales=scales)
+    # Untouched latents give their scales back, but for the last bit and for cells of zeros.
+    kept = np.isclose(scales.factors(), np.abs(tensor.scales.factors()), rtol=3e-7, atol=0) | (scales.values == 0)
+    return tensor if kept.all() else replace(tensor, scales=scales)
 
 
 def write_trained(path: PathLike, source: Source) -> None:

@@ -1,0 +1,111 @@
+"""The modules that hold parameters. Each computes with the values that packing would store."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from ternkit.plugin import Parameter, Precision, Tensor, require
+from ternkit_torch._rounding import Rounding, rounded_product, straight_through, to_codes, to_float, to_int8
+from ternkit_torch._state import Description, Grid
+
+
+class Layer(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self._stored_as: dict[str, Precision] = {}  # of those that pack to 16 bits
+
+    def adopt(self, attribute: str, parameter: Parameter, tensor: Tensor, description: Description) -> None:
+        values = torch.from_numpy(tensor.data if parameter.is_matrix else tensor.data.ravel())
+        if parameter.role in ("mean", "variance"):
+            self.register_buffer(attribute, values)
+        else:
+            self.register_parameter(attribute, torch.nn.Parameter(values))
+        if precision := description.stored_as.get(parameter.name):
+            self._stored_as[attribute] = precision
+
+    def _rounding(self, attribute: str) -> Rounding | None:
+        return partial(to_float, precision=self._stored_as[attribute]) if attribute in self._stored_as else None
+
+    def _value(self, attribute: str) -> torch.Tensor | None:
+        values, rounding = getattr(self, attribute, None), self._rounding(attribute)
+        return straight_through(values, rounding) if rounding else values
+
+
+class Norm(Layer):
+    """RMSNorm; with a `shift`, LayerNorm; with a `mean` too, BatchNorm on its stored statistics."""
+
+    epsilon: float
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        gain, shift, mean, variance = map(self._value, ("gain", "shift", "mean", "variance"))
+        runs = x.float().unflatten(-1, (-1, len(self.gain)))  # one, or each head's
+        if mean is not None and variance is not None:
+            y = (runs - mean) * (variance + self.epsilon).rsqrt()
+        else:
+            y = (F.rms_norm if shift is None else F.layer_norm)(runs, runs.shape[-1:], eps=self.epsilon)
+        return (y * gain if shift is None else y * gain + shift).flatten(-2).to(x.dtype)
+
+
+class Linear(Layer):
+    block = 0  # inputs per int8 scale; 0 leaves them as they are
+    grid: Grid | None = None
+    latent_size: float | None = None  # the mean magnitude that ternary latents had at first
+
+    def adopt(self, attribute: str, parameter: Parameter, tensor: Tensor, description: Description) -> None:
+        super().adopt(attribute, parameter, tensor, description)
+        if tensor.scales:
+            self.grid = description.grids[parameter.name]
+            self.register_buffer("scales", torch.from_numpy(tensor.scales.values.astype("float32")))
+            self.latent_size = self.weight.detach().abs().mean().item() if self.grid.codes == "t1_58" else None
+
+    def _rounding(self, attribute: str) -> Rounding | None:
+        if self.grid and attribute == "weight":
+            return partial(to_codes, grid=self.grid, scales=self.scales)
+        return super()._rounding(attribute)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = straight_through(x, partial(to_int8, block=self.block)) if self.block else x
+        rounding, bias = self._rounding("weight"), self._value("bias")
+        y = rounded_product(x, self.weight, rounding) if rounding else F.linear(x, self.weight)
+        return y if bias is None else y + bias.to(y.dtype)
+
+    def extra_repr(self) -> str:
+        precision = self.grid.codes if self.grid else self._stored_as.get("weight", Precision.F32)
+        return f"{tuple(self.weight.shape)}, {precision}"
+
+
+class BitLinear(Linear):
+    """Its `weight` holds latents, which every call rounds to trits or small integers."""
+
+
+class Embedding(Linear):
+    """Looks integers up. As a tied head, it multiplies floats."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(x) if x.is_floating_point() else F.embedding(x, self._value("weight"))
+
+
+def layer_for(parameter: Parameter, tensor: Tensor) -> Callable[[], Layer]:
+    """The kind of layer whose first parameter this is."""
+    if parameter.role == "table" and "." not in parameter.name:
+        return Embedding
+    return BitLinear if tensor.scales else Linear if parameter.is_matrix else Norm
+
+
+class Described(torch.nn.Module):
+    """Puts the model's description into its state dict, as bytes. Unlike a buffer, DDP never broadcasts it."""
+
+    def __init__(self, description: Description) -> None:
+        super().__init__()
+        self.description = description
+
+    def get_extra_state(self) -> torch.Tensor:
+        return torch.from_numpy(self.description.encode().copy())
+
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        require(
+            Description.decode(state.cpu().numpy()) == self.description,
+            "this state dict is of a model with other settings; open it with ternkit_torch.load",
+        )

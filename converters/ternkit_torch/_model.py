@@ -1,0 +1,158 @@
+"""Whole models, with the calling conventions of transformers."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from os import PathLike
+from typing import Any
+
+import torch
+import torch.distributed as distributed
+import torch.nn.functional as F
+
+from ternkit.plugin import (
+    DecoderSpec,
+    Source,
+    TernkitError,
+    Tokenizer,
+    open_tokenizer,
+    ops,
+    parameters_of,
+    program_of,
+    require,
+    write_trained,
+)
+from ternkit_torch._layers import Described, Layer, Linear, layer_for
+from ternkit_torch._rules import Tokens, visibility
+from ternkit_torch._stages import Block, Part, cut, layer_of
+from ternkit_torch._state import Description, place, source_of
+
+_IGNORED = -100  # a label that does not count
+
+
+class Model(torch.nn.Module):
+    def __init__(self, source: Source, rounding: bool) -> None:
+        super().__init__()
+        program, description = program_of(source, rounding), Description.of(source)
+        self.spec, self._rounding, self._program = source.spec, rounding, cut(program)
+        blocks = {part.path: Block(part) for part in self._program.steps if isinstance(part, Part)}
+        for parameter in parameters_of(source.spec):
+            (path, attribute), tensor = place(parameter.name), source.weights[parameter.name]
+            self._layer(path, layer_for(parameter, tensor)(), blocks).adopt(attribute, parameter, tensor, description)
+        for op in program.ops:
+            if isinstance(op, ops.MatMul):
+                self.get_submodule(layer_of(op)).block = op.block
+            elif isinstance(op, ops.Norm | ops.HeadNorm | ops.RunningNorm):
+                self.get_submodule(layer_of(op)).epsilon = op.epsilon
+        self.ternkit = Described(description)
+
+    def _layer(self, path: str, new: Layer, blocks: Mapping[str, Block]) -> Layer:
+        """The layer at `path`, which is `new` if there is none yet."""
+        module, names = self, path.split(".")
+        for depth, name in enumerate(names, 1):
+            if not hasattr(module, name):
+                holder = torch.nn.ModuleList if names[depth:] and names[depth].isdigit() else torch.nn.Module
+                module.add_module(name, blocks.get(".".join(names[:depth]), holder()) if names[depth:] else new)
+            module = getattr(module, name)
+        return module
+
+    def parameter_groups(self, lr: float = 3e-4, latent_lr: float = 0.03) -> list[dict[str, Any]]:
+        """For an optimiser, with the rates of `ternkit train`: at a usual rate no trit would ever flip."""
+        rates = {
+            layer.weight: latent_lr * layer.latent_size
+            for layer in self.modules()
+            if isinstance(layer, Linear) and layer.latent_size is not None
+        }
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        others = [parameter for parameter in trained if parameter not in rates]
+        ternary = [{"params": [parameter], "lr": rates[parameter]} for parameter in trained if parameter in rates]
+        return [{"params": others, "lr": lr}, *ternary] if others else ternary
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Writes a packed `.nnmodel`, or a `.nnckpt` of the latents. If sharded, every process must call it."""
+        from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+        from torch.distributed.tensor import DTensor
+
+        sharded = any(isinstance(values, DTensor) for values in self.state_dict().values())
+        options = StateDictOptions(full_state_dict=sharded, cpu_offload=sharded)  # gathers on rank 0 alone
+        state, failure = get_model_state_dict(self, options=options), [""]
+        try:
+            if state:
+                write_trained(path, source_of(self.ternkit.description, lambda key: state[key].cpu().float().numpy()))
+        except TernkitError as error:
+            failure = [str(error)]
+        if sharded:  # the others wait for the file, and share its fate
+            distributed.broadcast_object_list(failure, 0)
+        require(not failure[0], failure[0])
+
+
+def _loss(logits: torch.Tensor, labels: torch.Tensor, total: torch.Tensor | int | None) -> torch.Tensor:
+    summed = F.cross_entropy(logits.flatten(0, -2).float(), labels.flatten(), ignore_index=_IGNORED, reduction="sum")
+    return summed / ((labels != _IGNORED).sum().clamp(min=1) if total is None else total)
+
+
+class Classifier(Model):
+    def forward(self, features: torch.Tensor, labels: torch.Tensor | None = None) -> dict[str, torch.Tensor]:
+        """`logits` (batch, out) for features (batch, in), and with labels (batch,) the mean `loss`."""
+        (logits,) = self._program.run(self, None, features)
+        return {"logits": logits} if labels is None else {"loss": _loss(logits, labels, None), "logits": logits}
+
+
+class Decoder(Model):
+    spec: DecoderSpec
+    # What transformers' Trainer looks for: how to count a batch's labels, and what to shard.
+    accepts_loss_kwargs, loss_type, _no_split_modules = True, "ForCausalLM", ("Block",)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        data = self.ternkit.description.text.tokenizer
+        require(data, "this model has no tokenizer, so it takes no text; convert it from a source that has one")
+        return open_tokenizer(data)
+
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor | None = None,
+        position_ids: torch.Tensor | None = None,
+        labels: torch.Tensor | None = None,
+        num_items_in_batch: torch.Tensor | int | None = None,
+    ) -> dict[str, torch.Tensor]:
+        """`logits` (batch, tokens, vocabulary), or an embedding model's `last_hidden_state`.
+
+        With `labels`, also the `loss` of predicting each from the tokens before it, over `num_items_in_batch`
+        or the number of those that are not -100.
+        """
+        (result,) = self._program.run(self, self._tokens(input_ids, attention_mask, position_ids))
+        if self.spec.head == "none":
+            require(labels is None, "an embedding model takes no labels; compute a loss from last_hidden_state")
+            return {"last_hidden_state": result}
+        if labels is None:
+            return {"logits": result}
+        following = F.pad(labels[:, 1:], (0, 1), value=_IGNORED)
+        return {"loss": _loss(result, following, num_items_in_batch), "logits": result}
+
+    def _tokens(self, ids: torch.Tensor, mask: torch.Tensor | None, given: torch.Tensor | None) -> Tokens:
+        require(ids.ndim == 2 and not ids.is_floating_point(), "input_ids must be integers of shape (batch, tokens)")
+        require(mask is None or mask.shape == ids.shape, "attention_mask must have the shape of input_ids")
+        mask = None if mask is None or mask.all() else mask  # which allows the fast causal kernels
+        if given is not None:
+            positions = given
+        elif mask is not None:
+            positions = (mask.long().cumsum(1) - 1).clamp(min=0)
+        else:
+            positions = torch.arange(ids.shape[1], device=ids.device)[None]
+        length, context = int(positions.max()) + 1, self.spec.context
+        require(length <= context, f"{length} tokens do not fit the model's context of {context}; shorten the input")
+        visible = None if mask is None and given is None else visibility(mask, positions)
+        return Tokens(ids, positions, visible, self._rounding)
+
+    def activation_checkpointing_enable(
+        self, activation_checkpointing_kwargs: None = None, every_n_layers: int = 1, offload: bool = False
+    ) -> None:
+        """Keeps only the input of every nth block, and runs the block again for the backward pass."""
+        require(not activation_checkpointing_kwargs and not offload, "recomputation takes only every_n_layers")
+        for number, block in enumerate(module for module in self.modules() if isinstance(module, Block)):
+            block.recompute = number % every_n_layers == 0
+
+
+def module_of(source: Source, rounding: bool) -> Model:
+    return (Decoder if isinstance(source.spec, DecoderSpec) else Classifier)(source, rounding)

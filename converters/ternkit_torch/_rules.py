@@ -1,0 +1,96 @@
+"""What each op without parameters computes. A buffer is (batch, tokens, width), or (batch, width) in an MLP."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from ternkit.plugin import Precision, ops
+from ternkit_torch._rounding import straight_through, to_float, to_int8
+
+
+class Tokens(NamedTuple):
+    ids: torch.Tensor  # (batch, tokens)
+    positions: torch.Tensor  # (batch or 1, tokens)
+    visible: torch.Tensor | None  # (batch, 1, tokens, keys); None for plain causal attention
+    rounding: bool  # of keys and values, as in the cache
+
+
+def _waves(op: ops.Waves, tokens: Tokens) -> torch.Tensor:
+    device = tokens.positions.device
+    angles = tokens.positions[..., None].float() * torch.tensor(op.frequencies, dtype=torch.float32, device=device)
+    return torch.where(torch.tensor(op.cosines, device=device), angles.cos(), angles.sin()) * op.amplitude
+
+
+def _round(op: ops.Round, tokens: Tokens, x: torch.Tensor) -> torch.Tensor:
+    if op.precision is Precision.I8:
+        return straight_through(x, partial(to_int8, block=op.block))
+    return straight_through(x, partial(to_float, precision=op.precision))
+
+
+def _activate(op: ops.Activate | ops.TanhGelu, tokens: Tokens, x: torch.Tensor, *up: torch.Tensor) -> torch.Tensor:
+    if isinstance(op, ops.TanhGelu):
+        y = F.gelu(x, approximate="tanh")
+    elif op.function == "relu2":
+        y = F.relu(x).square()
+    else:
+        y = F.silu(x) if op.function == "silu" else x * (1.702 * x).sigmoid()
+    return y * up[0] if up else y
+
+
+def _elementwise(op: ops.Elementwise, tokens: Tokens, x: torch.Tensor) -> torch.Tensor:
+    if op.function in ("relu", "elu"):
+        return (F.leaky_relu if op.function == "relu" else F.elu)(x, op.alpha)
+    return {"tanh": torch.tanh, "sigmoid": torch.sigmoid, "gelu_erf": F.gelu}[op.function](x)
+
+
+def _rope(op: ops.Rope, tokens: Tokens, x: torch.Tensor, waves: torch.Tensor) -> torch.Tensor:
+    a, b = x.unflatten(-1, (-1, waves.shape[-1])).chunk(2, -1)  # (batch, tokens, heads, head_dim / 2)
+    cos, sin = waves[:, :, None].chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).flatten(-2).to(x.dtype)
+
+
+def _causal(length: int, device: torch.device) -> torch.Tensor:
+    return torch.ones(length, length, dtype=torch.bool, device=device).tril()
+
+
+def visibility(mask: torch.Tensor | None, positions: torch.Tensor) -> torch.Tensor:
+    """A token sees those before it: the unmasked ones or, without a mask, those since its positions began again."""
+    length, device = positions.shape[1], positions.device
+    if mask is None:
+        sequences = (positions.diff(prepend=positions[:, :1]) != 1).cumsum(1)
+        related = sequences[:, :, None] == sequences[:, None]
+    else:  # padding sees itself, so that its softmax has something to sum
+        related = mask.bool()[:, None] | torch.eye(length, dtype=torch.bool, device=device)
+    return (related & _causal(length, device))[:, None]
+
+
+def _attention(op: ops.Attention, tokens: Tokens, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    if tokens.rounding:
+        k, v = (straight_through(x, partial(to_float, precision=Precision.F16)) for x in (k, v))
+    q, k, v = (x.unflatten(-1, (-1, op.head_dim)).transpose(1, 2) for x in (q, k, v))  # (batch, heads, tokens, size)
+    mask = tokens.visible
+    if op.slopes is not None:
+        distance = tokens.positions[:, None, :, None] - tokens.positions[:, None, None]
+        bias = -torch.tensor(op.slopes, device=q.device)[:, None, None] * distance
+        mask = bias.where(_causal(q.shape[2], q.device) if mask is None else mask, -torch.inf).to(q.dtype)
+    y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
+    return y.transpose(1, 2).flatten(-2)
+
+
+# Each takes the op, the tokens, and the buffers that the op reads.
+RULES: dict[type[ops.Op], Callable[..., torch.Tensor]] = {
+    ops.Waves: _waves,
+    ops.Select: lambda op, tokens, x: x,  # every row needs a result
+    ops.Slice: lambda op, tokens, x: x[..., op.start : op.start + op.out.width],
+    ops.Add: lambda op, tokens, x, y: x + y.to(x.dtype),
+    ops.Scale: lambda op, tokens, x: x * op.factor,
+    ops.Round: _round,
+    ops.Activate: _activate,
+    ops.TanhGelu: _activate,
+    ops.Elementwise: _elementwise,
+    ops.Rope: _rope,
+    ops.Attention: _attention,
+}

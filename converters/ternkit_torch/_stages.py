@@ -1,0 +1,78 @@
+"""Modules that follow a program, so that no architecture is written a second time.
+
+The program is cut where its parameters pass from one block to the next. Each block is so a module with a forward
+pass of its own, which is what `fully_shard` and recomputation work on.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from ternkit.plugin import Program, ops
+from ternkit_torch._rules import RULES, Tokens
+from ternkit_torch._state import place
+
+
+def layer_of(op: ops.Op) -> str | None:
+    """The path of the module that holds an op's parameters."""
+    name = next((getattr(op, field) for field in ("table", "weight", "gain") if hasattr(op, field)), None)
+    return name and place(name)[0]
+
+
+@dataclass(frozen=True)
+class Part:
+    """A run of a program's ops. All parameters that it reads are under the module at `path`."""
+
+    path: str
+    steps: Sequence["ops.Op | Part"]
+    reads: Sequence[ops.Buffer]
+    writes: Sequence[ops.Buffer]
+
+    def run(self, module: torch.nn.Module, tokens: Tokens | None, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        values = dict(zip(self.reads, inputs, strict=True))
+        for step in self.steps:
+            arguments = [values[buffer] for buffer in step.reads]
+            if isinstance(step, Part):
+                values.update(zip(step.writes, module.get_submodule(step.path)(tokens, *arguments), strict=True))
+            elif layer := layer_of(step):
+                if tokens and isinstance(step, ops.Gather):
+                    arguments = [tokens.positions if step.by_position else tokens.ids]
+                values[step.out] = module.get_submodule(layer.removeprefix(f"{self.path}."))(*arguments)
+            else:
+                values[step.out] = RULES[type(step)](step, tokens, *arguments)
+        return tuple(values[buffer] for buffer in self.writes)
+
+
+def cut(program: Program) -> Part:
+    """The whole program, with a part for each block. An op without parameters stays with the one before it."""
+    paths = [""]
+    for op in program.ops:
+        layer = layer_of(op)
+        paths.append("".join(re.findall(r"^blocks\.\d+", layer)) if layer else paths[-1])
+    path_of = dict(zip(program.ops, paths[1:], strict=True))
+    needed = {buffer: path_of[op] for op in program.ops for buffer in op.reads} | {program.output: ""}  # where last
+
+    steps: list[ops.Op | Part] = []
+    for path, group in groupby(program.ops, path_of.__getitem__):
+        run = list(group)
+        made = [op.out for op in run]
+        reads = dict.fromkeys(buffer for op in run for buffer in op.reads if buffer not in made)
+        steps += [Part(path, run, list(reads), [buffer for buffer in made if needed[buffer] != path])] if path else run
+    return Part("", steps, program.inputs, [program.output])
+
+
+class Block(torch.nn.Module):
+    recompute = False
+
+    def __init__(self, part: Part) -> None:
+        super().__init__()
+        self._part = part
+
+    def forward(self, tokens: Tokens, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        if self.recompute and self.training:
+            return checkpoint(self._part.run, self, tokens, *inputs, use_reentrant=False)
+        return self._part.run(self, tokens, *inputs)
