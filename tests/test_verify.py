@@ -1,0 +1,161 @@
+"""`verify` passes a right conversion, and names the place of each fault that converters are known for."""
+
+import json
+import shutil
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import checkpoints
+import ternkit
+from ternkit import _convert
+from ternkit.plugin import Tensor
+
+
+def invert_a_scale(folder):
+    name = "model.layers.1.mlp.up_proj.weight_scale"
+    checkpoints.edit_tensors(folder, lambda tensors: tensors.update({name: 1 / tensors[name]}))
+
+
+def flip_a_trit(folder):
+    def flip(tensors):
+        packed = tensors["model.layers.2.mlp.down_proj.weight"]
+        packed[3, 5] ^= 2 if packed[3, 5] & 1 == 0 else 1
+
+    checkpoints.edit_tensors(folder, flip)
+
+
+def permute_q_rows(folder):
+    from transformers.integrations import bitnet
+
+    def permute(tensors):
+        name = "model.layers.1.self_attn.q_proj.weight"
+        trits = bitnet.unpack_weights(tensors[name], checkpoints.torch.float32)
+        tensors[name] = bitnet.pack_weights(trits.reshape(6, 2, 6, 72).transpose(1, 2).reshape(72, 72))  # as GGUF does
+
+    checkpoints.edit_tensors(folder, permute)
+
+
+def change_the_pre_tokenizer(folder):
+    whole = json.loads((folder / "tokenizer.json").read_text())["pre_tokenizer"] | {"use_regex": False}
+    checkpoints.edit_json(folder / "tokenizer.json", pre_tokenizer=whole)
+
+
+def change_the_template(folder):
+    (folder / "chat_template.jinja").write_text(checkpoints.TEMPLATE.replace("Assistant", "BITNETAssistant"))
+
+
+FAULTS = {
+    "inverted scale": (
+        invert_a_scale,
+        {"weights": "blocks.1.ffn.up.weight has an inverted scale", "logits": "first in blocks.1.ffn.up;"},
+    ),
+    "one trit": (
+        flip_a_trit,
+        {"weights": "blocks.2.ffn.down.weight is off by", "logits": "first in blocks.2.ffn.down;"},
+    ),
+    "wrong activation": (
+        lambda folder: checkpoints.edit_json(folder / "config.json", hidden_act="silu"),
+        {"architecture": "activation is silu, but relu2", "logits": "first in blocks.0.ffn."},
+    ),
+    "permuted q rows": (
+        permute_q_rows,
+        {"weights": "attention.q.weight has the source's rows in another order", "logits": "blocks.1.attention.q;"},
+    ),
+    "wrong pre-tokenizer": (change_the_pre_tokenizer, {"token ids": "on they are ["}),
+    "wrong template": (change_the_template, {"chat template": "BITNETAssistant"}),
+}
+
+
+@pytest.fixture
+def verify(run):
+    """The findings by check, for each pair."""
+
+    def invoke(*arguments, status=0):
+        outcome, pairs = run("verify", *arguments, "--json", status=status), {}
+        report = json.loads(outcome.out)
+        assert report["passed"] == (not status) and ("Error: " in outcome.err) == bool(status)
+        for row in report["checks"]:
+            pairs.setdefault(row["pair"], {})[row["check"]] = row["result"], row["detail"]
+        return list(pairs.values())
+
+    return invoke
+
+
+def results(findings):
+    return {check: result for check, (result, _) in findings.items()}
+
+
+def expect_faults(findings, places):
+    faults = {check: detail for check, (result, detail) in findings.items() if result == "differs"}
+    assert faults.keys() == places.keys() and all(places[check] in faults[check] for check in faults), findings
+
+
+def spoiled(folder, fault, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "spoiled")
+    FAULTS[fault][0](copy)
+    return copy
+
+
+def test_a_right_conversion_passes(verify, run, bitnet_file, bitnet_folder):
+    files, runtime = map(results, verify(bitnet_file, bitnet_folder))
+    assert runtime == dict.fromkeys(["token ids", "chat template", "logits"], "same")
+    assert files == runtime | dict.fromkeys(["architecture", "weights", "stop ids"], "same")
+    assert "not checked  --no-runtime" in run("verify", bitnet_file, bitnet_folder, "--no-runtime").out
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_in_the_model_is_placed(fault, verify, bitnet_folder, tmp_path):
+    ternkit.convert(spoiled(bitnet_folder, fault, tmp_path), tmp_path / "m.nnmodel")
+    expect_faults(verify(tmp_path / "m.nnmodel", bitnet_folder, "--no-runtime", status=1)[0], FAULTS[fault][1])
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_in_the_importer_is_placed_by_transformers(fault, verify, bitnet_folder, tmp_path, monkeypatch):
+    misread = _convert.open_source(spoiled(bitnet_folder, fault, tmp_path))
+    monkeypatch.setattr("ternkit._verify.open_source", lambda location, threads: misread)
+    files, runtime = verify("m.nnmodel", bitnet_folder, status=1)
+    expect_faults(files, {})
+    places = {check: place for check, place in FAULTS[fault][1].items() if check not in ("weights", "architecture")}
+    expect_faults(runtime, places)
+
+
+@pytest.fixture(scope="module")
+def floats(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("floats")
+    checkpoints.save(folder, "llama", "float")
+    return folder
+
+
+@pytest.mark.parametrize("precision", ["f16", "i8", "i4"])
+def test_rounding_passes_as_close(precision, verify, floats, tmp_path):
+    ternkit.convert(floats, tmp_path / "m.nnmodel", precision=precision)
+    files, runtime = verify(tmp_path / "m.nnmodel", floats)
+    assert (files["weights"][0], files["logits"][0], runtime["logits"][0]) == ("close", "close", "same")
+    assert runtime["token ids"] == ("not checked", "transformers: it has no tokenizer")
+
+
+def test_rounding_hides_no_fault(verify, floats, tmp_path):
+    source = _convert.open_source(floats)
+    name = "blocks.2.attention.v.weight"
+    weights = dict(source.weights) | {name: Tensor.from_floats(source.weights[name].floats() * np.float32(1.2))}
+    _convert.write_file(tmp_path / "m.nnmodel", _convert.Conversion(replace(source, weights=weights), {}).after())
+    places = {"weights": name, "logits": "first in blocks.2.attention.v;"}
+    expect_faults(verify(tmp_path / "m.nnmodel", floats, "--no-runtime", status=1)[0], places)
+
+
+def test_ruinous_rounding_fails(verify, floats, tmp_path):
+    ternkit.convert(floats, tmp_path / "m.nnmodel", precision="t1_58")
+    expect_faults(verify(tmp_path / "m.nnmodel", floats, "--no-runtime", status=1)[0], {"logits": "ruined"})
+
+
+def test_unrelated_models_differ(verify, bitnet_file):
+    assert verify("default", bitnet_file, status=1)[0]["architecture"][0] == "differs"
+
+
+def test_a_missing_runtime_is_named(verify, bitnet_file, bitnet_folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    result, detail = verify(bitnet_file, bitnet_folder)[1]["runtime"]
+    assert result == "not checked" and "pip install '.[transformers]'" in detail
