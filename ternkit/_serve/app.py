@@ -1,0 +1,111 @@
+"""The routes, and who may use them."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator
+from importlib.resources import files
+from typing import Annotated
+
+import prometheus_client
+from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi.responses import Response
+from starlette.exceptions import HTTPException
+
+from ternkit._serve.answers import Json
+from ternkit._serve.chat import ChatCompletion
+from ternkit._serve.completions import Completion
+from ternkit._serve.embeddings import Embeddings
+from ternkit._serve.engine import Engine
+from ternkit._serve.exchange import Exchange, error_response
+from ternkit._serve.metrics import Metrics
+from ternkit._serve.requests import ApiError, ChatRequest, CompletionRequest, EmbeddingRequest
+from ternkit._serve.served import Served
+
+_PAGE = {
+    "": ("index.html", "text/html"),
+    "chat.css": ("chat.css", "text/css"),
+    "chat.js": ("chat.js", "text/javascript"),
+}
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+def make_app(
+    served: Served, engine: Engine, metrics: Metrics, api_key: str | None, local_names: set[str], places: int
+) -> FastAPI:
+    """Without a key, requests must be addressed to one of `local_names`, if there are any. `places` may be open."""
+    app = FastAPI(openapi_url=None)  # its pages load scripts from the network
+    card = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "ternkit"}
+    open_requests = asyncio.Semaphore(places)
+
+    async def guard(http: Request) -> None:
+        if api_key:
+            scheme, _, given = http.headers.get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not secrets.compare_digest(given.strip().encode(), api_key.encode()):
+                raise ApiError("the API key is missing or wrong", None, "invalid_api_key", 401)
+        elif local_names and http.url.hostname not in local_names:  # any site can point a name of its own at us
+            raise ApiError("without --api-key, this server answers only as localhost", None, "unknown_host", 403)
+
+    async def admit(http: Request) -> AsyncIterator[Exchange]:
+        if open_requests.locked():
+            metrics.requests.labels(http.url.path, "429").inc()
+            raise ApiError(f"the queue is full, with {places} requests open; try again", None, "queue_full", 429)
+        async with open_requests:
+            exchange = Exchange(http, served, engine, metrics)
+            try:
+                yield exchange
+            finally:  # once the response has been sent or given up
+                exchange.close()
+
+    api = APIRouter(dependencies=[Depends(guard)])
+
+    @api.post("/v1/chat/completions")
+    async def chat(exchange: Annotated[Exchange, Depends(admit)]) -> Response:
+        return await exchange.respond(ChatRequest, ChatCompletion)
+
+    @api.post("/v1/completions")
+    async def complete(exchange: Annotated[Exchange, Depends(admit)]) -> Response:
+        return await exchange.respond(CompletionRequest, Completion)
+
+    @api.post("/v1/embeddings")
+    async def embed(exchange: Annotated[Exchange, Depends(admit)]) -> Response:
+        return await exchange.respond(EmbeddingRequest, Embeddings)
+
+    @api.get("/v1/models")
+    async def models() -> Json:
+        return {"object": "list", "data": [card]}
+
+    @api.get("/v1/models/{name:path}")
+    async def model(name: str) -> Json:
+        served.check_name(name)
+        return card
+
+    @api.get("/metrics")
+    async def report() -> Response:
+        return Response(prometheus_client.generate_latest(metrics.registry), media_type="text/plain; version=0.0.4")
+
+    app.include_router(api)
+
+    @app.get("/health")
+    async def health() -> Json:
+        if not engine.healthy:
+            raise ApiError("the model's thread has stopped", status=503)
+        return {"status": "ok"}
+
+    @app.get("/")
+    @app.get("/chat.css")
+    @app.get("/chat.js")
+    async def page(http: Request) -> Response:
+        name, kind = _PAGE[http.url.path.rpartition("/")[2]]
+        return Response((files(__package__) / "page" / name).read_bytes(), media_type=kind, headers=_PAGE_HEADERS)
+
+    @app.exception_handler(ApiError)
+    @app.exception_handler(HTTPException)
+    async def refuse(http: Request, error: Exception) -> Response:
+        return error_response(error)
+
+    return app

@@ -1,0 +1,123 @@
+"""/v1/chat/completions"""
+
+import json
+from typing import Any
+
+from ternkit._chat import chat_ids
+from ternkit._grammar import Grammar, json_rule
+from ternkit._serve import requests, tools
+from ternkit._serve.answers import Generation, Json, token_text
+from ternkit._serve.jobs import Piece, Reply, Score
+from ternkit._serve.requests import ApiError, ChatRequest, Function, NamedTool, check
+from ternkit._serve.served import Served, blaming
+from ternkit._text.template import Message
+from ternkit._text.tokenizer import TextStream
+
+
+class ChatCompletion(Generation):
+    jobs: list[Reply]
+
+    def __init__(self, served: Served, request: ChatRequest) -> None:
+        super().__init__(served, request.n, "chatcmpl", "chat.completion", "chat.completion.chunk")
+        limits = {request.max_tokens, request.max_completion_tokens} - {None}
+        check(len(limits) <= 1, "max_tokens", "it differs from max_completion_tokens; give one")
+        check(request.logprobs or not request.top_logprobs, "top_logprobs", "it needs logprobs to be true")
+        functions, schema = _callable(request), _schema(request)
+        prompt = served.checked(chat_ids(served.tokenizer, _rendered(served, request, bool(functions))), "messages")
+        grammar = _grammar(served, request, functions, schema)
+        self._spellings = served.spellings() if request.logprobs else None
+        alternatives = (request.top_logprobs or 0) if request.logprobs else None
+        self.jobs = [
+            Reply(sequence, TextStream(served.tokenizer), request.stop, alternatives, echo=False)
+            for sequence in served.sequences(request, prompt, next(iter(limits), None) or served.context, grammar)
+        ]
+        self._readers = [tools.CallReader(after_text=schema is None) for _ in self.jobs if functions]
+        self._begun: set[int] = set()
+
+    def choice(self, number: int, piece: Piece, streamed: bool) -> Json:
+        content, calls, finish = piece.text, list[Json](), piece.finish
+        if self._readers:
+            reader = self._readers[number]
+            content, calls = reader.push(piece.text, last=finish is not None)
+            finish = "tool_calls" if finish == "stop" and reader.whole else finish
+        message: Json = {} if number in self._begun else {"role": "assistant", "content": None, "refusal": None}
+        self._begun.add(number)
+        if content or not (streamed or calls):
+            message["content"] = content
+        if calls:
+            message["tool_calls"] = calls if streamed else [_without_index(call) for call in calls]
+        logprobs = self._spellings and {"content": [self._scored(score) for score in piece.scores], "refusal": None}
+        return {
+            "index": number,
+            "delta" if streamed else "message": message,
+            "logprobs": logprobs,
+            "finish_reason": finish,
+        }
+
+    def _scored(self, score: Score) -> Json:
+        def entry(token: int, logprob: float) -> Json:
+            assert self._spellings
+            return {"token": token_text(self._spellings[token]), "logprob": logprob, "bytes": [*self._spellings[token]]}
+
+        return entry(score.token, score.logprob) | {"top_logprobs": [entry(*pair) for pair in score.best.items()]}
+
+
+def _without_index(call: Json) -> Json:
+    return {name: value for name, value in call.items() if name != "index"}
+
+
+def _callable(request: ChatRequest) -> list[Function]:
+    functions, choice = [tool.function for tool in request.tools], request.tool_choice
+    check(len({function.name for function in functions}) == len(functions), "tools", "two have the same name")
+    if isinstance(choice, NamedTool):
+        functions = [function for function in functions if function.name == choice.function.name]
+    check(functions or choice in ("auto", "none"), "tool_choice", "it asks for a function that is not among the tools")
+    return [] if choice == "none" else functions
+
+
+def _schema(request: ChatRequest) -> dict[str, Any] | None:
+    kind, given = request.response_format.type, request.response_format.json_schema
+    check((kind == "json_schema") == bool(given), "response_format", "the type json_schema and its field go together")
+    return given.definition if given else {"type": "object"} if kind == "json_object" else None
+
+
+def _grammar(
+    served: Served, request: ChatRequest, functions: list[Function], schema: dict[str, Any] | None
+) -> Grammar | None:
+    with blaming("response_format"):
+        grammar = None if schema is None else served.model._vocabulary.grammar(schema)
+    if not functions:
+        return grammar
+    several = request.parallel_tool_calls and not isinstance(request.tool_choice, NamedTool)
+    with blaming("tools"):
+        lark = tools.lark(
+            functions, request.tool_choice != "auto", several, None if schema is None else json_rule(schema)
+        )
+        return Grammar(served.model._vocabulary, lark)
+
+
+def _rendered(served: Served, request: ChatRequest, offer: bool) -> str:
+    messages = [_for_template(message, f"messages[{number}]") for number, message in enumerate(request.messages)]
+    if (given := request.response_format.json_schema) and given.description:
+        messages = tools.with_instruction(messages, given.description)
+    offered = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in request.tools if offer]
+    with blaming("messages"):
+        if served.knows_tools:
+            return served.short(served.template.render(messages, tools=offered or None), "messages")
+        return served.short(served.template.render(tools.as_plain_text(messages, offered)), "messages")
+
+
+def _for_template(message: requests.Message, param: str) -> Message:
+    """As transformers passes it: the content is a string, and a call's arguments are an object."""
+    check(message.content is not None or message.tool_calls, f"{param}.content", "it is missing")
+    check(message.role == "assistant" or not message.tool_calls, f"{param}.tool_calls", "only the assistant calls")
+    result = message.model_dump(include={"role", "name", "tool_call_id"}, exclude_none=True)
+    result["role"] = message.role.replace("developer", "system")
+    result["content"] = "\n".join(part.text for part in message.content or [])
+    for call in message.tool_calls:
+        try:
+            function = {"name": call.function.name, "arguments": json.loads(call.function.arguments or "{}")}
+        except (ValueError, RecursionError) as error:
+            raise ApiError(f"{param}.tool_calls: the arguments are not JSON: {error}", f"{param}.tool_calls") from None
+        result.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
+    return result

@@ -1,0 +1,142 @@
+"""One request's way through the server: its body in, its jobs to the engine, and their pieces out."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Callable
+
+from fastapi import Request
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from ternkit._errors import TernkitError, notes
+from ternkit._serve.answers import Answer, Generation, Json
+from ternkit._serve.engine import Engine, Event, Order, ShutdownError
+from ternkit._serve.jobs import Piece
+from ternkit._serve.metrics import Metrics
+from ternkit._serve.requests import AnyRequest, ApiError, GenerationRequest, parse
+from ternkit._serve.served import Served
+
+MAX_BODY = 8 << 20  # bytes
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+def error_object(error: Exception) -> tuple[int, Json]:
+    """A status, and a body in OpenAI's shape."""
+    if isinstance(error, ApiError):
+        status, message = error.status, str(error)
+    elif isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    elif isinstance(error, TernkitError):
+        status, message = 503 if isinstance(error, ShutdownError) else 500, str(error)
+    else:
+        notes.error("A request failed.", exc_info=error)
+        status, message = 500, "the server failed; its log says why"
+    kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
+    fields = {name: getattr(error, name, None) for name in ("param", "code")}
+    return status, {"error": {"message": message, "type": kind, **fields}}
+
+
+def error_response(error: Exception) -> Response:
+    status, body = error_object(error)
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(
+        status, getattr(error, "headers", None)
+    )
+    return JSONResponse(body, status, headers)
+
+
+class Exchange:
+    def __init__(self, http: Request, served: Served, engine: Engine, metrics: Metrics) -> None:
+        self._http, self._served, self._engine, self._metrics = http, served, engine, metrics
+        self._start, self._outcome, self._user = time.perf_counter(), "cancelled", ""
+        self._events = asyncio.Queue[Event]()
+        self._begun: tuple[Answer, Order, asyncio.Task[None]] | None = None
+
+    async def respond(self, kind: type[AnyRequest], make: Callable[[Served, AnyRequest], Answer]) -> Response:
+        try:
+            request = await run_in_threadpool(parse, kind, await self._body())
+            self._served.check_name(request.model)
+            self._user = f", for {request.user!r}" if request.user else ""
+            answer = await run_in_threadpool(make, self._served, request)
+            loop = asyncio.get_running_loop()
+            order = Order(answer.jobs, lambda event: loop.call_soon_threadsafe(self._events.put_nowait, event))
+            self._engine.submit(order)
+            self._begun = (answer, order, asyncio.create_task(self._watch()))
+            if isinstance(request, GenerationRequest) and isinstance(answer, Generation) and request.stream:
+                chunks = self._stream(answer, bool(request.stream_options and request.stream_options.include_usage))
+                return StreamingResponse(chunks, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+            return await self._whole(answer)
+        except ClientDisconnect:
+            return Response(status_code=499)  # which nobody reads
+        except Exception as error:
+            response = error_response(error)
+            self._outcome = str(response.status_code)
+            return response
+
+    def close(self) -> None:
+        """Called however the request has ended. Any job that is left stops before its next step."""
+        route, seconds, counts = self._http.url.path, time.perf_counter() - self._start, ""
+        if self._begun:
+            answer, order, watcher = self._begun
+            order.cancelled = True
+            watcher.cancel()
+            usage = answer.usage()
+            counts = f", {usage['prompt_tokens']} tokens in and {usage.get('completion_tokens', 0)} out"
+        self._metrics.requests.labels(route, self._outcome).inc()
+        self._metrics.duration.observe(seconds)
+        notes.info(f"{route} {self._outcome} in {seconds:.2f} s{counts}{self._user}")
+
+    async def _body(self) -> bytes:
+        headers, body = self._http.headers, bytearray()
+        # A page of another site can post forms and plain text here, but no JSON.
+        if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise ApiError("the body must be sent with Content-Type: application/json", status=415)
+        declared = int(headers.get("content-length", 0))
+        async for part in self._http.stream():
+            body += part
+            if max(declared, len(body)) > MAX_BODY:
+                raise ApiError(f"the body is over the limit of {MAX_BODY >> 20} MiB", None, "request_too_large", 413)
+        return bytes(body)
+
+    async def _watch(self) -> None:
+        await self._http.receive()  # after the body, only a disconnect can come
+        self._events.put_nowait(ClientDisconnect())
+
+    async def _pieces(self, jobs: int) -> AsyncIterator[tuple[int, Piece]]:
+        first = True
+        while jobs:
+            if isinstance(event := await self._events.get(), Exception):
+                raise event
+            if first:
+                self._metrics.first_piece.observe(time.perf_counter() - self._start)
+            jobs, first = jobs - (event[1].finish is not None), False
+            yield event
+        self._outcome = "200"
+
+    async def _whole(self, answer: Answer) -> Response:
+        parts: list[list[Piece]] = [[] for _ in answer.jobs]
+        async for number, piece in self._pieces(len(parts)):
+            parts[number].append(piece)
+        return await run_in_threadpool(lambda: JSONResponse(answer.whole([Piece.joined(pieces) for pieces in parts])))
+
+    async def _stream(self, answer: Generation, with_usage: bool) -> AsyncIterator[str]:
+        try:
+            async for number, piece in self._pieces(len(answer.jobs)):
+                chunk = answer.chunk([answer.choice(number, piece, streamed=True)])
+                yield _event(chunk | {"usage": None} if with_usage else chunk)
+        except ClientDisconnect:
+            return
+        except Exception as error:  # the status has gone out, so clients look for the error here
+            status, body = error_object(error)
+            self._outcome = str(status)
+            yield _event(body)
+            return
+        if with_usage:
+            yield _event(answer.chunk([]) | {"usage": answer.usage()})
+        yield "data: [DONE]\n\n"
+
+
+def _event(data: Json) -> str:
+    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"  # ASCII, so no client finds a line break in it

@@ -1,0 +1,115 @@
+"""The sequences that the engine runs: replies and embeddings."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from ternkit._errors import require
+from ternkit._generation import Continuation, StopStrings
+from ternkit._probe import log_softmax
+from ternkit._runtime import unit_length
+from ternkit._text.tokenizer import TextStream
+
+Output = Literal["sampling", "exact", "states"]  # logits by the fast head or by the exact one, or the last norm's rows
+
+
+@dataclass(frozen=True)
+class Score:
+    """A token's log-probability under the model itself: before temperature, penalties and grammar."""
+
+    token: int
+    logprob: float
+    best: dict[int, float]  # the likeliest tokens, in falling order
+
+    @classmethod
+    def of(cls, token: int, logprobs: np.ndarray, count: int) -> "Score":
+        require(np.isfinite(logprobs).all(), "the model computed NaN or infinity: its weights are broken")
+        count = min(count, len(logprobs))
+        best = np.argpartition(-logprobs, count - 1)[:count].tolist()
+        ranked = sorted(best, key=lambda other: (-logprobs[other], other))
+        return cls(token, float(logprobs[token]), {other: float(logprobs[other]) for other in ranked})
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What a job has to say after a step."""
+
+    text: str = ""
+    scores: list[Score] = field(default_factory=list)
+    finish: str | None = None
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Piece"]) -> "Piece":
+        scores = [score for piece in pieces for score in piece.scores]
+        return cls("".join(piece.text for piece in pieces), scores, pieces[-1].finish)
+
+
+class Job(ABC):
+    def __init__(self, prompt: np.ndarray, output: Output, wanted: int) -> None:
+        self.prompt, self.output = prompt, output
+        self.wanted = wanted  # the first position whose row it needs; those before may come from the cache
+        self.cached = 0  # how many did
+
+    @property
+    def ids(self) -> np.ndarray:
+        """The prompt, and what has been generated."""
+        return self.prompt
+
+    @abstractmethod
+    def take(self, position: int, row: np.ndarray) -> Piece | None:
+        """Gets each row from `wanted` on, in order, until a piece says `finish`."""
+
+
+class Embedding(Job):
+    vector: np.ndarray
+
+    def __init__(self, prompt: np.ndarray) -> None:
+        super().__init__(prompt, "states", len(prompt) - 1)
+
+    def take(self, position: int, row: np.ndarray) -> Piece:
+        require(np.isfinite(row).all(), "the model computed NaN or infinity: its weights are broken")
+        (self.vector,) = unit_length(row[None])
+        return Piece(finish="stop")
+
+
+class Reply(Job):
+    """With `alternatives` not None, pieces have scores. With `echo` too, those of the prompt come first."""
+
+    def __init__(
+        self, sequence: Continuation, stream: TextStream, stops: Sequence[str], alternatives: int | None, echo: bool
+    ) -> None:
+        scored = alternatives is not None
+        super().__init__(
+            sequence.ids, "exact" if scored else "sampling", 0 if scored and echo else len(sequence.ids) - 1
+        )
+        self._sequence, self._stream, self._stops = sequence, stream, StopStrings(stops)
+        self._alternatives = alternatives
+        self._scores: list[Score] = []  # of tokens whose text has not gone out yet
+
+    @property
+    def ids(self) -> np.ndarray:
+        return self._sequence.ids
+
+    def take(self, position: int, row: np.ndarray) -> Piece | None:
+        sequence, stops = self._sequence, self._stops
+        logprobs = None if self._alternatives is None else log_softmax(row)  # before the sampler overwrites them
+        if position < len(self.prompt) - 1:
+            self._score(int(self.prompt[position + 1]), logprobs)
+            return None
+        text = ""
+        if not sequence.finish and (token := sequence.choose(row)) is not None:
+            self._score(token, logprobs)
+            text = self._stream.push(token)
+        text = stops.push(text + self._stream.rest()) + stops.held if sequence.finish else stops.push(text)
+        finish = "stop" if stops.found else sequence.finish
+        if not text and not finish:
+            return None
+        scores, self._scores = self._scores, []
+        return Piece(text, scores, finish)
+
+    def _score(self, token: int, logprobs: np.ndarray | None) -> None:
+        if logprobs is not None:
+            self._scores.append(Score.of(token, logprobs, self._alternatives or 0))

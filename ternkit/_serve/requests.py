@@ -1,0 +1,191 @@
+"""The bodies of requests, as OpenAI's API defines them. A parameter that is not listed here is refused by name."""
+
+import codecs
+from itertools import islice
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from ternkit._errors import TernkitError
+
+MAX_REPLIES = 128  # prompts times n
+MAX_TEXTS = 2048  # to embed
+
+
+class ApiError(TernkitError):
+    """A refusal with the fields of OpenAI's error object."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None, status: int = 400) -> None:
+        super().__init__(message)
+        self.param, self.code, self.status = param, code, status
+
+
+def check(condition: object, param: str, message: str, code: str | None = None) -> None:
+    if not condition:
+        raise ApiError(f"{param}: {message}", param, code)
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: Any) -> Any:
+        """Null means absent. Of unknown fields, the first is enough to refuse."""
+        if not isinstance(fields, dict):
+            return fields
+        given = {name: value for name, value in fields.items() if value is not None}
+        return dict(islice(given.items(), len(cls.model_fields) + 1))
+
+
+def _listed(value: Any) -> Any:
+    """One string, or one list of ids, may stand for a list of them."""
+    single = isinstance(value, str) or (isinstance(value, list) and value and isinstance(value[0], int))
+    return [value] if single else value
+
+
+_Item = TypeVar("_Item")
+Items = Annotated[list[_Item], Field(fail_fast=True)]  # a report of a million faults would fill the memory
+Texts = Annotated[Items[str | Items[int]], BeforeValidator(_listed), Field(min_length=1, max_length=MAX_TEXTS)]
+Stops = Annotated[Items[Annotated[str, Field(min_length=1, max_length=256)]], BeforeValidator(_listed)]
+TokenId = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Alternatives = Annotated[int, Field(ge=0, le=20)]
+
+
+class Request(Body):
+    model: str | None = None
+    user: str | None = Field(None, max_length=256)  # for the log
+
+
+class EmbeddingRequest(Request):
+    input: Texts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class GenerationRequest(Request):
+    temperature: float = Field(1, ge=0, le=2)
+    top_p: float = Field(1, ge=0, le=1)
+    frequency_penalty: Penalty = 0
+    presence_penalty: Penalty = 0
+    logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, fail_fast=True)
+    seed: int | None = None
+    stop: Stops = Field([], max_length=16)
+    n: int = Field(1, ge=1, le=MAX_REPLIES)
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    # `generate` has these, and OpenAI has not.
+    top_k: int = Field(0, ge=0)
+    min_p: float = Field(0, ge=0, le=1)
+    repetition_penalty: float = Field(1, ge=0.01, le=100)
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: Texts
+    max_tokens: int = Field(16, ge=0)
+    logprobs: Alternatives | None = None
+    echo: bool = False
+    best_of: Literal[1] = 1
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class Invocation(Body):
+    name: str
+    arguments: str  # JSON
+    parsed_arguments: Any = None  # the official client's copy of `arguments`
+
+
+class ToolCall(Body):
+    id: str
+    type: Literal["function"] = "function"
+    function: Invocation
+    index: int | None = None  # left over from streaming
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[
+        Items[TextPart] | None, BeforeValidator(lambda x: [{"type": "text", "text": x}] if isinstance(x, str) else x)
+    ] = None
+    name: str | None = None
+    tool_calls: Items[ToolCall] = []
+    tool_call_id: str | None = None
+    # Clients send a reply back as they hold it.
+    annotations: list[Any] = Field([], max_length=0)
+    parsed: Any = None
+
+
+class Function(Body):
+    name: str = Field(pattern="^[A-Za-z0-9_-]{1,64}$")
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+
+class Tool(Body):
+    type: Literal["function"]
+    function: Function
+
+
+class FunctionName(Body):
+    name: str
+
+
+class NamedTool(Body):
+    type: Literal["function"]
+    function: FunctionName
+
+
+class JsonSchema(Body):
+    name: str | None = None
+    description: str | None = None
+    definition: dict[str, Any] = Field(alias="schema")
+    strict: bool = False  # a schema is followed exactly either way
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
+
+
+class ChatRequest(GenerationRequest):
+    messages: Items[Message] = Field(min_length=1, max_length=10_000)
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: Alternatives | None = None
+    response_format: ResponseFormat = ResponseFormat()
+    tools: Items[Tool] = Field([], max_length=128)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    # Only the values that ask for nothing.
+    store: Literal[False] = False
+    modalities: Items[Literal["text"]] = ["text"]
+    service_tier: Literal["auto", "default"] = "auto"
+
+
+AnyRequest = TypeVar("AnyRequest", bound=Request)
+
+
+def parse(kind: type[AnyRequest], body: bytes) -> AnyRequest:
+    try:
+        return kind.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
+    except ValidationError as error:
+        fault = max(error.errors(include_input=False), key=lambda fault: len(fault["loc"]))  # the most precise
+    # Pydantic also names the member of a union that it tried.
+    path = [part for part in fault["loc"] if isinstance(part, int) or not ("[" in part or part in ("str", "NamedTool"))]
+    param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")[:200]
+    if fault["type"] == "extra_forbidden":
+        raise ApiError(f"{param}: this parameter is not supported", param, "unsupported_parameter")
+    code = "missing_required_parameter" if fault["type"] == "missing" else "invalid_value"
+    raise ApiError(f"{param or 'the body'}: {fault['msg']}", param or None, code)

@@ -1,0 +1,76 @@
+"""The socket, the cache's size, and starting and stopping."""
+
+import asyncio
+import ipaddress
+import socket
+
+import uvicorn
+
+from ternkit._errors import about, notes, require
+from ternkit._model import Model
+from ternkit._precision import Precision
+from ternkit._serve.app import make_app
+from ternkit._serve.engine import Engine
+from ternkit._serve.metrics import Metrics
+from ternkit._serve.served import Served
+
+# A GPU allocates the whole cache at once. A CPU touches only what is used.
+DEFAULT_CONTEXT, DEFAULT_SLOTS, DEFAULT_CACHE_BYTES = 4096, 8, 3e9
+_BYTES = {Precision.I8: 1, Precision.F16: 2, Precision.F32: 4}
+
+
+def listen(host: str, port: int) -> socket.socket:
+    with about(f"cannot listen on {host}, port {port}"):
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # connections inherit it; a piece goes at once
+    return listener
+
+
+class Server(uvicorn.Server):
+    def __init__(
+        self,
+        model: Model,
+        listener: socket.socket,
+        name: str,
+        api_key: str | None = None,
+        template: str | None = None,
+        context: int | None = None,
+        slots: int | None = None,
+        queue: int = 64,
+    ) -> None:
+        runtime, spec = model._runtime, model._runtime.spec
+        context = context or min(spec.context, DEFAULT_CONTEXT)
+        require(context <= spec.context, f"the context must be between 1 and the model's {spec.context}")
+        served = Served(model, name, context, template)
+        if template is not None:
+            require(template.strip() and served.template, "the chat template is empty")
+        slot_bytes = context * 2 * spec.layers * spec.kv_heads * spec.head_dim * _BYTES[runtime.cache_precision]
+        slots = slots or max(1, min(DEFAULT_SLOTS, int(DEFAULT_CACHE_BYTES / slot_bytes)))
+        size = f"{slots} slots of {context} tokens, in up to {slots * slot_bytes / 1e6:.0f} MB of cache"
+        with about(size):
+            cache = runtime.new_cache(context, slots)
+
+        address, port = listener.getsockname()[:2]
+        self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        local = ipaddress.ip_address(address).is_loopback
+        if not local and not api_key:
+            notes.warning("Anyone who can reach this machine can use the model; --api-key prevents that.")
+        self._listener, self._greeting = listener, f"Serving {name} at {self.url} with {size}."
+        metrics = Metrics()
+        self._engine = Engine(runtime, cache, metrics)
+        app = make_app(
+            served, self._engine, metrics, api_key, {"localhost", address} if local else set(), slots + queue
+        )
+        super().__init__(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=5))
+
+    def serve_forever(self) -> None:
+        """Until a signal, or until `should_exit` is set."""
+        self.run([self._listener])
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        notes.info(self._greeting)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await asyncio.to_thread(self._engine.close)  # open requests get an error, and do not hold the exit up
+        await super().shutdown(sockets)
