@@ -3,7 +3,7 @@
 from typing import Any
 
 from ternkit._backend import Backend
-from ternkit._errors import TernkitError, require
+from ternkit._errors import TernkitError, notes, require
 from ternkit._plugins import BackendFinder, BackendOffer, registry
 from ternkit._threads import thread_count
 
@@ -51,6 +51,8 @@ def open_backend(choice: str, threads: int | None = None, device: int | str | No
             return offer.open(kernel or None, count)
         except TernkitError as error:
             reasons.append(str(error))
+            if offer.device and len(reasons) < len(offers) and not kernel:
+                notes.warning(f"Not using {offer.device}: {error}")
     raise TernkitError(f"backend {choice} is unavailable: {reasons[-1]}")
 
 

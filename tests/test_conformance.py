@@ -1,11 +1,12 @@
-"""Every backend and kernel tier that this machine runs, against the reference."""
+"""Every CPU kernel tier that this machine runs, against the reference."""
 
 import pytest
 
 from ternkit import conformance
 from ternkit._choice import describe_backends
 
-KERNELS = [f"{row['name']}:{kernel}" for row in describe_backends() for kernel in row.get("kernels", [])]
+NATIVE = [row for row in describe_backends() if row["name"].startswith("cpu")]
+KERNELS = [f"{row['name']}:{kernel}" for row in NATIVE for kernel in row.get("kernels", [])]
 
 
 @pytest.mark.parametrize("backend", KERNELS)

@@ -1,3 +1,30 @@
-"""The Vulkan backend."""
+"""The Vulkan backend. This package has no public names: reach it through `ternkit.load`."""
 
-INTERFACE_VERSION = 1
+from functools import partial
+
+from ternkit.plugin import BackendFinder, BackendOffer, TernkitError, hookimpl, require_extra
+
+INTERFACE_VERSION = 2
+
+# The CPU's fast kernels have 20. An integrated GPU reads the same memory as they do, and a software one is never taken.
+_PRIORITIES = {"discrete": 30, "virtual": 15, "integrated": 15}
+
+
+def _find() -> list[BackendOffer]:
+    require_extra("vulkan", "it", "vulkan", "platformdirs")
+    try:
+        import vulkan  # noqa: F401
+    except OSError:
+        raise TernkitError("there is no Vulkan loader; install the GPU's driver and libvulkan") from None
+    from ternkit_vulkan._backend import VulkanBackend
+    from ternkit_vulkan._gpus import gpus
+
+    return [
+        BackendOffer("vulkan", partial(VulkanBackend, gpu), _PRIORITIES.get(gpu.kind), device=gpu.name)
+        for gpu in gpus()
+    ]
+
+
+@hookimpl
+def ternkit_backends() -> list[BackendFinder]:
+    return [BackendFinder("vulkan", _find)]

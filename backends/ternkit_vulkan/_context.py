@@ -1,0 +1,83 @@
+"""What the rules that turn ops into dispatches work with."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ternkit.plugin import Tensor, ops
+from ternkit_vulkan._cache import Cache
+from ternkit_vulkan._memory import Region
+from ternkit_vulkan._plan import Grid, Plan, Temporary, groups
+from ternkit_vulkan._weights import Matrix, Store
+
+
+@dataclass(frozen=True)
+class Coded:
+    """Rows rounded to int8."""
+
+    source: Temporary
+    block: int
+    codes: Temporary
+    steps: Temporary
+
+
+@dataclass
+class Context:
+    plan: Plan
+    store: Store
+    weights: Mapping[str, Tensor]
+    constants: dict[ops.Op, Region]  # kept with the program
+    cache: Cache | None
+    int8_dot: bool
+    tokens: int  # the most that the recording serves
+    buffers: dict[ops.Buffer, Temporary] = field(default_factory=dict)
+    schedules: dict[str, Temporary] = field(default_factory=dict)
+    changed: set[Tensor] = field(default_factory=set)
+    coded: Coded | None = None  # the latest, for the products that share an input
+
+    def __getitem__(self, buffer: ops.Buffer) -> Temporary:
+        return self.buffers[buffer]
+
+    def optional(self, buffer: ops.Buffer | None) -> Temporary | None:
+        return self.buffers[buffer] if buffer else None
+
+    @property
+    def rows(self) -> int:
+        return self.plan.window.rows
+
+    def result(self, op: ops.Op) -> Temporary:
+        self.buffers[op.out] = Temporary(4 * self.rows * op.out.width)
+        return self.buffers[op.out]
+
+    def columns(self, width: int, threads: int = 128) -> Grid:
+        """A thread for each column of each row."""
+        return groups(width, threads), self.rows
+
+    def threads(self, width: int) -> int:
+        """For a workgroup that has a whole row. A reduction passes through at most 32 subgroups."""
+        gpu = self.plan.space.device.gpu
+        return min(64 if width <= 512 else 256 if width <= 2048 else 1024, gpu.threads, max(64, 32 * gpu.subgroup_size))
+
+    def matrix(self, name: str) -> Matrix:
+        return self.store.matrix(self.weights[name])
+
+    def vector(self, name: str | None) -> Region | None:
+        return self.store.vector(self.weights[name]) if name else None
+
+    def written(self, name: str, gradient: bool = False) -> Matrix:
+        self.changed.add(self.weights[name])
+        return self.store.matrix(self.weights[name], gradient)
+
+    def written_vector(self, name: str) -> Region:
+        self.changed.add(self.weights[name])
+        return self.store.vector(self.weights[name])
+
+    def constant(self, op: ops.Op, array: np.ndarray | None) -> Region | None:
+        if array is not None and op not in self.constants:
+            self.constants[op] = self.store.constant(array)
+        return self.constants.get(op)
+
+
+Rule = Callable[[Any, Context], None]

@@ -1,0 +1,92 @@
+"""A program as command buffers, one for each range of token counts: a step is one submission."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ternkit.plugin import CacheMemory, Executable, Program, Step, Tensor, ops, require
+from ternkit_vulkan._cache import Cache
+from ternkit_vulkan._commands import Recording
+from ternkit_vulkan._context import Context
+from ternkit_vulkan._lowering import lower
+from ternkit_vulkan._memory import Region, round_up
+from ternkit_vulkan._plan import Plan, Temporary, Workspace
+from ternkit_vulkan._weights import Store
+
+_MOST_TOKENS = 1 << 15  # a grid has a row of workgroups for each
+_MOST_REPLAYS = 64
+_NO_BOUND = 2**31 - 1
+
+
+def _ceiling(count: int) -> int:
+    """The top of a count's range: powers of two up to 64, and then four steps to each doubling."""
+    power = 1 << (count - 1).bit_length() if count else 0
+    return power if power <= 64 else round_up(count, power // 8)
+
+
+@dataclass(frozen=True)
+class _Replay:
+    """A recording, and the host memory that it reads and writes."""
+
+    recording: Recording
+    table: np.ndarray  # the Step of common.glsl: the counts, then a row for each token
+    inputs: list[np.ndarray]  # the program's, then the schedules
+    output: np.ndarray
+    changed: set[Tensor]
+
+
+class VulkanExecutable(Executable):
+    def __init__(self, program: Program, space: Workspace, store: Store, int8_dot: bool) -> None:
+        self._program, self._space, self._store, self._int8_dot = program, space, store, int8_dot
+        self._weights = dict(program.weights)
+        self._schedules = [*{op.schedule for op in program.ops if isinstance(op, ops.Update)}]
+        self._selects = any(op.out.selected for op in program.ops)
+        self._constants: dict[ops.Op, Region] = {}
+        self._replays: dict[tuple[object, int, int], _Replay] = {}
+        self._key = object()  # stands for this program among a cache's recordings
+        for op in program.ops:  # so that a model which does not fit fails as it loads
+            if isinstance(op, ops.Gather | ops.MatMul | ops.Rescore):
+                store.matrix(self._weights[op.table if isinstance(op, ops.Gather) else op.weight])
+
+    def _record(self, tokens: int, outputs: int, cache: Cache | None) -> _Replay:
+        program = self._program
+        shapes = [(1 + tokens, 4), *((tokens, x.width) for x in program.inputs), *[(4, 1)] * len(self._schedules)]
+        shapes.append((outputs if program.output.selected else tokens, program.output.width))
+        *given, result = regions = self._space.staging.place([4 * rows * cols for rows, cols in shapes])
+        step, *copies = (Temporary(region.size) for region in given)
+        plan = Plan(self._space, step=step)
+        for region, copy in zip(given, [step, *copies], strict=True):
+            plan.copy(region, copy)
+        c = Context(plan, self._store, self._weights, self._constants, cache, self._int8_dot, tokens)
+        c.buffers.update(zip(program.inputs, copies, strict=False))
+        c.schedules.update(zip(self._schedules, copies[len(program.inputs) :], strict=True))
+        lower(program, c, outputs, result if result.size else None)
+        table, *inputs, output = (r.view(np.float32).reshape(shape) for r, shape in zip(regions, shapes, strict=True))
+        return _Replay(plan.record(), table.view(np.int32), inputs, output, c.changed)
+
+    def _replay(self, step: Step, cache: Cache | None) -> _Replay:
+        tokens = len(step.ids)
+        require(tokens <= _MOST_TOKENS, f"a Vulkan step takes up to {_MOST_TOKENS} tokens; use --accumulate")
+        if cache:
+            cache.reserve(int(step.positions.max()) + 1)
+        replays = cache.replays if cache else self._replays
+        key = (self._key, _ceiling(tokens), _ceiling(len(step.rows) * self._selects))
+        replays[key] = replays.pop(key) if key in replays else self._record(*key[1:], cache)  # the latest comes last
+        if len(replays) > _MOST_REPLAYS:
+            del replays[next(iter(replays))]
+        return replays[key]
+
+    def run(self, step: Step, cache: CacheMemory | None) -> np.ndarray:
+        assert cache is None or isinstance(cache, Cache)
+        tokens, outputs = len(step.ids), len(step.rows)
+        with self._space.device.held():
+            replay = self._replay(step, cache)
+            replay.table[0, :3] = tokens, outputs, _NO_BOUND
+            for column, values in enumerate((step.ids, step.slots, step.positions, step.rows)):
+                replay.table[1 : 1 + len(values), column] = values
+            given = [*step.inputs[: len(self._program.inputs)], *(self._weights[s].data for s in self._schedules)]
+            for place, values in zip(replay.inputs, given, strict=True):
+                place[: len(values)] = values
+            self._store.changed.update(replay.changed)
+            replay.recording.submit()
+            return replay.output[: outputs if self._program.output.selected else tokens].copy()

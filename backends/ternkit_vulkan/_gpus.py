@@ -1,0 +1,136 @@
+"""The Vulkan instance, and what each of its devices can do."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import vulkan as vk
+
+from ternkit.plugin import TernkitError, require
+
+DOT_EXTENSION = "VK_KHR_shader_integer_dot_product"
+PORTABILITY_SUBSET = "VK_KHR_portability_subset"
+_PORTABILITY = "VK_KHR_portability_enumeration"  # without it the loader hides MoltenVK
+_VALIDATION = "VK_LAYER_KHRONOS_validation"
+_VERSION = vk.VK_MAKE_VERSION(1, 1, 0)
+_LARGEST_BINDING = 1 << 30  # what any device can allocate at once
+_KINDS = ("other", "integrated", "discrete", "virtual", "software")  # in the order of VkPhysicalDeviceType
+_NO_DEVICE = "no Vulkan 1.1 device was found; install the GPU's driver"
+_REASONS = {
+    vk.VkErrorDeviceLost: "the Vulkan device was lost, perhaps to a driver's time limit; start again",
+    vk.VkErrorOutOfDeviceMemory: "the Vulkan device has too little free memory; use --backend cpu, or a smaller job",
+    vk.VkErrorOutOfHostMemory: "out of memory in the Vulkan driver",
+    vk.VkErrorIncompatibleDriver: _NO_DEVICE,
+    vk.VkErrorLayerNotPresent: f"TERNKIT_VULKAN_VALIDATE needs the layer {_VALIDATION}",
+}
+_complaints: list[str] = []
+
+
+@dataclass(frozen=True)
+class Gpu:
+    handle: Any
+    name: str
+    kind: str
+    extensions: frozenset[str]
+    driver: str  # names the pipelines that it can reuse
+    int8_dot: bool
+    int8_dot_accelerated: bool
+    subgroup_size: int
+    subgroup_sums: bool
+    memory: int  # bytes
+    binding_bytes: int
+    bindings: int  # storage buffers in one shader
+    threads: int  # in one workgroup
+    groups: int  # along one axis of a dispatch
+
+
+@contextmanager
+def checked() -> Iterator[None]:
+    """Turns Vulkan's failures, and whatever the validation layer has said, into one line."""
+    try:
+        yield
+    except (vk.VkError, vk.VkException) as error:
+        raise TernkitError(_REASONS.get(type(error), f"Vulkan failed with {type(error).__name__}")) from None
+    if _complaints:
+        first = _complaints[0]
+        _complaints.clear()
+        raise TernkitError(f"Vulkan validation: {first}")
+
+
+@vk.ffi.callback("PFN_vkDebugUtilsMessengerCallbackEXT")  # type: ignore[untyped-decorator]
+def _complain(severity: int, kinds: int, data: Any, user: Any) -> int:
+    _complaints.append(vk.ffi.string(data.pMessage).decode(errors="replace"))
+    return 0
+
+
+def _listen(instance: Any) -> None:
+    info = vk.VkDebugUtilsMessengerCreateInfoEXT(
+        messageSeverity=vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_WARNING_BIT_EXT
+        | vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT,
+        messageType=vk.VK_DEBUG_UTILS_MESSAGE_TYPE_VALIDATION_BIT_EXT,
+    )
+    info.pfnUserCallback = _complain
+    vk.vkGetInstanceProcAddr(instance, "vkCreateDebugUtilsMessengerEXT")(instance, info, None)
+
+
+def _instance() -> Any:
+    validates = bool(os.environ.get("TERNKIT_VULKAN_VALIDATE"))
+    portable = _PORTABILITY in [found.extensionName for found in vk.vkEnumerateInstanceExtensionProperties(None)]
+    info = vk.VkInstanceCreateInfo(
+        flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR * portable,
+        pApplicationInfo=vk.VkApplicationInfo(pApplicationName="ternkit", apiVersion=_VERSION),
+        ppEnabledLayerNames=[_VALIDATION] * validates,
+        ppEnabledExtensionNames=["VK_EXT_debug_utils"] * validates + [_PORTABILITY] * portable,
+    )
+    instance = vk.vkCreateInstance(info, None)
+    if validates:
+        _listen(instance)
+    return instance
+
+
+def _probe(handle: Any) -> Gpu:
+    extensions = frozenset(found.extensionName for found in vk.vkEnumerateDeviceExtensionProperties(handle, None))
+    dot, dot_speed = (
+        vk.VkPhysicalDeviceShaderIntegerDotProductFeatures(),
+        vk.VkPhysicalDeviceShaderIntegerDotProductProperties(),
+    )
+    has_dot = DOT_EXTENSION in extensions
+    subgroups = vk.VkPhysicalDeviceSubgroupProperties(pNext=dot_speed if has_dot else None)
+    chain = vk.VkPhysicalDeviceProperties2(pNext=subgroups)
+    vk.vkGetPhysicalDeviceProperties2(handle, chain)
+    vk.vkGetPhysicalDeviceFeatures2(handle, vk.VkPhysicalDeviceFeatures2(pNext=dot if has_dot else None))
+    facts, limits = chain.properties, chain.properties.limits
+    memory = vk.vkGetPhysicalDeviceMemoryProperties(handle)
+    heaps = memory.memoryHeaps[0 : memory.memoryHeapCount]
+    return Gpu(
+        handle=handle,
+        name=vk.ffi.string(facts.deviceName).decode(errors="replace"),
+        kind=_KINDS[facts.deviceType],
+        extensions=extensions,
+        driver=bytes(facts.pipelineCacheUUID).hex(),
+        int8_dot=bool(dot.shaderIntegerDotProduct),
+        int8_dot_accelerated=bool(dot_speed.integerDotProduct4x8BitPackedSignedAccelerated),
+        subgroup_size=subgroups.subgroupSize,
+        subgroup_sums=bool(subgroups.supportedOperations & vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT),
+        memory=max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
+        binding_bytes=min(limits.maxStorageBufferRange, _LARGEST_BINDING),
+        bindings=min(limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers),
+        threads=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
+        groups=min(limits.maxComputeWorkGroupCount),
+    )
+
+
+@cache
+def gpus() -> list[Gpu]:
+    with checked():
+        instance = _instance()
+        try:
+            handles = vk.vkEnumeratePhysicalDevices(instance)
+        except vk.VkErrorInitializationFailed:  # the loader's answer when its drivers see no hardware
+            handles = []
+        found = [_probe(h) for h in handles if vk.vkGetPhysicalDeviceProperties(h).apiVersion >= _VERSION]
+    require(found, _NO_DEVICE)
+    return found

@@ -1,0 +1,96 @@
+"""Compiled shaders, kept for the process and, as far as the driver allows, on disk for the next."""
+
+import struct
+import tempfile
+import zlib
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+import vulkan as vk
+
+from ternkit.plugin import require
+from ternkit_vulkan._gpus import Gpu
+from ternkit_vulkan._shaders import Shader
+
+Constants = tuple[tuple[int, int], ...]  # each specialisation constant's number and value
+
+
+@dataclass(frozen=True)
+class Layout:
+    module: Any
+    descriptors: Any
+    pipeline: Any
+
+
+def _checksum(data: bytes) -> bytes:
+    return struct.pack("<I", zlib.crc32(data))
+
+
+class Pipelines:
+    def __init__(self, device: Any, gpu: Gpu) -> None:
+        self._device, self._gpu, self._unsaved = device, gpu, False
+        self._path = platformdirs.user_cache_path("ternkit") / f"vulkan-{gpu.driver}.bin"
+        self.layout, self.pipeline = cache(self._layout), cache(self._pipeline)
+        data = self._saved()
+        info = vk.VkPipelineCacheCreateInfo(initialDataSize=len(data), pInitialData=vk.ffi.from_buffer(data))
+        self._cache = vk.vkCreatePipelineCache(device, info, None)
+
+    def _saved(self) -> bytes:
+        """Drivers trust these bytes, so damaged ones are not passed on."""
+        with suppress(OSError):
+            data = self._path.read_bytes()
+            if data[:4] == _checksum(data[4:]):
+                return data[4:]
+        return b""
+
+    def save(self) -> None:
+        if not self._unsaved:
+            return
+        self._unsaved, size = False, vk.ffi.new("size_t *")
+        vk.lib.vkGetPipelineCacheData(self._device, self._cache, size, vk.ffi.NULL)
+        data = bytearray(size[0])
+        if vk.lib.vkGetPipelineCacheData(self._device, self._cache, size, vk.ffi.from_buffer(data)) != vk.VK_SUCCESS:
+            return
+        with suppress(OSError):  # without a cache folder, the next start is only slower
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
+                whole = Path(folder, "cache")
+                whole.write_bytes(_checksum(bytes(data[: size[0]])) + data[: size[0]])
+                whole.replace(self._path)
+
+    def _layout(self, shader: Shader) -> Layout:
+        require(
+            len(shader.numbers) <= self._gpu.bindings,
+            f"{self._gpu.name} binds {self._gpu.bindings} buffers at a time, and {len(shader.numbers)} are needed",
+        )
+        device, stage = self._device, vk.VK_SHADER_STAGE_COMPUTE_BIT
+        bindings = [
+            vk.VkDescriptorSetLayoutBinding(number, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1, stage)
+            for number in shader.numbers
+        ]
+        descriptors = vk.vkCreateDescriptorSetLayout(
+            device, vk.VkDescriptorSetLayoutCreateInfo(pBindings=bindings), None
+        )
+        pushed = vk.VkPushConstantRange(stage, 0, 4 * len(shader.arguments))
+        info = vk.VkPipelineLayoutCreateInfo(pSetLayouts=[descriptors], pPushConstantRanges=[pushed])
+        code = vk.VkShaderModuleCreateInfo(codeSize=len(shader.code), pCode=shader.code)
+        return Layout(
+            vk.vkCreateShaderModule(device, code, None), descriptors, vk.vkCreatePipelineLayout(device, info, None)
+        )
+
+    def _pipeline(self, shader: Shader, constants: Constants) -> Any:
+        layout, values = self.layout(shader), vk.ffi.new("uint32_t[]", [value for _, value in constants])
+        entries = [vk.VkSpecializationMapEntry(number, 4 * i, 4) for i, (number, _) in enumerate(constants)]
+        stage = vk.VkPipelineShaderStageCreateInfo(
+            stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
+            module=layout.module,
+            pName="main",
+            pSpecializationInfo=vk.VkSpecializationInfo(pMapEntries=entries, dataSize=4 * len(values), pData=values),
+        )
+        info = vk.VkComputePipelineCreateInfo(stage=stage, layout=layout.pipeline)
+        self._unsaved = True
+        return vk.vkCreateComputePipelines(self._device, self._cache, 1, [info], None)[0]

@@ -1,0 +1,75 @@
+"""A shader's interface, read from its SPIR-V, so that the host cannot disagree with it."""
+
+import struct
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+
+# Opcodes, decorations and a storage class, as the SPIR-V specification numbers them.
+_NAME, _MEMBER_NAME, _FLOAT, _STRUCT, _POINTER, _FUNCTION, _VARIABLE = 5, 6, 22, 30, 32, 54, 59
+_DECORATE, _MEMBER_DECORATE = 71, 72
+_SPEC_ID, _NON_WRITABLE, _BINDING = 1, 24, 33
+_PUSH_CONSTANT = 9
+
+
+@dataclass(frozen=True, eq=False)
+class Shader:
+    name: str
+    code: bytes
+    bindings: Mapping[str, int]  # a buffer may have several views, each with a name
+    written: frozenset[int]
+    constants: Mapping[str, int]  # the workgroup's size is THREADS
+    arguments: Mapping[str, bool]  # the push constants in order, and whether each is a float
+
+    @property
+    def numbers(self) -> list[int]:
+        return sorted(set(self.bindings.values()))
+
+    def pushed(self, values: Mapping[str, float]) -> bytes:
+        """Arguments that are left out are 0."""
+        return b"".join(
+            struct.pack("f", values.get(name, 0)) if is_float else struct.pack("i", values.get(name, 0))
+            for name, is_float in self.arguments.items()
+        )
+
+
+def _declarations(code: bytes) -> Iterator[tuple[int, "array[int]"]]:
+    words, at = array("I", code), 5
+    while (opcode := words[at] & 0xFFFF) != _FUNCTION:
+        end = at + (words[at] >> 16)
+        yield opcode, words[at + 1 : end]
+        at = end
+
+
+def _text(words: "array[int]") -> str:
+    return words.tobytes().rstrip(b"\0").decode()
+
+
+@cache
+def shader(name: str) -> Shader:
+    code = (files("ternkit_vulkan") / "spirv" / f"{name}.spv").read_bytes()
+    found: defaultdict[int, list[array[int]]] = defaultdict(list)
+    for opcode, operands in _declarations(code):
+        found[opcode].append(operands)
+
+    def decorated(decoration: int) -> dict[int, int]:
+        return {o[0]: o[2] for o in found[_DECORATE] if o[1] == decoration}
+
+    names = {o[0]: _text(o[1:]) for o in found[_NAME]}
+    members = {(o[0], o[1]): _text(o[2:]) for o in found[_MEMBER_NAME]}
+    pointees, floats = {o[0]: o[2] for o in found[_POINTER]}, {o[0] for o in found[_FLOAT]}
+    blocks = {o[1]: pointees[o[0]] for o in found[_VARIABLE]}
+    read_only = {o[0] for o in found[_MEMBER_DECORATE] if o[2] == _NON_WRITABLE}
+    (pushed,) = (blocks[o[1]] for o in found[_VARIABLE] if o[2] == _PUSH_CONSTANT)
+    (types,) = (o[1:] for o in found[_STRUCT] if o[0] == pushed)
+    return Shader(
+        name,
+        code,
+        bindings={members[blocks[variable], 0]: number for variable, number in decorated(_BINDING).items()},
+        written=frozenset(n for variable, n in decorated(_BINDING).items() if blocks[variable] not in read_only),
+        constants={names.get(constant, "THREADS"): number for constant, number in decorated(_SPEC_ID).items()},
+        arguments={members[pushed, index]: kind in floats for index, kind in enumerate(types)},
+    )

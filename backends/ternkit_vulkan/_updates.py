@@ -1,0 +1,134 @@
+"""The ops that change weights, gradients and optimiser state."""
+
+from typing import Any
+
+from ternkit.plugin import Precision, ops, require
+from ternkit_vulkan._context import Context, Rule
+from ternkit_vulkan._plan import FIXED, Operand, Plan, Temporary, Window, flat, groups
+from ternkit_vulkan._products import FORWARD, GRADIENT, TRANSPOSED, gemm
+from ternkit_vulkan._weights import FORMATS, Matrix, requantize
+
+_RULES = ("sgd", "sgd_momentum", "adam", "adamw", "adamwquant", "direction", "orthogonal")  # as in update.comp
+_SHIFT, _NORMALISE, _POLYNOMIAL = 0, 0, 1  # of elements.comp and newton_schulz.comp
+_SPAN = 1 << 14  # values that one workgroup adds up
+_GATHERERS = 64  # workgroups among which a table's rows are dealt out
+
+
+def _total(plan: Plan, values: Temporary, total: Operand) -> None:
+    plan.run("sum", (1,), x=values, sums=total, count=values.size // 4, span=values.size // 4)
+
+
+def _squares(plan: Plan, matrix: Matrix, total: Operand) -> None:
+    counts = [part.rows * matrix.cols for part in matrix.parts]
+    sums, done = Temporary(4 * sum(groups(count, _SPAN) for count in counts)), 0
+    for part, count in zip(matrix.parts, counts, strict=True):
+        grid = flat(count, _SPAN)
+        plan.run("sum", grid, SQUARED=True, x=part.values, sums=sums, count=count, span=_SPAN, first_sum=done)
+        done += groups(count, _SPAN)
+    _total(plan, sums, total)
+
+
+def _sum_rows(op: ops.SumRows, c: Context) -> None:
+    operands = {"dy": c[op.dy], "x": c.optional(op.x), "gradient": c.written_vector(op.gradient)}
+    c.plan.run("sum_rows", (groups(op.dy.width, 16),), PAIRED=bool(op.x), width=op.dy.width, **operands)
+
+
+def _gather_gradient(op: ops.GatherGradient, c: Context) -> None:
+    gradient = c.written(op.gradient, gradient=True)
+    for part in gradient.parts:
+        sizes = {"rows": part.rows, "cols": gradient.cols, "first_row": part.first_row, "by_position": op.by_position}
+        grid = (groups(gradient.cols, 128), _GATHERERS)
+        c.plan.run("gather_gradient", grid, dy=c[op.dy], gradient=part.values, **sizes)
+
+
+def _scale_gradient(op: ops.ScaleGradient, c: Context) -> None:
+    weight = c.matrix(op.weight)
+    for part, own in zip(weight.parts, c.written(op.gradient, gradient=True).parts, strict=True):
+        sizes = {"rows": part.rows, "cols": weight.cols, "group": weight.group}
+        grid = flat(part.rows * weight.cols, 128)
+        c.plan.run("scale_gradient", grid, scales=part.scales, gradient=own.values, **sizes)
+
+
+def _orthogonalise(plan: Plan, direction: Matrix) -> None:
+    """Five Newton-Schulz steps in place, on the Gram matrix of the shorter side."""
+    (part,), rows, cols, whole = direction.parts, direction.rows, direction.cols, plan.window
+    assert part.values
+    size, norm, x = min(rows, cols), Temporary(4), Temporary(4 * rows * cols)
+
+    def product(kind: int, tokens: int, left: Operand, right: Operand, shape: tuple[int, int], y: Operand) -> None:
+        plan.window = Window(FIXED, 0, tokens)
+        gemm(plan, kind, x=left, floats=right, rows=shape[0], cols=shape[1], all_rows=shape[0], y=y)
+
+    _squares(plan, direction, norm)
+    plan.run(
+        "newton_schulz", flat(rows * cols, 128), OP=_NORMALISE, x=part.values, other=norm, y=x, rows=rows, cols=cols
+    )
+    for _ in range(5):
+        gram, square, mix = (Temporary(4 * size * size) for _ in range(3))
+        if rows <= cols:
+            product(FORWARD, rows, x, x, (rows, cols), gram)
+        else:  # this product adds to its result, and a shift past the end makes zeros
+            plan.window = Window(FIXED, 0, size)
+            plan.run("elements", (groups(size, 128), size), OP=_SHIFT, y=gram, width=size)
+            product(GRADIENT, rows, x, x, (cols, cols), gram)
+        product(FORWARD, size, gram, gram, (size, size), square)
+        grid = flat(size * size, 128)
+        plan.run("newton_schulz", grid, OP=_POLYNOMIAL, x=gram, other=square, y=mix, rows=size, cols=size)
+        old, x = x, Temporary(x.size)
+        if rows <= cols:
+            product(TRANSPOSED, rows, mix, old, (rows, cols), x)
+        else:
+            product(FORWARD, rows, old, mix, (cols, cols), x)
+    plan.copy(x, part.values)
+    plan.window = whole
+
+
+def _update(op: ops.Update, c: Context) -> None:
+    plan, weight, gradient = c.plan, c.written(op.weight), c.written(op.gradient, gradient=True)
+    moments, (beta1, beta2) = [c.written(name) for name in op.moments[:2]], op.betas
+    shares = {"share1": 1 if op.optimizer == "sgd_momentum" else 1 - beta1, "share2": 1 - beta2}
+    for index, part in enumerate(weight.parts):
+        shared: dict[str, Any] = {"beta1": beta1, "beta2": beta2, **shares, "rows": part.rows, "cols": weight.cols}
+        shared |= {"gradient": gradient.parts[index].values, "schedule": c.schedules[op.schedule]}
+        if op.optimizer == "adamwquant":
+            shared["scales"], (first, second) = Temporary(16 * part.rows), map(c.written_vector, op.moments[2:])
+            own = {"first_scales": first, "second_scales": second}
+            plan.run("moment_scales", flat(part.rows), first_row=part.first_row, **own, **shared)
+        shared |= {
+            key: m.parts[index].values for key, m in zip(("first_moment", "second_moment"), moments, strict=False)
+        }
+        shared |= {"weight": part.values, "rate": op.rate, "decay": op.decay, "epsilon": op.epsilon}
+        shared["FORMAT"] = FORMATS[moments[0].precision if moments else Precision.F32]
+        grid, rule = flat(part.rows * weight.cols, 256), str(op.optimizer)
+        if op.optimizer == "muon":
+            require(len(weight.parts) == 1, f"{op.weight} is more than the device can bind, which Muon needs")
+            plan.run("update", grid, RULE=_RULES.index("direction"), **shared)
+            _orthogonalise(plan, gradient)
+            rule, shared["size"] = "orthogonal", 0.2 * max(weight.rows, weight.cols) ** 0.5  # about AdamW's step
+        plan.run("update", grid, RULE=_RULES.index(rule), **shared)
+
+
+def _requantize(op: ops.Requantize, c: Context) -> None:
+    tensor, matrix = c.weights[op.weight], c.written(op.weight)
+    assert tensor.scales
+    if matrix.precision is Precision.T1_58:
+        scales, sizes = tensor.scales, {"cols": matrix.cols, "group": matrix.group}
+        per_row, shared = scales.values.shape[1], len(scales.values) < matrix.rows
+        sums = Temporary(4 * matrix.rows * per_row)
+        for part in matrix.parts:
+            grid, rows = flat(part.rows * per_row), {"rows": part.rows, "first_row": part.first_row}
+            c.plan.run("cell_sums", grid, latents=part.values, sums=sums, **rows, **sizes)
+        form = {"SHARED": shared, "format": FORMATS[Precision.of(scales.values)], "divide": scales.divide}
+        grid = flat(scales.values.size, 1 if shared else 128)
+        c.plan.run("absmean", grid, sums=sums, stored=matrix.stored, rows=matrix.rows, **sizes, **form)
+    _total(c.plan, requantize(c.plan, tensor, matrix), c.written_vector(op.changes))
+
+
+RULES: dict[type[ops.Op], Rule] = {
+    ops.SumRows: _sum_rows,
+    ops.GatherGradient: _gather_gradient,
+    ops.ScaleGradient: _scale_gradient,
+    ops.SumSquares: lambda op, c: _squares(c.plan, c.matrix(op.weight), c.written_vector(op.total)),
+    ops.Update: _update,
+    ops.Requantize: _requantize,
+}

@@ -1,0 +1,47 @@
+// The ops in which a thread makes one element of y from a few of x, `other` and dy.
+#version 450
+#extension GL_GOOGLE_include_directive : require
+#include "common.glsl"
+
+#include "activation.glsl"
+#include "rounding.glsl"
+
+const uint SHIFT = 0, SELECT = 1, UNSELECT = 2, ADD = 3, SCALE = 4, HALVE = 5, ACTIVATE = 6, SLOPE = 7, ROTATE = 8;
+layout(local_size_x = 128) in;
+layout(constant_id = 1) const uint OP = ADD;
+layout(constant_id = 2) const bool GATED = false;
+layout(push_constant) uniform Arguments {
+  WINDOW;
+  uint width;
+  uint other_width;  // SHIFT: of x; ROTATE: of the waves
+  int start;         // SHIFT: the column of x that becomes column 0; outside x there are zeros
+  float factor;      // SCALE; ROTATE: on the sines
+};
+
+READS(1, float, x);
+READS(2, float, other);
+READS(3, float, dy);
+WRITES(4, float, y);
+
+float rotated(uint row, uint k) {
+  uint at = row * width + k, pairs = other_width / 2, wave = row * other_width + k % pairs;
+  float partner = k % other_width < pairs ? -x[at + pairs] : x[at - pairs];
+  return x[at] * other[wave] + partner * other[wave + pairs] * factor;
+}
+
+void main() {
+  uint k = gl_GlobalInvocationID.x, row = gl_WorkGroupID.y, at = row * width + k;
+  if (row >= LIVE_ROWS || k >= width) return;
+  precise float result;
+  if (OP == SHIFT) result = k + start < other_width ? x[row * other_width + k + start] : 0;
+  if (OP == SELECT) result = x[tokens[first + row].selection * width + k];
+  if (OP == UNSELECT) result = x[at], at = tokens[first + row].selection * width + k;
+  if (OP == ADD) result = x[at] + other[at];
+  if (OP == SCALE) result = x[at] * factor;
+  if (OP == HALVE) result = to_f16(x[at]);
+  if (OP == ACTIVATE) result = activated(x[at]);
+  if (OP == SLOPE) result = activation_slope(x[at]) * dy[at];
+  if (OP == ROTATE) result = rotated(row, k);
+  if (GATED) result *= other[at];
+  y[at] = result;
+}

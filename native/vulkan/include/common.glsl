@@ -1,0 +1,50 @@
+// What every shader shares. The host reads binding numbers, argument names and which buffers are written
+// from the SPIR-V, so a shader's declarations are its whole interface.
+
+#extension GL_EXT_control_flow_attributes : require
+
+#define READS(number, type, name) layout(binding = number) restrict readonly buffer name##_block { type name[]; }
+#define WRITES(number, type, name) layout(binding = number) restrict buffer name##_block { type name[]; }
+
+struct Token {
+  uint id, slot, position;
+  uint selection;  // of entry i: the token that is the i-th selected row
+};
+layout(binding = 0) restrict readonly buffer Step {
+  uint counts[4];  // tokens, selected rows, and no bound
+  Token tokens[];
+};
+
+// A command buffer serves a range of token counts, so a shader learns from the step how many of its rows are live.
+// Every block of arguments starts with WINDOW: the dispatch covers `window` rows, from row `first` of counts[kind].
+#define WINDOW uint kind, first, window
+#define LIVE_ROWS min(window, counts[kind] - min(first, counts[kind]))
+
+// Work that does not fit one axis of the grid is folded over two.
+#define FLAT_GROUP (gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x)
+#define THREAD gl_LocalInvocationIndex
+
+const uint F32 = 0, F16 = 1, BF16 = 2, T1_58 = 3, I4 = 4, I8 = 5;
+const float LOWEST = -3.0e38;
+
+uint ceiling(uint count, uint size) { return (count + size - 1) / size; }
+
+// Defines name_quad(row, k, width): columns k to k + 3 of a row, with zeros past its end.
+// It needs the constant ALIGNED, which says that widths are multiples of 4.
+#define READS_QUADS(number, name)                                                                       \
+  READS(number, float, name);                                                                           \
+  READS(number, vec4, name##4);                                                                         \
+  vec4 name##_quad(uint row, uint k, uint width) {                                                      \
+    uint at = row * width + k;                                                                          \
+    if (k >= width) return vec4(0);                                                                     \
+    if (ALIGNED) return name##4[at / 4];                                                                \
+    uint last = width - 1 - k;                                                                          \
+    vec4 v = vec4(name[at], name[at + min(1, last)], name[at + min(2, last)], name[at + min(3, last)]); \
+    return mix(v, vec4(0), greaterThan(uvec4(0, 1, 2, 3), uvec4(last)));                                \
+  }
+
+// `precise` forbids regrouping, so that two shaders which share a formula agree to the last bit.
+float add_products(float sum, vec4 a, vec4 b) {
+  precise float result = fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
+  return result;
+}

@@ -1,0 +1,57 @@
+// Roundings that must equal the CPU's, where Vulkan allows a device some freedom.
+
+// a / b for normal numbers, correctly rounded: a device may be 2.5 units of the last place off.
+float divided(float a, float b) {
+  uint bits_a = floatBitsToUint(a), bits_b = floatBitsToUint(b);
+  uint top = bits_a & 0x7FFFFFu | 0x800000u, bottom = bits_b & 0x7FFFFFu | 0x800000u;
+  uint shift = top < bottom ? 24 : 23;  // the quotient gets 24 bits
+  uint quotient = uint(float(top) / float(bottom) * float(1u << shift));
+  int rest = int((top << shift) - quotient * bottom);  // small, so it survives the wrap-around
+  [[unroll]] for (uint i = 0; i < 4; i++) {
+    int change = int(2 * rest > int(bottom)) - int(2 * rest < -int(bottom));
+    quotient += change;
+    rest -= change * int(bottom);
+  }
+  uint exponent = (bits_a >> 23 & 255) - (bits_b >> 23 & 255) + 149 - shift;  // the quotient's top bit adds 1
+  return uintBitsToFloat((bits_a ^ bits_b) & 0x80000000u | (exponent << 23) + quotient);
+}
+
+// The nearest f16, saturating. packHalf2x16 alone may truncate.
+float to_f16(float x) {
+  if (isnan(x)) return x;
+  uint bits = floatBitsToUint(clamp(x, -65504.0, 65504.0));
+  float normal = uintBitsToFloat(bits + 0xFFFu + (bits >> 13 & 1) & ~0x1FFFu);
+  return abs(x) < 1.0 / 16384.0 ? roundEven(x * 16777216.0) * (1.0 / 16777216.0) : normal;
+}
+
+float to_bf16(float x) {
+  uint bits = floatBitsToUint(x);
+  return uintBitsToFloat(bits + 0x7FFFu + (bits >> 16 & 1) & 0xFFFF0000u);
+}
+
+uint pack_f16(vec2 pair) { return packHalf2x16(vec2(to_f16(pair.x), to_f16(pair.y))); }
+
+// Magnitudes order as their bits do, and a NaN is then the largest instead of being dropped.
+uint peak_bits(vec4 v) {
+  uvec4 bits = floatBitsToUint(v) & 0x7FFFFFFFu;
+  return max(max(bits.x, bits.y), max(bits.z, bits.w));
+}
+
+// BitNet's rounding to int8: the factor on the values, and the step between two codes.
+vec2 int8_scales(uint peak) {
+  if (peak >= 0x7F800000u) return vec2(0, uintBitsToFloat(0x7FC00000u));
+  float factor = divided(127.0, max(uintBitsToFloat(peak), 1e-5));
+  return vec2(factor, divided(1.0, factor));
+}
+
+vec4 int8_codes(vec4 v, float factor) {
+  precise vec4 scaled = v * factor;
+  return roundEven(scaled);
+}
+
+uint pack_bytes(ivec4 codes) {
+  uvec4 bytes = uvec4(codes & 255) << uvec4(0, 8, 16, 24);
+  return bytes.x | bytes.y | bytes.z | bytes.w;
+}
+
+ivec4 unpack_bytes(uint word) { return ivec4(word) << ivec4(24, 16, 8, 0) >> 24; }

@@ -1,0 +1,43 @@
+// Rounds latents to the layout of codes.glsl under their stored scales. A thread makes one word, and a workgroup
+// counts the codes that it changed.
+#version 450
+#extension GL_GOOGLE_include_directive : require
+#include "common.glsl"
+
+layout(local_size_x = 128) in;
+#include "reduce.glsl"
+#include "rounding.glsl"
+
+layout(constant_id = 2) const uint FORMAT = T1_58;
+layout(push_constant) uniform Arguments { WINDOW; uint rows, cols, group, first_row, scale_rows, divide, first_sum; };
+#include "codes.glsl"
+
+READS(1, float, latents);
+READS(2, float, stored);
+WRITES(3, uint, words);
+WRITES(4, float, scales);
+WRITES(5, float, changes);
+
+int code_of(float latent, float scale) {
+  if (FORMAT == T1_58) return (int(latent > abs(scale) / 2) - int(latent < -abs(scale) / 2)) * (scale < 0 ? -1 : 1);
+  return int(clamp(roundEven(latent / (scale == 0 ? 1 : scale)), FORMAT == I4 ? -8 : -127, FORMAT == I4 ? 7 : 127));
+}
+
+void main() {
+  uint at = FLAT_GROUP * 128 + THREAD, row = at / row_words(cols), start = at % row_words(cols) * (32 / BITS);
+  if (FLAT_GROUP * 128 >= rows * row_words(cols)) return;
+  uint word = 0, changed = 0, groups = ceiling(cols, group);
+  if (row < rows && start < cols) {
+    float scale = stored[(first_row + row) % scale_rows * groups + start / group];
+    scale = divide != 0 ? divided(1, scale) : scale;
+    if (start % group == 0) scales[row * groups + start / group] = scale;
+    uint old = words[at];
+    [[unroll]] for (uint i = 0; i < 32 / BITS; i++) {
+      if (start + i < cols) word |= placed(code_of(latents[row * cols + start + i], scale), i);
+      changed += uint(((word ^ old) & placed(-1, i)) != 0);
+    }
+  }
+  if (row < rows) words[at] = word;
+  float count = group_sum(float(changed));
+  if (THREAD == 0) changes[first_sum + FLAT_GROUP] = count;
+}

@@ -1,0 +1,65 @@
+// One optimiser step, which leaves the gradient zero. A thread has two elements: one word of an f16 moment.
+// Muon runs it twice: DIRECTION leaves its direction in the gradient, and ORTHOGONAL applies what became of that.
+#version 450
+#extension GL_GOOGLE_include_directive : require
+#include "common.glsl"
+
+#include "rounding.glsl"
+
+const uint SGD = 0, SGD_MOMENTUM = 1, ADAM = 2, ADAMW = 3, ADAMWQUANT = 4, DIRECTION = 5, ORTHOGONAL = 6;
+layout(local_size_x = 128) in;
+layout(constant_id = 1) const uint RULE = SGD;
+layout(constant_id = 2) const uint FORMAT = F32;  // of the moments
+layout(push_constant) uniform Arguments {
+  WINDOW;
+  uint rows, cols;
+  float rate, decay, epsilon, size;  // `size` multiplies Muon's step
+  float beta1, beta2, share1, share2;  // a moment becomes beta times itself plus a share of the new value
+};
+
+WRITES(1, float, weight);
+WRITES(2, float, gradient);
+WRITES(3, uint, first_moment);
+WRITES(4, uint, second_moment);
+READS(5, float, schedule);  // factors on the rate, the gradient, and the first and second moment
+READS(6, vec4, scales);     // see moment_scales
+
+uvec2 at;  // the last thread of an odd count has the same element twice
+
+// Returns the moment as it is stored.
+vec2 advance(uint moment, vec2 value) {
+  vec2 before = vec2(FORMAT == F32 ? 1 : moment == 0 ? 1.0 / 4096 : 1.0 / (4096 * 4096)), after = before;
+  if (RULE == ADAMWQUANT) {
+    vec4 first_row = scales[at.x / cols], second_row = scales[at.y / cols];
+    before = vec2(first_row[moment], second_row[moment]), after = vec2(first_row[2 + moment], second_row[2 + moment]);
+  }
+  uvec2 words = FORMAT == F32 ? at : at.xx / 2;
+  uvec2 bits = moment == 0 ? uvec2(first_moment[words.x], first_moment[words.y]) : uvec2(second_moment[words.x], second_moment[words.y]);
+  vec2 old = (FORMAT == F32 ? uintBitsToFloat(bits) : unpackHalf2x16(bits.x)) * before;
+  if (at.x == at.y) old.y = old.x;
+  vec2 next = moment == 0 ? beta1 * old + share1 * value : beta2 * old + share2 * value;
+  bits = FORMAT == F32 ? floatBitsToUint(next) : uvec2(pack_f16(next / after));
+  if (moment == 0) first_moment[words.x] = bits.x, first_moment[words.y] = bits.y;
+  else second_moment[words.x] = bits.x, second_moment[words.y] = bits.y;
+  return FORMAT == F32 ? next : unpackHalf2x16(bits.x) * after;
+}
+
+void main() {
+  uint start = 2 * (FLAT_GROUP * 128 + THREAD);
+  if (start >= rows * cols) return;
+  at = uvec2(start, min(start + 1, rows * cols - 1));
+  const bool coupled = RULE <= ADAM;  // the decay is part of the gradient
+  vec2 w = vec2(weight[at.x], weight[at.y]), g = vec2(gradient[at.x], gradient[at.y]);
+  g = RULE == ORTHOGONAL ? g * size : g * schedule[1] + (coupled ? decay * w : vec2(0));
+  vec2 step = g;
+  if (RULE == DIRECTION) {
+    step = beta1 * advance(0, g) + share1 * g;
+    gradient[at.x] = step.x, gradient[at.y] = step.y;
+    return;
+  }
+  if (RULE == SGD_MOMENTUM) step = advance(0, g);
+  if (RULE >= ADAM && RULE <= ADAMWQUANT) step = advance(0, g) * schedule[2] / (sqrt(advance(1, g * g) * schedule[3]) + epsilon);
+  w -= rate * schedule[0] * (step + (coupled ? vec2(0) : decay * w));
+  weight[at.x] = w.x, weight[at.y] = w.y;
+  gradient[at.x] = 0, gradient[at.y] = 0;
+}
