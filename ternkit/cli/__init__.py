@@ -23,6 +23,7 @@ _VERBS = (
     "pack",
     "perplexity",
     "predict",
+    "serve",
     "train",
     "verify",
 )
