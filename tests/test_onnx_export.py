@@ -2,9 +2,7 @@
 
 import lzma
 import sys
-from dataclasses import replace
 
-import msgspec
 import numpy as np
 import onnx
 import onnxruntime
@@ -12,13 +10,14 @@ import pytest
 import tokenizers
 
 import checkpoints
+import families
 import ternkit
 from neuralnet import NETWORKS
 from support import ROOT, error
 from ternkit._conformance.models import MODELS, random_source
 from ternkit._convert import open_source, write_file
 from ternkit._synthetic import random_matrix
-from ternkit.plugin import MlpSpec, Precision, Source, Tensor, parameters_of
+from ternkit.plugin import MlpSpec, Precision, Source, Tensor
 from ternkit_onnx import _graph
 
 
@@ -99,6 +98,13 @@ def test_bitnet_matches_transformers(bitnet_folder, tmp_path):
     assert open_source(tmp_path / "m.onnx").text == open_source(bitnet_folder).text
 
 
+@pytest.mark.parametrize("name", ["trilm", "bonsai-ternary", "bitcpm-8b", "embedding-270m"])
+def test_families_match_transformers(name, tmp_path_factory, tmp_path):
+    pair = families.pair(name, tmp_path_factory)
+    assert ternkit.convert(pair.published, tmp_path / "m.onnx", to="onnx:f32").lossless
+    assert error(decode(tmp_path / "m.onnx", checkpoints.IDS), pair.expected()) < 1e-4
+
+
 def test_inputs_are_rounded_as_bitnet_rounds_them(bitnet_folder, tmp_path):
     """With float weights nothing else rounds, and one token is too few for a tie to fall the other way."""
     ternkit.convert(bitnet_folder, tmp_path / "m.onnx", precision="f32")
@@ -138,17 +144,6 @@ def test_a_tied_table_is_stored_once(precision, tmp_path):
     assert names == ["embedding", "embedding.scales"][: 1 if precision == "bf16" else 2]
 
 
-def test_an_embedding_model_gives_its_states(tmp_path):
-    source = random_source("llama-groups")
-    spec = msgspec.structs.replace(source.spec, head="none")
-    source = replace(source, spec=spec, weights={p.name: source.weights[p.name] for p in parameters_of(spec)})
-    decoder = Decoder(export(source, tmp_path, "onnx:f32"))
-    logits = decoder(np.arange(8))[0] @ random_source("llama-groups").weights["head.weight"].floats().T
-    write_file(tmp_path / "whole.nnmodel", random_source("llama-groups"))
-    assert decoder.session.get_outputs()[0].name == "last_hidden_state"
-    assert error(logits, ternkit.load(tmp_path / "whole.nnmodel", activations="f32").logits(np.arange(8))) < 1e-4
-
-
 def test_weights_past_the_limit_go_beside_the_file(run, refused, bitnet_file, tmp_path, monkeypatch):
     monkeypatch.setattr(_graph, "_LARGEST_FILE", 100_000)
     monkeypatch.setattr(_graph, "_ALIGNED_FROM", 50_000)
@@ -164,8 +159,7 @@ def test_weights_past_the_limit_go_beside_the_file(run, refused, bitnet_file, tm
 
 def test_verify_runs_the_graph(run, refused, bitnet_file, tmp_path):
     run("convert", bitnet_file, path := tmp_path / "m.onnx")
-    assert "onnxruntime rounds activations" in run("verify", path, bitnet_file).out
-    run("convert", bitnet_file, path, "--to", "onnx:f32")
+    assert run("verify", path, bitnet_file).out.count("logits         same") == 2
     model = onnx.load(path)
     softmax = [node for node in model.graph.node if node.op_type == "Softmax"][1]
     softmax.attribute[0].i = 2

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import checkpoints
+import families
 import ternkit
 from ternkit import _convert
 from ternkit.plugin import Tensor
@@ -153,6 +154,13 @@ def test_ruinous_rounding_fails(verify, floats, tmp_path):
 
 def test_unrelated_models_differ(verify, bitnet_file):
     assert verify("default", bitnet_file, status=1)[0]["architecture"][0] == "differs"
+
+
+def test_an_architecture_that_transformers_lacks_is_not_checked_there(verify, tmp_path_factory):
+    folder = families.pair("embedding-0.6b", tmp_path_factory).published
+    files, runtime = verify(folder, folder)
+    assert files["outputs"][0] == "same" and runtime["token ids"][0] == "close"
+    assert runtime["outputs"][0] == "not checked" and "would leave out" in runtime["outputs"][1]
 
 
 def test_a_missing_runtime_is_named(verify, bitnet_file, bitnet_folder, monkeypatch):

@@ -14,7 +14,6 @@ class Description(msgspec.Struct, forbid_unknown_fields=True, tag=1, tag_field="
     spec: MlpSpec | DecoderSpec
     profile: Profile
     integers: dict[str, Precision]  # the weights that are not floats
-    rounds: bool  # whether the graph rounds activations
     graph: str  # a digest of its nodes
     chat_template: str | None
     special_tokens: dict[str, str]
@@ -27,14 +26,13 @@ def _digest(graph: onnx.GraphProto) -> str:
     return hashlib.sha256(msgspec.json.encode(nodes)).hexdigest()
 
 
-def describe(source: Source, graph: onnx.GraphProto, integers: dict[str, Precision], rounds: bool) -> dict[str, str]:
+def describe(source: Source, graph: onnx.GraphProto, integers: dict[str, Precision]) -> dict[str, str]:
     text = source.text
     is_json = text.tokenizer.lstrip().startswith(b"{")
     described = Description(
         source.spec,
         source.profile,
         integers,
-        rounds,
         _digest(graph),
         text.chat_template,
         text.special_tokens,

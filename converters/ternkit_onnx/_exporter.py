@@ -36,9 +36,9 @@ def write_model(source: Source, path: Path, activations: str | None) -> None:
             _attention.in_sequences(g, walk.names[program.output], program.output.width, out=output)
         else:
             g("Identity", walk.names[program.output], out=output)
-        rounds = rounding and (bool(walk.integers) or any(isinstance(op, ops.Round) for op in program.ops))
+        rounds = walk.integers or any(isinstance(op, ops.Round) for op in program.ops)
         require(rounds or activations != "int8", "float weights take no int8 activations")
-        external = g.save(path, describe(source, g.proto, walk.integers, rounds))
+        external = g.save(path, describe(source, g.proto, walk.integers))
     if external:
         notes.info(f"ONNX files end at 2 GB, so the weights are in {side_file.name}; keep the two together.")
     else:

@@ -40,4 +40,6 @@ def _read_export(file: ModelFile, described: Description, text: Text) -> Source:
             return found
 
     origin = {"format": "onnx", "form": "ternkit"}
-    return Source(described.spec, LazyWeights(parameters, tensor), described.profile, text, origin, converted=True)
+    # Converting leaves a ternary model's weights alone, and derives the coarse head that the export left out.
+    converted = described.profile.param is not Precision.T1_58
+    return Source(described.spec, LazyWeights(parameters, tensor), described.profile, text, origin, converted)

@@ -17,19 +17,28 @@ from ternkit_onnx._file import ModelFile, asking
 _DECODED = 3  # the last tokens go one by one, through the cache
 
 
+def _stop_rounding(graph: onnx.GraphProto, own: bool) -> None:
+    """Rounding inputs to int8 moves results by percents, which would hide small faults."""
+    for node in graph.node:
+        if own and node.op_type == "Round":
+            node.op_type = "Identity"
+        for attribute in node.attribute:
+            if attribute.name == "accuracy_level":
+                attribute.i = 0
+
+
 class OnnxRuntime(OwnRuntime):
     def __init__(self, path: Path, threads: int) -> None:
         file = ModelFile(path)
         graph, own = file.model.graph, description_of(file.model)
         if own:
             layers = [p.name.removesuffix(".weight") for p in parameters_of(own[0].spec) if p.role == "linear"]
-            self._output, self._layers, self._exact = graph.output[0].name, {n: n for n in layers}, not own[0].rounds
+            self._output, self._layers, self._exact = graph.output[0].name, {name: name for name in layers}, True
         else:
             network = read_network(file)
-            levels = (a.i for node in graph.node for a in node.attribute if a.name == "accuracy_level")
-            single = input_of(file).type.tensor_type.elem_type == onnx.TensorProto.FLOAT
             self._output, self._layers = network.output, network.results
-            self._exact = single and max(levels, default=0) <= 1
+            self._exact = input_of(file).type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+        _stop_rounding(graph, own=bool(own))
         self._decodes = bool(own and isinstance(own[0].spec, DecoderSpec))
 
         options = onnxruntime.SessionOptions()

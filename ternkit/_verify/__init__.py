@@ -64,6 +64,6 @@ def _against_runtime(
         return
     if isinstance(source.spec, DecoderSpec):
         ours = Reading(source)
-        yield compare_ids(ours, runtime, oracle.name, ours.texts(_SAMPLED_TOKENS))
+        yield compare_ids(ours, runtime, oracle.name, ours.texts(_SAMPLED_TOKENS), source.spec.head == "none")
         yield compare_templates(ours, runtime, oracle.name)
     yield outputs.compare_runtime(runtime, oracle.name)

@@ -66,20 +66,25 @@ def _first_difference(a: Sequence[object], b: Sequence[object]) -> int:
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
-def compare_ids(ours: Reading, theirs: OwnRuntime, name: str, texts: Sequence[str]) -> Finding:
-    count = 0
+def compare_ids(ours: Reading, theirs: OwnRuntime, name: str, texts: Sequence[str], closes: bool = False) -> Finding:
+    """With `closes`, ours ends each text with a token of its own choice, as an embedding model needs."""
+    count, closing = 0, None
     for text in texts:
         expected, actual = _answer(theirs.encode, text), _answer(ours.encode, text)
         if not isinstance(expected, list):
             return Finding("token ids", "not checked", f"{name}: {expected}")
         if not isinstance(actual, list):
             return Finding("token ids", "differs", f"{actual}, unlike {name}")
-        if actual != expected:
+        if actual != expected and closes and actual[:-1] in (expected, expected[:-1]):
+            closing = actual[-1]
+        elif actual != expected:
             at = _first_difference(actual, expected)
             place = ours.tokenizer.decode(actual[at : at + _SHOWN])[:_SHOWN]
             detail = f"from {place!r} on they are {actual[at : at + 4]}, but {expected[at : at + 4]} in {name}"
             return Finding("token ids", "differs", detail)
         count += len(actual)
+    if closing is not None:
+        return Finding("token ids", "close", f"{count} tokens, but only ternkit ends each text with {closing}")
     return Finding("token ids", "same", f"{count} tokens")
 
 
