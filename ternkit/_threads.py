@@ -10,9 +10,12 @@ MAX_THREADS = 1024
 
 
 def thread_count(requested: int | None) -> int:
-    if requested is None:
-        cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
-        return usable_cores(cpus, Path("/"))
+    if requested is None and hasattr(os, "sched_getaffinity"):
+        return usable_cores(os.sched_getaffinity(0), Path("/"))
+    if requested is None:  # macOS and Windows
+        import psutil
+
+        return psutil.cpu_count(logical=False) or 1
     require(1 <= requested <= MAX_THREADS, f"threads must be between 1 and {MAX_THREADS}, not {requested}")
     return requested
 

@@ -1,10 +1,11 @@
+from pathlib import Path
 from typing import Any
 
 import click
 
 from ternkit._bench.model import benchmark
 from ternkit._model import load
-from ternkit.cli import _options
+from ternkit.cli import _options, _plot
 from ternkit.cli._options import NON_NEGATIVE, POSITIVE
 from ternkit.cli._output import print_json, print_table
 
@@ -18,8 +19,16 @@ from ternkit.cli._output import print_json, print_table
 @_options.exact_head
 @_options.loading
 @_options.as_json
+@_plot.option
 def command(
-    model: str, prompt_tokens: int, decode_tokens: int, depth: int, repeats: int, as_json: bool, **options: Any
+    model: str,
+    prompt_tokens: int,
+    decode_tokens: int,
+    depth: int,
+    repeats: int,
+    as_json: bool,
+    plot: Path | None,
+    **options: Any,
 ) -> None:
     """Measure a model's prefill and decode speed, after checking its output."""
     result = benchmark(load(model, **options)._runtime, prompt_tokens, decode_tokens, depth, repeats)
@@ -27,3 +36,5 @@ def command(
         print_json(result)
     else:
         print_table(list(result.items()))
+    if plot:
+        _plot.draw_bench(plot, model, result)

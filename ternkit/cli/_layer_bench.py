@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import click
 
 from ternkit._bench.layers import Contender, Method, measure
@@ -5,7 +7,7 @@ from ternkit._bench.workloads import DEFAULT_SIZES, LAYERS, OPS, Sizes, Workload
 from ternkit._choice import open_backend
 from ternkit._errors import require
 from ternkit._progress import progress_bar
-from ternkit.cli import _options
+from ternkit.cli import _options, _plot
 from ternkit.cli._options import NON_NEGATIVE, POSITIVE
 from ternkit.cli._output import print_json, print_records
 
@@ -41,6 +43,7 @@ _sizes = [
 @click.option("--against-op", metavar="NAME", help="Pair with another op or layer.")
 @_options.device
 @_options.as_json
+@_plot.option
 def command(
     op: str | None,
     layer: str | None,
@@ -57,6 +60,7 @@ def command(
     threads: int | None,
     device: str | None,
     as_json: bool,
+    plot: Path | None,
     **given: int | None,
 ) -> None:
     """Time ops and layers, after checking each against the reference backend.
@@ -86,6 +90,8 @@ def command(
         print_json(rows)
     else:
         print_records(rows, _COLUMNS + _PAIR_COLUMNS + ["hash"] * with_hash)
+    if plot:
+        _plot.draw_layers(plot, rows)
 
 
 def _chosen(listed: str | None, known: list[str], kind: str) -> list[str]:

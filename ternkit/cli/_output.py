@@ -29,6 +29,13 @@ def print_stream(pieces: Iterable[str]) -> None:
     click.echo()
 
 
+def file_size(size: int) -> str:
+    """Such as `812 bytes`, `6.3 kB` or `1.2 GB`."""
+    from rich.filesize import decimal
+
+    return decimal(size)
+
+
 def _cell(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"

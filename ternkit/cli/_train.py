@@ -1,12 +1,16 @@
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, get_args
 
 import click
 
+from ternkit._errors import require
 from ternkit._ops import Optimizer
 from ternkit._training.loop import Outputs, train_with
 from ternkit._training.setup import Request
-from ternkit.cli import _options
+from ternkit.cli import _options, _plot
+from ternkit.cli._output import file_size
 
 _PATH = click.Path(path_type=Path)
 
@@ -23,6 +27,7 @@ _PATH = click.Path(path_type=Path)
 @click.option("--validation", type=_PATH, help="Held-out data.  [default: a small part of --data]")
 @click.option("--template", type=_PATH, help="A Jinja file that becomes the model's chat template.")
 @click.option("--log", type=_PATH, help="Append each step's figures to this JSONL file.")
+@_plot.option
 @click.option("--optimizer", type=click.Choice(get_args(Optimizer)), help="[default: adamw]")
 @click.option("--lr", type=float, help="Rate of non-ternary weights.  [default: 3e-4; new 0.01; new float GPT 0.002]")
 @click.option("--latent-lr", type=float, help="Rate of ternary weights, over their size.  [default: 0.03]")
@@ -62,6 +67,7 @@ def command(
     validation: Path | None,
     template: Path | None,
     log: Path | None,
+    plot: Path | None,
     teacher: str | None,
     backend: str,
     threads: int | None,
@@ -73,5 +79,13 @@ def command(
     given = {name: value for name, value in options.items() if value not in (None, ())}
     inputs = (data, validation, resume, restart, teacher, template)
     request = Request(*inputs, _options.profile_changes(), given, backend, threads, device, activations)
-    train_with(request, steps, Outputs(save, save_interval, log))
-    click.echo(f"Wrote {click.format_filename(save)} ({save.stat().st_size / 1e6:.1f} MB)")
+    if plot and log:
+        require(log.resolve() != plot.resolve(), "--log and --plot name the same file")
+        require(log.is_file() or not log.exists(), f"--plot reads the log back, but {log} is no plain file")
+    with ExitStack() as stack:
+        if plot and not log:
+            log = Path(stack.enter_context(TemporaryDirectory()), "log.jsonl")
+        train_with(request, steps, Outputs(save, save_interval, log))
+        click.echo(f"Wrote {click.format_filename(save)} ({file_size(save.stat().st_size)})")
+        if plot and log:
+            _plot.draw_training(plot, save, log)

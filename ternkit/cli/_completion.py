@@ -1,0 +1,52 @@
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import click
+from click.shell_completion import CompletionItem, get_completion_class
+
+from ternkit._bench.workloads import LAYERS, OPS
+from ternkit._plugins import registry
+from ternkit._precision import Precision
+
+_FILES = ("model", "src", "dst", "resume", "teacher")  # these also take hub ids, so click sees no path in them
+_WORDS: dict[str, Callable[[], Iterable[str]]] = {
+    "backend": lambda: ["auto", *_backends()],
+    "against": lambda: _backends(),
+    "to": lambda: [exporter.name for exporter in registry().exporters],
+    "precision_param": lambda: Precision,
+    "embedding": lambda: Precision,
+    "op": lambda: OPS,
+    "layer": lambda: LAYERS,
+    "against_op": lambda: [*OPS, *LAYERS],
+}
+
+
+@click.command("completion", epilog="Example: ternkit completion bash >> ~/.bashrc")
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def command(shell: str) -> None:
+    """Print the script that makes the shell complete verbs, options and their values."""
+    kind = get_completion_class(shell)
+    assert kind
+    click.echo(kind(command, {}, "ternkit", "_TERNKIT_COMPLETE").source())
+
+
+def add_values(commands: Iterable[click.Command]) -> None:
+    """Completes the parameters that are plain strings to click."""
+    for parameter in (parameter for verb in commands for parameter in verb.params):
+        if parameter.name in _FILES:
+            parameter.shell_complete = _files  # type: ignore[method-assign]
+        elif parameter.name in _WORDS:
+            parameter.shell_complete = partial(_words, parameter.name)  # type: ignore[method-assign]
+
+
+def _backends() -> list[str]:
+    entries = registry().backends
+    return list(dict.fromkeys(name for e in entries for name in (getattr(e, "family", None), e.name) if name))
+
+
+def _files(ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+    return [CompletionItem(incomplete, "file")]  # which the shell looks for
+
+
+def _words(name: str, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+    return [CompletionItem(str(word)) for word in _WORDS[name]() if word.startswith(incomplete)]
