@@ -18,9 +18,10 @@ import numpy as np
 from ternkit.plugin import Precision, TernkitError, require
 
 ffi: Any = cffi.FFI()
-ffi.cdef(re.sub(r"(?m)^#.*", "", files("ternkit_cpu").joinpath("tk.h").read_text()))
+ffi.cdef(re.sub(r"(?m)^#.*", "", files("ternkit_cpu").joinpath("tk.h").read_text("utf-8")))
+_LIBRARY = files("ternkit_cpu").joinpath("tk.dll" if os.name == "nt" else "tk.so")
 # The override serves builds for other instruction sets, or with sanitizers.
-lib: Any = ffi.dlopen(os.environ.get("TERNKIT_CPU_LIBRARY") or str(files("ternkit_cpu").joinpath("tk.so")))
+lib: Any = ffi.dlopen(os.environ.get("TERNKIT_CPU_LIBRARY") or str(_LIBRARY))
 
 PANEL = 16
 FORMATS = {
@@ -47,7 +48,8 @@ def zeroed_bytes(size: int, huge: bool) -> np.ndarray:
     """Page-aligned memory that costs nothing until it is touched. `huge` suits what will be touched all over."""
     slack = _HUGE_PAGE if huge and size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE") else 0
     try:
-        mapping = mmap.mmap(-1, max(size + slack, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        # Private, so that a fork shares nothing. Windows has no fork.
+        mapping = mmap.mmap(-1, max(size + slack, 1), access=mmap.ACCESS_WRITE if os.name == "nt" else mmap.ACCESS_COPY)
     except (OSError, OverflowError):
         raise TernkitError(f"out of memory: cannot allocate {size / 1e9:.1f} GB") from None
     memory = np.frombuffer(mapping, np.uint8)

@@ -1,5 +1,13 @@
 cmake_minimum_required(VERSION 3.20)
+
+# The kernels need vector types, which MSVC lacks and MinGW's GCC misaligns. So on Windows pip fetches Zig's Clang.
+if(SKBUILD AND CMAKE_HOST_WIN32 AND NOT DEFINED CMAKE_C_COMPILER AND NOT DEFINED ENV{CC})
+  set(CMAKE_C_COMPILER ${Python_EXECUTABLE} -m ziglang cc -target x86_64-windows-gnu)
+endif()
 project(ternkit_cpu LANGUAGES C)
+if(WIN32 AND (CMAKE_C_SIMULATE_ID OR NOT CMAKE_C_COMPILER_ID STREQUAL Clang))
+  message(FATAL_ERROR "On Windows the kernels need a Clang for MinGW, not ${CMAKE_C_COMPILER}; unset CC to use Zig's.")
+endif()
 
 option(TK_EMULATE "Build every tier on SIMDe, to test those that this processor lacks" OFF)
 
@@ -8,19 +16,27 @@ set(ARM_TIERS tiers/neon.c tiers/neon_dot.c)
 
 add_library(tk SHARED attention.c attention_gradient.c dense.c engine.c gemm.c latents.c matmul_int8.c
                       optimizers.c probe.c rescore.c rows.c run.c stored.c sums.c tiers/portable.c)
-set_target_properties(tk PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden PREFIX "" SUFFIX .so)
+set_target_properties(tk PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden PREFIX "")
 # Contraction would let the compiler round one formula in two ways in two kernels.
 target_compile_options(tk PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno -fwrapv)
 target_compile_definitions(tk PRIVATE _FILE_OFFSET_BITS=64)
-find_package(Threads REQUIRED)
-target_link_libraries(tk PRIVATE Threads::Threads m)
+if(NOT WIN32)
+  set_target_properties(tk PROPERTIES SUFFIX .so)
+  find_package(Threads REQUIRED)
+  target_link_libraries(tk PRIVATE Threads::Threads m)
+endif()
+
+# The compiler knows its target; CMAKE_SYSTEM_PROCESSOR may name the host's.
+include(CheckSymbolExists)
+check_symbol_exists(__x86_64__ "" TK_X86)
+check_symbol_exists(__aarch64__ "" TK_ARM)
 
 # Only a tier's own file may use its instructions.
 if(TK_EMULATE)
   target_sources(tk PRIVATE ${X86_TIERS} ${ARM_TIERS})
   target_compile_definitions(tk PRIVATE TK_EMULATE SIMDE_NO_NATIVE)
   target_compile_options(tk PRIVATE -Wno-psabi)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+elseif(TK_X86)
   target_sources(tk PRIVATE ${X86_TIERS})
   set(AVX2 -mavx2 -mfma -mf16c -mtune=haswell)
   set(AVX512 ${AVX2} -mavx512f -mavx512bw)
@@ -29,10 +45,12 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set_property(SOURCE tiers/avx512.c PROPERTY COMPILE_OPTIONS ${AVX512})
   set_property(SOURCE tiers/avx512_vnni.c PROPERTY COMPILE_OPTIONS ${AVX512} -mavx512vnni)
   set_property(SOURCE tiers/avx512_zen.c PROPERTY COMPILE_OPTIONS ${AVX512} -mavx512vnni -mavx512vbmi)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")
+elseif(TK_ARM)
   target_sources(tk PRIVATE ${ARM_TIERS})
-  set_property(SOURCE tiers/neon_dot.c PROPERTY COMPILE_OPTIONS -march=armv8.2-a+dotprod)
+  if(NOT APPLE) # whose baseline has them
+    set_property(SOURCE tiers/neon_dot.c PROPERTY COMPILE_OPTIONS -march=armv8.2-a+dotprod)
+  endif()
 endif()
 
-install(TARGETS tk LIBRARY DESTINATION ternkit_cpu)
+install(TARGETS tk LIBRARY DESTINATION ternkit_cpu RUNTIME DESTINATION ternkit_cpu)
 install(FILES tk.h DESTINATION ternkit_cpu)

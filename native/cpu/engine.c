@@ -1,9 +1,12 @@
 /* The thread pool and scratch memory. */
 #include "engine.h"
 
-#include <sched.h>
-#include <stdlib.h>
-#include <time.h>
+#include "system.h"
+
+struct tk_pool {
+    monitor sleep;
+    thread_handle workers[];
+};
 
 enum {
     /* Longer than the gap between two decode steps, after which an idle worker sleeps. */
@@ -13,18 +16,12 @@ enum {
 };
 
 static void relax(unsigned spins) {
-    if (spins % 256 == 0) sched_yield(); /* the thread we wait for may need this core */
+    if (spins % 256 == 0) yield_core(); /* the thread we wait for may need this core */
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
     __asm__ volatile("yield");
 #endif
-}
-
-static int64_t nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
 }
 
 static int is_empty(uint64_t range) { return (uint32_t)range >= range >> 32; }
@@ -57,27 +54,27 @@ static void await_job(tk_engine *e, int thread) {
         if (spins % 256) continue;
         if (!deadline) deadline = nanoseconds() + SPIN_NANOSECONDS;
         if (nanoseconds() < deadline) continue;
-        pthread_mutex_lock(&e->lock);
+        monitor_enter(&e->pool->sleep);
         atomic_fetch_add(&e->sleepers, 1);
-        if (!wanted(e, thread)) pthread_cond_wait(&e->wake, &e->lock);
+        if (!wanted(e, thread)) monitor_wait(&e->pool->sleep);
         atomic_fetch_sub(&e->sleepers, 1);
-        pthread_mutex_unlock(&e->lock);
+        monitor_leave(&e->pool->sleep);
         deadline = 0;
     }
 }
 
-static void *work(void *engine) {
+static THREAD_RESULT work(void *engine) {
     tk_engine *e = engine;
     int thread = atomic_fetch_add(&e->started, 1) + 1;
     while (await_job(e, thread), !atomic_load(&e->closing)) drain(e, thread);
-    return NULL;
+    return 0;
 }
 
 static void wake_sleepers(tk_engine *e) {
     if (!atomic_load(&e->sleepers)) return;
-    pthread_mutex_lock(&e->lock);
-    pthread_cond_broadcast(&e->wake);
-    pthread_mutex_unlock(&e->lock);
+    monitor_enter(&e->pool->sleep);
+    monitor_wake_all(&e->pool->sleep);
+    monitor_leave(&e->pool->sleep);
 }
 
 /* The caller waits for tasks, not for threads: a worker that was descheduled delays nothing. */
@@ -110,9 +107,9 @@ int tk_task_count(const tk_engine *e, int items, size_t cycles) {
 
 static int grow(tk_memory *memory, size_t bytes) {
     if (bytes <= memory->bytes) return 1;
-    free(memory->data);
+    free_aligned(memory->data);
     bytes = round_up(bytes + bytes / 4, 4096);
-    memory->data = aligned_alloc(4096, bytes);
+    memory->data = allocate_aligned(4096, bytes);
     memory->bytes = memory->data ? bytes : 0;
     return memory->data != NULL;
 }
@@ -126,18 +123,20 @@ int tk_reserve(tk_engine *e, size_t shared, size_t per_thread) {
     return 0;
 }
 
+static void *zeroed_lines(size_t bytes) {
+    void *data = allocate_aligned(LINE, round_up(bytes, LINE));
+    return data ? memset(data, 0, bytes) : NULL;
+}
+
 EXPORT tk_engine *tk_open(int tier, int threads) {
-    tk_engine *e = aligned_alloc(LINE, sizeof *e);
+    tk_engine *e = zeroed_lines(sizeof *e);
     if (!e) return NULL;
-    memset(e, 0, sizeof *e);
     e->tier = tk_tiers[tier];
-    e->workers = calloc(threads, sizeof *e->workers);
-    pthread_mutex_init(&e->lock, NULL);
-    pthread_cond_init(&e->wake, NULL);
-    e->queues = aligned_alloc(LINE, threads * sizeof *e->queues);
-    if (e->queues) memset(e->queues, 0, threads * sizeof *e->queues);
-    e->threads = 1;
-    while (e->workers && e->queues && e->threads < threads && !pthread_create(&e->workers[e->threads], NULL, work, e)) e->threads++;
+    e->pool = zeroed_lines(sizeof *e->pool + threads * sizeof *e->pool->workers);
+    e->queues = zeroed_lines(threads * sizeof *e->queues);
+    if (e->pool) monitor_open(&e->pool->sleep);
+    e->threads = e->pool && e->queues;
+    while (e->threads && e->threads < threads && thread_start(&e->pool->workers[e->threads], work, e)) e->threads++;
     if (e->threads == threads) return e;
     tk_close(e);
     return NULL;
@@ -146,14 +145,13 @@ EXPORT tk_engine *tk_open(int tier, int threads) {
 EXPORT void tk_close(tk_engine *e) {
     atomic_store(&e->closing, 1);
     wake_sleepers(e);
-    for (int i = 1; i < e->threads; i++) pthread_join(e->workers[i], NULL);
-    pthread_mutex_destroy(&e->lock);
-    pthread_cond_destroy(&e->wake);
-    free(e->workers);
-    free(e->queues);
-    free(e->shared.data);
-    free(e->per_thread.data);
-    free(e);
+    for (int i = 1; i < e->threads; i++) thread_join(e->pool->workers[i]);
+    if (e->pool) monitor_close(&e->pool->sleep);
+    free_aligned(e->pool);
+    free_aligned(e->queues);
+    free_aligned(e->shared.data);
+    free_aligned(e->per_thread.data);
+    free_aligned(e);
 }
 
 typedef struct {

@@ -1,7 +1,6 @@
 /* What the files that drive the kernels share. */
 #ifndef TK_ENGINE_H
 #define TK_ENGINE_H
-#include <pthread.h>
 #include <stdatomic.h>
 
 #include "kernels.h"
@@ -29,9 +28,7 @@ struct tk_engine {
     tk_memory shared, per_thread;
     size_t thread_stride;
 
-    pthread_t *workers;
-    pthread_mutex_t lock;
-    pthread_cond_t wake;
+    struct tk_pool *pool;
     atomic_int started, sleepers, closing;
 
     tk_queue *queues; /* one for each thread */
