@@ -1,14 +1,14 @@
 import io
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 os.environ["TORCHDYNAMO_DISABLE"] = "1"  # transformers' BitNet layers would call a compiler
 
 import hypothesis
 import pytest
 
-from support import SMOL, need
+from support import SMOL, VULKAN, need
 from ternkit import cli
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
@@ -49,6 +49,16 @@ def refused(run, tmp_path):
         return outcome.err
 
     return invoke
+
+
+@pytest.fixture
+def vulkan(monkeypatch):
+    """Calling it replaces the GPUs: one for each dict of changes to the real one's facts."""
+    need(VULKAN["available"], f"Vulkan with its validation layer: {VULKAN.get('reason')}")
+    from ternkit_vulkan import _gpus
+
+    real = next(gpu for gpu in _gpus.gpus() if gpu.name == VULKAN["device"])
+    return lambda *changes: monkeypatch.setattr(_gpus, "gpus", lambda: [replace(real, **own) for own in changes])
 
 
 @pytest.fixture(scope="session")

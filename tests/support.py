@@ -9,7 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+os.environ.setdefault("TERNKIT_VULKAN_VALIDATE", "1")  # any message of the validation layer then fails its test
+
+from ternkit._choice import describe_backends
+
 ROOT = Path(__file__).parent.parent
+VULKAN = next(row for row in describe_backends() if row["name"] == "vulkan")
 BACKENDS = ["reference", "cpu"]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMAND = [sys.executable, "-c", "from ternkit.cli import main; main()"]

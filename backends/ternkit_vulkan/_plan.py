@@ -71,7 +71,7 @@ class Plan:
             if isinstance(value, Region | Temporary):
                 require(
                     value.size <= gpu.binding_bytes,
-                    f"a buffer of {value.size / 1e6:,.1f} MB is above the {gpu.binding_bytes / 1e6:,.1f} that"
+                    f"a buffer of {value.size:,} bytes is above the {gpu.binding_bytes:,} that"
                     f" {gpu.name} can bind; use a smaller batch or context",
                 )
                 operands[program.bindings[key]] = value

@@ -24,7 +24,8 @@ READS(2, uint, cache);
 READS(2, uvec2, cache2);
 READS(2, vec4, cache4);
 READS(3, float, slopes);
-WRITES(4, vec4, shares);  // (tokens, heads, splits, quads + 1): the weighted values, then the top score and the weights' sum
+// (tokens, heads, splits, quads + 1): the weighted values, then the top score and the weights' sum
+WRITES(4, vec4, shares);
 
 shared float scores[4][TILE], weights[4][TILE];
 
@@ -54,8 +55,10 @@ void main() {
     float score = LOWEST;
     if (lane < count) {
       score = 0;
-      for (uint quad = 0; quad < QUADS; quad++)
-        score = add_products(score, queries_quad(token * heads + head, 4 * quad, head_dim), cached(tile, KEYS, lane, quad));
+      for (uint quad = 0; quad < QUADS; quad++) {
+        vec4 query = queries_quad(token * heads + head, 4 * quad, head_dim);
+        score = add_products(score, query, cached(tile, KEYS, lane, quad));
+      }
       score = score * factor - (SLOPED ? slopes[head] * (position - start - lane) : 0);
     }
     scores[team][lane] = score;

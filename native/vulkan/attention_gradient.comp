@@ -77,7 +77,8 @@ void by_query(uint token, uint head) {
   for (uint start = token - tokens[token].position; start <= token; start += 32) {
     uint count = min(32, token + 1 - start);
     share_pair(THREAD < count, token, head, start + THREAD);
-    for (uint j = 0; j < count; j++) EACH_OWN(i, k) totals[i] += pairs[j].x * keys_quad(shared_head(start + j, head), k, head_dim);
+    for (uint j = 0; j < count; j++)
+      EACH_OWN(i, k) totals[i] += pairs[j].x * keys_quad(shared_head(start + j, head), k, head_dim);
   }
   EACH_OWN(i, k) store(token, head, k, totals[i]);
 }

@@ -14,12 +14,15 @@ READS(2, float, dy);
 WRITES(3, float, y);
 
 // exp(v) - 1 for v <= 0, without losing the digits of a small v.
-float expm1(float v) { return v < -0.2 ? exp(v) - 1 : v * (1 + v / 2 * (1 + v / 3 * (1 + v / 4 * (1 + v / 5 * (1 + v / 6))))); }
+float expm1(float v) {
+  return v < -0.2 ? exp(v) - 1 : v * (1 + v / 2 * (1 + v / 3 * (1 + v / 4 * (1 + v / 5 * (1 + v / 6)))));
+}
 
 // The normal distribution's share above v >= 0, by Abramowitz and Stegun's formula 7.1.26.
 float upper_tail(float v) {
   float t = 1 / (1 + 0.3275911 * 0.70710678 * v);
-  return t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429)))) * exp(-v * v / 2) / 2;
+  float series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
+  return series * exp(-v * v / 2) / 2;
 }
 
 // Its value and its slope.

@@ -39,7 +39,8 @@ void load(uint unit, uvec3 size) {
 
 void main() {
   uint live = LIVE_ROWS;
-  uvec3 size = PRODUCT == FORWARD ? uvec3(rows, live, cols) : PRODUCT == TRANSPOSED ? uvec3(cols, live, rows) : uvec3(cols, rows, live);
+  uvec3 size = uvec3(rows, live, cols);
+  if (PRODUCT != FORWARD) size = PRODUCT == TRANSPOSED ? uvec3(cols, live, rows) : uvec3(cols, rows, live);
   if (gl_WorkGroupID.y * TILE >= size.y || live == 0) return;
   uint units = ceiling(size.z, 16);
   precise float sums[8][4], totals[8][4];
@@ -62,7 +63,8 @@ void main() {
   }
   bool adds = PRODUCT == GRADIENT || first_row != 0;
   EACH_RESULT(i, j) {
-    uint across = gl_WorkGroupID.x * TILE + ACROSS(i), down = gl_WorkGroupID.y * TILE + DOWN(j), at = down * cols + across;
+    uint across = gl_WorkGroupID.x * TILE + ACROSS(i), down = gl_WorkGroupID.y * TILE + DOWN(j);
+    uint at = down * cols + across;
     if (PRODUCT == FORWARD) finish(down, across, totals[i][j]);
     else if (across < size.x && down < size.y) y[at] = (adds ? y[at] : 0) + totals[i][j];
   }

@@ -17,10 +17,12 @@ void main() {
   uint row = gl_WorkGroupID.y, start = 16 * gl_GlobalInvocationID.x, depth = ceiling(width, 64) * 64;
   if (row >= LIVE_ROWS || start >= depth) return;
   uint own = start / block, peak = 0;
-  for (uint k = own * block; k < min((own + 1) * block, width); k += 4) peak = max(peak, peak_bits(x_quad(row, k, width)));
+  for (uint k = own * block; k < min((own + 1) * block, width); k += 4)
+    peak = max(peak, peak_bits(x_quad(row, k, width)));
   vec2 scales = int8_scales(peak);
   uvec4 run;
-  [[unroll]] for (uint i = 0; i < 4; i++) run[i] = pack_bytes(ivec4(int8_codes(x_quad(row, start + 4 * i, width), scales.x)));
+  [[unroll]] for (uint i = 0; i < 4; i++)
+    run[i] = pack_bytes(ivec4(int8_codes(x_quad(row, start + 4 * i, width), scales.x)));
   codes[(row * depth + start) / 16] = run;
   if (start % block == 0 && start < width) steps[row * ceiling(width, block) + own] = scales.y;
 }

@@ -77,6 +77,7 @@ void main() {
   if (!CODED) return;
   vec2 scales = int8_scales(group_max(peak));
   uint depth = ceiling(width, 64) * 64;
-  EACH_QUAD(k, depth) codes[(ROW * depth + k) / 4] = pack_bytes(ivec4(int8_codes(normed_at(k, mean, factor), scales.x)));
+  EACH_QUAD(k, depth)
+    codes[(ROW * depth + k) / 4] = pack_bytes(ivec4(int8_codes(normed_at(k, mean, factor), scales.x)));
   if (THREAD == 0) steps[ROW] = scales.y;
 }

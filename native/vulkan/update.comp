@@ -34,7 +34,8 @@ vec2 advance(uint moment, vec2 value) {
     before = vec2(first_row[moment], second_row[moment]), after = vec2(first_row[2 + moment], second_row[2 + moment]);
   }
   uvec2 words = FORMAT == F32 ? at : at.xx / 2;
-  uvec2 bits = moment == 0 ? uvec2(first_moment[words.x], first_moment[words.y]) : uvec2(second_moment[words.x], second_moment[words.y]);
+  uvec2 bits = moment == 0 ? uvec2(first_moment[words.x], first_moment[words.y])
+                           : uvec2(second_moment[words.x], second_moment[words.y]);
   vec2 old = (FORMAT == F32 ? uintBitsToFloat(bits) : unpackHalf2x16(bits.x)) * before;
   if (at.x == at.y) old.y = old.x;
   vec2 next = moment == 0 ? beta1 * old + share1 * value : beta2 * old + share2 * value;
@@ -58,7 +59,8 @@ void main() {
     return;
   }
   if (RULE == SGD_MOMENTUM) step = advance(0, g);
-  if (RULE >= ADAM && RULE <= ADAMWQUANT) step = advance(0, g) * schedule[2] / (sqrt(advance(1, g * g) * schedule[3]) + epsilon);
+  if (RULE >= ADAM && RULE <= ADAMWQUANT)
+    step = advance(0, g) * schedule[2] / (sqrt(advance(1, g * g) * schedule[3]) + epsilon);
   w -= rate * schedule[0] * (step + (coupled ? vec2(0) : decay * w));
   weight[at.x] = w.x, weight[at.y] = w.y;
   gradient[at.x] = 0, gradient[at.y] = 0;

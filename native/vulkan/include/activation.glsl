@@ -5,7 +5,8 @@ layout(constant_id = 10) const uint FUNCTION = NO_FUNCTION;
 
 // u(x), or x u'(x) with a `cube` of 3.
 float exponent(float x, float cube) {
-  precise float u = FUNCTION == GELU ? 1.702 * x : FUNCTION == SILU ? x : 1.59576912 * (x + cube * 0.044715 * x * x * x);
+  precise float u = FUNCTION == GELU ? 1.702 * x : x;
+  if (FUNCTION == TANH_GELU) u = 1.59576912 * (x + cube * 0.044715 * x * x * x);
   return u;
 }
 
