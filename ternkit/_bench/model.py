@@ -1,7 +1,6 @@
 """A whole model's speed and memory."""
 
 import re
-import resource
 import statistics
 import sys
 import time
@@ -80,4 +79,10 @@ def _check_output(runtime: Runtime, ids: np.ndarray) -> None:
 def peak_resident_bytes() -> int:
     if sys.platform == "linux":  # where getrusage would count the parent's memory from before exec
         return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

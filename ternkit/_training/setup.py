@@ -170,7 +170,9 @@ def _with_latents(source: Source, changes: dict[Slot, Precision], options: Optio
 
 
 def _check_memory(needed: int) -> None:
-    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    import psutil
+
+    present = psutil.virtual_memory().total
     require(
         needed <= present,
         f"training needs at least {needed / 1e9:.1f} GB, but this machine has {present / 1e9:.1f};"

@@ -8,6 +8,7 @@ from importlib import import_module
 import click
 
 from ternkit._errors import TernkitError, notes
+from ternkit.cli._completion import add_values
 
 __all__ = ["main"]
 
@@ -15,6 +16,7 @@ _VERBS = (
     "backends",
     "bench",
     "chat",
+    "completion",
     "convert",
     "embed",
     "generate",
@@ -28,6 +30,9 @@ _VERBS = (
     "verify",
 )
 _COMMANDS = [import_module(f"ternkit.cli._{verb}").command for verb in _VERBS]
+add_values(_COMMANDS)
+for _command in _COMMANDS:  # after \b click wraps no line, so that an example can be pasted
+    _command.epilog = _command.epilog.replace("Example:", "\b\nExample:")
 
 
 @click.group(commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
@@ -37,6 +42,8 @@ def _group() -> None:
 
 
 def main() -> None:
+    if sys.platform == "win32":  # where a pipe would get a code page that lacks most characters
+        sys.stdout.reconfigure(encoding="utf-8")
     # Leaving by an exception removes any half-written file.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     sys.exit(_run(sys.argv[1:]))
