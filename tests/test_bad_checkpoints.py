@@ -1,6 +1,7 @@
 """A bad checkpoint or request gets one line, and leaves no file."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -27,6 +28,7 @@ def folder(bitnet_folder, tmp_path):
         ({"architectures": ["MambaForCausalLM"]}, "architecture MambaForCausalLM is not supported"),
         ({"hidden_act": "mish"}, "activation 'mish' is not supported"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "RoPE type 'longrope' is not supported"),
+        ({"rope_parameters": {"rope_type": "proportional"}}, "RoPE type 'proportional' is not supported"),
         ({"rope_parameters": {"rope_type": "linear"}}, "factor"),
         ({"partial_rotary_factor": 0.5}, "partial and interleaved RoPE"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quant_method 'gptq'"),
@@ -75,9 +77,37 @@ def test_missing_shard(folder, refused):
     assert "the shard b.safetensors is missing" in refused("convert", folder, folder / "m.nnmodel")
 
 
+class _MakesAFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
 def test_pickles_are_not_opened(folder, refused):
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    """`refused` would see the new folder."""
+    (folder / "model.safetensors").unlink()
+    torch.save(_MakesAFolder(folder / "unpickled"), folder / "pytorch_model.bin")
     assert "never opened" in refused("convert", folder, folder / "m.nnmodel")
+    assert refused("convert", folder / "pytorch_model.bin", folder / "m.nnmodel")
+    (folder / "pytorch_model.bin").rename(folder / "model.safetensors")
+    assert "truncated or damaged" in refused("convert", folder, folder / "m.nnmodel")
+
+
+def test_a_checkpoints_template_runs_in_the_sandbox(folder, run, refused):
+    reach = "cycler.__init__.__globals__.os.mkdir"
+    (folder / "chat_template.jinja").write_text(f"{{{{ {reach}({str(folder / 'escaped')!r}) }}}}")
+    run("convert", folder, folder / "m.nnmodel")
+    assert "unsafe" in refused("chat", folder / "m.nnmodel", stdin=b"hello")
+    assert not (folder / "escaped").exists()
+
+
+@pytest.mark.parametrize("name", ["../outside.safetensors", "sub/../../outside.safetensors", "{}/outside.safetensors"])
+def test_a_shard_index_cannot_leave_its_folder(name, folder, tmp_path, refused):
+    (folder / "model.safetensors").rename(tmp_path / "outside.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"x": name.format(tmp_path)}}))
+    assert "a shard outside the folder" in refused("convert", folder, tmp_path / "m.nnmodel")
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Every published family converts without loss, computes what transformers does, and trains."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -13,7 +12,6 @@ import ternkit
 from checkpoints import IDS
 from support import BACKENDS, error
 from ternkit._convert import open_source
-from ternkit._training.gradients import gradient_of
 from ternkit_hf._config import Config
 from test_gradients import our_gradients, text_batch
 
@@ -92,7 +90,7 @@ def test_gradients_match_autograd(name, tmp_path_factory):
         for key, weight in model._runtime.source.weights.items():
             wanted = theirs[stored(key)].grad.numpy().reshape(weight.shape)
             factors = weight.scales.spread(slice(None), weight.shape[1]) if weight.scales else 1  # ours is by the trit
-            assert error(gradients[key], wanted * factors) < 2e-4, gradient_of(key)
+            assert error(gradients[key], wanted * factors) < 2e-4, key
 
 
 @pytest.mark.parametrize("name", families.NAMES)
@@ -181,11 +179,3 @@ def test_a_skipped_layer_does_not_take_those_whose_number_it_begins(tmp_path):
     skipped = {"modules_to_not_convert": ["lm_head", "model.layers.1"]}
     checkpoints.save(tmp_path, "llama", "latent", skipped, num_hidden_layers=11)
     assert error(ternkit.load(tmp_path, activations="f32").logits(IDS), checkpoints.logits(tmp_path, False)) < 1e-4
-
-
-@pytest.mark.parametrize("name", ["../outside.safetensors", "sub/../../outside.safetensors", "{}/outside.safetensors"])
-def test_a_shard_index_cannot_leave_its_folder(name, bitnet_folder, tmp_path, refused):
-    folder = shutil.copytree(bitnet_folder, tmp_path / "copy")
-    (folder / "model.safetensors").rename(tmp_path / "outside.safetensors")
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"x": name.format(tmp_path)}}))
-    assert "a shard outside the folder" in refused("convert", folder, tmp_path / "m.nnmodel")

@@ -31,6 +31,15 @@ def test_models_open_whole(name, tmp_path):
     assert runtime.shortlists == ("shortlist" in name) and error(generating[0, : len(logits)], logits) < 0.2
 
 
+@pytest.mark.parametrize("name", ["v1-embedding.nnmodel", "v1-minicpm.safetensors"])
+def test_later_families_open_whole(name, tmp_path):
+    """The vectors are those of transformers."""
+    path, expected = unpack(name, tmp_path)
+    model = ternkit.load(path, activations="f32")
+    assert model.tokenizer.encode(expected["text"]) == expected["ids"]
+    assert error(model.embed(expected["text"])[0], np.array(expected["vector"])) < 1e-4
+
+
 @pytest.mark.parametrize("name", ["v1-run", "plain-run"])
 def test_checkpoints_continue(name, tmp_path):
     path, expected = unpack(f"{name}.nnckpt", tmp_path)

@@ -23,6 +23,7 @@ from ternkit._training.options import Options
 def our_gradients(model, batch):
     optimizer = Optimizer(model._runtime.source, Options())
     loss = trainer.Trainer(model._runtime, optimizer, Options()).gradients([batch])
+    model._runtime.backend.fetch(optimizer.state.values())
     return loss, {name: optimizer.state[gradient_of(name)].data for name in optimizer.parameters}
 
 

@@ -100,7 +100,7 @@ class Config:
             spec = msgspec.structs.replace(spec, head="none")
             quantization = Quantization("bitnet", "autobitlinear", "online", True, spec.epsilon)
         bare = spec.head == "none" and not any(name.startswith("model.") for name in tensors)
-        names = Names(self.family, "" if bare else "model.", "norm" if own_norms else "rms_norm")
+        names = Names(self.family.naming(tensors), "" if bare else "model.", "norm" if own_norms else "rms_norm")
         if not (rule := quantization or self._int8_inputs):
             return Layout(spec, names, None, frozenset())
         covered = [layer for layer in projections(spec) if rule.covers(names(layer))]
@@ -121,7 +121,7 @@ def projections(spec: DecoderSpec) -> list[str]:
 
 
 def _quantization(storage: _Storage) -> Quantization | None:
-    if storage.quantization:
+    if storage.quantization and "quant_method" not in (storage.quantization_config or {}):
         mode = storage.quantization.get("mode", "affine")
         require(mode == "affine", f"MLX's mode {mode!r} is not supported, only affine")
     elif storage.quantization_config:

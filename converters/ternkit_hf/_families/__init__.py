@@ -28,7 +28,7 @@ _REFUSED = {
 
 def family_of(config: Fields) -> tuple[Family, bool]:
     """And whether the architecture has a head."""
-    model_type = str(config.get("model_type", "unnamed"))
+    model_type = str(config.get("model_type", "unnamed")).lower()
     name = validated(config.get("architectures") or [""], list[str])[0]
     _refuse_by_kind(config, name or model_type)
     matches = [

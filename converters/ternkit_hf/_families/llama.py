@@ -1,6 +1,6 @@
 """Llama, which the other families depart from. Llama3-8B-1.58, Falcon3, Falcon-E and TriLM are plain Llamas."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -94,6 +94,10 @@ class Llama:
             "tie_word_embeddings": spec.head in ("tied", "none"),
             **_rope.write(spec),
         }
+
+    def naming(self, tensors: Collection[str]) -> "Llama":
+        """The family whose names these tensors have."""
+        return self
 
     def is_offset(self, parameter: str) -> bool:
         """Whether a parameter is stored as its value minus 1."""
