@@ -136,7 +136,7 @@ def test_bad_paths(folder, bitnet_file, refused):
     assert "no such file" in refused("convert", folder / "absent", folder / "m.nnmodel")
     assert "not a format" in refused("convert", folder / "config.json", folder / "m.nnmodel")
     assert "does not exist" in refused("convert", folder, folder / "absent" / "m.nnmodel")
-    assert "must end in .nnmodel" in refused("convert", folder, folder / "m.gguf")
+    assert "must end in .nnmodel" in refused("convert", folder, folder / "m.bin")
     assert "only training writes checkpoints" in refused("convert", folder, folder / "m.nnckpt")
     assert "is the source" in refused("convert", bitnet_file, bitnet_file)
 
