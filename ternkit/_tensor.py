@@ -38,6 +38,10 @@ class MappedFile:
         require(os.fstat(self.descriptor).st_size, "the file is empty")
         self.mapping = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
 
+    def read(self, offset: int, size: int) -> bytes:
+        """Leaves no page resident, except on Windows."""
+        return self.mapping[offset : offset + size] if os.name == "nt" else os.pread(self.descriptor, size, offset)
+
 
 @dataclass(frozen=True, eq=False)
 class Scales:
@@ -132,7 +136,7 @@ class Tensor:
 
     def release(self) -> None:
         """Drops mapped pages from memory. They come back if `data` is read again."""
-        if self.file:
+        if self.file and os.name != "nt":  # which has no madvise
             start = self.offset - self.offset % mmap.PAGESIZE
             self.file.mapping.madvise(mmap.MADV_DONTNEED, start, self.offset + self.data.nbytes - start)
 

@@ -63,6 +63,8 @@ def fetch(repository: str, config_only: bool) -> Path:
         return Path(huggingface_hub.snapshot_download(repository, allow_patterns=patterns))
     except Exception as error:  # of the hub, of its HTTP client, or of the disk
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        if huggingface_hub.constants.HF_HUB_OFFLINE:  # the hub would blame the connection
+            reason = "HF_HUB_OFFLINE is set, and the cache does not have it"
         raise TernkitError(f"no such file or folder, and the hub did not supply it: {reason}") from None
 
 

@@ -1,6 +1,8 @@
 /* Matrices as a model file stores them: reading rows, and repacking into panels. */
+#ifndef _WIN32
 #include <errno.h>
 #include <unistd.h>
+#endif
 
 #include "engine.h"
 
@@ -12,11 +14,8 @@
 static const uint16_t spread[256] = {SPREAD64(0), SPREAD64(64), SPREAD64(128), SPREAD64(192)};
 
 void tk_read_row(tk_engine *engine, const tk_matrix *m, int row, void *to) {
-    if (m->fd < 0) {
-        memcpy(to, (const char *)m->data + row * m->row_bytes, m->row_bytes);
-        return;
-    }
-    for (int64_t done = 0; done < m->row_bytes;) {
+#ifndef _WIN32 /* which has no pread */
+    for (int64_t done = 0; m->fd >= 0 && done < m->row_bytes;) {
         ssize_t got = pread(m->fd, (char *)to + done, m->row_bytes - done, m->offset + row * m->row_bytes + done);
         if (got < 0 && errno == EINTR) continue;
         if (got <= 0) {
@@ -25,6 +24,10 @@ void tk_read_row(tk_engine *engine, const tk_matrix *m, int row, void *to) {
         }
         done += got;
     }
+    if (m->fd >= 0) return;
+#endif
+    (void)engine;
+    memcpy(to, (const char *)m->data + row * m->row_bytes, m->row_bytes);
 }
 
 void tk_decode_row(const tk_tier *tier, const tk_matrix *m, int row, const uint8_t *bytes, float *to) {

@@ -1,7 +1,6 @@
 """The CRC32 table after the tokenizer, and v8's SHA-256 footer."""
 
 import hashlib
-import os
 import struct
 import zlib
 from collections.abc import Iterator
@@ -46,8 +45,7 @@ class SectionWriter:
 
 
 def _chunks(file: MappedFile, start: int, end: int) -> Iterator[bytes]:
-    """Read through the descriptor, so that checking a file does not make it resident."""
-    return (os.pread(file.descriptor, min(_READ_BYTES, end - at), at) for at in range(start, end, _READ_BYTES))
+    return (file.read(at, min(_READ_BYTES, end - at)) for at in range(start, end, _READ_BYTES))
 
 
 def verify_footer(file: MappedFile) -> int:
