@@ -52,7 +52,7 @@ def staging(path: Path, folder: bool = False) -> Iterator[Path]:
             staged = Path(temporary, path.resolve().name if filling else path.name)
             yield staged
             for file in filter(Path.is_file, Path(temporary).rglob("*")):
-                with file.open("rb") as stream:
+                with file.open("rb+") as stream:  # Windows flushes only what may be written
                     os.fsync(stream.fileno())
             # The main file comes last, and an older one goes first: it must never meet the wrong side files.
             entries = sorted((staged if filling else staged.parent).iterdir(), key=lambda entry: entry == staged)

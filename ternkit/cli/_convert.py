@@ -5,6 +5,7 @@ import click
 
 from ternkit._convert import convert_with
 from ternkit.cli import _options
+from ternkit.cli._output import file_size
 
 _WORST_SHOWN = 3
 
@@ -26,7 +27,7 @@ def command(src: str, dst: str, embedding: str | None, to: str | None) -> None:
     """
     report = convert_with(src, dst, _options.profile_changes(), embedding, to)
     outcome = "lossless" if report.lossless else f"lossy, KL divergence {report.kl_divergence:.3g} nats a token"
-    click.echo(f"Wrote {click.format_filename(dst)} ({_bytes(Path(dst)) / 1e6:.1f} MB): {outcome}")
+    click.echo(f"Wrote {click.format_filename(dst)} ({file_size(_bytes(Path(dst)))}): {outcome}")
     for name, error in islice(report.errors.items(), _WORST_SHOWN):
         click.echo(f"  {error:.2%} error in {name}")
 

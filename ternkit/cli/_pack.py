@@ -4,6 +4,7 @@ import click
 
 from ternkit._convert import convert
 from ternkit._errors import require
+from ternkit.cli._output import file_size
 
 
 @click.command("pack", epilog="Example: ternkit pack run.nnckpt mine.nnmodel")
@@ -13,4 +14,4 @@ def command(checkpoint: Path, dst: Path) -> None:
     """Round a checkpoint's latents into DST, a .nnmodel."""
     require(checkpoint.suffix.lower() == ".nnckpt", f"{checkpoint} is no .nnckpt; `ternkit convert` takes other models")
     convert(checkpoint, dst, to="nnmodel")
-    click.echo(f"Wrote {click.format_filename(dst)} ({dst.stat().st_size / 1e6:.1f} MB)")
+    click.echo(f"Wrote {click.format_filename(dst)} ({file_size(dst.stat().st_size)})")
