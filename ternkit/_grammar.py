@@ -39,10 +39,11 @@ class Vocabulary:
         self._tokenizer = tokenizer
         # No logit stands for the last. It is the end token, which llguidance needs, of a model that has none.
         self.tokens = [*[*_pieces(tokenizer, data), *[b""] * size][:size], b"<end>"]
-        ends = list(dict.fromkeys(stop_ids)) or [size]
+        ends = [token for token in dict.fromkeys(stop_ids) if token < size] or [size]
         self.eos_token_id = ends[0]
         # llguidance's own reading would also bar every added token that looks like a tag, such as <tool_call>.
-        silent = [token for token in range(size) if self.tokens[token] and not tokenizer.decode([token], False)]
+        # Each is decoded twice over, since a decoder may drop a text's first space.
+        silent = [token for token in range(size) if self.tokens[token] and not tokenizer.decode([token] * 2, False)]
         self.special_token_ids = [*silent, size]
         self.tree = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=ends)
 
@@ -71,6 +72,7 @@ class Grammar:
 
     def __init__(self, vocabulary: Vocabulary, lark: str) -> None:
         self._matcher = llguidance.LLMatcher(vocabulary.tree, lark, log_level=0, limits=_LIMITS)
+        self._matcher.compute_bitmask()  # some faults show only now
         self._check()
 
     def copy(self) -> "Grammar":

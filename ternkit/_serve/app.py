@@ -52,7 +52,7 @@ def make_app(
 
     async def admit(http: Request) -> AsyncIterator[Exchange]:
         if open_requests.locked():
-            metrics.requests.labels(http.url.path, "429").inc()
+            metrics.requests.labels(http.scope["path"], "429").inc()
             raise ApiError(f"the queue is full, with {places} requests open; try again", None, "queue_full", 429)
         async with open_requests:
             exchange = Exchange(http, served, engine, metrics)
@@ -100,7 +100,7 @@ def make_app(
     @app.get("/chat.css")
     @app.get("/chat.js")
     async def page(http: Request) -> Response:
-        name, kind = _PAGE[http.url.path.rpartition("/")[2]]
+        name, kind = _PAGE[http.scope["path"].rpartition("/")[2]]
         return Response((files(__package__) / "page" / name).read_bytes(), media_type=kind, headers=_PAGE_HEADERS)
 
     @app.exception_handler(ApiError)

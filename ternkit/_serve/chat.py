@@ -23,7 +23,9 @@ class ChatCompletion(Generation):
         check(len(limits) <= 1, "max_tokens", "it differs from max_completion_tokens; give one")
         check(request.logprobs or not request.top_logprobs, "top_logprobs", "it needs logprobs to be true")
         functions, schema = _callable(request), _schema(request)
-        prompt = served.checked(chat_ids(served.tokenizer, _rendered(served, request, bool(functions))), "messages")
+        with blaming("messages"):
+            text = served.short(_rendered(served, request, bool(functions)), "messages")
+            prompt = served.checked(chat_ids(served.tokenizer, text), "messages")
         grammar = _grammar(served, request, functions, schema)
         self._spellings = served.spellings() if request.logprobs else None
         alternatives = (request.top_logprobs or 0) if request.logprobs else None
@@ -101,10 +103,9 @@ def _rendered(served: Served, request: ChatRequest, offer: bool) -> str:
     if (given := request.response_format.json_schema) and given.description:
         messages = tools.with_instruction(messages, given.description)
     offered = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in request.tools if offer]
-    with blaming("messages"):
-        if served.knows_tools:
-            return served.short(served.template.render(messages, tools=offered or None), "messages")
-        return served.short(served.template.render(tools.as_plain_text(messages, offered)), "messages")
+    if served.knows_tools:
+        return served.template.render(messages, tools=offered or None)
+    return served.template.render(tools.as_plain_text(messages, offered))
 
 
 def _for_template(message: requests.Message, param: str) -> Message:

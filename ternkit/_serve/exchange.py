@@ -6,7 +6,6 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 from fastapi import Request
-from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -20,6 +19,7 @@ from ternkit._serve.requests import AnyRequest, ApiError, GenerationRequest, par
 from ternkit._serve.served import Served
 
 MAX_BODY = 8 << 20  # bytes
+BODY_SECONDS = 60  # a sender that has stalled must not keep its place in the queue
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -56,12 +56,12 @@ class Exchange:
 
     async def respond(self, kind: type[AnyRequest], make: Callable[[Served, AnyRequest], Answer]) -> Response:
         try:
-            request = await run_in_threadpool(parse, kind, await self._body())
+            request = await asyncio.to_thread(parse, kind, await asyncio.wait_for(self._body(), BODY_SECONDS))
             self._served.check_name(request.model)
             self._user = f", for {request.user!r}" if request.user else ""
-            answer = await run_in_threadpool(make, self._served, request)
-            loop = asyncio.get_running_loop()
-            order = Order(answer.jobs, lambda event: loop.call_soon_threadsafe(self._events.put_nowait, event))
+            answer = await asyncio.to_thread(make, self._served, request)
+            loop, put = asyncio.get_running_loop(), self._events.put_nowait  # `self` would make a cycle
+            order = Order(answer.jobs, lambda event: loop.call_soon_threadsafe(put, event))
             self._engine.submit(order)
             self._begun = (answer, order, asyncio.create_task(self._watch()))
             if isinstance(request, GenerationRequest) and isinstance(answer, Generation) and request.stream:
@@ -71,15 +71,16 @@ class Exchange:
         except ClientDisconnect:
             return Response(status_code=499)  # which nobody reads
         except Exception as error:
-            response = error_response(error)
+            late = ApiError(f"the body did not arrive within {BODY_SECONDS} s", status=408)
+            response = error_response(late if isinstance(error, TimeoutError) else error)
             self._outcome = str(response.status_code)
             return response
 
     def close(self) -> None:
         """Called however the request has ended. Any job that is left stops before its next step."""
-        route, seconds, counts = self._http.url.path, time.perf_counter() - self._start, ""
+        route, seconds, counts = self._http.scope["path"], time.perf_counter() - self._start, ""
         if self._begun:
-            answer, order, watcher = self._begun
+            (answer, order, watcher), self._begun = self._begun, None
             order.cancelled = True
             watcher.cancel()
             usage = answer.usage()
@@ -119,13 +120,14 @@ class Exchange:
         parts: list[list[Piece]] = [[] for _ in answer.jobs]
         async for number, piece in self._pieces(len(parts)):
             parts[number].append(piece)
-        return await run_in_threadpool(lambda: JSONResponse(answer.whole([Piece.joined(pieces) for pieces in parts])))
+        return await asyncio.to_thread(lambda: JSONResponse(answer.whole([Piece.joined(pieces) for pieces in parts])))
 
     async def _stream(self, answer: Generation, with_usage: bool) -> AsyncIterator[str]:
         try:
             async for number, piece in self._pieces(len(answer.jobs)):
                 chunk = answer.chunk([answer.choice(number, piece, streamed=True)])
                 yield _event(chunk | {"usage": None} if with_usage else chunk)
+                await asyncio.sleep(0)  # with pieces waiting, nothing else would run, nor a disconnect be seen
         except ClientDisconnect:
             return
         except Exception as error:  # the status has gone out, so clients look for the error here

@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
@@ -55,7 +56,8 @@ class Server(uvicorn.Server):
         local = ipaddress.ip_address(address).is_loopback
         if not local and not api_key:
             notes.warning("Anyone who can reach this machine can use the model; --api-key prevents that.")
-        self._listener, self._greeting = listener, f"Serving {name} at {self.url} with {size}."
+        key = "behind an API key" if api_key else "and no API key"
+        self._listener, self._greeting = listener, f"Serving {name} at {self.url} with {size}, {key}."
         metrics = Metrics()
         self._engine = Engine(runtime, cache, metrics)
         app = make_app(
@@ -68,6 +70,8 @@ class Server(uvicorn.Server):
         self.run([self._listener])
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        # These parse, tokenize and compile grammars. More would only share the GIL, and each keep a heap of its own.
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2))
         await super().startup(sockets)
         notes.info(self._greeting)
 

@@ -1,0 +1,143 @@
+"""The server's speed with one client and with eight, beside `generate`; and its memory over many requests."""
+
+import http.client
+import json
+import random
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from typing import Any
+
+import click
+from prometheus_client.parser import text_string_to_metric_families
+
+import ternkit
+from common import TERNKIT, Figures, Targets, interleave
+
+CLIENTS = 8
+WORDS = "the river rises in hills north and reaches sea after long years of timber salt grain".split()  # noqa: SIM905
+
+
+@contextmanager
+def server(*arguments: str) -> Iterator[str]:
+    """Gives its address."""
+    command = [*TERNKIT, "serve", *arguments, "--port", "0", "--threads", "2"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        assert process.stderr
+        try:
+            greeting = next(line for line in process.stderr if line.startswith("Serving"))
+            threading.Thread(target=process.stderr.read, daemon=True).start()  # its log must not fill the pipe
+            yield greeting.partition("http://")[2].split()[0]
+        finally:
+            process.terminate()
+            process.wait()
+
+
+@contextmanager
+def ask(address: str, route: str, body: dict[str, Any] | None = None) -> Iterator[http.client.HTTPResponse]:
+    with closing(http.client.HTTPConnection(address)) as connection:
+        connection.request(
+            "POST" if body else "GET", route, json.dumps(body) if body else None, {"Content-Type": "application/json"}
+        )
+        yield connection.getresponse()
+
+
+@click.group()
+def main() -> None:
+    pass
+
+
+@main.command()
+@click.argument("path")
+@click.option("--tokens", default=64)
+@click.option("--rounds", default=7)
+def speed(path: str, tokens: int, rounds: int) -> None:
+    """Tokens a second from the request to its end, streamed. No prompt shares a prefix with another."""
+    model, targets, dice = ternkit.load(path, threads=2), Targets(), random.Random(0)
+
+    def prompt() -> list[int]:
+        return dice.choices(range(1000), k=16)
+
+    def library() -> Figures:
+        start = time.perf_counter()
+        pieces = list(model.generate(prompt(), tokens, temperature=0.7, seed=0))
+        seconds = time.perf_counter() - start
+        assert len(pieces) > tokens / 3, "a stop token came early"
+        return {"tok_s": tokens / seconds}
+
+    def client(ids: list[int]) -> int:
+        body = {"prompt": ids, "max_tokens": tokens, "temperature": 0.7, "seed": 0}
+        with ask(
+            address, "/v1/completions", body | {"stream": True, "stream_options": {"include_usage": True}}
+        ) as reply:
+            events = [json.loads(line.removeprefix(b"data: ")) for line in reply if line.startswith(b"data: {")]
+        return events[-1]["usage"]["completion_tokens"]
+
+    def clients(count: int) -> Figures:
+        start = time.perf_counter()
+        made = sum(pool.map(client, [prompt() for _ in range(count)]))
+        return {"tok_s": made / (time.perf_counter() - start)}
+
+    with server(path, "--slots", str(CLIENTS)) as address, ThreadPoolExecutor(CLIENTS) as pool:
+        library(), clients(1)  # the first steps touch memory
+        contenders = {"generate": library, "1 client": lambda: clients(1), "8 clients": lambda: clients(CLIENTS)}
+        alone, one, eight = (figures["tok_s"] for figures in interleave(contenders, rounds).values())
+    targets.at_least("8 clients over 1", eight / one, 1.7)
+    targets.at_least("1 client over generate", one / alone, 0.95)
+    targets.finish()
+
+
+def _mixed_request(address: str, number: int) -> None:
+    """Chats, schemas that are all different, tool calls, logprobs, embeddings, refusals and disconnects."""
+    dice = random.Random(number)
+    text = " ".join(dice.choices(WORDS, k=dice.randint(1, 6)))
+    chat = {"messages": [{"role": "user", "content": text}], "max_tokens": 4}
+    schema = {"type": "object", "properties": {f"field{number}": {"type": "string"}}}
+    kinds: list[tuple[str, dict[str, Any], int | None]] = [
+        ("chat/completions", chat, 200),
+        ("chat/completions", chat | {"stream": True, "logprobs": True, "top_logprobs": 5}, 200),
+        (
+            "chat/completions",
+            chat | {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}},
+            200,
+        ),
+        (
+            "chat/completions",
+            chat | {"tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}]},
+            200,
+        ),
+        ("completions", {"prompt": text, "max_tokens": 4, "n": 2}, 200),
+        ("embeddings", {"input": [text, text[::-1]]}, 200),
+        ("completions", {"prompt": text, "suffix": text}, 400),
+        ("completions", {"prompt": text, "max_tokens": 1000, "stream": True}, None),
+    ]
+    route, body, status = kinds[number % len(kinds)]
+    with ask(address, f"/v1/{route}", body) as reply:
+        content = reply.read() if status else reply.readline()
+        assert reply.status == (status or 200), content
+
+
+@main.command(context_settings={"ignore_unknown_options": True})
+@click.argument("arguments", nargs=-1)
+@click.option("--requests", default=1000)
+def memory(arguments: tuple[str, ...], requests: int) -> None:
+    """Resident memory after a warm-up and after each fifth of the requests. ARGUMENTS are those of `serve`."""
+    targets, part, sizes = Targets(), requests // 5, []
+    with server(*arguments) as address, ThreadPoolExecutor(CLIENTS) as pool:
+        for start in range(0, 6 * part, part):
+            list(pool.map(_mixed_request, [address] * part, range(start, start + part)))
+            with ask(address, "/metrics") as reply:
+                metrics = {
+                    family.name: family.samples for family in text_string_to_metric_families(reply.read().decode())
+                }
+            sizes.append(metrics["process_resident_memory_bytes"][0].value / 1e6)
+            print(f"after {start + part} requests: {sizes[-1]:.1f} MB", flush=True)
+    targets.at_most(f"growth in percent over the last {5 * part}", 100 * (sizes[-1] / sizes[0] - 1), 2)
+    targets.finish()
+
+
+if __name__ == "__main__":
+    main()
