@@ -13,6 +13,8 @@ from ternkit._errors import TernkitError, require
 from ternkit._text import Tokenizer
 from ternkit._text.nnvocab import ByteBpe, CharBpe
 
+MAX_CHARACTERS = 500_000
+MAX_DEPTH = 800  # llguidance recurses without a limit, and overflows a stack of 8 MB from about 1,600 levels
 # With free white space, a weak model may write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # What an error says of the Lark text, which the schema's author has never seen.
@@ -25,9 +27,29 @@ def json_rule(schema: Mapping[str, Any], strict: bool = True) -> str:
     require(isinstance(schema, Mapping), "a JSON schema must be an object")
     options = _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}
     try:
-        return "%json " + json.dumps({**schema, "x-guidance": options}, allow_nan=False)
+        text = json.dumps({**schema, "x-guidance": options}, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise TernkitError(f"the schema is not JSON: {error}") from None
+    require(len(text) <= MAX_CHARACTERS, f"the schema has more than {MAX_CHARACTERS} characters")
+    require(_reference_depth(schema) <= MAX_DEPTH, f"the schema's references can nest more than {MAX_DEPTH} deep")
+    return f"%json {text}"
+
+
+def _reference_depth(schema: Mapping[str, Any]) -> int:
+    """A bound on how deep compiling can recurse: it follows a reference once, and from its deepest use at worst."""
+    deepest: dict[tuple[int, str], int] = {}
+    pending: list[tuple[object, int, int]] = [(schema, 1, 0)]
+    while pending:
+        value, depth, base = pending.pop()
+        if isinstance(value, Mapping):
+            if any(isinstance(value.get(name), str) for name in ("$id", "id")):
+                base = id(value)  # below here, the same reference means something else
+            if isinstance(target := value.get("$ref"), str):
+                deepest[base, target] = max(depth, deepest.get((base, target), 0))
+            pending += [(part, depth + 1, base) for part in value.values()]
+        elif isinstance(value, list | tuple):
+            pending += [(part, depth, base) for part in value]
+    return sum(deepest.values())
 
 
 class Vocabulary:

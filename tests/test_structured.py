@@ -11,12 +11,16 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+import checkpoints
 import ternkit
 from serving import serving
+from ternkit._generation import as_text
 from ternkit._grammar import Vocabulary
 from ternkit._sampling import Sampler, Sampling
 from ternkit._serve.tools import CallReader
 from ternkit._text import nnvocab, open_tokenizer
+from ternkit._text.pieces import sentencepiece_tokenizer
+from ternkit._text.tokenizer import TextStream
 
 SCHEMA = {
     "type": "object",
@@ -49,8 +53,6 @@ WITH_TOOLS = (
 @pytest.fixture(scope="module")
 def folder(bitnet_folder, tmp_path_factory):
     """With a longer context, and with <tool_call> as one ordinary token, as Qwen has it."""
-    import checkpoints
-
     folder = shutil.copytree(bitnet_folder, tmp_path_factory.mktemp("tools") / "model")
     checkpoints.save(folder, "bitnet", "multiplying", max_position_embeddings=2048, vocab_size=340)
     tokenizer = transformers.AutoTokenizer.from_pretrained(bitnet_folder)
@@ -92,15 +94,40 @@ def test_generate_follows_a_schema(name, model):
     assert "".join(model.generate("a", 120, 1.5, seed=0, json_schema=SCHEMA, speculate=4)) == texts[0]
 
 
+def noise_as_json(data, size, stop_ids):
+    tokenizer, random, ids = open_tokenizer(data), np.random.default_rng(0), []
+    sampler = Sampler(Sampling(seed=0), Vocabulary(tokenizer, data, size, stop_ids).grammar(SCHEMA))
+    while not sampler.complete:
+        ids.append(sampler(random.standard_normal(size), np.array(ids, int)))
+    return json.loads("".join(as_text(ids, TextStream(tokenizer))))
+
+
 @pytest.mark.parametrize(("kind", "reserved"), [("bpe", (0, 2)), ("char_bpe", (4, 0))])
 def test_a_schema_on_tokenizers_that_lose_characters_and_have_no_end(kind, reserved):
     tokens = [b"<pad>"] * reserved[0] + [bytes([byte]) for byte in range(256)] + [b"<s>"] * reserved[1]
-    image = nnvocab.write_image(kind, tokens, [])
-    tokenizer, random, ids = open_tokenizer(image), np.random.default_rng(0), []
-    sampler = Sampler(Sampling(seed=0), Vocabulary(tokenizer, image, len(tokens), []).grammar(SCHEMA))
-    while not sampler.complete:
-        ids.append(sampler(random.standard_normal(len(tokens)), np.array(ids, int)))
-    jsonschema.validate(json.loads(tokenizer.decode(ids)), SCHEMA)
+    jsonschema.validate(noise_as_json(nnvocab.write_image(kind, tokens, []), len(tokens), []), SCHEMA)
+
+
+def test_a_schema_on_a_tokenizer_that_adds_and_drops_a_space():
+    pieces = ["<unk>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "▁a", '"', '▁"']
+    data = sentencepiece_tokenizer(pieces, [0.0] * len(pieces), [2, 3, *[6] * 256, *[1] * 5]).to_str().encode()
+    jsonschema.validate(noise_as_json(data, len(pieces), [1]), SCHEMA)
+
+
+def test_references_nest_up_to_a_limit(model):
+    def chain(links, levels):
+        parts = {f"d{links}": {"type": "null"}}
+        for link in range(links):
+            parts[f"d{link}"] = {"$ref": f"#/$defs/d{link + 1}"}
+            for _ in range(levels):
+                parts[f"d{link}"] = {"type": "array", "items": parts[f"d{link}"], "maxItems": 1}
+        return {"$ref": "#/$defs/d0", "$defs": parts}
+
+    for links, levels in [(266, 0), (7, 110)]:
+        json.loads("".join(model.generate("a", 2000, 0, json_schema=chain(links, levels))))
+    for links, levels in [(5000, 0), (30, 110)]:  # these would overflow the stack
+        with pytest.raises(ternkit.TernkitError, match="nest more than 800"):
+            model.generate("a", json_schema=chain(links, levels))
 
 
 def test_the_option(bitnet_file, tmp_path, run, refused):

@@ -26,7 +26,6 @@ class Score:
 
     @classmethod
     def of(cls, token: int, logprobs: np.ndarray, count: int) -> "Score":
-        require(np.isfinite(logprobs).all(), "the model computed NaN or infinity: its weights are broken")
         count = min(count, len(logprobs))
         best = np.argpartition(-logprobs, count - 1)[:count].tolist()
         ranked = sorted(best, key=lambda other: (-logprobs[other], other))
@@ -45,6 +44,11 @@ class Piece:
     def joined(cls, pieces: Sequence["Piece"]) -> "Piece":
         scores = [score for piece in pieces for score in piece.scores]
         return cls("".join(piece.text for piece in pieces), scores, pieces[-1].finish)
+
+
+def _finite(row: np.ndarray) -> np.ndarray:
+    require(np.isfinite(row).all(), "the model computed NaN or infinity: its weights are broken")
+    return row
 
 
 class Job(ABC):
@@ -70,8 +74,7 @@ class Embedding(Job):
         super().__init__(prompt, "states", len(prompt) - 1)
 
     def take(self, position: int, row: np.ndarray) -> Piece:
-        require(np.isfinite(row).all(), "the model computed NaN or infinity: its weights are broken")
-        (self.vector,) = unit_length(row[None])
+        (self.vector,) = unit_length(_finite(row)[None])
         return Piece(finish="stop")
 
 
@@ -95,7 +98,7 @@ class Reply(Job):
 
     def take(self, position: int, row: np.ndarray) -> Piece | None:
         sequence, stops = self._sequence, self._stops
-        logprobs = None if self._alternatives is None else log_softmax(row)  # before the sampler overwrites them
+        logprobs = None if self._alternatives is None else log_softmax(_finite(row))  # the sampler overwrites `row`
         if position < len(self.prompt) - 1:
             self._score(int(self.prompt[position + 1]), logprobs)
             return None
