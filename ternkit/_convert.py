@@ -14,6 +14,7 @@ from ternkit._files.atomic import check_destination, staging
 from ternkit._files.header import SUFFIXES
 from ternkit._files.reader import is_model_file, read_file
 from ternkit._files.writer import write_file
+from ternkit._formats import Exporter
 from ternkit._networks import network_of, parameters_of, shortlist
 from ternkit._networks.decoder import Decoder
 from ternkit._networks.layers import Parameter
@@ -161,21 +162,29 @@ def convert_with(
     conversion = Conversion(_as_stored(original) if exporter else original, changes, table_precision)
     if Precision.T1_58 in (changes.get("param"), table_precision) and original.profile.param is not Precision.T1_58:
         notes.warning("Warning: this model was not trained to be ternary, and plain rounding ruins it.")
-    result = conversion.after()
-    if isinstance(network_of(result.spec), Decoder) and not result.text.tokenizer:
+    report = _export(conversion, path, exporter, variant) if exporter else _pack(conversion, path)
+    if isinstance(network_of(original.spec), Decoder) and not original.text.tokenizer:
         notes.info("The source has no tokenizer: the file will take token ids, but no text.")
+    return report
 
-    if not exporter:
-        with _progress(result) as written:
-            write_file(path, result, written=written)
-        return _report(conversion, lambda: Conversion(open_source(path)).before())
+
+def _pack(conversion: Conversion, path: Path) -> Report:
+    result = conversion.after()
+    with _progress(result) as written:
+        write_file(path, result, written=written)
+    return _report(conversion, lambda: Conversion(open_source(path)).before())
+
+
+def _export(conversion: Conversion, path: Path, exporter: Exporter, variant: str | None) -> Report:
+    before, result = conversion.before(), conversion.after()
     with staging(path, folder=not exporter.suffix) as staged:
         with _progress(result) as written:
             changed = exporter.write(streamed(result, written), staged, variant)
-        before = conversion.before()
         for name in changed:
-            if error := relative_error(before.weights[name], changed[name]):
+            original = before.weights[name]
+            if error := relative_error(original, changed[name]):
                 conversion.errors[name] = error
+            original.release()
         held = LazyWeights(before.weights, lambda name: (changed if name in changed else result.weights)[name])
         return _report(conversion, lambda: replace(result, weights=held))
 
