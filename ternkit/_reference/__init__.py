@@ -1,12 +1,13 @@
 """The `reference` backend: slow, plain numpy, and the definition that all others are held to."""
 
-from collections.abc import MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ternkit._backend import Backend, CacheMemory, CacheShape, Executable
+from ternkit._ops import Op
 from ternkit._program import Program, Step
 from ternkit._reference import backward, forward, updates
 from ternkit._reference.forward import Cache, Context
@@ -34,18 +35,29 @@ class ReferenceBackend(Backend):
         }
 
     def compile(self, program: Program) -> Executable:
-        return _Interpreter(program, self._threads, self._codes)
+        own = {op: function for op in program.ops if (function := self.lower(op, program.weights))}
+        return _Interpreter(program, self._threads, self._codes, own)
+
+    def lower(self, op: Op, weights: Mapping[str, Tensor]) -> Callable[..., np.ndarray] | None:
+        """A new backend can take over op by op: it returns a function from `op.reads`, as f32, to the result."""
+        return None
 
     def allocate_cache(self, shape: CacheShape) -> CacheMemory:
         return Cache(shape)
 
 
 class _Interpreter(Executable):
-    def __init__(self, program: Program, threads: int, codes: MutableMapping[Tensor, Tensor]) -> None:
+    def __init__(
+        self,
+        program: Program,
+        threads: int,
+        codes: MutableMapping[Tensor, Tensor],
+        own: Mapping[Op, Callable[..., np.ndarray]],
+    ) -> None:
         from threadpoolctl import ThreadpoolController
 
         self._program, self._threads, self._blas = program, threads, ThreadpoolController()
-        self._codes = codes
+        self._codes, self._own = codes, own
         self._last_reader = {buffer: op for op in program.ops for buffer in op.reads}
 
     def run(self, step: Step, cache: CacheMemory | None) -> np.ndarray:
@@ -56,7 +68,8 @@ class _Interpreter(Executable):
         )
         with self._blas.limit(limits=self._threads), np.errstate(all="ignore"):
             for op in program.ops:
-                result = RULES[type(op)](op, context)
+                own = self._own.get(op)
+                result = own(*(context.buffers[x] for x in op.reads)) if own else RULES[type(op)](op, context)
                 context.buffers[op.out] = (
                     np.empty((len(step.ids), 0), np.float32) if result is None else result.astype(np.float32)
                 )
