@@ -89,7 +89,7 @@ def test_split_weights_cache_and_logits_change_no_bit(vulkan):
     whole, _ = logits()
     vulkan({"binding_bytes": 16384})
     split, cache = logits()
-    assert len(cache.memory.layers[0]) == 3 and np.array_equal(split, whole)
+    assert len(cache.memory.storage.layers[0]) == 3 and np.array_equal(split, whole)
 
 
 def test_the_cache_grows():
@@ -99,7 +99,7 @@ def test_the_cache_grows():
     runtime, twin = (Runtime(source, open_backend(name), "f32") for name in ("vulkan", "cpu"))
     cache = runtime.new_cache(100_000_000)
     (actual,), (expected,) = runtime.extend(cache, ids, 1), twin.extend(twin.new_cache(530), ids, 1)
-    assert cache.memory.tiles == 32 and error(actual, expected) < 1e-4
+    assert cache.memory.storage.tiles == 32 and error(actual, expected) < 1e-4
 
 
 @pytest.fixture

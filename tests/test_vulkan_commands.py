@@ -105,6 +105,7 @@ def test_the_worst_order_shows_a_missing_barrier(monkeypatch):
 
     def logits(ids, order):
         monkeypatch.setattr(_commands, "waves", order)
+        runtime.backend._spares.clear()  # with its recordings
         return runtime.step(Step.of_sequence(np.array(ids), 0, 1), runtime.new_cache(2))
 
     def backwards(commands, without=None):
@@ -131,7 +132,9 @@ def test_a_decode_step_is_one_submission_and_records_nothing(recorded, monkeypat
     monkeypatch.setattr(vk, "vkQueueSubmit", lambda *arguments: submissions.append(submit(*arguments)))
     for position in range(1, 10):
         runtime.step(Step.of_sequence(np.array([position]), position, 1), cache)
-    assert len(submissions) == 9 and not recorded
+    del cache
+    runtime.step(Step.of_sequence(np.array([1]), 0, 1), runtime.new_cache(20))  # as the next prompt would
+    assert len(submissions) == 10 and not recorded
 
 
 def test_training_moves_no_weight(recorded, bitnet_file, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Choosing a GPU, and every reason why there may be none."""
 
+import gc
 import json
 import os
 import subprocess
@@ -103,12 +104,14 @@ def test_a_driver_that_fails(call, failure, reason, monkeypatch, bitnet_file):
 
 
 def test_memory_is_given_back(bitnet_file):
-    model = ternkit.load(bitnet_file, "vulkan")
-    allocated, sizes = model._runtime.backend._device.allocated, []
-    for _ in range(3):
-        model.logits([1, 2])
-        sizes.append(sum(allocated))
-    assert sizes[2] <= sizes[0]
+    allocated = open_backend("vulkan")._device.allocated
+    gc.collect()
+    before, model = sum(allocated), ternkit.load(bitnet_file, "vulkan")
+    model.logits([1, 2])
+    assert sum(allocated) > before
+    del model
+    gc.collect()
+    assert sum(allocated) == before
 
 
 def test_no_driver(tmp_path):

@@ -31,11 +31,12 @@ def _shared(op: ops.Attention | ops.AttentionGradient, c: Context) -> dict[str, 
 
 def _attention(op: ops.Attention, c: Context) -> None:
     assert c.cache
-    plan, shared, quads, splits = c.plan, _shared(op, c), groups(op.head_dim, 4), min(c.cache.tiles, _MOST_SPLITS)
-    heads, layout = shared["heads"], {"tiles": c.cache.tiles, "FORMAT": FORMATS[c.cache.shape.precision]}
+    plan, storage, shared, quads = c.plan, c.cache.storage, _shared(op, c), groups(op.head_dim, 4)
+    heads, splits = shared["heads"], min(storage.tiles, _MOST_SPLITS)
+    layout = {"tiles": storage.tiles, "FORMAT": FORMATS[storage.form.precision]}
     parts: list[dict[str, Any]] = [
         {"cache": tracks.region, "first_track": tracks.first, "tracks": tracks.count, **layout}
-        for tracks in c.cache.layers[op.layer]
+        for tracks in storage.layers[op.layer]
     ]
     for part in parts:
         sizes = {key: shared[key] for key in ("head_dim", "kv_heads", "ALIGNED")}

@@ -1,6 +1,7 @@
 """Chooses the kernels, and ties a device, the weights and the programs together."""
 
 import time
+from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,7 +20,7 @@ from ternkit.plugin import (
     ops,
     require,
 )
-from ternkit_vulkan._cache import Cache
+from ternkit_vulkan._cache import Cache, Storage
 from ternkit_vulkan._device import open_device
 from ternkit_vulkan._executable import VulkanExecutable
 from ternkit_vulkan._gpus import Gpu
@@ -43,7 +44,7 @@ class VulkanBackend(Backend):
         self._device, self._kernel, self._threads = open_device(gpu), kernel or self._kernels[-1], threads
         with self._device.held():
             self._space = Workspace(self._device)
-        self._store = Store(self._space)
+        self._store, self._spares = Store(self._space), deque[Storage](maxlen=1)
         self._check_sums()
 
     def _check_sums(self) -> None:
@@ -78,7 +79,8 @@ class VulkanBackend(Backend):
             return VulkanExecutable(program, self._space, self._store, self._kernel == "int8-dot")
 
     def allocate_cache(self, shape: CacheShape) -> CacheMemory:
-        return Cache(self._space, shape)
+        with self._device.held():
+            return Cache(self._space, shape, self._spares)
 
     def fetch(self, tensors: Iterable[Tensor]) -> None:
         with self._device.held():

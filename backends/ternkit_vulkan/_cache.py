@@ -1,6 +1,8 @@
 """The KV cache, in the layout of cache.glsl. It grows with the longest sequence, as a CPU's untouched pages do."""
 
-from dataclasses import dataclass
+import weakref
+from collections import deque
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ternkit.plugin import CacheMemory, CacheShape, Precision
@@ -22,36 +24,46 @@ class Tracks:
     region: Region
 
 
-class Cache(CacheMemory):
-    def __init__(self, space: Workspace, shape: CacheShape) -> None:
-        self._space, self.shape, self.tiles = space, shape, 0
-        row = groups(shape.head_dim, 4) * _QUAD_BYTES[shape.precision] + 4 * (shape.precision is Precision.I8)
-        self._tile_bytes = 2 * TILE * row
-        self.layers: list[list[Tracks]] = []
-        self.replays: dict[Any, Any] = {}  # the recordings that bind this memory, which go when it does
+@dataclass
+class Storage:
+    """It outlives its cache and serves the next of that form, because recording takes as long as many tokens."""
 
-    def reserve(self, length: int) -> None:
-        if length <= self.tiles * TILE:
-            return
-        shape, heap = self.shape, Heap(self._space.device)
-        tiles = min(max(groups(length, TILE), 2 * self.tiles, _FIRST_TILES), groups(shape.capacity, TILE))
-        size, total = tiles * self._tile_bytes, shape.slots * shape.kv_heads
-        step = max(1, self._space.device.gpu.binding_bytes // size)
-        spans = [(first, min(step, total - first)) for first in range(0, total, step)]
-        layers = [[Tracks(*span, heap.take(span[1] * size)) for span in spans] for _ in range(shape.layers)]
-        if self.layers:
-            old, new = self._tracks(self.layers, range(total)), self._tracks(layers, range(total))
-            self._space.copy([*map(Copy, old, new)])
-        self.layers, self.tiles = layers, tiles
-        self.replays.clear()
+    form: CacheShape  # with a capacity of 0
+    tiles: int = 0  # in each track
+    layers: list[list[Tracks]] = field(default_factory=list)
+    replays: dict[Any, Any] = field(default_factory=dict)  # the recordings that bind `layers`
 
-    @staticmethod
-    def _tracks(layers: list[list[Tracks]], numbers: range) -> list[Region]:
+    def tracks(self, numbers: range) -> list[Region]:
         regions = []
-        for parts in layers:
+        for parts in self.layers:
             step, size = parts[0].count, parts[0].region.size // parts[0].count
             regions += [parts[number // step].region.cut(number % step * size, size) for number in numbers]
         return regions
+
+
+class Cache(CacheMemory):
+    def __init__(self, space: Workspace, shape: CacheShape, spares: deque[Storage]) -> None:
+        self._space, self.shape, form = space, shape, replace(shape, capacity=0)
+        row = groups(shape.head_dim, 4) * _QUAD_BYTES[shape.precision] + 4 * (shape.precision is Precision.I8)
+        self._tile_bytes = 2 * TILE * row
+        spare = spares.pop() if spares else None
+        self.storage = spare if spare and spare.form == form else Storage(form)
+        weakref.finalize(self, spares.append, self.storage)
+
+    def reserve(self, length: int) -> None:
+        shape, storage = self.shape, self.storage
+        if length <= storage.tiles * TILE:
+            return
+        tiles = min(max(groups(length, TILE), 2 * storage.tiles, _FIRST_TILES), groups(shape.capacity, TILE))
+        size, total, heap = tiles * self._tile_bytes, shape.slots * shape.kv_heads, Heap(self._space.device)
+        step = max(1, self._space.device.gpu.binding_bytes // size)
+        spans = [(first, min(step, total - first)) for first in range(0, total, step)]
+        layers = [[Tracks(*span, heap.take(span[1] * size)) for span in spans] for _ in range(shape.layers)]
+        if storage.layers:
+            old, new = storage.tracks(range(total)), replace(storage, layers=layers).tracks(range(total))
+            self._space.copy([*map(Copy, old, new)])
+        storage.replays.clear()
+        storage.layers, storage.tiles = layers, tiles
 
     def copy(self, source: int, target: int, length: int) -> None:
         if not length or source == target:
@@ -59,5 +71,5 @@ class Cache(CacheMemory):
         heads, size = self.shape.kv_heads, groups(length, TILE) * self._tile_bytes
         with self._space.device.held():
             self.reserve(length)
-            old, new = (self._tracks(self.layers, range(slot * heads, (slot + 1) * heads)) for slot in (source, target))
+            old, new = (self.storage.tracks(range(slot * heads, (slot + 1) * heads)) for slot in (source, target))
             self._space.copy([Copy(track.cut(0, size), to) for track, to in zip(old, new, strict=True)])

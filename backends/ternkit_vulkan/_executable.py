@@ -69,7 +69,7 @@ class VulkanExecutable(Executable):
         require(tokens <= _MOST_TOKENS, f"a Vulkan step takes up to {_MOST_TOKENS} tokens; use --accumulate")
         if cache:
             cache.reserve(int(step.positions.max()) + 1)
-        replays = cache.replays if cache else self._replays
+        replays = cache.storage.replays if cache else self._replays
         key = (self._key, _ceiling(tokens), _ceiling(len(step.rows) * self._selects))
         replays[key] = replays.pop(key) if key in replays else self._record(*key[1:], cache)  # the latest comes last
         if len(replays) > _MOST_REPLAYS:
