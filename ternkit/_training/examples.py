@@ -88,7 +88,7 @@ class Windows(Examples):
         return [self.ids]
 
 
-def _hold_out(count: int, most: int) -> tuple[np.ndarray, np.ndarray]:
+def hold_out(count: int, most: int) -> tuple[np.ndarray, np.ndarray]:
     """A random tenth, the same in every run."""
     order, held = np.random.default_rng(0).permutation(count), min(count // 10, most)
     return order[held:], order[:held]
@@ -105,7 +105,7 @@ class Conversations(Examples):
         return sequences([self.parts[number] for number in numbers])
 
     def split(self) -> tuple[Examples, Examples | None]:
-        kept, held = (Conversations([self.parts[i] for i in chosen]) for chosen in _hold_out(len(self), 32))
+        kept, held = (Conversations([self.parts[i] for i in chosen]) for chosen in hold_out(len(self), 32))
         return kept, held or None
 
     def _arrays(self) -> list[np.ndarray]:
@@ -126,7 +126,7 @@ class Rows(Examples):
 
     def split(self) -> tuple[Examples, Examples | None]:
         kept, held = (
-            Rows(self.features[chosen], self.labels[chosen]) for chosen in _hold_out(len(self), _MOST_HELD_OUT)
+            Rows(self.features[chosen], self.labels[chosen]) for chosen in hold_out(len(self), _MOST_HELD_OUT)
         )
         return kept, held or None
 

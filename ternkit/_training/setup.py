@@ -26,6 +26,7 @@ from ternkit._training.examples import Examples, Rows
 from ternkit._training.latents import trainable
 from ternkit._training.optimizer import Optimizer, state_bytes
 from ternkit._training.options import Options
+from ternkit._training.pairs import Pairs, PairTrainer, read_pairs
 from ternkit._training.teacher import Teacher
 from ternkit._training.trainer import Trainer, activation_bytes
 
@@ -184,7 +185,8 @@ def _read_examples(path: Path, model: Model, options: Options) -> Examples:
     spec = model._runtime.source.spec
     if not isinstance(spec, MlpSpec):
         require(not tables.is_table(path), f"{path} is a table, but this is a language model")
-        return texts.read_examples(path, model, options.context or spec.context)
+        read = read_pairs if spec.head == "none" and texts.is_chat(path) else texts.read_examples
+        return read(path, model, options.context or spec.context)
     features, labels = tables.read_table(path, spec.widths[0])
     if labels is None:
         raise TernkitError(f"{path} has no labels to train on")
@@ -226,9 +228,19 @@ def _assemble(
         progress.step, progress.examples = saved[1].step, saved[1].examples
     teacher = Teacher(teaching, source, options.context, options.teacher_weight) if teaching else None
 
-    tokens = options.batch * (options.context or 1)
+    pairs = [part for part in (examples, held_out) if isinstance(part, Pairs)]
+    require(not pairs or not teacher, "pairs of texts take no --teacher")
+    require(not held_out or len(pairs) != 1, "--data and --validation must both be pairs of texts, or both plain text")
+    if not pairs and not isinstance(source.spec, MlpSpec) and source.spec.head == "none":
+        notes.info("On plain text it learns to predict tokens; for better embeddings give a .jsonl of pairs.")
+    most_texts = max((part.most_texts for part in pairs), default=1)
+    tokens = options.batch * most_texts * (options.context or 1)
     require(tokens <= 1 << 20, f"a batch of {tokens} tokens is above the limit of 2^20; use --accumulate")
-    trainer = Trainer(model._runtime, optimizer, options, teacher.targets if teacher else 1)
+    trainer = (
+        PairTrainer(model._runtime, optimizer, options, most_texts)
+        if pairs
+        else Trainer(model._runtime, optimizer, options, teacher.targets if teacher else 1)
+    )
     _announce(source, options, activation_bytes(trainer.program, tokens))
     return Run(model, trainer, optimizer, progress, examples, held_out, teacher)
 

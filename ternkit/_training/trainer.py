@@ -64,15 +64,15 @@ class Trainer:
         targets = b.emit(ops.Select, targets.width, targets) if logits.selected else targets
         loss = b.emit(ops.CrossEntropy, 2, logits, targets)
         output = b.emit(ops.Unselect, 2, loss) if loss.selected else loss
-
-        def finished(name: str) -> None:
-            if self._options.eager_updates:
-                optimizer.emit_norm(b, name)
-                optimizer.emit_update(b, name)
-
         if backward:
-            rules.emit(logits, b.emit(ops.CrossEntropyGradient, logits.width, logits, targets, loss), finished)
+            gradient = b.emit(ops.CrossEntropyGradient, logits.width, logits, targets, loss)
+            rules.emit(logits, gradient, lambda name: self._finished(b, name))
         return b.finish(output, chunk=max(96, _CHUNK_LOGITS // logits.width))
+
+    def _finished(self, b: Builder, name: str) -> None:
+        if self._options.eager_updates:
+            self._optimizer.emit_norm(b, name)
+            self._optimizer.emit_update(b, name)
 
     def _for_each_parameter(self, update: bool) -> Executable:
         b = self._builder()
