@@ -12,6 +12,7 @@ from ternkit._plugins import INTERFACE_VERSION, BackendFinder, BackendOffer, Imp
 from ternkit._precision import Precision, Profile
 from ternkit._program import Program, Step
 from ternkit._quantize import find_ternary, quantize
+from ternkit._reference import ReferenceBackend
 from ternkit._source import Source, Text
 from ternkit._tensor import LazyWeights, Scales, Tensor, row_blocks
 from ternkit._text import Tokenizer, open_tokenizer
@@ -37,6 +38,7 @@ __all__ = [
     "Precision",
     "Profile",
     "Program",
+    "ReferenceBackend",
     "Scales",
     "Source",
     "Step",

@@ -1,6 +1,8 @@
 """A model in the form that training changes."""
 
+import os
 from collections.abc import Collection
+from copy import deepcopy
 from dataclasses import replace
 
 from ternkit._convert import Conversion
@@ -28,5 +30,7 @@ def trainable(conversion: Conversion, frozen: Collection[str] = ()) -> Source:
             stored_as.pop(name, None)
         if name not in frozen and tensor.effective in (Precision.F16, Precision.BF16):
             stored_as[name] = tensor.precision
+        if name in frozen and os.name == "nt":  # which cannot replace a mapped file, as saving may have to
+            tensor = deepcopy(replace(tensor, file=None))
         weights[name] = tensor if name in frozen and not tensor.is_latent else to_latent(tensor)
     return replace(converted, weights=weights, converted=True, stored_as=dict(sorted(stored_as.items())))
