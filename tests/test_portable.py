@@ -10,7 +10,7 @@ from support import ROOT, python
 
 @pytest.mark.parametrize("target", ["x86_64-windows-gnu", "aarch64-macos.11.0"])
 def test_the_c_compiles_for(target, tmp_path):
-    """All but the tiers, which call no system. `.ci/packages --all` builds and links the whole library."""
+    """All but the tiers, which call no system. `.ci/other-systems` builds and links the whole library."""
     compiler = [sys.executable, "-m", "ziglang", "cc", "-target", target, "-std=gnu11", "-Wall", "-Wextra", "-Werror"]
     sources = list((ROOT / "native/cpu").glob("*.c"))
     for source in sources:

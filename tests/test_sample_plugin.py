@@ -1,0 +1,24 @@
+"""The tutorial's plugin, found through its entry point. `.ci/packages --all` installs it and runs every case."""
+
+import shutil
+import tomllib
+
+from support import ROOT, python
+
+SAMPLE = ROOT / "examples" / "ternkit-sample"
+
+
+def test_its_own_code_conforms_and_a_fault_in_it_would_show(tmp_path):
+    shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
+    entries = tomllib.loads((SAMPLE / "pyproject.toml").read_text())["project"]["entry-points"]["ternkit"]
+    (info := tmp_path / "ternkit_sample-0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: ternkit-sample\nVersion: 0\n")
+    (info / "entry_points.txt").write_text("[ternkit]\n" + "".join(f"{k} = {v}\n" for k, v in entries.items()))
+
+    def summary(cases, before=""):
+        code = f"import sys, pytest; {before}pytest.main(['-q', '--tb=no', '-k', *sys.argv[1:]])"
+        return python(code, cases, tmp_path, env={"PYTHONPATH": str(tmp_path)}).splitlines()[-1]
+
+    assert summary("t1_58-int8 or exact-sums-t1_58 or model-bitnet or test_npz").startswith("5 passed")
+    unsigned = "from ternkit_sample import popcount; popcount._BIT_VALUES = [1 << bit for bit in range(8)]; "
+    assert summary("exact-sums-t1_58", unsigned).startswith("1 failed")
