@@ -25,10 +25,14 @@ HARD_TEXT = "I'LL pay 1234567.89 for 東京 🙂👍🏽!!\n\n\tdef f(x):\r\n   
 Type = gguf.GGMLQuantizationType
 
 
-def llama(program, *arguments, stdin=b""):
+def need_llama(program):
     if platform.machine() != "x86_64" and not shutil.which(f"llama-{program}"):
         pytest.skip("needs llama.cpp, which CI installs on x86-64 only")
     need_program(f"llama-{program}")
+
+
+def llama(program, *arguments, stdin=b""):
+    need_llama(program)
     done = subprocess.run([f"llama-{program}", *map(str, arguments)], input=stdin, capture_output=True, check=False)
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-3000:]
     return done.stdout
@@ -38,10 +42,10 @@ def llama_ids(path, text):
     return json.loads(llama("tokenize", "-m", path, "--ids", "--no-escape", "--stdin", stdin=text.encode()))
 
 
-def llama_logits(path, text=TEXT):
-    """The ids of a text, and the logits after each."""
+def llama_logits(path, *options):
+    """The ids of TEXT, and the logits after each. A build with BLAS multiplies batches of 32 or more in floats."""
     results = path.with_name("results.bin")
-    llama("results", "-m", path, "-p", text, "-o", results, "-c", 256, "-t", 1, "-fa", "off", "-dev", "none")
+    llama("results", "-m", path, "-p", TEXT, "-o", results, "-c", 256, "-t", 1, "-fa", "off", "-dev", "none", *options)
     tensors = {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(results).tensors}
     return tensors["tokens"], tensors["logits"].reshape(len(tensors["tokens"]), -1)
 

@@ -10,10 +10,11 @@ import torch
 import transformers
 
 import checkpoints
+import families
 import ggufs
 import ternkit
 from ggufs import HARD_TEXT, SIZES, llama
-from support import error
+from support import SMOL, error
 from ternkit._convert import open_source
 
 
@@ -138,7 +139,7 @@ def test_each_tensor_gets_a_type_that_holds_it(tmp_path, run):
     """The built-in model has rows of 256 and of 704 weights."""
     outcome = run("convert", "default", tmp_path / "model.gguf")
     assert "30 TQ2_0, 5 Q4_0" in outcome.err
-    ids, logits = ggufs.llama_logits(tmp_path / "model.gguf")
+    ids, logits = ggufs.llama_logits(tmp_path / "model.gguf", "--ubatch-size", 16)  # its integer kernels
     assert np.mean(logits.argmax(1) == ternkit.load("default").logits(ids).argmax(1)) >= 0.95
 
 
@@ -226,3 +227,71 @@ def test_model_without_a_tokenizer(tmp_path):
     assert ternkit.convert(tmp_path / "bare", tmp_path / "model.gguf", to="gguf:F32").lossless
     assert same_model(tmp_path / "model.gguf", tmp_path / "bare")
     llama("quantize", tmp_path / "model.gguf", tmp_path / "f16.gguf", "F16", 1)
+
+
+@pytest.mark.parametrize("name", ["1bitllm", "falcon3", "trilm", "bonsai-ternary", "bonsai-binary", "bitcpm-8b"])
+def test_family_comes_back(tmp_path_factory, tmp_path, name):
+    pair, path = families.pair(name, tmp_path_factory), tmp_path / "model.gguf"
+    report = ternkit.convert(pair.published, path)
+    assert open_source(path).profile.param == "t1_58"
+    assert report.lossless or name in ("1bitllm", "falcon3")  # their scales are no f16 numbers
+    actual = ternkit.load(path, activations="f32").logits(checkpoints.IDS)
+    assert error(actual, pair.expected()) < (1e-4 if report.lossless else 0.01)
+
+
+def test_bonsai_keeps_its_size(tmp_path_factory, tmp_path):
+    ternkit.convert(families.pair("bonsai-ternary", tmp_path_factory).published, tmp_path / "model.gguf")
+    source = open_source(tmp_path / "model.gguf")
+    assert source.origin["weights"] == "Q2_0" and source.weights["embedding"].scales.group == 128
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
+def test_embedding_model_comes_back(tmp_path, family):
+    options = {"head_dim": 32, "tie_word_embeddings": True, "query_pre_attn_scalar": 32}
+    folder = checkpoint(tmp_path, family, "latent", quantization={"use_rms_norm": True}, **options)
+    checkpoints.edit_json(
+        folder / "config.json", architectures=["Qwen3Model" if family == "qwen3" else "Gemma3TextModel"]
+    )
+    assert ternkit.convert(folder, tmp_path / "model.gguf").lossless
+    actual, expected = (ternkit.load(path).embed([ggufs.TEXT[:50]]) for path in (tmp_path / "model.gguf", folder))
+    assert np.array_equal(actual, expected)
+
+
+def test_real_model(smol_file, tmp_path):
+    path = tmp_path / "smol.gguf"
+    assert max(ternkit.convert(smol_file, path).errors.values(), default=0) < 1e-4
+    assert ggufs.llama_ids(path, HARD_TEXT) == transformers.AutoTokenizer.from_pretrained(SMOL).encode(HARD_TEXT)
+    ids, logits = ggufs.llama_logits(path)
+    assert error(logits, ternkit.load(smol_file, activations="f32").logits(ids)) < 0.05
+
+
+def test_verify_asks_llama_cpp(ternary, tmp_path, run, monkeypatch):
+    ggufs.need_llama("results")
+    (keys, tensors), path = ggufs.contents(ternary, "llama"), tmp_path / "model.gguf"
+
+    def findings(status):
+        lines = run("verify", path, path, status=status).out.partition("against llama.cpp")[2]
+        return " ".join(lines.split())
+
+    pieces = ggufs.sentencepiece_keys()[0]
+    for more, ids in (
+        ({"tokenizer.ggml.pre": "qwen2"}, "same"),
+        (pieces | {"tokenizer.ggml.add_space_prefix": False}, "same"),
+        (pieces, "not checked llama.cpp: it puts a space after '<user>'"),
+    ):
+        ggufs.write(path, keys | more, tensors)
+        found = findings(0)
+        assert f"token ids {ids}" in found and "logits close" in found
+    ggufs.write(path, keys, tensors)
+    monkeypatch.setattr("ternkit_gguf._importer.reordered", lambda tensor, *_, **__: tensor)  # a faulty importer
+    assert "logits differs" in findings(1)
+    monkeypatch.setenv("PATH", "")
+    assert "not checked llama-tokenize is not on PATH" in findings(0)
+
+
+def test_verify_says_what_llama_cpp_cannot_check(tmp_path, run):
+    ggufs.need_llama("tokenize")
+    folder = checkpoint(tmp_path, "bitnet", "multiplying", tie_word_embeddings=True)
+    ternkit.convert(folder, tmp_path / "model.gguf")
+    found = run("verify", tmp_path / "model.gguf", tmp_path / "model.gguf").out
+    assert "llama-tokenize failed" in found and "logits         not checked" in found

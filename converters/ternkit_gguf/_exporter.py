@@ -88,12 +88,6 @@ def _fork_reason(spec: DecoderSpec) -> str | None:
     return "llama.cpp has no norm inside each projection" if spec.input_norm_epsilon else None
 
 
-def _default_type(tensor: Tensor) -> str:
-    """Only a recent llama.cpp has Q2_0. So for a row of odd length this takes Q4_0, as llama-quantize does."""
-    name = natural_type(tensor)
-    return "Q4_0" if name == "Q2_0" and tensor.scales and tensor.scales.group == tensor.shape[1] else name
-
-
 class _TypeChooser:
     """The variant is the type of the projections, and of ternary tables. Other tensors stay as they are."""
 
@@ -116,18 +110,23 @@ class _TypeChooser:
         if not parameter.is_matrix:
             name = "F32"
         elif parameter.role == "table":
-            name = _default_type(tensor)
+            name = self._default(tensor)
             if ternary and variant == "I2_S":  # which cannot be looked up by row
                 name = name if name == "F32" else "F16"
             elif ternary and variant and not obstacle(tensor, variant):
                 name = variant
         else:
-            name = variant if variant and (ternary or variant not in TERNARY_TYPES) else _default_type(tensor)
+            name = variant if variant and (ternary or variant not in TERNARY_TYPES) else self._default(tensor)
             if reason := obstacle(tensor, name):
                 raise TernkitError(f"{name} cannot hold it: {reason}; {self._alternative(tensor)}")
             self.projections[name] += 1
         self._used.add(name)
         return name
+
+    def _default(self, tensor: Tensor) -> str:
+        """Only a recent llama.cpp has Q2_0. Unless scales call for it, odd rows take Q4_0, as in llama-quantize."""
+        name, grouped = natural_type(tensor), tensor.scales and tensor.scales.group < tensor.shape[1]
+        return "Q4_0" if name == "Q2_0" and not grouped and name not in self._used else name
 
     def _alternative(self, tensor: Tensor) -> str:
         if self._forks_only:

@@ -81,7 +81,12 @@ class ModelFile:
     def _usual_precision(self) -> Precision:
         """Types do not tell: floats may be trits times scales. So a sample of the projections decides."""
         names = self.projections[:: max(1, len(self.projections) // _PROBED_PROJECTIONS) | 1]
-        sample = [_as_ternary(self.tensors.read(name, _PROBED_ROWS)).precision for name in names]
+        sample = [
+            Precision.T1_58
+            if self.tensors.entries[name].type == I2_S
+            else _as_ternary(self.tensors.read(name, _PROBED_ROWS)).precision
+            for name in names
+        ]
         usual = Counter(sample).most_common(1)[0][0]
         return usual if usual is Precision.T1_58 or not any(found.is_float for found in sample) else Precision.F32
 

@@ -37,6 +37,8 @@ class LlamaCpp(OwnRuntime):
     def encode(self, text: str) -> list[int]:
         self._require_tokenizer()
         assert self._tokenizer
+        if spaced := next((piece for piece in self._text.spaced_pieces() if piece in text), None):
+            raise TernkitError(f"it puts a space after {spaced!r}, which SentencePiece does not")
         if isinstance(self._tokenizer.normalizer, normalizers.NFC):  # llama.cpp leaves this step to its caller
             text = self._tokenizer.normalizer.normalize_str(text)
         output = _call(_TOKENIZE, "--model", self._path, "--ids", "--no-escape", "--stdin", text=text)
