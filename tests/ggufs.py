@@ -42,10 +42,10 @@ def llama_ids(path, text):
     return json.loads(llama("tokenize", "-m", path, "--ids", "--no-escape", "--stdin", stdin=text.encode()))
 
 
-def llama_logits(path, *options):
-    """The ids of TEXT, and the logits after each. A build with BLAS multiplies batches of 32 or more in floats."""
+def llama_logits(path, *options, text=TEXT):
+    """The ids of a text, and the logits after each. A build with BLAS multiplies batches of 32 or more in floats."""
     results = path.with_name("results.bin")
-    llama("results", "-m", path, "-p", TEXT, "-o", results, "-c", 256, "-t", 1, "-fa", "off", "-dev", "none", *options)
+    llama("results", "-m", path, "-p", text, "-o", results, "-c", 256, "-t", 1, "-fa", "off", "-dev", "none", *options)
     tensors = {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(results).tensors}
     return tensors["tokens"], tensors["logits"].reshape(len(tensors["tokens"]), -1)
 

@@ -88,7 +88,7 @@ def test_quantised_by_llama_cpp(made, tmp_path, kind, group):
             open_source(path).weights[name].floats(), gguf.dequantize(stored.data, stored.tensor_type)
         )
     ids, expected = ggufs.llama_logits(path)
-    assert error(logits(path, ids), expected) < 0.06  # llama.cpp rounds inputs to int8
+    assert error(logits(path, ids), expected) < 0.06  # llama.cpp may round inputs to int8
     assert ternkit.convert(path, tmp_path / "out.nnmodel").lossless
 
 

@@ -17,6 +17,15 @@ from ggufs import HARD_TEXT, SIZES, llama
 from support import SMOL, error
 from ternkit._convert import open_source
 
+STORY = (
+    "When the rain had stopped, the two sisters walked down to the village, where their aunt was waiting with a letter"
+    " from town. It said that their brother would not return before the spring, and that he had sold his horse to pay"
+    ' for the journey. "I never thought him so prudent," said the elder, "and I am sure that my father will be glad of'
+    ' it." The younger made no answer, for she had hoped to see him at the ball, and could not hide her disappointment.'
+    " They went home by the river, and found the whole house in confusion, because the king was to pass that way in the"
+    " morning, and nobody knew what he would like to eat."
+)
+
 
 def checkpoint(tmp_path, family="llama", storage="baked", **options):
     folder = tmp_path / family
@@ -52,8 +61,24 @@ def test_runs_in_llama_cpp_and_equals_its_own_bytes(ternary, tmp_path, kind):
     for name, tensor in tensors_of(theirs).items():
         assert "blk." not in name or np.array_equal(tensor.data, written[name].data), name
     ids, logits = ggufs.llama_logits(path)
-    expected = ternkit.load(ternary, activations="f32").logits(ids)
-    assert len(ids) > 100 and np.mean(logits.argmax(1) == expected.argmax(1)) >= 0.95
+    assert error(logits, ternkit.load(ternary, activations="f32").logits(ids)) < 0.1
+
+
+@pytest.mark.parametrize("kind", ["TQ1_0", "TQ2_0"])
+def test_trained_model_has_the_same_top_tokens_in_llama_cpp(tmp_path, kind):
+    """The built-in model, with zeros that widen its feed-forward to whole blocks."""
+    folder, path = tmp_path / "wide", tmp_path / "model.gguf"
+    ternkit.convert("default", folder, to="hf")
+    checkpoints.edit_json(folder / "config.json", intermediate_size=768)
+
+    def widen(tensors):
+        for name in [name for name in tensors if ".mlp." in name]:
+            tensors[name] = torch.nn.functional.pad(tensors[name], (0, 64) if "down" in name else (0, 0, 0, 64))
+
+    checkpoints.edit_tensors(folder, widen)
+    ternkit.convert(folder, path, to=f"gguf:{kind}")
+    ids, logits = ggufs.llama_logits(path, "--ubatch-size", 16, text=STORY)  # in its integer kernels
+    assert len(ids) > 100 and np.mean(logits.argmax(1) == ternkit.load("default").logits(ids).argmax(1)) >= 0.95
 
 
 @pytest.mark.parametrize("kind", ["Q2_0", "Q4_0", "Q8_0", "F16", "F32"])
@@ -139,8 +164,8 @@ def test_each_tensor_gets_a_type_that_holds_it(tmp_path, run):
     """The built-in model has rows of 256 and of 704 weights."""
     outcome = run("convert", "default", tmp_path / "model.gguf")
     assert "30 TQ2_0, 5 Q4_0" in outcome.err
-    ids, logits = ggufs.llama_logits(tmp_path / "model.gguf", "--ubatch-size", 16)  # its integer kernels
-    assert np.mean(logits.argmax(1) == ternkit.load("default").logits(ids).argmax(1)) >= 0.95
+    ids, logits = ggufs.llama_logits(tmp_path / "model.gguf")
+    assert error(logits, ternkit.load("default").logits(ids)) < 0.05
 
 
 def test_rounded_scales_are_reported(tmp_path):

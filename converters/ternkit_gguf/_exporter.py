@@ -34,7 +34,7 @@ from ternkit_gguf._text_keys import text_keys
 _FILE_TYPES = {"F32": 0, "F16": 1, "Q4_0": 2, "Q8_0": 7, "BF16": 32, "TQ1_0": 36, "TQ2_0": 37, "I2_S": 40, "Q2_0": 41}
 _READERS = {
     "Q2_0": "Q2_0 needs a recent llama.cpp; --to gguf:Q4_0 holds the same weights for an older one.",
-    "I2_S": "I2_S runs in bitnet.cpp and ik_llama.cpp, not in llama.cpp itself.",
+    "I2_S": "I2_S runs in forks such as bitnet.cpp, not in llama.cpp itself.",
 }
 
 

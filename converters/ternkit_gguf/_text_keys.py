@@ -17,7 +17,7 @@ _NEVER_MERGED = -1e9
 _SAMPLED_TOKENS = 4096
 _PROBE = (
     "It's 1234567 o'clock, I'LL say: 3.14159 (or 22/7)...\n\n\tdef f(x):\r\n    return x**2  # `ok`?!\n"
-    "   Größe café 東京で2026年 🙂👍🏽 $5+6=11 e-mail_1@x.org  \n \nend "
+    "   Größe café 東京で2026年 🙂👍🏽 $5+6=11 e-mail_1@x.org'these'days  \n \nend "
 )
 _REMEDY = "--to hf and --to onnx keep any tokenizer"
 
@@ -108,16 +108,20 @@ def _splitting_keys(tokenizer: Tokenizer, keys: dict[str, Any], vocabulary: int)
         for name, rules in WRITTEN.items():
             rules.apply_to(copy)
             if copy.encode(probe).ids == expected:
-                agreeing[name] = [
-                    ours == theirs for ours, theirs in zip(_habits(copy), _habits(tokenizer), strict=True)
-                ]
+                agreeing[name] = _distance(copy, tokenizer)
         if agreeing:
-            return {"pre": max(agreeing, key=agreeing.__getitem__)}
+            return {"pre": min(agreeing, key=agreeing.__getitem__)}
     raise TernkitError(f"llama.cpp would split text otherwise than this tokenizer does; {_REMEDY}")
 
 
-def _habits(tokenizer: Tokenizer) -> tuple[object, ...]:
-    """What tells apart rules that a small vocabulary makes look alike, most important first."""
-    words = tokenizer.pre_tokenizer and [word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(_PROBE)]
-    composes = bool(tokenizer.normalizer) and len(tokenizer.normalizer.normalize_str("e\u0301")) == 1
-    return words, tokenizer.model.ignore_merges, composes
+def _distance(a: Tokenizer, b: Tokenizer) -> tuple[int, bool, bool]:
+    """Tells apart rules that a small vocabulary makes look alike: by their cuts first, then by their settings."""
+
+    def cuts(tokenizer: Tokenizer) -> set[int]:
+        words = tokenizer.pre_tokenizer.pre_tokenize_str(_PROBE) if tokenizer.pre_tokenizer else []
+        return {end for _, (_, end) in words}
+
+    def composes(tokenizer: Tokenizer) -> bool:
+        return bool(tokenizer.normalizer) and len(tokenizer.normalizer.normalize_str("e\u0301")) == 1
+
+    return len(cuts(a) ^ cuts(b)), a.model.ignore_merges != b.model.ignore_merges, composes(a) != composes(b)
