@@ -83,7 +83,7 @@ def test_quantised_by_llama_cpp(made, tmp_path, kind, group):
     assert same_trits(path, made(group=group))
     tables = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
     for name, stored in (("embedding", tables["token_embd.weight"]), ("head.weight", tables["output.weight"])):
-        assert stored.tensor_type.name in ("Q4_K", "Q6_K", "F16")
+        assert stored.tensor_type.name == ("F16" if kind == "F16" else "Q4_K" if name == "embedding" else "Q6_K")
         assert np.array_equal(
             open_source(path).weights[name].floats(), gguf.dequantize(stored.data, stored.tensor_type)
         )

@@ -1,7 +1,6 @@
-"""GGUF: a float model's perplexity in llama.cpp, and the cost of a full-size BitNet's way to I2_S and back.
+"""A float model's perplexity in llama.cpp after each kind of export, beside its own in transformers.
 
-Usage: gguf_files.py perplexity CHECKPOINT TEXT     needs llama-perplexity on PATH
-       gguf_files.py cost MODEL                     a ternary model with one scale for each tensor
+Usage: gguf_perplexity.py CHECKPOINT TEXT, with llama-perplexity on PATH
 """
 
 import math
@@ -45,8 +44,8 @@ def in_llama_cpp(model: Path, text: str) -> float:
     return float(re.findall(r"PPL = ([\d.]+)", done.stdout + done.stderr)[-1])
 
 
-def perplexity(folder: Path, targets: Targets, checkpoint: str, text: str) -> None:
-    expected, path = in_transformers(checkpoint, text), folder / "model.gguf"
+def main(path: Path, checkpoint: str, text: str) -> None:
+    expected, targets = in_transformers(checkpoint, text), Targets()
     print(f"transformers: {expected:.3f}")
     for name, options in EXPORTS.items():
         run(*TERNKIT, "convert", checkpoint, path, *options)
@@ -54,24 +53,11 @@ def perplexity(folder: Path, targets: Targets, checkpoint: str, text: str) -> No
         print(f"{name}: {found:.3f}, {path.stat().st_size / 1e6:.0f} MB", flush=True)
         if "4" not in name:
             targets.at_most(f"{name}, change in percent", 100 * abs(found / expected - 1), 1)
-
-
-def cost(folder: Path, targets: Targets, model: str) -> None:
-    there, back = folder / "model.gguf", folder / "back.nnmodel"
-    for name, arguments in {"to I2_S": (model, there, "--to", "gguf:I2_S"), "from I2_S": (there, back)}.items():
-        result = run(*TERNKIT, "convert", *arguments)
-        print(result.output, end="")
-        targets.at_most(f"{name}, seconds", result.seconds, 120)
-        targets.at_most(f"{name}, peak MB", result.peak_mb, 2000)
+    targets.finish()
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as temporary:
-        match sys.argv[1:], Targets():
-            case ["perplexity", checkpoint, text], targets:
-                perplexity(Path(temporary), targets, checkpoint, text)
-            case ["cost", model], targets:
-                cost(Path(temporary), targets, model)
-            case _:
-                sys.exit(__doc__)
-    targets.finish()
+        main(Path(temporary, "model.gguf"), *sys.argv[1:])
