@@ -91,12 +91,11 @@ class Conversion:
         tensor = self._source_tensor(name)
         with about(f"tensor {name}"):
             result = quantize(tensor, self.target(self._parameters[name]) or tensor.precision)
-        if (
-            result is not tensor
-            and not result.precision.holds(tensor.precision)
-            and (error := relative_error(tensor, result))
-        ):
-            self.errors[name] = error
+        if result is not tensor:
+            settled = name in self.errors or result.precision.holds(tensor.precision)
+            if not settled and (error := relative_error(tensor, result)):
+                self.errors[name] = error
+            tensor.release()
         return result
 
     @cached_property

@@ -15,6 +15,7 @@ from ternkit._ops import Op
 from ternkit._precision import Precision
 from ternkit._program import Program, Step
 from ternkit._source import Source
+from ternkit._tensor import row_blocks
 from ternkit._text import open_tokenizer
 
 _ROWS = 96
@@ -32,8 +33,11 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 
 def mean_kl(expected: np.ndarray, actual: np.ndarray) -> float:
     """Between two sets of logits, (rows, classes), in nats a row."""
-    p, q = log_softmax(expected.astype(np.float64)), log_softmax(actual.astype(np.float64))
-    return float((np.exp(p) * (p - q)).sum(axis=1).mean())
+    total = 0.0
+    for rows in row_blocks(*expected.shape):
+        p, q = log_softmax(expected[rows].astype(np.float64)), log_softmax(actual[rows].astype(np.float64))
+        total += (np.exp(p) * (p - q)).sum()
+    return float(total / len(expected))
 
 
 def probe_inputs(source: Source) -> np.ndarray:

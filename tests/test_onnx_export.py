@@ -18,7 +18,7 @@ from ternkit._conformance.models import MODELS, random_source
 from ternkit._convert import open_source, write_file
 from ternkit._synthetic import random_matrix
 from ternkit.plugin import MlpSpec, Precision, Source, Tensor
-from ternkit_onnx import _graph
+from ternkit_onnx import _exporter, _graph
 
 
 class Decoder:
@@ -134,7 +134,8 @@ def test_any_shape_and_group(precision, tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "i8", "i4"])
-def test_a_tied_table_is_stored_once(precision, tmp_path):
+def test_a_tied_table_is_stored_once(precision, tmp_path, monkeypatch):
+    monkeypatch.setattr(_exporter, "_WIDENED_VALUES", 40 * 72)  # a float head is multiplied by in three parts
     write_file(tmp_path / "a.nnmodel", random_source("llama-i8"))
     for name, to in (("m.onnx", "onnx:f32"), ("m.nnmodel", None)):
         assert not ternkit.convert(tmp_path / "a.nnmodel", tmp_path / name, embedding=precision, to=to).lossless

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto
@@ -13,6 +14,7 @@ from ternkit_onnx._description import describe
 from ternkit_onnx._graph import MICROSOFT, Graph
 
 _INT8_INPUTS = 4  # MatMulNBits' accuracy level
+_WIDENED_VALUES = 1 << 27  # onnxruntime widens up to 1 GiB once at load, but more at every step
 _SMALLEST_PEAK = 1e-5  # BitNet's floor
 
 
@@ -136,22 +138,20 @@ class _Walk:
         return g("Slice", padded, [0], [op.out.width], [1])
 
     def _product(self, op: ops.MatMul, x: str) -> str:
-        g, weight, bias = self._g, self._matrix(op.weight), [self._vector(op.bias)] if op.bias else []
-        layer = op.weight.rpartition(".")[0] or "head"
-        if not weight.scales:
-            return g("Gemm", x, g("Cast", weight.data, to=TensorProto.FLOAT), *bias, transB=1, out=layer)
-        y = g(
-            "MatMulNBits",
-            *(x, weight.data, weight.scales),
-            domain=MICROSOFT,
-            K=op.x.width,
-            N=op.out.width,
-            bits=weight.bits,
-            block_size=weight.block,
-            accuracy_level=_INT8_INPUTS if self._rounding else 0,
-            out=None if bias else layer,
-        )
-        return g("Add", y, *bias, out=layer) if bias else y
+        """Its result has the layer's name."""
+        g, weight, layer = self._g, self._matrix(op.weight), op.weight.rpartition(".")[0] or "head"
+        out, rows = None if op.bias else layer, max(1, _WIDENED_VALUES // op.x.width)
+        if weight.scales:
+            sizes = {"K": op.x.width, "N": op.out.width, "bits": weight.bits, "block_size": weight.block}
+            settings: dict[str, Any] = sizes | {"accuracy_level": _INT8_INPUTS if self._rounding else 0}
+            y = g("MatMulNBits", x, weight.data, weight.scales, domain=MICROSOFT, out=out, **settings)
+        elif op.out.width <= rows:
+            y = g("Gemm", x, g("Cast", weight.data, to=TensorProto.FLOAT), transB=1, out=out)
+        else:
+            parts = (g("Slice", weight.data, [row], [row + rows], [0]) for row in range(0, op.out.width, rows))
+            products = (g("Gemm", x, g("Cast", part, to=TensorProto.FLOAT), transB=1) for part in parts)
+            y = g("Concat", *products, axis=1, out=out)
+        return g("Add", y, self._vector(op.bias), out=layer) if op.bias else y
 
     def _rms_norm(self, x: str, gain: str, epsilon: float) -> str:
         g = self._g
