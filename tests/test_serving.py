@@ -17,6 +17,7 @@ import torch
 import transformers
 
 import checkpoints
+import families
 import ternkit
 from serving import held, serving, until
 from support import BACKENDS, COMMAND
@@ -105,6 +106,15 @@ def test_logprobs_and_embeddings_are_transformers(unrounded, bitnet_folder):
     for options in ({"input": ["a"] * 20 + [text]}, {"input": ids, "encoding_format": "float", "dimensions": 72}):
         vector = unrounded.client.embeddings.create(model="m", **options).data[-1].embedding
         np.testing.assert_allclose(vector, state / np.linalg.norm(state), atol=1e-4)
+
+
+def test_an_embedding_model_only_embeds(tmp_path_factory):
+    model, texts = ternkit.load(families.pair("embedding-0.6b", tmp_path_factory).published), ["a b", "x" * 90, "a b c"]
+    with serving(model, slots=2) as server:
+        vectors = [item.embedding for item in server.client.embeddings.create(model="m", input=texts).data]
+        assert np.array_equal(vectors, model.embed(texts))
+        with pytest.raises(openai.BadRequestError, match="embedding model"):
+            server.complete()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
