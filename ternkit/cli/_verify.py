@@ -4,7 +4,6 @@ import click
 
 from ternkit._choice import open_backend
 from ternkit._errors import TernkitError
-from ternkit._verify import verify
 from ternkit.cli import _options
 from ternkit.cli._output import print_json
 
@@ -23,6 +22,8 @@ def command(
     Each is also checked in the runtime that its format comes from, if that is installed. The status is 1 if anything
     differs by more than rounding explains.
     """
+    from ternkit._verify import verify  # Jinja would slow every other verb's start
+
     rows: list[dict[str, str]] = []
     for pair, finding in verify(model, src, open_backend(backend, threads, device), threads, not no_runtime):
         if not as_json:
