@@ -54,7 +54,7 @@ enum {
     TK_GATHER, TK_WAVES, TK_SELECT, TK_UNSELECT, TK_SLICE, TK_PAD, TK_ADD, TK_SCALE, TK_ROUND, TK_NORM,
     TK_NORM_GRADIENT, TK_HEAD_NORM, TK_HEAD_NORM_GRADIENT, TK_RUNNING_NORM, TK_ACTIVATE,
     TK_ACTIVATE_GRADIENT, TK_ELEMENTWISE, TK_ELEMENTWISE_GRADIENT, TK_ROPE,
-    TK_CROSS_ENTROPY, TK_CROSS_ENTROPY_GRADIENT,
+    TK_CROSS_ENTROPY, TK_CROSS_ENTROPY_GRADIENT, TK_ROUND_TO_WIDTH,
     TK_ATTEND, TK_ATTEND_GRADIENT, TK_MATMUL_DENSE, TK_MATMUL_INT8, TK_MATMUL_FLOAT,
     TK_MATMUL_TRANSPOSED, TK_MATMUL_GRADIENT, TK_RESCORE, TK_SUM_ROWS, TK_GATHER_GRADIENT,
     TK_SCALE_GRADIENT, TK_SUM_SQUARES, TK_UPDATE, TK_REQUANTIZE
@@ -90,7 +90,7 @@ typedef struct {
      * Another gradient's is that of its op. */
     int32_t mode;
     float number; /* Norms: epsilon. SCALE: the factor. ELEMENTWISE: alpha. WAVES: amplitude. ATTEND: score scale. */
-    /* Gain, shift, mean and variance; frequencies and which are cosines; slopes; or a bias. */
+    /* Gain, shift, mean and variance; frequencies and which are cosines; slopes; a bias; or a width in bits. */
     const float *vectors[4];
     const tk_matrix *matrix;
     float *state; /* the gradient, or the one figure, that a training op writes */
