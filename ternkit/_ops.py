@@ -201,6 +201,45 @@ class Rescore(Op):
     keep: int
 
 
+@dataclass(frozen=True)
+class Window:
+    """A kernel that slides over an image. A row of a buffer is one image, and pairs are (down, across)."""
+
+    image: tuple[int, int, int]  # height, width and channels, in the order of its values
+    kernel: tuple[int, int]
+    stride: tuple[int, int]
+    padding: tuple[int, int] = (0, 0)  # zeros on both sides, fewer than the kernel is long
+
+    @property
+    def positions(self) -> tuple[int, int]:
+        down, across = ((self.image[i] + 2 * self.padding[i] - self.kernel[i]) // self.stride[i] + 1 for i in (0, 1))
+        return down, across
+
+    @property
+    def patch(self) -> int:
+        """The values under the kernel: (kernel height, kernel width, channels)."""
+        return self.kernel[0] * self.kernel[1] * self.image[2]
+
+
+@dataclass(frozen=True, eq=False)
+class Conv(Op):
+    """patch W^T + bias at each position, on float inputs: an image with a channel for each row of the weight."""
+
+    x: Buffer
+    weight: str
+    bias: str | None
+    window: Window
+
+
+@dataclass(frozen=True, eq=False)
+class Pool(Op):
+    """The largest value of each channel at each position, or else their mean. Its window has no padding."""
+
+    x: Buffer
+    window: Window
+    largest: bool
+
+
 # Only training uses the ops below. Its steps select every row, and hold whole sequences one after another.
 
 
@@ -305,6 +344,35 @@ class MatMulGradient(Op):
     x: Buffer
     gradient: str
     coarse: bool = False  # as in MatMulTransposed
+
+
+@dataclass(frozen=True, eq=False)
+class ConvTransposed(Op):
+    """The gradient of a Conv's input, from that of its result."""
+
+    x: Buffer
+    weight: str
+    window: Window
+
+
+@dataclass(frozen=True, eq=False)
+class ConvGradient(Op):
+    """Adds dy^T patches to `gradient`."""
+
+    dy: Buffer
+    x: Buffer
+    gradient: str
+    window: Window
+
+
+@dataclass(frozen=True, eq=False)
+class PoolGradient(Op):
+    """By a Pool's x. Of equal largest values, the first in a window's rows takes all."""
+
+    x: Buffer
+    dy: Buffer
+    window: Window
+    largest: bool
 
 
 @dataclass(frozen=True, eq=False)

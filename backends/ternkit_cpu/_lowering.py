@@ -9,6 +9,7 @@ import numpy as np
 from ternkit.plugin import Precision, Program, Tensor, ops, require
 from ternkit_cpu._native import FORMATS, PANEL, address, ffi, lib, round_up
 from ternkit_cpu._weights import Held, PanelStore, stored_matrix
+from ternkit_cpu._windows import native_window
 
 OPS = frozenset(ops.Op.__subclasses__())
 _FUNCTIONS = {"gelu": lib.TK_GELU, "silu": lib.TK_SILU, "relu2": lib.TK_RELU2}
@@ -115,6 +116,10 @@ class Lowering:
                 self._emit(lib.TK_MATMUL_TRANSPOSED, op, mode=op.coarse, matrix=self._matrix(op.weight))
             case ops.MatMulTransposed():
                 self._emit(lib.TK_MATMUL_TRANSPOSED, op, mode=op.coarse).targets.append(self._target(op.weight, None))
+            case ops.Conv():
+                self._convolve(lib.TK_CONV, op, op.bias)
+            case ops.Pool():
+                self._emit(lib.TK_POOL, op, window=self._window(op.window), mode=op.largest)
             case ops.Rescore():
                 require(
                     self._weights[op.weight].precision.is_float, f"{op.weight} must hold floats to rescore a shortlist"
@@ -147,6 +152,12 @@ class Lowering:
                 self._attend(lib.TK_ATTEND_GRADIENT, op, 0)
             case ops.MatMulGradient():
                 self._emit(lib.TK_MATMUL_GRADIENT, op, mode=op.coarse, state=self._floats(op.gradient))
+            case ops.ConvTransposed():
+                self._convolve(lib.TK_CONV_TRANSPOSED, op, None)
+            case ops.ConvGradient():
+                self._emit(lib.TK_CONV_GRADIENT, op, window=self._window(op.window), state=self._floats(op.gradient))
+            case ops.PoolGradient():
+                self._emit(lib.TK_POOL_GRADIENT, op, window=self._window(op.window), mode=op.largest)
             case ops.SumRows():
                 self._emit(lib.TK_SUM_ROWS, op, state=self._floats(op.gradient))
             case ops.GatherGradient():
@@ -164,6 +175,16 @@ class Lowering:
                 instruction.targets.append(self._target(op.weight, None))
             case _:
                 raise NotImplementedError(type(op).__name__)
+
+    def _window(self, w: ops.Window) -> Any:
+        return self._hold(native_window(w))
+
+    def _convolve(self, kind: int, op: ops.Conv | ops.ConvTransposed, bias: str | None) -> None:
+        instruction = self._emit(kind, op, window=self._window(op.window), vectors=[self._floats(bias)])
+        if self._weights[op.weight].effective.is_float:
+            instruction.fields["matrix"] = self._matrix(op.weight)
+        else:
+            instruction.targets.append(self._target(op.weight, None))
 
     def _by_head(self, kind: int, op: ops.HeadNorm | ops.HeadNormGradient) -> None:
         self._emit(kind, op, vectors=[self._floats(op.gain)], number=op.epsilon, head_dim=op.head_dim)
@@ -218,7 +239,8 @@ class Lowering:
 
 
 def _multiplied(op: ops.Op) -> str | None:
-    return op.weight if isinstance(op, ops.MatMul | ops.MatMulTransposed | ops.Requantize) else None
+    products = (ops.MatMul, ops.MatMulTransposed, ops.Conv, ops.ConvTransposed, ops.Requantize)
+    return op.weight if isinstance(op, products) else None
 
 
 def _segment(weight: Tensor, block: int) -> int:

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from itertools import groupby
 
 from ternkit.plugin import Program, ops
-from ternkit_vulkan import _attention, _products, _rows, _updates
+from ternkit_vulkan import _attention, _products, _rows, _updates, _windows
 from ternkit_vulkan._context import Context
 from ternkit_vulkan._memory import Region
 from ternkit_vulkan._plan import SELECTED, TOKENS, Window
 
-RULES = _rows.RULES | _products.RULES | _attention.RULES | _updates.RULES
+RULES = _rows.RULES | _products.RULES | _attention.RULES | _updates.RULES | _windows.RULES
 
 
 def _on_selected(op: ops.Op) -> bool:

@@ -14,8 +14,8 @@ option(TK_EMULATE "Build every tier on SIMDe, to test those that this processor 
 set(X86_TIERS tiers/avx2.c tiers/avx_vnni.c tiers/avx512.c tiers/avx512_vnni.c tiers/avx512_zen.c)
 set(ARM_TIERS tiers/neon.c tiers/neon_dot.c)
 
-add_library(tk SHARED attention.c attention_gradient.c dense.c engine.c gemm.c latents.c matmul_int8.c
-                      optimizers.c probe.c rescore.c rows.c run.c stored.c sums.c tiers/portable.c)
+add_library(tk SHARED attention.c attention_gradient.c convolution.c dense.c engine.c gemm.c latents.c matmul_int8.c
+                      optimizers.c probe.c rescore.c rows.c run.c slots.c stored.c sums.c tiers/portable.c)
 set_target_properties(tk PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden PREFIX "")
 # Contraction would let the compiler round one formula in two ways in two kernels.
 target_compile_options(tk PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno -fwrapv)

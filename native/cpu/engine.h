@@ -103,6 +103,8 @@ void tk_attend_gradient(const tk_call *call);
 void tk_matmul_dense(const tk_call *call);
 void tk_matmul_int8(const tk_call *call);
 void tk_matmul_gemm(const tk_call *call);
+void tk_convolve(const tk_call *call);
+void tk_pool_images(const tk_call *call);
 void tk_rescore(const tk_call *call);
 void tk_sum_rows(const tk_call *call);
 void tk_scale_gradient(const tk_call *call);

@@ -13,6 +13,8 @@
 #define SPREAD64(b) SPREAD16(b), SPREAD16(b + 16), SPREAD16(b + 32), SPREAD16(b + 48)
 static const uint16_t spread[256] = {SPREAD64(0), SPREAD64(64), SPREAD64(128), SPREAD64(192)};
 
+static const tk_slot nibbles[] = {{0, 4, 0, 0}, {4, 4, 0, 0}};
+
 void tk_read_row(tk_engine *engine, const tk_matrix *m, int row, void *to) {
 #ifndef _WIN32 /* which has no pread */
     for (int64_t done = 0; m->fd >= 0 && done < m->row_bytes;) {
@@ -39,11 +41,13 @@ void tk_decode_row(const tk_tier *tier, const tk_matrix *m, int row, const uint8
         const float scale = tk_scale_at(m, row, k / m->group);
         const int count = min_int(PANEL, m->cols - k);
         uint8_t codes[PANEL];
+        int64_t halves[PANEL];
+        if (m->format == TK_I4) tk_decode_slots(nibbles, 2, bytes + k / 2, 1, ceil_div(count, 2), halves);
         if (m->format == TK_F32) tier->encode(codes, (const float *)bytes + k, count, scale, m->code_format);
         for (int i = 0, at = k; i < count; i++, at++) {
             int code = m->format == TK_F32  ? (int8_t)codes[i]
                        : m->format == TK_I8 ? (int8_t)bytes[at]
-                       : m->format == TK_I4 ? bytes[at / 2] >> at % 2 * 4 & 15
+                       : m->format == TK_I4 ? (int)halves[i]
                                             : spread[bytes[at / 5]] >> at % 5 * 2 & 3;
             to[at] = (code - code_offset(m->code_format)) * scale;
         }

@@ -49,6 +49,14 @@ typedef struct {
     float *key_scales, *value_scales; /* (layers, slots, kv_heads, capacity); TK_I8 only */
 } tk_cache;
 
+/* A kernel that slides over (height, width, channels) images, to `down` by `across` positions. */
+typedef struct {
+    int32_t height, width, channels;
+    int32_t kernel[2], stride[2], padding[2]; /* down, then across; padding < kernel */
+    int32_t down, across;
+    int32_t serial_below; /* values of patches, under which im2col and col2im stay on one thread */
+} tk_window;
+
 /* The kinds before TK_ATTEND treat each row alone. */
 enum {
     TK_GATHER, TK_WAVES, TK_SELECT, TK_UNSELECT, TK_SLICE, TK_PAD, TK_ADD, TK_SCALE, TK_ROUND, TK_NORM,
@@ -56,6 +64,7 @@ enum {
     TK_ACTIVATE_GRADIENT, TK_ELEMENTWISE, TK_ELEMENTWISE_GRADIENT, TK_ROPE,
     TK_CROSS_ENTROPY, TK_CROSS_ENTROPY_GRADIENT, TK_ROUND_TO_WIDTH,
     TK_ATTEND, TK_ATTEND_GRADIENT, TK_MATMUL_DENSE, TK_MATMUL_INT8, TK_MATMUL_FLOAT,
+    TK_CONV, TK_CONV_TRANSPOSED, TK_CONV_GRADIENT, TK_POOL, TK_POOL_GRADIENT,
     TK_MATMUL_TRANSPOSED, TK_MATMUL_GRADIENT, TK_RESCORE, TK_SUM_ROWS, TK_GATHER_GRADIENT,
     TK_SCALE_GRADIENT, TK_SUM_SQUARES, TK_UPDATE, TK_REQUANTIZE
 };
@@ -87,12 +96,13 @@ typedef struct {
     /* GATHER: by position. SLICE, PAD: first column. ROUND: a format. NORM: subtract the mean.
      * ACTIVATE, ELEMENTWISE: the function. ROPE: backwards. ATTEND: the layer. RESCORE: rows to keep.
      * MATMUL_INT8: the weights' format. MATMUL_TRANSPOSED, MATMUL_GRADIENT: coarse.
-     * Another gradient's is that of its op. */
+     * POOL: the largest. Another gradient's is that of its op. */
     int32_t mode;
     float number; /* Norms: epsilon. SCALE: the factor. ELEMENTWISE: alpha. WAVES: amplitude. ATTEND: score scale. */
     /* Gain, shift, mean and variance; frequencies and which are cosines; slopes; a bias; or a width in bits. */
     const float *vectors[4];
     const tk_matrix *matrix;
+    const tk_window *window;
     float *state; /* the gradient, or the one figure, that a training op writes */
     const tk_update *update;
     int32_t heads, kv_heads, head_dim;
@@ -125,6 +135,15 @@ void tk_close(tk_engine *engine);
 
 void tk_pack(tk_engine *engine, const tk_matrix *from, const tk_panels *to);
 int tk_run(tk_engine *engine, const tk_op *ops, int count, const tk_step *step);
+
+/* `bits` bits of a word, from bit `offset` up. Its value is their code, in two's complement or not, minus `zero`. */
+typedef struct {
+    int32_t offset, bits, is_signed;
+    int64_t zero;
+} tk_slot;
+
+/* Little-endian words of 1 to 8 bytes, to (words, count) values. */
+void tk_decode_slots(const tk_slot *slots, int count, const void *bytes, int word_bytes, size_t words, int64_t *values);
 
 /* Reads `bytes` (a multiple of 256) on all threads, to measure memory bandwidth. */
 void tk_stream(tk_engine *engine, const void *data, size_t bytes);

@@ -9,11 +9,11 @@ import numpy as np
 from ternkit._backend import Backend, CacheMemory, CacheShape, Executable
 from ternkit._ops import Op
 from ternkit._program import Program, Step
-from ternkit._reference import backward, forward, updates
+from ternkit._reference import backward, forward, updates, windows
 from ternkit._reference.forward import Cache, Context
 from ternkit._tensor import Tensor
 
-RULES = forward.RULES | backward.RULES | updates.RULES
+RULES = forward.RULES | backward.RULES | updates.RULES | windows.RULES
 
 
 class ReferenceBackend(Backend):

@@ -1,0 +1,65 @@
+"""Convolution and pooling, and their gradients."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from ternkit import _ops as ops
+from ternkit._backend import Backend, compile_on
+from ternkit._conformance.compare import Case, Opener, expect_close
+from ternkit._precision import Precision
+from ternkit._program import Builder, Step
+from ternkit._reference import ReferenceBackend
+from ternkit._synthetic import random_matrix
+from ternkit._tensor import Tensor
+
+_IMAGES, _OUTPUTS = 11, 19
+_CONVOLUTIONS = (
+    ops.Window((7, 9, 3), (3, 2), (2, 3), (2, 1)),  # strides that leave columns out
+    ops.Window((12, 13, 18), (3, 3), (1, 1), (1, 1)),  # more patches than the CPU unfolds at a time
+)
+_POOLS = (ops.Window((7, 9, 5), (2, 2), (2, 2)), ops.Window((12, 13, 18), (3, 2), (1, 3)))
+
+
+def _conv_results(w: ops.Window, precision: Precision, backend: Backend) -> list[np.ndarray]:
+    random, shape = np.random.default_rng(0), (_OUTPUTS, w.patch)
+    bias, gradient = (Tensor.from_floats(random.standard_normal(size, np.float32)) for size in (_OUTPUTS, shape))
+    b = Builder({"weight": random_matrix(random, shape, precision, 32), "bias": bias, "gradient": gradient})
+    x, dy = b.input(math.prod(w.image)), b.input(math.prod(w.positions) * _OUTPUTS)
+    step = Step.of_rows(*(random.standard_normal((_IMAGES, buffer.width)) for buffer in (x, dy)))
+    y = compile_on(backend, b.finish(b.emit(ops.Conv, dy.width, x, "weight", "bias", w))).run(step, None)
+    b.ops.clear()
+    b.emit(ops.ConvGradient, 0, dy, x, "gradient", w)
+    dx = compile_on(backend, b.finish(b.emit(ops.ConvTransposed, x.width, dy, "weight", w))).run(step, None)
+    backend.fetch([gradient])
+    return [y, dx, gradient.data]
+
+
+def _pool_results(w: ops.Window, largest: bool, backend: Backend) -> list[np.ndarray]:
+    """Few distinct values, so that windows have ties."""
+    random, b = np.random.default_rng(0), Builder({})
+    x, dy = b.input(math.prod(w.image)), b.input(math.prod(w.positions) * w.image[2])
+    step = Step.of_rows(random.integers(-3, 2, (_IMAGES, x.width)), random.standard_normal((_IMAGES, dy.width)))
+    results = b.emit(ops.Pool, dy.width, x, w, largest), b.emit(ops.PoolGradient, x.width, x, dy, w, largest)
+    return [compile_on(backend, b.finish(result)).run(step, None) for result in results]
+
+
+def _compare(trials: list[partial[list[np.ndarray]]], opener: Opener) -> None:
+    backends = opener(3), ReferenceBackend(), opener(1)
+    for trial in trials:
+        for number, (actual, expected, serial) in enumerate(zip(*map(trial, backends), strict=True)):
+            expect_close(actual, expected, 5e-6, f"result {number} of {trial.args[0]}")
+            expect_close(serial, actual, 0, f"result {number} of {trial.args[0]} on one thread")
+
+
+CASES: dict[str, Case] = {
+    **{
+        f"conv-{precision}": partial(_compare, [partial(_conv_results, w, precision) for w in _CONVOLUTIONS])
+        for precision in (Precision.F32, Precision.T1_58)
+    },
+    **{
+        f"pool-{name}": partial(_compare, [partial(_pool_results, w, name == "max") for w in _POOLS])
+        for name in ("max", "mean")
+    },
+}
