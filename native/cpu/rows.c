@@ -1,6 +1,14 @@
 /* The ops that treat each row alone. */
 #include "engine.h"
 
+/* To `bits` bits under the row's largest magnitude. A NaN in the row spreads over it. */
+static void round_to_width(float *y, const float *x, int n, int bits) {
+    uint32_t peak = bits_of(1e-20f);
+    for (int i = 0; i < n; i++) peak = (bits_of(x[i]) & 0x7FFFFFFF) > peak ? bits_of(x[i]) & 0x7FFFFFFF : peak;
+    const float factor = (float)((1 << (bits - 1)) - 1) / float_of(peak), step = 1 / factor;
+    for (int i = 0; i < n; i++) y[i] = ((x[i] * factor + ROUNDER) - ROUNDER) * step;
+}
+
 /* `targets` holds `count` class numbers, then their weights. y is the loss, then the log of the softmax's sum. */
 static void cross_entropy(const tk_tier *tier, float *y, const float *logits, int n, const float *targets, int count) {
     y[0] = 0;
@@ -83,6 +91,7 @@ static void run_row(const tk_call *call, const tk_op *op, int row, int thread) {
         for (int i = 0; i < n; i++) y[i] = x[i] * op->number;
         break;
     case TK_ROUND: tier->round_values(y, x, n, op->mode, op->block); break;
+    case TK_ROUND_TO_WIDTH: round_to_width(y, x, n, (int)*vectors[0]); break;
     case TK_NORM: tier->norm(y, x, vectors[0], vectors[1], n, op->number, op->mode); break;
     case TK_NORM_GRADIENT: tier->norm_gradient(y, x, other, vectors[0], n, op->number, op->mode); break;
     case TK_HEAD_NORM:
