@@ -24,7 +24,7 @@ def gemm(plan: Plan, product: int, **values: Any) -> None:
 def _matmul(op: ops.MatMul, c: Context) -> None:
     weight = c.matrix(op.weight)
     cols, narrow = weight.cols, c.rows <= _MOST_NARROW
-    values: dict[str, Operand | int | None] = {"all_rows": weight.rows, "BIASED": bool(op.bias)}
+    values: dict[str, Operand | int | None] = {"all_rows": weight.rows, "biased": bool(op.bias)}
     if op.block:
         require(not weight.precision.is_float, f"float weight {op.weight} takes no int8 inputs")
         coded, cuts = quantized(c, op.x, op.block), [size for size in (weight.group, op.block) if size < cols]
@@ -37,7 +37,7 @@ def _matmul(op: ops.MatMul, c: Context) -> None:
     values |= {"bias": c.vector(op.bias), "y": c.result(op)}
     for part in weight.parts:
         if narrow:
-            tokens = min(c.rows, _NARROW_TOKENS)
+            tokens = 1 if c.rows == 1 else _NARROW_TOKENS
             grid = (groups(part.rows, _NARROW_ROWS), groups(c.rows, tokens))
             c.plan.run(f"gemv{suffix}", grid, TOKENS=tokens, **values, **weight.operands(part))
         else:

@@ -1,4 +1,4 @@
-// The shape of a GEMV: a workgroup is 8 teams of 16 lanes, and a team has 2 rows and up to 4 tokens.
+// The shape of a GEMV: a workgroup is 8 teams of 16 lanes, and a team has 2 rows and 1 or 4 tokens.
 
 layout(constant_id = 4) const uint TOKENS = 1;
 const uint ROWS = 2, TEAMS = 8, MOST_TOKENS = 4;

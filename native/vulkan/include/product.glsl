@@ -11,8 +11,8 @@ layout(push_constant) uniform Arguments {
   uint first_row;          // of the part
   uint all_rows;
   uint block;  // inputs per int8 scale
+  uint biased;
 };
-layout(constant_id = 3) const bool BIASED = false;
 
 READS(5, float, bias);
 WRITES(6, float, y);
@@ -24,6 +24,6 @@ uint next_unit(uint unit, uint units) { return unit + LANES < units ? unit + LAN
 // y is (tokens, all_rows).
 void finish(uint token, uint row, float sum) {
   if (token >= LIVE_ROWS || row >= rows) return;
-  precise float result = BIASED ? sum + bias[first_row + row] : sum;
+  precise float result = biased != 0 ? sum + bias[first_row + row] : sum;
   y[token * all_rows + first_row + row] = result;
 }
