@@ -15,7 +15,6 @@ from ternkit._serve.engine import Engine
 from ternkit._serve.metrics import Metrics
 from ternkit._serve.served import Served
 
-# A GPU allocates the whole cache at once. A CPU touches only what is used.
 DEFAULT_CONTEXT, DEFAULT_SLOTS, DEFAULT_CACHE_BYTES = 4096, 8, 3e9
 _BYTES = {Precision.I8: 1, Precision.F16: 2, Precision.F32: 4}
 
