@@ -15,7 +15,7 @@ from ternkit._choice import describe_backends
 
 ROOT = Path(__file__).parent.parent
 VULKAN = next(row for row in describe_backends() if row["name"] == "vulkan")
-BACKENDS = ["reference", "cpu"]
+BACKENDS = ["reference", "cpu", *["vulkan"] * VULKAN["available"]]  # test_vulkan.py reports its absence
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMAND = [sys.executable, "-c", "from ternkit.cli import main; main()"]
 

@@ -149,8 +149,10 @@ def test_a_nan_keeps_the_checkpoint(backend, checkpoint, text, run):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_saving_memory_changes_no_result(backend, bitnet_file, text, tmp_path):
+    (held_out := tmp_path / "held.txt").write_text("A few words.")
+
     def result(**options):
-        settings = {"context": 32, "batch": 4, "clip": 0, "latent_lr": 0.3} | options
+        settings = {"context": 16, "batch": 4, "clip": 0, "latent_lr": 0.3, "validation": held_out} | options
         model = ternkit.train(text, 4, resume=bitnet_file, backend=backend, activations="f32", **settings)
         return np.concatenate([tensor.data.ravel() for tensor in model._runtime.source.weights.values()])
 
