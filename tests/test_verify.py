@@ -5,6 +5,7 @@ import shutil
 import sys
 from dataclasses import replace
 
+import gguf
 import numpy as np
 import pytest
 
@@ -12,7 +13,7 @@ import checkpoints
 import families
 import ternkit
 from ternkit import _convert
-from ternkit.plugin import Tensor
+from ternkit.plugin import Precision, Tensor
 
 
 def invert_a_scale(folder):
@@ -145,6 +146,16 @@ def test_rounding_hides_no_fault(verify, floats, tmp_path):
     _convert.write_file(tmp_path / "m.nnmodel", _convert.Conversion(replace(source, weights=weights), {}).after())
     places = {"weights": name, "logits": "first in blocks.2.attention.v;"}
     expect_faults(verify(tmp_path / "m.nnmodel", floats, "--no-runtime", status=1)[0], places)
+
+
+def test_a_table_in_a_type_that_ternkit_lacks_is_close(verify, floats, tmp_path):
+    source = _convert.Conversion(_convert.open_source(floats), {"param": Precision.F32}).in_memory()
+    table, kind = source.weights["embedding"].data, gguf.GGMLQuantizationType.Q4_1
+    noisy = gguf.dequantize(gguf.quantize(np.resize(table, (len(table) * 3, 32)), kind), kind).ravel()[: table.size]
+    for values, status, result in ((noisy.reshape(table.shape), 0, "close"), (table * np.float32(1.05), 1, "differs")):
+        weights = source.weights | {"embedding": Tensor.from_floats(values)}
+        _convert.write_file(tmp_path / "m.nnmodel", replace(source, weights=weights))
+        assert verify(tmp_path / "m.nnmodel", floats, "--no-runtime", status=status)[0]["weights"][0] == result
 
 
 def test_ruinous_rounding_fails(verify, floats, tmp_path):

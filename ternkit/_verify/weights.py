@@ -8,6 +8,7 @@ import numpy as np
 
 from ternkit import _ops as ops
 from ternkit._export import program_of
+from ternkit._networks import parameters_of
 from ternkit._precision import Precision
 from ternkit._quantize import quantize, relative_error
 from ternkit._source import Source
@@ -17,6 +18,7 @@ from ternkit._verify.findings import Finding, and_more
 _INPUT_ROUNDING = {"int8_inputs", "float_inputs"}  # most other runtimes round in a way of their own
 _FLOAT_STEP, _SMALLEST_F16 = 2.0**-8, 2.0**-24  # half of bf16's relative step; f16's step near zero
 _WORSE_QUANTISER = 1.3  # another program's error, over ours at the same precision
+_LARGEST_BIAS = 0.02  # by which 4-bit rounding shrinks a tensor
 _COARSEST_FIRST = (Precision.T1_58, Precision.I4, Precision.I8)
 _SAMPLE_VALUES = 1 << 20
 
@@ -54,6 +56,7 @@ def compare_weights(model: Source, source: Source) -> tuple[Finding, set[str]]:
     """Also gives the tensors that differ only by rounding."""
     faults = [f"{name} is missing" for name in source.weights if name not in model.weights]
     rounded: dict[str, float] = {}
+    tables = {parameter.name for parameter in parameters_of(model.spec) if parameter.role == "table"}
     for name in model.weights:
         if name not in source.weights:
             faults.append(f"{name} is not in the source")
@@ -62,7 +65,7 @@ def compare_weights(model: Source, source: Source) -> tuple[Finding, set[str]]:
         if ours.shape != theirs.shape:
             faults.append(f"{name} has shape {ours.shape}, but {theirs.shape} in the source")
         elif not _identical(ours, theirs) and (error := _error(ours, theirs)):
-            if _is_rounding(ours, theirs):
+            if _is_rounding(ours, theirs) or (name in tables and _was_quantised(ours, theirs, error)):
                 rounded[name] = error
             else:
                 faults.append(f"{name} {_symptom(ours, theirs, error)}")
@@ -102,10 +105,23 @@ def _is_rounding(a: Tensor, b: Tensor) -> bool:
     if not precision or a.precision is b.precision is Precision.T1_58:
         return False
     coarse, fine = (a, b) if a.precision is precision else (b, a)
-    # Quantising is slow, and some rows show how much error it causes.
-    sample = Tensor.from_floats(fine.floats(slice(None, None, max(1, math.prod(a.shape) // _SAMPLE_VALUES))))
+    sample = _sample(fine)
     usual = relative_error(sample, quantize(sample, precision, max(32, coarse.scales.group if coarse.scales else 0)))
     return relative_error(fine, coarse) <= _WORSE_QUANTISER * usual
+
+
+def _was_quantised(a: Tensor, b: Tensor, error: float) -> bool:
+    """A table in a type that ternkit lacks, such as GGUF's Q4_K, arrives as f32 and keeps that type's noise."""
+    if Precision.F32 not in (a.precision, b.precision):
+        return False
+    x, y = _sample(a), _sample(b)
+    unbiased = abs(np.vdot(x.data - y.data, y.data)) <= _LARGEST_BIAS * np.vdot(y.data, y.data)
+    return unbiased and error <= _WORSE_QUANTISER * relative_error(y, quantize(y, Precision.I4))
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """Quantising is slow, and some rows show how much error it causes."""
+    return Tensor.from_floats(tensor.floats(slice(None, None, max(1, math.prod(tensor.shape) // _SAMPLE_VALUES))))
 
 
 def _symptom(ours: Tensor, theirs: Tensor, error: float) -> str:
