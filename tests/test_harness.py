@@ -15,9 +15,8 @@ from lm_eval.tasks import TaskManager
 import checkpoints
 import lm_tasks
 import ternkit
-from support import ROOT
+from support import ROOT, SMOL
 from ternkit.harness import TernkitLM
-from test_real_model import NAME, packed  # noqa: F401
 
 TEXTS = [json.__doc__[:700], (ROOT / "LICENSE").read_text()]
 
@@ -43,14 +42,14 @@ def evaluate(folder, model, arguments, only=None, **options):
     return scores, answers
 
 
-def test_smollm2_scores_as_in_transformers(packed, tasks, tmp_path):  # noqa: F811
-    theirs, their_answers = evaluate(tasks, "hf", f"pretrained={NAME},dtype=float32,max_length=128", device="cpu")
-    ours, _ = evaluate(tasks, "ternkit", {"pretrained": packed, "max_length": 128})
+def test_smollm2_scores_as_in_transformers(smol_file, tasks, tmp_path):
+    theirs, their_answers = evaluate(tasks, "hf", f"pretrained={SMOL},dtype=float32,max_length=128", device="cpu")
+    ours, _ = evaluate(tasks, "ternkit", {"pretrained": smol_file, "max_length": 128})
     print(ours, theirs)
     assert len(ours) == 3 and min(theirs) > 0 and ours == pytest.approx(theirs, rel=0.01)
 
     # i8 moves single log-likelihoods by some percent, so these are compared in the model's own precision.
-    ternkit.convert(NAME, exact := tmp_path / "a.nnmodel", precision="bf16")
+    ternkit.convert(SMOL, exact := tmp_path / "a.nnmodel", precision="bf16")
     _, answers = evaluate(tasks, "ternkit", {"pretrained": exact}, ["choices"])
     assert answers["choices"] == pytest.approx(their_answers["choices"], rel=0.01)
 

@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 from typing import get_args
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -163,6 +164,16 @@ def test_autocast(bitnet_file):
     assert output["logits"].dtype is torch.bfloat16
     assert output["loss"].item() == pytest.approx(module(IDS, labels=IDS)["loss"].item(), rel=0.02)
     assert all(p.grad.dtype is torch.float32 and p.grad.isfinite().all() for p in module.parameters())
+
+
+def test_an_embedding_model_gives_its_states(tmp_path):
+    source = random_source("bitnet")
+    write_file(path := tmp_path / "a.nnmodel", replace(source, spec=msgspec.structs.replace(source.spec, head="none")))
+    module = ternkit_torch.load(path, activations="f32")
+    last = torch.nn.functional.normalize(module(IDS)["last_hidden_state"][:, -1]).detach().numpy()
+    assert error(last, ternkit.load(path, activations="f32").embed(IDS.tolist())) < 1e-4
+    with pytest.raises(ternkit.TernkitError, match="takes no labels"):
+        module(IDS, labels=IDS)
 
 
 def test_a_float_model_becomes_ternary(tmp_path):
