@@ -1,5 +1,6 @@
 """A network compiled for a backend. Everything that reaches native code is checked here."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
@@ -11,13 +12,14 @@ from ternkit._cache import KVCache
 from ternkit._errors import TernkitError, require
 from ternkit._networks import network_of, shortlist
 from ternkit._networks.decoder import Decoder
-from ternkit._networks.specs import DecoderSpec, MlpSpec
+from ternkit._networks.specs import Activation, CnnSpec, DecoderSpec, MlpSpec, describe_image
 from ternkit._precision import Precision
 from ternkit._program import Builder, Step
 from ternkit._source import Source
 
 ACTIVATIONS = ("int8", "f32")
 CACHE_PRECISIONS = ("f16", "i8", "f32")
+_IMAGE_VALUES = 1 << 23  # of the widest buffer of a CNN's step
 _SMALLEST_SLOT = 16  # backends round a slot's capacity up
 
 
@@ -127,14 +129,34 @@ class Runtime:
         if not isinstance(spec, MlpSpec):
             raise TernkitError("this is a language model: it takes tokens, not features")
         require(x.dtype.kind in "biuf", "features must be numbers")
+        if isinstance(spec, CnnSpec):
+            x = image_rows(x, spec.image)
         require(
             x.ndim == 2 and x.shape[1] == spec.widths[0],
             f"features must have shape (batch, {spec.widths[0]}), not {x.shape}",
         )
         require((np.abs(x) <= np.finfo(np.float32).max).all(), "features must be finite in f32")
-        chunk = self.backend.chunk
+        chunk = min(self.backend.chunk, _images_at_once(spec)) if isinstance(spec, CnnSpec) else self.backend.chunk
         parts = [self._exact.run(Step.of_rows(x[start : start + chunk]), None) for start in range(0, len(x), chunk)]
         return np.concatenate([np.empty((0, spec.widths[-1]), np.float32), *parts])
+
+
+def image_rows(x: np.ndarray, image: tuple[int, int, int]) -> np.ndarray:
+    """A batch of images as rows. One with its channels first has as many values, and must not pass for it."""
+    if x.ndim <= 2:
+        return x
+    require(
+        [side for side in x.shape[1:] if side > 1] == [side for side in image if side > 1],
+        f"the images are {describe_image(x.shape[1:])}, but the model takes {describe_image(image)}:"
+        " height, width and then channels",
+    )
+    return x.reshape(len(x), math.prod(image))
+
+
+def _images_at_once(spec: CnnSpec) -> int:
+    images = spec.images()
+    windows = [s.window(image) for s, image in zip(spec.stages, images, strict=False) if not isinstance(s, Activation)]
+    return _IMAGE_VALUES // max([*map(math.prod, images), *(math.prod(w.positions) * w.patch for w in windows)])
 
 
 def unit_length(states: np.ndarray) -> np.ndarray:

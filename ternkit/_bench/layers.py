@@ -156,4 +156,4 @@ def _flops(workload: Workload) -> int:
     seen = (
         2 * workload.depth + workload.tokens // workload.sequences + 1
     )  # twice the keys that a token sees, on average
-    return 2 * workload.tokens * (products + (workload.width * seen if workload.cache else 0))
+    return 2 * workload.tokens * (products * workload.positions + (workload.width * seen if workload.cache else 0))

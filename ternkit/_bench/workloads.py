@@ -11,9 +11,18 @@ from ternkit import _ops as ops
 from ternkit._backend import CacheShape
 from ternkit._errors import require
 from ternkit._networks import positions
+from ternkit._networks.cnn import Conv2d, Pool2d
 from ternkit._networks.decoder import Attention, Block, FeedForward
 from ternkit._networks.layers import INPUT_BLOCKS, BatchNorm, Layer, Linear, Norm, Parameter
-from ternkit._networks.specs import MAX_WIDTH, DecoderSpec, validated
+from ternkit._networks.specs import (
+    MAX_WIDTH,
+    Convolution,
+    DecoderSpec,
+    Pooling,
+    describe_image,
+    image_after,
+    validated,
+)
 from ternkit._ops import Buffer
 from ternkit._precision import Precision
 from ternkit._program import Builder
@@ -29,9 +38,15 @@ DEFAULT_SIZES = {
     "dff": (4096, "Layers: feed-forward width."),
     "heads": (8, "Layers: query heads."),
     "kv_heads": (0, "Layers: key-value heads; 0 is one per query head."),
-    "batch": (1, "Layers: sequences."),
+    "batch": (1, "Layers: sequences or images."),
     "seq": (128, "Layers: tokens per sequence."),
     "depth": (0, "Layers: tokens in the cache before them."),
+    "side": (32, "Images: height and width."),
+    "channels": (32, "Images: channels."),
+    "filters": (32, "conv2d: channels of its result."),
+    "kernel": (3, "conv2d: side of its kernel."),
+    "stride": (1, "conv2d: stride."),
+    "padding": (0, "conv2d: zeros around an image."),
 }
 _MAX_VALUES = 1 << 30  # of one matrix or buffer
 
@@ -64,6 +79,7 @@ class Workload:
     sequences: int = 1
     depth: int = 0
     cache: CacheShape | None = None
+    positions: int = 1  # at which a convolution uses its weight in each row
     counts_flops: bool = True
     tolerance: float = 1e-4  # int8 rounding of computed values makes whole layers noisier
     name: str = ""
@@ -240,6 +256,23 @@ def _block(sizes: Sizes) -> Workload:
     return _attending(sizes, spec, layer, lambda b, x: layer(b, x, positions.rope_waves(b, spec)))
 
 
+def _on_images(sizes: Sizes, stage: Convolution | Pooling) -> Workload:
+    image = sizes["side"], sizes["side"], sizes["channels"]
+    window, result = stage.window(image), image_after(stage, image)
+    layer = Conv2d("conv", stage.channels, window) if isinstance(stage, Convolution) else Pool2d(window, largest=True)
+    shape = f"{describe_image(image)} to {describe_image(result)}, kernel {stage.kernel}, {sizes['batch']} images"
+    workload = Workload(shape, layer, math.prod(image), sizes["batch"], [*layer.parameters()])
+    workload.positions = math.prod(window.positions)
+    if workload.has_products:
+        workload.precision, workload.group = (Precision.F16, 0) if sizes["f16"] else (Precision.T1_58, sizes["group"])
+    return workload
+
+
+def _conv2d(sizes: Sizes) -> Workload:
+    fields = {name: sizes[name] for name in ("kernel", "stride", "padding")}
+    return _on_images(sizes, validated(fields | {"channels": sizes["filters"]}, Convolution))
+
+
 LAYERS: dict[str, Callable[[Sizes], Workload]] = {
     "linear": _linear,
     "swiglu": _swiglu,
@@ -251,4 +284,6 @@ LAYERS: dict[str, Callable[[Sizes], Workload]] = {
     "mha": _mha,
     "feedforward": _feedforward,
     "gpt_block": _block,
+    "conv2d": _conv2d,
+    "maxpool2d": partial(_on_images, stage=Pooling("max")),
 }

@@ -1,15 +1,18 @@
 """Networks are written once, as layers that emit a program."""
 
 from ternkit._networks import shortlist
+from ternkit._networks.cnn import Cnn
 from ternkit._networks.decoder import Decoder
 from ternkit._networks.layers import Parameter
 from ternkit._networks.mlp import Mlp
-from ternkit._networks.specs import MlpSpec, Spec
+from ternkit._networks.specs import CnnSpec, MlpSpec, Spec
 
-Network = Decoder | Mlp
+Network = Decoder | Mlp | Cnn
 
 
 def network_of(spec: Spec) -> Network:
+    if isinstance(spec, CnnSpec):
+        return Cnn(spec)
     return Mlp(spec) if isinstance(spec, MlpSpec) else Decoder(spec)
 
 

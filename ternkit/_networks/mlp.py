@@ -12,7 +12,7 @@ def _norm(name: str, width: int, step: Normalization) -> Norm | BatchNorm:
     return BatchNorm(name, width, step.epsilon) if step.kind == "batch" else Norm(name, width, step.kind, step.epsilon)
 
 
-def _activate(b: Builder, x: ops.Buffer, step: Activation) -> ops.Buffer:
+def activate(b: Builder, x: ops.Buffer, step: Activation) -> ops.Buffer:
     match step.function:
         case "gelu" | "silu" | "relu2":
             y = b.emit(ops.Activate, x.width, x, None, step.function)
@@ -24,9 +24,10 @@ def _activate(b: Builder, x: ops.Buffer, step: Activation) -> ops.Buffer:
 
 
 class Mlp(Layer):
-    def __init__(self, spec: MlpSpec) -> None:
+    def __init__(self, spec: MlpSpec, inputs: int | None = None) -> None:
+        """At the end of a CNN, its `inputs` are not the model's."""
         self.name, self.spec = "mlp", spec
-        widths, norms = spec.widths, count()
+        widths, norms = (inputs or spec.widths[0], *spec.widths[1:]), count()
         between = (Normalization(spec.norm), Activation("gelu"))
         self.chain: list[Linear | Norm | BatchNorm | Activation] = []
         for i, steps in enumerate(spec.steps or [(), *[between] * (len(widths) - 2), ()]):
@@ -39,7 +40,9 @@ class Mlp(Layer):
         self.parts = [link for link in self.chain if isinstance(link, Layer)]
 
     def __call__(self, b: Builder) -> ops.Buffer:
-        x = b.input(self.spec.widths[0])  # (batch, features)
+        return self.follow(b, b.input(self.spec.widths[0]))  # (batch, features)
+
+    def follow(self, b: Builder, x: ops.Buffer) -> ops.Buffer:
         for link in self.chain:
-            x = _activate(b, x, link) if isinstance(link, Activation) else link(b, x)
+            x = activate(b, x, link) if isinstance(link, Activation) else link(b, x)
         return x

@@ -1,19 +1,25 @@
 """Specs: every number and choice that fixes a network's arithmetic. Model files store them as JSON."""
 
+import math
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
 from ternkit._errors import TernkitError, require
-from ternkit._ops import Curve, Function
+from ternkit._ops import Curve, Function, Window
 
 # Exact int8 sums fit 32 bits up to this many inputs.
 MAX_WIDTH = 131072
 MAX_LAYERS = 1024
 MAX_COUNT = 1 << 24
+MAX_IMAGE_VALUES = 8_000_000  # of one image inside a CNN, or of its patches: a Vulkan grid has a thread for each
+_MAX_SIDE = 4096
 
 Width = Annotated[int, msgspec.Meta(ge=1, le=MAX_WIDTH)]
 Count = Annotated[int, msgspec.Meta(ge=1, le=MAX_COUNT)]
+Side = Annotated[int, msgspec.Meta(ge=1, le=_MAX_SIDE)]
+Kernel = Annotated[int, msgspec.Meta(ge=1, le=15)]
+Image = tuple[Side, Side, Width]  # height, width, channels
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
 _T = TypeVar("_T")
 
@@ -69,6 +75,73 @@ class MlpSpec(_Fields, frozen=True, tag="mlp"):
         require(len(self.steps) in (0, len(self.widths)), "an MLP needs a list of steps for each of its widths")
 
 
+class Convolution(_Fields, frozen=True, tag="convolution"):
+    channels: Width
+    kernel: Kernel = 3
+    stride: Kernel = 1
+    padding: Annotated[int, msgspec.Meta(ge=0)] = 0
+
+    def __post_init__(self) -> None:
+        require(self.padding < self.kernel, f"a padding of {self.padding} must be less than the kernel, {self.kernel}")
+
+    def window(self, image: Image) -> Window:
+        return Window(image, (self.kernel,) * 2, (self.stride,) * 2, (self.padding,) * 2)
+
+
+class Pooling(_Fields, frozen=True, tag="pooling"):
+    kind: Literal["max", "mean"]
+    kernel: Kernel = 2
+    stride: Kernel = 2
+
+    def window(self, image: Image) -> Window:
+        return Window(image, (self.kernel,) * 2, (self.stride,) * 2)
+
+
+class CnnSpec(MlpSpec, frozen=True, tag="cnn", kw_only=True):
+    """A classifier whose `widths[0]` features are an image. Its first steps and linear layer follow the `stages`."""
+
+    image: Image
+    stages: Annotated[tuple[Convolution | Pooling | Activation, ...], msgspec.Meta(max_length=MAX_LAYERS)]
+    input_scale: Positive = 1.0
+
+    def __post_init__(self) -> None:
+        require(len(self.steps) == len(self.widths), "a CNN needs a list of steps for each of its widths")
+        require(
+            math.prod(self.image) == self.widths[0],
+            f"an image of {describe_image(self.image)} has {math.prod(self.image)} values, not {self.widths[0]}",
+        )
+        last = self.images()[-1]
+        require(
+            math.prod(last) <= MAX_WIDTH,
+            f"the last image, {describe_image(last)}, has more than the {MAX_WIDTH} values that a linear layer takes",
+        )
+
+    def images(self) -> list[Image]:
+        """Each stage's input, and then the last one's result."""
+        images = [self.image]
+        for stage in self.stages:
+            images.append(images[-1] if isinstance(stage, Activation) else image_after(stage, images[-1]))
+        return images
+
+
+def describe_image(image: tuple[int, ...]) -> str:
+    return "x".join(map(str, image))
+
+
+def image_after(stage: Convolution | Pooling, image: Image) -> Image:
+    window, channels = stage.window(image), stage.channels if isinstance(stage, Convolution) else image[2]
+    what = f"a {describe_image(window.kernel)} {stage.__struct_config__.tag} of a {describe_image(image)} image"
+    require(min(window.positions) > 0, f"{what} leaves no pixels")
+    require(
+        max(window.positions) <= _MAX_SIDE
+        and window.patch <= MAX_WIDTH
+        and math.prod(window.positions) * max(window.patch, channels) <= MAX_IMAGE_VALUES,
+        f"{what} is too large: sides go up to {_MAX_SIDE}, a patch up to {MAX_WIDTH} values,"
+        f" and an image's patches or results up to {MAX_IMAGE_VALUES:,}",
+    )
+    return *window.positions, channels
+
+
 class DecoderSpec(_Fields, frozen=True, tag="decoder"):
     """A causal transformer: GPT, Llama, BitNet, Qwen3, MiniCPM or Gemma 3. The defaults are Llama's."""
 
@@ -121,7 +194,7 @@ class DecoderSpec(_Fields, frozen=True, tag="decoder"):
             require(2 * count == self.head_dim, f"{count} RoPE factors do not fit a head size of {self.head_dim}")
 
 
-Spec = MlpSpec | DecoderSpec
+Spec = MlpSpec | CnnSpec | DecoderSpec
 
 
 def validated(fields: Any, kind: type[_T]) -> _T:

@@ -157,6 +157,23 @@ def _matmul(op: ops.MatMul, dy: Buffer, g: Backward) -> None:
     g.give(op.x, lambda: g.b.emit(ops.MatMulTransposed, op.x.width, dy, op.weight, coarse))
 
 
+def _conv(op: ops.Conv, dy: Buffer, g: Backward) -> None:
+    b, (down, across) = g.b, op.window.positions
+    if gradient := g.learns(op.bias):  # each channel's sum: the mean of its columns' means, times its pixels
+        channels = dy.width // (down * across)
+        column = ops.Window((down, across, channels), (down, 1), (1, 1))
+        columns = b.emit(ops.Pool, across * channels, dy, column, False)
+        means = b.emit(ops.Pool, channels, columns, ops.Window((1, across, channels), (1, across), (1, 1)), False)
+        b.emit(ops.SumRows, 0, b.scaled(means, down * across), None, gradient)
+    if gradient := g.learns(op.weight):
+        b.emit(ops.ConvGradient, 0, dy, g.saved(op.x), gradient, op.window)
+    g.give(op.x, lambda: b.emit(ops.ConvTransposed, op.x.width, dy, op.weight, op.window))
+
+
+def _pool(op: ops.Pool, dy: Buffer, g: Backward) -> None:
+    g.give(op.x, lambda: g.b.emit(ops.PoolGradient, op.x.width, g.saved(op.x), dy, op.window, op.largest))
+
+
 _RULES: dict[type[Op], Callable[[Any, Buffer, Backward], None]] = {
     ops.Gather: _gather,
     ops.Select: lambda op, dy, g: g.give(op.x, lambda: g.b.emit(ops.Unselect, dy.width, dy)),
@@ -173,4 +190,6 @@ _RULES: dict[type[Op], Callable[[Any, Buffer, Backward], None]] = {
     ops.Rope: lambda op, dy, g: g.give(op.x, lambda: g.b.emit(ops.Rope, dy.width, dy, op.waves, True)),
     ops.Attention: _attention,
     ops.MatMul: _matmul,
+    ops.Conv: _conv,
+    ops.Pool: _pool,
 }

@@ -10,7 +10,8 @@ import numpy as np
 
 from ternkit._errors import TernkitError, about, require
 from ternkit._files.text import read_text
-from ternkit._networks.specs import MAX_WIDTH
+from ternkit._networks.specs import MAX_WIDTH, CnnSpec, Image, MlpSpec
+from ternkit._runtime import image_rows
 
 Table = tuple[np.ndarray, np.ndarray | None]  # f32 features (rows, width), and int32 labels if there are any
 
@@ -19,14 +20,18 @@ def is_table(path: Path) -> bool:
     return path.suffix.lower() in (".csv", ".npz")
 
 
-def read_table(path: Path, width: int | None = None) -> Table:
+def read_for(path: Path, spec: MlpSpec) -> Table:
+    return read_table(path, spec.widths[0], spec.image if isinstance(spec, CnnSpec) else None)
+
+
+def read_table(path: Path, width: int | None = None, image: Image | None = None) -> Table:
     """A CSV's labels are its column `label`, or else its last unless it has just `width` columns."""
     require(is_table(path), f"{path}: a classifier takes a .csv or .npz file")
     text = read_text(path) if path.suffix.lower() == ".csv" else None
     with about(path):
         features, labels = _read_npz(path) if text is None else _read_csv(text, width)
         require(features.ndim > 1 and features.size and features.dtype.kind in "biuf", "it holds no rows of features")
-        features = features.reshape(len(features), -1)
+        features = image_rows(features, image) if image else features.reshape(len(features), -1)
         require(
             width in (None, features.shape[1]),
             f"it has {features.shape[1]} features a row, but the model takes {width}",
