@@ -7,7 +7,7 @@ from ternkit._export import program_of
 from ternkit._formats import Exporter, Oracle, OwnRuntime, Trace, require_extra
 from ternkit._networks import parameters_of
 from ternkit._networks.layers import Parameter
-from ternkit._networks.specs import DecoderSpec, MlpSpec, validated
+from ternkit._networks.specs import CnnSpec, DecoderSpec, MlpSpec, validated
 from ternkit._plugins import INTERFACE_VERSION, BackendFinder, BackendOffer, Importer, hookimpl
 from ternkit._precision import Precision, Profile
 from ternkit._program import Program, Step
@@ -26,6 +26,7 @@ __all__ = [
     "BackendOffer",
     "CacheMemory",
     "CacheShape",
+    "CnnSpec",
     "DecoderSpec",
     "Executable",
     "Exporter",

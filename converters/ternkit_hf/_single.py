@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from ternkit.plugin import (
+    CnnSpec,
     DecoderSpec,
     LazyWeights,
     MlpSpec,
@@ -37,7 +38,7 @@ class _Packed(msgspec.Struct, forbid_unknown_fields=True):
 
 class _Description(msgspec.Struct, forbid_unknown_fields=True):
     version: int
-    spec: MlpSpec | DecoderSpec
+    spec: MlpSpec | CnnSpec | DecoderSpec
     profile: Profile
     chat_template: str | None
     special_tokens: dict[str, str]
