@@ -17,6 +17,7 @@ from ternkit._precision import Precision
 Function = Literal["gelu", "silu", "relu2"]
 Curve = Literal["relu", "elu", "tanh", "sigmoid", "gelu_erf"]
 Optimizer = Literal["sgd", "sgd_momentum", "adam", "adamw", "muon", "adamwquant"]
+BlockOptimizer = Literal["adamw8bit", "hc8"]  # see `ternkit._reference.blocks`
 
 
 @dataclass(frozen=True, eq=False)
@@ -259,6 +260,18 @@ class Pad(Op):
 
 
 @dataclass(frozen=True, eq=False)
+class RoundToWidth(Op):
+    """To signed integers of `widths[index]` bits, 2 to 20, under each row's largest magnitude. The result is f32.
+
+    Like an Update's schedule, `widths` is written by the host between steps.
+    """
+
+    x: Buffer
+    widths: str
+    index: int
+
+
+@dataclass(frozen=True, eq=False)
 class CrossEntropy(Op):
     """Two columns: the weighted loss, and the log of the softmax's sum."""
 
@@ -422,6 +435,22 @@ class Update(Op):
     decay: float
     betas: tuple[float, float]
     epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
+class StochasticUpdate(Op):
+    """An Update of an f32 or bf16 weight, by any optimiser. Its dice follow from seed, step and element alone."""
+
+    weight: str
+    gradient: str
+    moments: tuple[str, ...]  # a block optimiser has one, whose words are its blocks
+    schedule: str  # an Update's four factors, then hc8's gain in Q15, and the step's number
+    optimizer: Optimizer | BlockOptimizer
+    rate: float
+    decay: float
+    betas: tuple[float, float]
+    epsilon: float
+    seed: int  # below 2^31
 
 
 @dataclass(frozen=True, eq=False)

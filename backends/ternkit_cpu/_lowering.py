@@ -134,6 +134,8 @@ class Lowering:
                 self._emit(lib.TK_UNSELECT, op)
             case ops.Pad():
                 self._emit(lib.TK_PAD, op, mode=op.start)
+            case ops.RoundToWidth():
+                self._emit(lib.TK_ROUND_TO_WIDTH, op, vectors=[self._floats(self._weights[op.widths].data[op.index])])
             case ops.CrossEntropy():
                 self._emit(lib.TK_CROSS_ENTROPY, op)
             case ops.CrossEntropyGradient():
@@ -166,7 +168,7 @@ class Lowering:
                 self._emit(lib.TK_SCALE_GRADIENT, op, matrix=self._matrix(op.weight), state=self._floats(op.gradient))
             case ops.SumSquares():
                 self._emit(lib.TK_SUM_SQUARES, op, matrix=self._matrix(op.weight), state=self._floats(op.total))
-            case ops.Update():
+            case ops.Update() | ops.StochasticUpdate():
                 self._emit(lib.TK_UPDATE, op, update=self._update(op))
             case ops.Requantize():
                 instruction = self._emit(
@@ -194,22 +196,22 @@ class Lowering:
         shape = {"heads": op.queries.width // size, "kv_heads": op.keys.width // size, "head_dim": size}
         self._emit(kind, op, mode=layer, number=size**-0.5, vectors=[self._floats(op.slopes)], **shape)
 
-    def _update(self, op: ops.Update) -> Any:
+    def _update(self, op: ops.Update | ops.StochasticUpdate) -> Any:
+        weight = self._weights[op.weight]
         moments, update = [self._weights[name] for name in op.moments], ffi.new("tk_update *")
-        update.optimizer, (update.rows, update.cols) = (
-            getattr(lib, f"TK_{op.optimizer.upper()}"),
-            self._weights[op.weight].shape,
-        )
+        update.optimizer, (update.rows, update.cols) = getattr(lib, f"TK_{op.optimizer.upper()}"), weight.shape
         update.moments = [address(moment.data) for moment in moments]
         update.moment_format = FORMATS[moments[0].precision if moments else Precision.F32]
-        update.weight, update.gradient, update.schedule = map(self._floats, (op.weight, op.gradient, op.schedule))
+        update.weight, update.weight_format = address(weight.data), FORMATS[weight.precision]
+        update.gradient, update.schedule = self._floats(op.gradient), self._floats(op.schedule)
+        update.seed = op.seed if isinstance(op, ops.StochasticUpdate) else 0
         update.rate, update.decay, (update.beta1, update.beta2), update.epsilon = (
             op.rate,
             op.decay,
             op.betas,
             op.epsilon,
         )
-        return self._hold(Held(update, tuple(moments)))
+        return self._hold(Held(update, (weight, *moments)))
 
     def _target(self, weight: str, bias: str | None) -> dict[str, Any]:
         return {"panels": self._hold(self._store[self._weights[weight]]), "bias": self._floats(bias)}

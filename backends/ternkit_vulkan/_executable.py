@@ -39,7 +39,8 @@ class VulkanExecutable(Executable):
     def __init__(self, program: Program, space: Workspace, store: Store, int8_dot: bool) -> None:
         self._program, self._space, self._store, self._int8_dot = program, space, store, int8_dot
         self._weights = dict(program.weights)
-        self._schedules = [*{op.schedule for op in program.ops if isinstance(op, ops.Update)}]
+        schedules = {op.schedule for op in program.ops if isinstance(op, ops.Update | ops.StochasticUpdate)}
+        self._schedules = [*schedules, *{op.widths for op in program.ops if isinstance(op, ops.RoundToWidth)}]
         self._selects = any(op.out.selected for op in program.ops)
         self._constants: dict[ops.Op, Region] = {}
         self._replays: dict[tuple[object, int, int], _Replay] = {}
@@ -50,7 +51,8 @@ class VulkanExecutable(Executable):
 
     def _record(self, tokens: int, outputs: int, cache: Cache | None) -> _Replay:
         program = self._program
-        shapes = [(1 + tokens, 4), *((tokens, x.width) for x in program.inputs), *[(4, 1)] * len(self._schedules)]
+        shapes = [(1 + tokens, 4), *((tokens, x.width) for x in program.inputs)]
+        shapes += [self._weights[name].shape for name in self._schedules]
         shapes.append((outputs if program.output.selected else tokens, program.output.width))
         *given, result = regions = self._space.staging.place([4 * rows * cols for rows, cols in shapes])
         step, *copies = (Temporary(region.size) for region in given)

@@ -1,6 +1,7 @@
 """The ops that change weights, gradients and optimiser state."""
 
-from typing import Any
+from itertools import product
+from typing import Any, get_args
 
 from ternkit.plugin import Precision, ops, require
 from ternkit_vulkan._context import Context, Rule
@@ -8,9 +9,10 @@ from ternkit_vulkan._plan import FIXED, Operand, Plan, Temporary, Window, flat, 
 from ternkit_vulkan._products import FORWARD, GRADIENT, TRANSPOSED, gemm
 from ternkit_vulkan._weights import FORMATS, Matrix, requantize
 
-_RULES = ("sgd", "sgd_momentum", "adam", "adamw", "adamwquant", "direction", "orthogonal")  # as in update.comp
+_RULES = ("sgd", "sgd_momentum", "adam", "adamw", "adamwquant", "direction", "given")  # as in update.comp
 _SHIFT, _NORMALISE, _POLYNOMIAL = 0, 0, 1  # of elements.comp and newton_schulz.comp
 _SPAN = 1 << 14  # values that one workgroup adds up
+_BLOCK = 64  # weights of a row, in blocks.comp
 _GATHERERS = 64  # workgroups among which a table's rows are dealt out
 
 
@@ -41,6 +43,11 @@ def _gather_gradient(op: ops.GatherGradient, c: Context) -> None:
         c.plan.run("gather_gradient", grid, dy=c[op.dy], gradient=part.values, **sizes)
 
 
+def _round_to_width(op: ops.RoundToWidth, c: Context) -> None:
+    operands = {"x": c[op.x], "widths": c.schedules[op.widths], "y": c.result(op)}
+    c.plan.run("round_to_width", (1, c.rows), width=op.x.width, index=op.index, **operands)
+
+
 def _scale_gradient(op: ops.ScaleGradient, c: Context) -> None:
     weight = c.matrix(op.weight)
     for part, own in zip(weight.parts, c.written(op.gradient, gradient=True).parts, strict=True):
@@ -55,7 +62,7 @@ def _orthogonalise(plan: Plan, direction: Matrix) -> None:
     assert part.values
     size, norm, x = min(rows, cols), Temporary(4), Temporary(4 * rows * cols)
 
-    def product(kind: int, tokens: int, left: Operand, right: Operand, shape: tuple[int, int], y: Operand) -> None:
+    def multiply(kind: int, tokens: int, left: Operand, right: Operand, shape: tuple[int, int], y: Operand) -> None:
         plan.window = Window(FIXED, 0, tokens)
         gemm(plan, kind, x=left, floats=right, rows=shape[0], cols=shape[1], all_rows=shape[0], y=y)
 
@@ -66,27 +73,57 @@ def _orthogonalise(plan: Plan, direction: Matrix) -> None:
     for _ in range(5):
         gram, square, mix = (Temporary(4 * size * size) for _ in range(3))
         if rows <= cols:
-            product(FORWARD, rows, x, x, (rows, cols), gram)
+            multiply(FORWARD, rows, x, x, (rows, cols), gram)
         else:  # this product adds to its result, and a shift past the end makes zeros
             plan.window = Window(FIXED, 0, size)
             plan.run("elements", (groups(size, 128), size), OP=_SHIFT, y=gram, width=size)
-            product(GRADIENT, rows, x, x, (cols, cols), gram)
-        product(FORWARD, size, gram, gram, (size, size), square)
+            multiply(GRADIENT, rows, x, x, (cols, cols), gram)
+        multiply(FORWARD, size, gram, gram, (size, size), square)
         grid = flat(size * size, 128)
         plan.run("newton_schulz", grid, OP=_POLYNOMIAL, x=gram, other=square, y=mix, rows=size, cols=size)
         old, x = x, Temporary(x.size)
         if rows <= cols:
-            product(TRANSPOSED, rows, mix, old, (rows, cols), x)
+            multiply(TRANSPOSED, rows, mix, old, (rows, cols), x)
         else:
-            product(FORWARD, rows, old, mix, (cols, cols), x)
+            multiply(FORWARD, rows, old, mix, (cols, cols), x)
     plan.copy(x, part.values)
     plan.window = whole
 
 
-def _update(op: ops.Update, c: Context) -> None:
+def _advance_blocks(op: ops.StochasticUpdate, c: Context) -> None:
+    """Turns the gradient into the step. The state's rows have another length, so it has other parts."""
+    gradient, (beta1, beta2) = c.written(op.gradient, gradient=True), op.betas
+    for part, state in product(gradient.parts, c.written(op.moments[0]).parts):
+        first = max(part.first_row, state.first_row)
+        if (rows := min(part.first_row + part.rows, state.first_row + state.rows) - first) > 0:
+            c.plan.run(
+                "blocks",
+                flat(rows * groups(gradient.cols, _BLOCK)),
+                HC8=op.optimizer == "hc8",
+                gradient=part.values,
+                state=state.values,
+                schedule=c.schedules[op.schedule],
+                rows=rows,
+                cols=gradient.cols,
+                first_row=first,
+                gradient_row=first - part.first_row,
+                state_row=first - state.first_row,
+                seed=op.seed,
+                epsilon=op.epsilon,
+                **{"beta1": beta1, "beta2": beta2, "share1": 1 - beta1, "share2": 1 - beta2},
+            )
+
+
+def _update(op: ops.Update | ops.StochasticUpdate, c: Context) -> None:
     plan, weight, gradient = c.plan, c.written(op.weight), c.written(op.gradient, gradient=True)
     moments, (beta1, beta2) = [c.written(name) for name in op.moments[:2]], op.betas
     shares = {"share1": 1 if op.optimizer == "sgd_momentum" else 1 - beta1, "share2": 1 - beta2}
+    rule, dice = str(op.optimizer), dict[str, int]()
+    if isinstance(op, ops.StochasticUpdate):
+        dice = {"NARROW": c.weights[op.weight].precision is Precision.BF16, "seed": op.seed}
+        if rule in get_args(ops.BlockOptimizer):
+            _advance_blocks(op, c)
+            rule, moments = "given", []
     for index, part in enumerate(weight.parts):
         shared: dict[str, Any] = {"beta1": beta1, "beta2": beta2, **shares, "rows": part.rows, "cols": weight.cols}
         shared |= {"gradient": gradient.parts[index].values, "schedule": c.schedules[op.schedule]}
@@ -97,14 +134,15 @@ def _update(op: ops.Update, c: Context) -> None:
         shared |= {
             key: m.parts[index].values for key, m in zip(("first_moment", "second_moment"), moments, strict=False)
         }
-        shared |= {"weight": part.values, "rate": op.rate, "decay": op.decay, "epsilon": op.epsilon}
+        shared |= {"weight": part.values, "rate": op.rate, "decay": op.decay, "epsilon": op.epsilon, "size": 1}
+        shared |= {"first_row": part.first_row, **dice}
         shared["FORMAT"] = FORMATS[moments[0].precision if moments else Precision.F32]
-        grid, rule = flat(part.rows * weight.cols, 256), str(op.optimizer)
+        grid = flat(part.rows * weight.cols, 256)
         if op.optimizer == "muon":
             require(len(weight.parts) == 1, f"{op.weight} is more than the device can bind, which Muon needs")
             plan.run("update", grid, RULE=_RULES.index("direction"), **shared)
             _orthogonalise(plan, gradient)
-            rule, shared["size"] = "orthogonal", 0.2 * max(weight.rows, weight.cols) ** 0.5  # about AdamW's step
+            rule, shared["size"] = "given", 0.2 * max(weight.rows, weight.cols) ** 0.5  # about AdamW's step
         plan.run("update", grid, RULE=_RULES.index(rule), **shared)
 
 
@@ -117,7 +155,8 @@ def _requantize(op: ops.Requantize, c: Context) -> None:
         sums = Temporary(4 * matrix.rows * per_row)
         for part in matrix.parts:
             grid, rows = flat(part.rows * per_row), {"rows": part.rows, "first_row": part.first_row}
-            c.plan.run("cell_sums", grid, latents=part.values, sums=sums, **rows, **sizes)
+            narrow = tensor.precision is Precision.BF16
+            c.plan.run("cell_sums", grid, NARROW=narrow, latents=part.values, sums=sums, **rows, **sizes)
         form = {"SHARED": shared, "format": FORMATS[Precision.of(scales.values)], "divide": scales.divide}
         grid = flat(scales.values.size, 1 if shared else 128)
         c.plan.run("absmean", grid, sums=sums, stored=matrix.stored, rows=matrix.rows, **sizes, **form)
@@ -130,5 +169,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.ScaleGradient: _scale_gradient,
     ops.SumSquares: lambda op, c: _squares(c.plan, c.matrix(op.weight), c.written_vector(op.total)),
     ops.Update: _update,
+    ops.StochasticUpdate: _update,
+    ops.RoundToWidth: _round_to_width,
     ops.Requantize: _requantize,
 }

@@ -55,6 +55,7 @@ def requantize(plan: Plan, tensor: Tensor, matrix: Matrix) -> Temporary:
             flat(count, 128),
             **matrix.operands(part),
             latents=part.values,
+            NARROW=tensor.precision is Precision.BF16,
             stored=matrix.stored,
             scale_rows=len(tensor.scales.values),
             divide=tensor.scales.divide,
@@ -165,7 +166,7 @@ class Store:
         scales = self.constant(np.broadcast_to(factors, (count, factors.shape[1])))
         words = space.heap.take(count * round_up(cols, UNIT) * _BITS[tensor.effective] // 8)
         if tensor.is_latent:
-            return Part(first, count, self._floats(data.astype(np.float32, copy=False), False), words, scales)
+            return Part(first, count, self._floats(data, False), words, scales)
         (stored,), plan = space.scratch.place([round_up(data.nbytes, 4)]), Plan(space)
         plan.run(
             "repack",

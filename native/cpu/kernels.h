@@ -97,7 +97,7 @@ typedef struct {
     float (*magnitude)(const float *x, int n, int squared); /* the sum of |x|, or of its square */
     /* Latents as the codes of a panel, one to a byte. */
     void (*encode)(uint8_t *codes, const float *latents, int n, float scale, int format);
-    void (*update)(const tk_update *u, size_t first, int n); /* TK_ADAMWQUANT takes one whole row */
+    void (*update)(const tk_update *u, size_t first, int n); /* from TK_ADAMWQUANT to TK_HC8, one whole row */
 } tk_tier;
 
 static inline size_t tk_interleaved_bytes(const tk_rounded *x) {

@@ -3,16 +3,24 @@
 
 enum { SPAN = 256 }; /* inputs that are encoded at a time */
 
+/* `count` latents from element `first` on, as f32. Those in bf16 are widened into `room`, which holds SPAN. */
+static const float *latents_at(const tk_matrix *m, size_t first, int count, float *room) {
+    if (m->format == TK_F32) return (const float *)m->data + first;
+    for (int i = 0; i < count; i++) room[i] = float_at(m->data, first + i, TK_BF16);
+    return room;
+}
+
 int tk_pack_latents(const tk_tier *tier, const tk_matrix *m, const tk_panels *to, int panel) {
     const int bits = format_bits(to->format), per_word = 32 / bits;
     const uint32_t lowest_bits = UINT32_MAX / ((1u << bits) - 1);
     int changed = 0;
+    float room[SPAN];
     for (int row = panel * PANEL; row < min_int((panel + 1) * PANEL, m->rows); row++) {
         uint32_t *word = (uint32_t *)((char *)to->lines + panel * tk_panel_bytes(to)) + row % PANEL;
         for (int k = 0, count; k < m->cols; k += count) {
             uint32_t quads[SPAN / 4] = {0};
             count = min_int(min_int(SPAN, m->cols - k), m->group - k % m->group);
-            tier->encode((uint8_t *)quads, (const float *)m->data + (size_t)row * m->cols + k, count, tk_scale_at(m, row, k / m->group), to->format);
+            tier->encode((uint8_t *)quads, latents_at(m, (size_t)row * m->cols + k, count, room), count, tk_scale_at(m, row, k / m->group), to->format);
             for (const uint32_t *q = quads; q < quads + ceil_div(count, 4); q += per_word / 4, word += PANEL) {
                 uint32_t packed = bits == 2 ? q[0] | q[1] << 2 | q[2] << 4 | q[3] << 6 : bits == 4 ? q[0] | q[1] << 4 : q[0];
                 uint32_t differ = packed ^ *word;
@@ -37,12 +45,20 @@ static void set_scale(const tk_matrix *m, size_t index, float mean) {
     set_float(m->scales, index, m->scale_format, m->divide ? 1 / fmaxf(mean, 1e-5f) : mean);
 }
 
+static float mean_magnitude(const tk_tier *tier, const tk_matrix *m, size_t first, int count) {
+    float room[SPAN], sum = 0;
+    for (int done = 0, n; done < count; done += n) {
+        n = m->format == TK_F32 ? count : min_int(SPAN, count - done);
+        sum += tier->magnitude(latents_at(m, first + done, n, room), n, 0);
+    }
+    return sum / count;
+}
+
 static void measure_panel(const job *j, int panel) {
     const tk_matrix *m = j->call->op->matrix;
     for (size_t row = panel * PANEL; row < (size_t)min_int((panel + 1) * PANEL, m->rows); row++) {
         for (int group = 0, k = 0; group < j->groups; group++, k += m->group) {
-            int count = min_int(m->group, m->cols - k);
-            float mean = j->call->engine->tier->magnitude((const float *)m->data + row * m->cols + k, count, 0) / count;
+            float mean = mean_magnitude(j->call->engine->tier, m, row * m->cols + k, min_int(m->group, m->cols - k));
             if (j->means) j->means[row * j->groups + group] = mean;
             else set_scale(m, row * j->groups + group, mean);
         }

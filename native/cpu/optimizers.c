@@ -46,6 +46,13 @@ void tk_sum_squares(const tk_call *call) {
     *call->op->state = (float)sum_squares(call->engine, m->data, (size_t)m->rows * m->cols);
 }
 
+static void update(tk_engine *engine, const tk_update *u) {
+    const int by_rows = u->optimizer >= TK_ADAMWQUANT && u->optimizer <= TK_HC8;
+    job j = plan(engine, (size_t)u->rows * u->cols, by_rows ? u->cols : SPAN);
+    j.update = u;
+    tk_parallel(engine, j.tasks, spans_task, &j);
+}
+
 /* Muon: five Newton-Schulz steps bring the direction's singular values near 1. The gradient holds it. */
 static void step_orthogonally(tk_engine *engine, const tk_update *u) {
     const int tall = u->rows > u->cols, n = tall ? u->cols : u->rows, m = tall ? u->rows : u->cols;
@@ -69,16 +76,16 @@ static void step_orthogonally(tk_engine *engine, const tk_update *u) {
         next = old;
     }
     /* This size makes a step about as large as AdamW's, so that both take the same rates. */
-    const float rate = u->rate * u->schedule[0], size = rate * 0.2f * sqrtf((float)m);
-    for (size_t i = 0; i < count; i++) u->weight[i] -= rate * u->decay * u->weight[i] + size * x[i];
-    memset(u->gradient, 0, count * sizeof(float));
+    const float size = 0.2f * sqrtf((float)m);
+    for (size_t i = 0; i < count; i++) u->gradient[i] = size * x[i];
     free(memory);
+    tk_update given = *u;
+    given.optimizer = TK_GIVEN_STEP;
+    update(engine, &given);
 }
 
 void tk_apply_update(const tk_call *call) {
     const tk_update *u = call->op->update;
-    job j = plan(call->engine, (size_t)u->rows * u->cols, u->optimizer == TK_ADAMWQUANT ? u->cols : SPAN);
-    j.update = u;
-    tk_parallel(call->engine, j.tasks, spans_task, &j);
+    update(call->engine, u);
     if (u->optimizer == TK_MUON) step_orthogonally(call->engine, u);
 }

@@ -32,6 +32,9 @@ void tk_read_row(tk_engine *engine, const tk_matrix *m, int row, void *to) {
     memcpy(to, (const char *)m->data + row * m->row_bytes, m->row_bytes);
 }
 
+/* Of a matrix with scales. */
+static int is_latent(const tk_matrix *m) { return m->format != m->code_format; }
+
 void tk_decode_row(const tk_tier *tier, const tk_matrix *m, int row, const uint8_t *bytes, float *to) {
     if (!m->scales) {
         for (int k = 0; k < m->cols; k++) to[k] = float_at(bytes, k, m->format);
@@ -43,9 +46,11 @@ void tk_decode_row(const tk_tier *tier, const tk_matrix *m, int row, const uint8
         uint8_t codes[PANEL];
         int64_t halves[PANEL];
         if (m->format == TK_I4) tk_decode_slots(nibbles, 2, bytes + k / 2, 1, ceil_div(count, 2), halves);
-        if (m->format == TK_F32) tier->encode(codes, (const float *)bytes + k, count, scale, m->code_format);
+        float latents[PANEL];
+        for (int i = 0; is_latent(m) && i < count; i++) latents[i] = float_at(bytes, k + i, m->format);
+        if (is_latent(m)) tier->encode(codes, latents, count, scale, m->code_format);
         for (int i = 0, at = k; i < count; i++, at++) {
-            int code = m->format == TK_F32  ? (int8_t)codes[i]
+            int code = is_latent(m)         ? (int8_t)codes[i]
                        : m->format == TK_I8 ? (int8_t)bytes[at]
                        : m->format == TK_I4 ? (int)halves[i]
                                             : spread[bytes[at / 5]] >> at % 5 * 2 & 3;
@@ -115,7 +120,7 @@ static void pack_task(const void *context, int task, int thread) {
         uint32_t *words = (uint32_t *)job->to->lines + p * count;
         memset(words, 0, bytes);
         tk_pack_scales(m, job->to, p);
-        if (m->format == TK_F32) {
+        if (is_latent(m)) {
             tk_pack_latents(job->tier, m, job->to, p);
             continue;
         }

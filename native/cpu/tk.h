@@ -68,7 +68,8 @@ enum {
     TK_MATMUL_TRANSPOSED, TK_MATMUL_GRADIENT, TK_RESCORE, TK_SUM_ROWS, TK_GATHER_GRADIENT,
     TK_SCALE_GRADIENT, TK_SUM_SQUARES, TK_UPDATE, TK_REQUANTIZE
 };
-enum { TK_SGD, TK_SGD_MOMENTUM, TK_ADAM, TK_ADAMW, TK_MUON, TK_ADAMWQUANT };
+/* Under TK_GIVEN_STEP, the gradient already holds the step. */
+enum { TK_SGD, TK_SGD_MOMENTUM, TK_ADAM, TK_ADAMW, TK_MUON, TK_ADAMWQUANT, TK_ADAMW8BIT, TK_HC8, TK_GIVEN_STEP };
 enum { TK_GELU, TK_SILU, TK_RELU2, TK_TANH_GELU };
 enum { TK_RELU, TK_ELU, TK_TANH, TK_SIGMOID, TK_GELU_ERF };
 
@@ -82,9 +83,13 @@ typedef struct {
 /* One optimiser step on one (rows, cols) weight. It leaves the gradient zero. */
 typedef struct {
     int32_t optimizer, rows, cols, moment_format;
-    float *weight, *gradient;
-    void *moments[4]; /* first and second; for TK_ADAMWQUANT, then their f32 scales by row */
-    const float *schedule; /* factors on the rate, the gradient, and the two moments */
+    int32_t weight_format; /* TK_F32, or TK_BF16, which is rounded stochastically */
+    void *weight;
+    float *gradient;
+    void *moments[4]; /* first and second; for TK_ADAMWQUANT, then their f32 scales by row; or one of blocks */
+    /* Factors on the rate, the gradient, and the two moments; where dice are thrown, then hc8's gain and the step. */
+    const float *schedule;
+    uint32_t seed;
     float rate, decay, beta1, beta2, epsilon;
 } tk_update;
 

@@ -12,7 +12,7 @@ layout(constant_id = 2) const uint FORMAT = T1_58;
 layout(push_constant) uniform Arguments { WINDOW; uint rows, cols, group, first_row, scale_rows, divide, first_sum; };
 #include "codes.glsl"
 
-READS(1, float, latents);
+#include "latents.glsl"
 READS(2, float, stored);
 WRITES(3, uint, words);
 WRITES(4, float, scales);
@@ -33,7 +33,7 @@ void main() {
     if (start % group == 0) scales[row * groups + start / group] = scale;
     uint old = words[at];
     [[unroll]] for (uint i = 0; i < 32 / BITS; i++) {
-      if (start + i < cols) word |= placed(code_of(latents[row * cols + start + i], scale), i);
+      if (start + i < cols) word |= placed(code_of(latent_at(row * cols + start + i), scale), i);
       changed += uint(((word ^ old) & placed(-1, i)) != 0);
     }
   }

@@ -5,16 +5,17 @@ from typing import Any, get_args
 
 import numpy as np
 
-from ternkit._backend import Backend
-from ternkit._conformance.compare import Case, Opener, expect_close
+from ternkit import _ops as ops
+from ternkit._backend import Backend, compile_on
+from ternkit._conformance.compare import Case, Opener, expect_close, expect_reference
 from ternkit._conformance.models import MODELS, random_source
 from ternkit._convert import Conversion
 from ternkit._networks.specs import MlpSpec, Spec
-from ternkit._ops import Optimizer as Kind
 from ternkit._precision import Precision
-from ternkit._program import Step
-from ternkit._reference import ReferenceBackend
+from ternkit._program import Builder, Step
+from ternkit._reference import ReferenceBackend, blocks
 from ternkit._runtime import Runtime
+from ternkit._tensor import Tensor
 from ternkit._training.examples import sequences
 from ternkit._training.gradients import gradient_of
 from ternkit._training.latents import trainable
@@ -23,6 +24,7 @@ from ternkit._training.options import Options
 from ternkit._training.trainer import Batch, Trainer
 
 _LENGTHS = (70, 2, 45)
+_STOCHASTIC: tuple[ops.Optimizer | ops.BlockOptimizer, ...] = ("adamw", "muon", "adamw8bit", "hc8")
 
 
 def _batch(spec: Spec) -> Batch:
@@ -36,7 +38,8 @@ def _batch(spec: Spec) -> Batch:
 def _start(
     name: str, backend: Backend, activations: str | None, moments: Precision = Precision.F32, **settings: Any
 ) -> tuple[Trainer, Optimizer, Runtime]:
-    source, options = trainable(Conversion(random_source(name), {"optimizer": moments})), Options(**settings)
+    options = Options(**settings)
+    source = trainable(Conversion(random_source(name), {"optimizer": moments}), latents=Precision(options.latents))
     runtime, optimizer = Runtime(source, backend, activations), Optimizer(source, options)
     return Trainer(runtime, optimizer, options), optimizer, runtime
 
@@ -59,7 +62,7 @@ def _gradients(name: str, opener: Opener) -> None:
         expect_close(measure(opener(1), activations, recompute=True), actual, 0, "recomputed on one thread")
 
 
-def _updates(name: str, kind: Kind, moments: Precision, opener: Opener) -> None:
+def _updates(name: str, kind: ops.Optimizer, moments: Precision, opener: Opener) -> None:
     def change(backend: Backend) -> np.ndarray:
         trainer, _, runtime = _start(name, backend, "f32", moments, optimizer=kind, lr=0.01, weight_decay=0.1)
         weights, batch = runtime.source.weights.values(), _batch(runtime.source.spec)
@@ -74,9 +77,59 @@ def _updates(name: str, kind: Kind, moments: Precision, opener: Opener) -> None:
     expect_close(change(opener(1)), actual, 0, "on one thread")
 
 
+def _stochastic_updates(kind: ops.Optimizer | ops.BlockOptimizer, opener: Opener) -> None:
+    """On given gradients, with an odd size, a ragged block, and columns of very different sizes or of zeros."""
+    shape = (151, 131)
+
+    def change(backend: Backend) -> np.ndarray:
+        random = np.random.default_rng(0)
+        before = random.standard_normal(shape).astype(Precision.BF16.dtype)
+        state = blocks.state_shape(kind, shape) if kind in blocks.LAYOUTS else shape
+        arrays = {"weight": before.copy(), "gradient": np.zeros(shape, np.float32), "schedule": np.zeros(6, np.float32)}
+        arrays |= {f"moment{i}": np.zeros(state, np.float32) for i in range(2 if kind == "adamw" else 1)}
+        b = Builder({name: Tensor.from_floats(array) for name, array in arrays.items()})
+        b.emit(ops.MatMulGradient, 0, b.input(shape[0]), b.input(shape[1]), "gradient")
+        tensors = ("weight", "gradient", tuple(arrays)[3:], "schedule")
+        out = b.emit(ops.StochasticUpdate, 0, *tensors, kind, 0.1, 0.1, (0.9, 0.99), 1e-8, 12345)
+        executable, sizes = compile_on(backend, b.finish(out)), np.append(np.logspace(-7, 0, shape[1] - 1), 0)
+        for step in range(4):
+            arrays["schedule"][:] = 0.9, 0.5, 3, 20, blocks.kalman_gain(step), step
+            executable.run(Step.of_rows(np.eye(shape[0]), random.standard_normal(shape) * sizes), None)
+        backend.fetch(b.weights.values())
+        return arrays["weight"].astype(np.float32) - before.astype(np.float32)
+
+    actual = change(opener(3))
+    expect_close(actual, change(ReferenceBackend()), 3e-3, "the change in four steps")  # other dice give 0.02
+    expect_close(change(opener(1)), actual, 0, "on one thread")
+
+
+def _narrow_latents(opener: Opener) -> None:
+    """Gathered from, multiplied by, measured and rounded again."""
+
+    def losses(backend: Backend) -> np.ndarray:
+        trainer, *_ = _start("gemma-scaled", backend, "f32", optimizer="sgd", latents="bf16", latent_lr=20)
+        batch = sequences([(np.arange(9, dtype=np.int32), np.ones(9))])
+        return np.array([list(trainer.step([batch], number, 1).values()) for number in range(2)], np.float32)
+
+    actual, expected = losses(opener(3)), losses(ReferenceBackend())
+    for column, figure in enumerate(("loss", "gradient norm", "flip rate")):
+        expect_close(actual[:, column], expected[:, column], 5e-3, figure)
+
+
+def _round_to_width(opener: Opener) -> None:
+    x = np.random.default_rng(0).standard_normal((5, 131)) * [[1], [0], [1e-9], [1e6], [1]]
+    for index, bits in enumerate(widths := (2, 7, 20)):
+        b = Builder({"widths": Tensor.from_floats(np.array(widths, np.float32))})
+        program = b.finish(b.emit(ops.RoundToWidth, 131, b.input(131), "widths", index))
+        expect_reference(opener(2), program, Step.of_rows(x), 0, f"{bits} bits")
+
+
 CASES: dict[str, Case] = {
     **{f"gradients-{name}": partial(_gradients, name) for name in MODELS},
-    **{f"updates-{kind}": partial(_updates, "mlp", kind, Precision.F32) for kind in get_args(Kind)},
+    **{f"updates-{kind}": partial(_updates, "mlp", kind, Precision.F32) for kind in get_args(ops.Optimizer)},
     "updates-f16-moments": partial(_updates, "mlp", "adamw", Precision.F16),
     **{f"updates-{name}": partial(_updates, name, "sgd", Precision.F32) for name in ("llama-groups", "llama-i4")},
+    **{f"stochastic-{kind}": partial(_stochastic_updates, kind) for kind in _STOCHASTIC},
+    "bf16-latents": _narrow_latents,
+    "round-to-width": _round_to_width,
 }

@@ -13,12 +13,13 @@ from ternkit._records import Cursor, sized
 from ternkit._tensor import MappedFile, Scales, Tensor, row_bytes
 
 DENSE, LATENT, TWO_BIT, BASE3 = range(4)
-OUR_DENSE, OUR_LATENT, OUR_PACKED = 16, 17, 18
+OUR_DENSE, OUR_LATENT, OUR_PACKED, OUR_BF16_LATENT = range(16, 20)
 ALIGNMENT = 64
 
 _HEAD = "BBQQQQ"  # kind, precision, rows, cols, aux bytes, payload bytes
 _GRID = "BBQQ"  # the scales' precision, whether they divide, their rows, inputs per group
 _TAGS = {Precision.F32: 0, Precision.F16: 2, Precision.BF16: 3, Precision.T1_58: 4, Precision.I4: 16, Precision.I8: 17}
+_LATENTS = {OUR_LATENT: Precision.F32, OUR_BF16_LATENT: Precision.BF16}
 _PRECISIONS = {tag: precision for precision, tag in _TAGS.items()}
 
 
@@ -82,10 +83,10 @@ def read_plain_entry(file: MappedFile, cursor: Cursor, ternary: bool) -> Tensor:
 
 def read_our_entry(file: MappedFile, cursor: Cursor, name: str) -> Tensor:
     kind, tag, rows, cols, aux_bytes, size = cursor.unpack(_HEAD)
-    require(kind in (OUR_DENSE, OUR_LATENT, OUR_PACKED), f"unknown kind {kind}")
+    require(kind in (OUR_DENSE, OUR_PACKED, *_LATENTS), f"unknown kind {kind}")
     declared = _precision(tag, floats_only=False)
     require(declared.is_float == (kind == OUR_DENSE), f"kind {kind} does not fit precision {declared}")
-    precision = Precision.F32 if kind == OUR_LATENT else declared
+    precision = _LATENTS.get(kind, declared)
     aux = Cursor(cursor.take(aux_bytes))
     require(aux.sized("H") == name.encode(), "another tensor stands in its place")
     scales = None
@@ -98,7 +99,7 @@ def read_our_entry(file: MappedFile, cursor: Cursor, name: str) -> Tensor:
         )
     require(size == rows * row_bytes(precision, cols), "its size does not match its shape")
     tensor = _payload(file, cursor, precision, rows, cols, scales)
-    return replace(tensor, rounds_to=declared) if kind == OUR_LATENT else tensor
+    return replace(tensor, rounds_to=declared) if kind in _LATENTS else tensor
 
 
 def fits_plain_entry(tensor: Tensor, ternary: bool) -> bool:
@@ -107,6 +108,7 @@ def fits_plain_entry(tensor: Tensor, ternary: bool) -> bool:
         return tensor.precision in (Precision.F32, Precision.F16) and not scales
     return (
         tensor.effective is Precision.T1_58
+        and tensor.precision is not Precision.BF16
         and scales is not None
         and scales.values.shape == (tensor.shape[0], 1)
         and not scales.divide
@@ -129,7 +131,7 @@ def our_entry_head(tensor: Tensor, name: str, position: int) -> bytes:
     """All of an entry but its payload, padded so that the payload is aligned if the entry starts at `position`."""
     kind, aux = OUR_DENSE, sized("H", name.encode())
     if scales := tensor.scales:
-        kind = OUR_LATENT if tensor.is_latent else OUR_PACKED
+        kind = next((kind for kind, held in _LATENTS.items() if held is tensor.precision), OUR_PACKED)
         aux += struct.pack(
             f"<{_GRID}", _TAGS[Precision.of(scales.values)], scales.divide, len(scales.values), scales.group
         )

@@ -12,6 +12,12 @@ def _pad(op: ops.Pad, c: Context) -> np.ndarray:
     return np.pad(c[op.x], ((0, 0), (op.start, op.out.width - op.start - op.x.width)))
 
 
+def _round_to_width(op: ops.RoundToWidth, c: Context) -> np.ndarray:
+    x, top = c[op.x].astype(np.float32), np.float32(2 ** (c.vector(op.widths)[op.index] - 1) - 1)
+    factors = top / np.maximum(np.abs(x).max(axis=1, keepdims=True), np.float32(1e-20))
+    return np.rint(x * factors) * (1 / factors)
+
+
 def _distribution(targets: np.ndarray, classes: int) -> np.ndarray:
     """(rows, classes) from the sparse form."""
     numbers, weights = np.split(targets, 2, axis=1)
@@ -90,6 +96,7 @@ def _gather_gradient(op: ops.GatherGradient, c: Context) -> None:
 RULES: dict[type[ops.Op], Rule] = {
     ops.Unselect: lambda op, c: c[op.x],
     ops.Pad: _pad,
+    ops.RoundToWidth: _round_to_width,
     ops.CrossEntropy: _cross_entropy,
     ops.CrossEntropyGradient: _cross_entropy_gradient,
     ops.NormGradient: _norm_gradient,

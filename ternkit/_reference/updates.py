@@ -5,9 +5,11 @@ import numpy as np
 from ternkit import _ops as ops
 from ternkit._precision import Precision
 from ternkit._quantize import absmean_scales
+from ternkit._reference import blocks
 from ternkit._reference.forward import Context, Rule, to_precision
 
 _F16_FACTOR = 4096.0  # a first moment in f16 is stored times this, and a second times its square
+_Update = ops.Update | ops.StochasticUpdate
 
 
 def _scale_gradient(op: ops.ScaleGradient, c: Context) -> None:
@@ -20,7 +22,7 @@ def _sum_squares(op: ops.SumSquares, c: Context) -> None:
     c.weights[op.total].data[:] = np.square(c.vector(op.weight)).sum()
 
 
-def _advance(op: ops.Update, c: Context, index: int, new: np.ndarray, share: float) -> np.ndarray:
+def _advance(op: _Update, c: Context, index: int, new: np.ndarray, share: float) -> np.ndarray:
     """Moves a moment to beta times itself plus `share` of `new`, and returns it as it is stored."""
     moment, beta = c.weights[op.moments[index]], op.betas[index]
     before = after = np.full(1, _F16_FACTOR ** -(index + 1) if moment.precision is Precision.F16 else 1)
@@ -41,9 +43,9 @@ def _orthogonal(x: np.ndarray) -> np.ndarray:
     return x
 
 
-def _update(op: ops.Update, c: Context) -> None:
-    weight, gradient = c.weights[op.weight].data, c.weights[op.gradient].data
-    (rate, clip, *unbias), (beta1, beta2) = c.vector(op.schedule), op.betas
+def _update(op: _Update, c: Context) -> None:
+    stored, gradient, schedule = c.weights[op.weight], c.weights[op.gradient].data, c.vector(op.schedule)
+    weight, (rate, clip, *unbias), (beta1, beta2) = stored.floats(), schedule[:4], op.betas
     coupled = op.optimizer in ("sgd", "sgd_momentum", "adam")
     step = g = gradient * clip + coupled * op.decay * weight
     if op.optimizer == "sgd_momentum":
@@ -52,10 +54,17 @@ def _update(op: ops.Update, c: Context) -> None:
         direction = beta1 * _advance(op, c, 0, g, 1 - beta1) + (1 - beta1) * g
         step = _orthogonal(direction.T).T if g.shape[0] > g.shape[1] else _orthogonal(direction)
         step *= 0.2 * max(g.shape) ** 0.5  # about as large as AdamW's
+    elif isinstance(op, ops.StochasticUpdate) and op.optimizer in blocks.LAYOUTS:
+        step = blocks.advance(op, c.weights[op.moments[0]].data, g, schedule)
     elif op.optimizer != "sgd":
         m, v = _advance(op, c, 0, g, 1 - beta1), _advance(op, c, 1, g * g, 1 - beta2)
         step = m * unbias[0] / (np.sqrt(v * unbias[1]) + op.epsilon)
     weight -= op.rate * rate * (step + (not coupled) * op.decay * weight)
+    if isinstance(op, ops.StochasticUpdate) and stored.precision is Precision.BF16:
+        dice = blocks.dice(op.seed, int(schedule[5]), stored.shape)
+        stored.data.view(np.uint16)[:] = blocks.cut(weight, dice, 16)
+    else:
+        stored.data[:] = weight
     gradient[:] = 0
 
 
@@ -72,5 +81,6 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.ScaleGradient: _scale_gradient,
     ops.SumSquares: _sum_squares,
     ops.Update: _update,
+    ops.StochasticUpdate: _update,
     ops.Requantize: _requantize,
 }

@@ -11,6 +11,7 @@ from ternkit._networks.specs import from_json
 from ternkit._precision import Precision
 from ternkit._records import Field
 from ternkit._source import Source
+from ternkit._training.levels import Level
 from ternkit._training.optimizer import Optimizer
 from ternkit._training.options import NonNegative, Options, Whole
 
@@ -24,6 +25,7 @@ class Progress(msgspec.Struct, forbid_unknown_fields=True):
     distils: bool
     step: Whole = 0
     examples: Whole = 0  # met so far
+    levels: dict[str, Level] = {}  # the scheduler's own, if there is one
 
 
 def progress_in(file: ModelFile) -> Progress | None:

@@ -12,8 +12,8 @@ from ternkit._quantize import absmean_scales, to_latent
 from ternkit._source import Source
 
 
-def trainable(conversion: Conversion, frozen: Collection[str] = ()) -> Source:
-    """Every tensor but the frozen ones as writable f32, without changing what the model computes."""
+def trainable(conversion: Conversion, frozen: Collection[str] = (), latents: Precision = Precision.F32) -> Source:
+    """Every tensor but the frozen ones as writable floats, without changing what the model computes."""
     original, converted = conversion.original, conversion.after()
     stored_as = dict(original.stored_as) | (
         {shortlist.COARSE: Precision.I4} if shortlist.COARSE in converted.weights else {}
@@ -33,4 +33,7 @@ def trainable(conversion: Conversion, frozen: Collection[str] = ()) -> Source:
         if name in frozen and os.name == "nt":  # which cannot replace a mapped file, as saving may have to
             tensor = deepcopy(replace(tensor, file=None))
         weights[name] = tensor if name in frozen and not tensor.is_latent else to_latent(tensor)
+        if weights[name].is_latent:  # one at a time, so that the model is never whole in f32
+            data = weights[name].data.astype(latents.dtype, copy=False)
+            weights[name] = replace(weights[name], precision=latents, data=data)
     return replace(converted, weights=weights, converted=True, stored_as=dict(sorted(stored_as.items())))

@@ -104,7 +104,7 @@ def train_with(request: Request, steps: int, outputs: Outputs) -> Model:
             log = stack.enter_context(outputs.log.open("a", buffering=1)) if outputs.log else None
         signals = stack.enter_context(_deferring_signals())
         advance = stack.enter_context(progress_bar("Training", steps - progress.step))
-        _record(run, steps, {}, log, report=steps > progress.step)
+        _record(run, steps, run.scheduler.figures() if run.scheduler else {}, log, report=steps > progress.step)
         while progress.step < steps and not signals:
             figures = _step(run, steps)
             _record(
@@ -119,21 +119,25 @@ def train_with(request: Request, steps: int, outputs: Outputs) -> Model:
     return run.model
 
 
-def _step(run: Run, steps: int) -> dict[str, float]:
+def _step(run: Run, steps: int) -> dict[str, Any]:
     progress, options, start = run.progress, run.progress.options, time.perf_counter()
     positions = range(progress.examples, progress.examples + options.accumulate * options.batch, options.batch)
     batches = [run.examples.shuffled(options.seed, position, options.batch) for position in positions]
     batches = [run.teacher.annotate(batch) for batch in batches] if run.teacher else batches
     factor = options.rate_factor(progress.step, steps)
-    figures = run.trainer.step(batches, progress.step, factor)
+    figures: dict[str, Any] = run.trainer.step(batches, progress.step, factor)
     progress.step, progress.examples = progress.step + 1, positions.stop
+    if run.scheduler:
+        run.scheduler.observe(run.optimizer.squares())
+        if options.replan_interval and progress.step % options.replan_interval == 0 and run.scheduler.replan():
+            figures |= run.scheduler.figures()
     return figures | {
         "rate_factor": factor,
         "tok_s": sum(len(batch.classes) for batch in batches) / (time.perf_counter() - start),
     }
 
 
-def _record(run: Run, steps: int, figures: dict[str, float], log: TextIO | None, report: bool) -> None:
+def _record(run: Run, steps: int, figures: dict[str, Any], log: TextIO | None, report: bool) -> None:
     if report and run.held_out:
         figures["validation_loss"] = run.trainer.evaluate(run.held_out.in_order(run.progress.options.batch))
         require(
@@ -147,10 +151,10 @@ def _record(run: Run, steps: int, figures: dict[str, float], log: TextIO | None,
             "flip_rate": "flips {:.3%}",
             "tok_s": "{:,.0f} tok/s",
         }
-        notes.info(
-            f"Step {run.progress.step}/{steps}: "
-            + ", ".join(layout.format(figures[key]) for key, layout in layouts.items() if key in figures)
-        )
+        parts = [layout.format(figures[key]) for key, layout in layouts.items() if key in figures]
+        for key, plan in run.scheduler.figures().items() if run.scheduler else ():
+            parts.append(f"{key.replace('_', ' ')} {min(plan.values())} to {max(plan.values())}")
+        notes.info(f"Step {run.progress.step}/{steps}: {', '.join(parts)}")
     if log and figures:
         with about(log.name):
             print(json.dumps({"step": run.progress.step, **figures}), file=log)

@@ -1,7 +1,8 @@
 """An optimiser's state, and the ops of its step."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from zlib import crc32
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from ternkit._errors import require
 from ternkit._networks.layers import Parameter
 from ternkit._precision import Precision
 from ternkit._program import Builder
+from ternkit._reference import blocks
 from ternkit._source import Source
 from ternkit._tensor import Tensor
 from ternkit._training.gradients import gradient_of
@@ -20,17 +22,21 @@ _MOMENTS = {"sgd": 0, "sgd_momentum": 1, "muon": 1, "adam": 2, "adamw": 2, "adam
 _Layout = tuple[tuple[int, int], Precision]
 
 
-def _kind(options: Options, parameter: Parameter) -> ops.Optimizer:
-    """Muon is for the matrices of linear layers."""
-    return "adamw" if options.optimizer == "muon" and parameter.role != "linear" else options.optimizer
+def _kind(options: Options, parameter: Parameter) -> ops.Optimizer | ops.BlockOptimizer:
+    """Muon is for the matrices of linear layers, and blocks are for matrices. AdamW takes the rest."""
+    kind = options.optimizer
+    suits = parameter.role == "linear" if kind == "muon" else parameter.is_matrix or kind not in blocks.LAYOUTS
+    return kind if suits else "adamw"
 
 
 def _moments(options: Options, precision: Precision, parameter: Parameter) -> dict[str, _Layout]:
     kind = _kind(options, parameter)
     require(
-        precision is Precision.F32 or kind not in ("sgd", "adamwquant"),
+        precision is Precision.F32 or kind not in ("sgd", "adamwquant", *blocks.LAYOUTS),
         f"optimiser {kind} does not support {precision} in slot optimizer; allowed: f32",
     )
+    if kind in blocks.LAYOUTS:
+        return {f"{parameter.name}:moment0": (blocks.state_shape(kind, parameter.shape), Precision.F32)}
     layouts = [(parameter.shape, Precision.F16 if kind == "adamwquant" else precision)] * _MOMENTS[kind]
     layouts += [((parameter.shape[0], 1), Precision.F32)] * (2 if kind == "adamwquant" else 0)
     return {f"{parameter.name}:moment{i}": layout for i, layout in enumerate(layouts)}
@@ -41,12 +47,13 @@ def _shares_gradient(options: Options, parameter: Parameter) -> bool:
     return options.eager_updates and parameter.role == "linear" and parameter.name != "head.weight"
 
 
-def state_bytes(source: Source, options: Options) -> int:
-    """Of the latents, the gradients and the moments."""
+def state_bytes(source: Source, options: Options, latent: Collection[str]) -> int:
+    """Of the weights, the gradients and the moments. The weights named in `latent` are latents."""
     total, shared = 0, 0
     for parameter in options.trained(source.spec):
         size, moments = 4 * math.prod(parameter.shape), _moments(options, source.profile.optimizer, parameter)
-        total += size + sum(math.prod(shape) * precision.dtype.itemsize for shape, precision in moments.values())
+        total += size // 2 if options.latents == "bf16" and parameter.name in latent else size
+        total += sum(math.prod(shape) * precision.dtype.itemsize for shape, precision in moments.values())
         total, shared = (total, max(shared, size)) if _shares_gradient(options, parameter) else (total + size, shared)
     return total + shared
 
@@ -57,7 +64,7 @@ class Optimizer:
         self._weights, self._options = source.weights, options
         self.parameters = {parameter.name: parameter for parameter in options.trained(source.spec)}
         ternary = [name for name in self.parameters if source.weights[name].effective is Precision.T1_58]
-        self.sizes = dict(sizes or {name: float(np.abs(source.weights[name].data).mean()) for name in ternary})
+        self.sizes = dict(sizes or {name: float(np.abs(source.weights[name].floats()).mean()) for name in ternary})
         require(list(self.sizes) == ternary, "the checkpoint's rates do not fit its tensors")
 
         self._moments = {name: _moments(options, source.profile.optimizer, p) for name, p in self.parameters.items()}
@@ -65,9 +72,10 @@ class Optimizer:
         self.moments = {
             name: Tensor.from_floats(np.zeros(shape, precision.dtype)) for name, (shape, precision) in layouts
         }
-        self._schedule = np.ones(4, np.float32)
+        self._schedule = np.ones(6, np.float32)
         self._squares, self._changes = np.zeros((2, len(self.parameters), 1), np.float32)
-        self.state = self.moments | {"schedule": Tensor.from_floats(self._schedule)}
+        schedules = {"schedule": self._schedule[:4], "schedule with dice": self._schedule}
+        self.state = self.moments | {name: Tensor.from_floats(values) for name, values in schedules.items()}
 
         pool = np.zeros(
             max((math.prod(p.shape) for p in self.parameters.values() if _shares_gradient(options, p)), default=0),
@@ -95,30 +103,28 @@ class Optimizer:
             options.latent_lr * self.sizes[name] if name in self.sizes else options.lr,
         )
         decay, betas = options.weight_decay * parameter.is_matrix, _MUON_BETAS if kind == "muon" else _BETAS
-        b.emit(
-            ops.Update,
-            0,
-            name,
-            gradient_of(name),
-            tuple(self._moments[name]),
-            "schedule",
-            kind,
-            rate,
-            decay,
-            betas,
-            _EPSILON,
-        )
+        tensors = name, gradient_of(name), tuple(self._moments[name])
+        if kind == "adamw8bit" or kind == "hc8" or self._weights[name].precision is Precision.BF16:
+            seed = crc32(f"{options.seed} {name}".encode()) >> 1
+            b.emit(ops.StochasticUpdate, 0, *tensors, "schedule with dice", kind, rate, decay, betas, _EPSILON, seed)
+        else:
+            b.emit(ops.Update, 0, *tensors, "schedule", kind, rate, decay, betas, _EPSILON)
         if self._weights[name].is_latent:
             b.emit(ops.Requantize, 0, name, f"{name}:changes")
 
     def prepare(self, step: int, rate_factor: float, clip_factor: float) -> None:
         """For the step numbered from 0."""
-        self._schedule[:] = rate_factor, clip_factor, *(1 / (1 - beta ** (step + 1)) for beta in _BETAS)
+        self._schedule[:4] = rate_factor, clip_factor, *(1 / (1 - beta ** (step + 1)) for beta in _BETAS)
+        self._schedule[4:] = blocks.kalman_gain(step), step % (1 << 24)  # f32 holds these exactly
 
     @property
     def figures(self) -> list[Tensor]:
         """What `gradient_norm` and `flip_rate` read."""
         return [self.state[f"{name}:{figure}"] for name in self.parameters for figure in ("squares", "changes")]
+
+    def squares(self) -> dict[str, float]:
+        """Of each gradient's norm."""
+        return dict(zip(self.parameters, self._squares[:, 0].tolist(), strict=True))
 
     def gradient_norm(self) -> float:
         return float(np.sqrt(self._squares.sum(dtype=np.float64)))

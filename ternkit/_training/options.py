@@ -10,7 +10,7 @@ from ternkit._errors import require
 from ternkit._networks import parameters_of
 from ternkit._networks.layers import Parameter
 from ternkit._networks.specs import Count, Positive, Spec
-from ternkit._ops import Optimizer
+from ternkit._ops import BlockOptimizer, Optimizer
 
 NonNegative = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 Whole = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
@@ -19,7 +19,7 @@ Whole = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """docs/training.md explains each. None stands for a default that depends on the model or on other options."""
 
-    optimizer: Optimizer = "adamw"
+    optimizer: Optimizer | BlockOptimizer = "adamw"
     lr: Positive = 3e-4
     latent_lr: Positive = 0.03  # times the mean magnitude of each ternary weight's latents
     schedule: Literal["cosine", "fixed"] = "cosine"
@@ -34,6 +34,9 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     eager_updates: bool = False
     teacher_weight: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.5
     seed: Whole = 0
+    latents: Literal["f32", "bf16"] = "f32"
+    precision_budget: Count | None = None
+    replan_interval: Whole = 20
 
     def __post_init__(self) -> None:
         require(not self.eager_updates or self.accumulate == 1, "eager updates leave no gradient to accumulate")

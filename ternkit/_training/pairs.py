@@ -19,6 +19,7 @@ from ternkit._program import Program, Step
 from ternkit._runtime import Runtime
 from ternkit._training.examples import Examples, hold_out
 from ternkit._training.gradients import Backward
+from ternkit._training.levels import Scheduler
 from ternkit._training.optimizer import Optimizer
 from ternkit._training.options import Options
 from ternkit._training.trainer import Batch, Trainer
@@ -101,10 +102,14 @@ def contrastive_loss(states: np.ndarray, answers: np.ndarray) -> tuple[float, np
 class PairTrainer(Trainer):
     """The loss ties a batch's rows together, which no op does. So it is computed between two runs of the model."""
 
-    def __init__(self, runtime: Runtime, optimizer: Optimizer, options: Options, texts: int) -> None:
+    def __init__(
+        self, runtime: Runtime, optimizer: Optimizer, options: Options, texts: int, scheduler: Scheduler | None = None
+    ) -> None:
         """An example has this many `texts` at most."""
         require(options.batch > 1 or texts > 2, "a query needs wrong answers: give negatives, or a --batch above 1")
-        super().__init__(runtime, optimizer, msgspec.structs.replace(options, batch=options.batch * texts))
+        super().__init__(
+            runtime, optimizer, msgspec.structs.replace(options, batch=options.batch * texts), 1, scheduler
+        )
 
     def _loss_program(self, count: int, backward: bool) -> Program:
         b = self._builder()

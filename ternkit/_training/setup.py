@@ -24,6 +24,7 @@ from ternkit._training import checkpoint, scratch, tables, texts
 from ternkit._training.checkpoint import Progress
 from ternkit._training.examples import Examples, Rows
 from ternkit._training.latents import trainable
+from ternkit._training.levels import Scheduler
 from ternkit._training.optimizer import Optimizer, state_bytes
 from ternkit._training.options import Options
 from ternkit._training.pairs import Pairs, PairTrainer, read_pairs
@@ -35,7 +36,7 @@ _DEFAULT_ROWS = 64
 _SCRATCH_RATE = 1e-2
 _SCRATCH_FLOAT_GPT_RATE = 2e-3  # here --lr also moves the blocks' matrices, which 1e-2 overshoots
 # A checkpoint's run can continue under other values of the rest.
-_FIXED = ("optimizer", "freeze", "seed", "context")
+_FIXED = ("optimizer", "freeze", "seed", "context", "precision_budget")
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Run:
     examples: Examples
     held_out: Examples | None
     teacher: Teacher | None
+    scheduler: Scheduler | None
 
 
 def prepare(request: Request, steps: int) -> Run:
@@ -81,6 +83,7 @@ def prepare(request: Request, steps: int) -> Run:
     if file and file.moments and not earlier and not request.restart:
         notes.info("This checkpoint is another program's: a new run starts from its latents.")
     options = _continued(earlier, request, given) if earlier else _new_options(request, given)
+    require(options.precision_budget or "replan_interval" not in given, "--replan-interval needs --precision-budget")
     activations = request.activations or (earlier.activations if earlier else None)
     teaching = _teaching(request)
 
@@ -91,6 +94,9 @@ def prepare(request: Request, steps: int) -> Run:
             "a loaded model keeps its backend, precisions and template",
         )
         model, options = resume, _fitted(options, resume._runtime.source)
+        held = next((str(t.precision) for t in model._runtime.source.weights.values() if t.is_latent), "f32")
+        require(given.get("latents", held) == held, f"a loaded model keeps its {held} latents; resume from its file")
+        options = msgspec.structs.replace(options, latents="bf16" if held == "bf16" else "f32")
     else:
         backend, changes = open_backend(*where), dict(request.changes)
         if earlier:
@@ -129,7 +135,9 @@ def _new_options(request: Request, given: dict[str, Any]) -> Options:
 
 def _continued(earlier: Progress, request: Request, given: dict[str, Any]) -> Options:
     options = validated(msgspec.structs.asdict(earlier.options) | given, Options)
-    changed = [f"--{name}" for name in _FIXED if getattr(options, name) != getattr(earlier.options, name)]
+    changed = [
+        f"--{name.replace('_', '-')}" for name in _FIXED if getattr(options, name) != getattr(earlier.options, name)
+    ]
     changed += ["--teacher"] * (bool(request.teacher) != earlier.distils)
     require(
         not changed, f"{', '.join(changed)} must be as in the checkpoint's run; or add --restart to begin a new one"
@@ -165,9 +173,12 @@ def _with_latents(source: Source, changes: dict[Slot, Precision], options: Optio
     # A precision that the model has already must not round its latents.
     same = source.converted and changes.get("param") is source.profile.param
     conversion = Conversion(source, {slot: value for slot, value in changes.items() if slot != "param" or not same})
-    _check_memory(state_bytes(replace(source, profile=conversion.profile), options))
+    linear = [
+        p.name for p in parameters_of(source.spec) if p.role == "linear" and not conversion.profile.param.is_float
+    ]
+    _check_memory(state_bytes(replace(source, profile=conversion.profile), options, set(linear)))
     frozen = {p.name for p in parameters_of(source.spec)} - {p.name for p in options.trained(source.spec)}
-    return trainable(conversion, frozen)
+    return trainable(conversion, frozen, Precision(options.latents))
 
 
 def _check_memory(needed: int) -> None:
@@ -177,7 +188,7 @@ def _check_memory(needed: int) -> None:
     require(
         needed <= present,
         f"training needs at least {needed / 1e9:.1f} GB, but this machine has {present / 1e9:.1f};"
-        " try --optimizer adamwquant, --eager-updates, --recompute, --freeze or a smaller --batch",
+        " try --optimizer adamw8bit, --latents bf16, --eager-updates, --recompute, --freeze or a smaller --batch",
     )
 
 
@@ -210,8 +221,13 @@ def _assemble(
         len(optimizer.sizes) < len(optimizer.parameters) or "lr" not in request.options,
         "only ternary weights train here: set --latent-lr, not --lr",
     )
+    trained = [source.weights[name] for name in optimizer.parameters]
     require(
-        all(source.weights[name].precision is Precision.F32 for name in optimizer.parameters),
+        options.latents == "f32" or any(tensor.is_latent for tensor in trained),
+        "--latents needs a ternary, i4 or i8 weight to train; float weights train in f32",
+    )
+    require(
+        all(tensor.is_latent or tensor.precision is Precision.F32 for tensor in trained),
         "this model was loaded with frozen tensors; load it again",
     )
     activations = None if model._runtime.rounding else "f32"
@@ -227,6 +243,10 @@ def _assemble(
         checkpoint.restore_moments(saved[0], optimizer)
         progress.step, progress.examples = saved[1].step, saved[1].examples
     teacher = Teacher(teaching, source, options.context, options.teacher_weight) if teaching else None
+    scheduler = None
+    if budget := options.precision_budget:
+        scheduler = Scheduler(model._runtime, optimizer.parameters, budget, saved[1].levels if saved else {})
+        progress.levels = scheduler.levels
 
     pairs = [part for part in (examples, held_out) if isinstance(part, Pairs)]
     require(not pairs or not teacher, "pairs of texts take no --teacher")
@@ -237,20 +257,19 @@ def _assemble(
     tokens = options.batch * most_texts * (options.context or 1)
     require(tokens <= 1 << 20, f"a batch of {tokens} tokens is above the limit of 2^20; use --accumulate")
     trainer = (
-        PairTrainer(model._runtime, optimizer, options, most_texts)
+        PairTrainer(model._runtime, optimizer, options, most_texts, scheduler)
         if pairs
-        else Trainer(model._runtime, optimizer, options, teacher.targets if teacher else 1)
+        else Trainer(model._runtime, optimizer, options, teacher.targets if teacher else 1, scheduler)
     )
     _announce(source, options, activation_bytes(trainer.program, tokens))
-    return Run(model, trainer, optimizer, progress, examples, held_out, teacher)
+    return Run(model, trainer, optimizer, progress, examples, held_out, teacher, scheduler)
 
 
 def _announce(source: Source, options: Options, activations: int) -> None:
     trained, weights = {p.name: math.prod(p.shape) for p in options.trained(source.spec)}, source.weights
-    codes = sum(
-        size * CODE_BITS[weights[name].effective] // 8 for name, size in trained.items() if weights[name].is_latent
-    )
+    latent = {name for name in trained if weights[name].is_latent}
+    codes = sum(trained[name] * CODE_BITS[weights[name].effective] // 8 for name in latent)
     frozen = sum(tensor.nbytes for name, tensor in weights.items() if name not in trained)
-    needed = state_bytes(source, options) + codes + frozen + activations
+    needed = state_bytes(source, options, latent) + codes + frozen + activations
     _check_memory(needed)
     notes.info(f"Training {sum(trained.values()):,} parameters in about {math.ceil(needed / 1e6):,} MB.")

@@ -15,6 +15,7 @@ from ternkit._precision import Precision
 from ternkit._program import Builder, Program, Step
 from ternkit._runtime import Runtime
 from ternkit._training.gradients import Backward
+from ternkit._training.levels import Scheduler
 from ternkit._training.optimizer import Optimizer
 from ternkit._training.options import Options
 
@@ -36,7 +37,14 @@ class Batch:
 class Trainer:
     """Changes the latents of `runtime`'s model in place. Batches have `targets` classes a row, or 1 to evaluate."""
 
-    def __init__(self, runtime: Runtime, optimizer: Optimizer, options: Options, targets: int = 1) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        optimizer: Optimizer,
+        options: Options,
+        targets: int = 1,
+        scheduler: Scheduler | None = None,
+    ) -> None:
         require(runtime.cache_precision is not Precision.I8, "training needs an f16 or f32 KV cache")
         self._runtime, self._optimizer, self._options = runtime, optimizer, options
         self._cache, spec = None, runtime.source.spec
@@ -45,7 +53,8 @@ class Trainer:
                 1, spec.kv_heads, spec.head_dim, options.batch, options.context or spec.context, runtime.cache_precision
             )
             self._cache = runtime.backend.allocate_cache(shape)
-        self.program = self._loss_program(targets, backward=True)
+        program = self._loss_program(targets, backward=True)
+        self.program = scheduler.applied_to(program) if scheduler else program
         self._gradients = compile_on(runtime.backend, self.program)
         self._loss = compile_on(runtime.backend, self._loss_program(1, backward=False))
         self._norms, self._updates = (self._for_each_parameter(update) for update in (False, True))

@@ -1,4 +1,5 @@
 /* Kernels that change weights. `ternkit._reference.updates` has the same formulas in numpy. */
+#include "blocks.h"
 
 /* Writes whole vectors: `codes` must reach to a multiple of 16. */
 static void encode(uint8_t *codes, const float *latents, int n, float scale, int format) {
@@ -26,19 +27,24 @@ INLINE vf load_moment(const void *array, size_t i, int left, int format, float f
     return format == TK_F32 ? load_some((const float *)array + i, left) : load_some_as((const uint16_t *)array + i, left, TK_F16) * (1 / factor);
 }
 
+typedef uint16_t halves __attribute__((vector_size(VECTOR_BYTES / 2)));
+
+INLINE void store_halves(void *array, size_t i, int left, vu bits) {
+    halves stored = __builtin_convertvector(bits, halves);
+    if (left >= LANES) memcpy((uint16_t *)array + i, &stored, sizeof stored);
+    else memcpy((uint16_t *)array + i, &stored, (size_t)left * 2);
+}
+
 /* Returns the value as it is stored. */
 INLINE vf store_moment(void *array, size_t i, int left, int format, float factor, vf x) {
     if (format == TK_F32) {
         store_some((float *)array + i, flush_below(x, 1e-30f), left);
         return x;
     }
-    typedef uint16_t halves __attribute__((vector_size(VECTOR_BYTES / 2)));
     x = round_f16(x * factor);
     vf size = absolute(x);
     vi bits = choose(size < 0x1p-14f, (vi)(size + 0.5f) - (vi)splat(0.5f), ((vi)size >> 13) - (112 << 10));
-    halves stored = __builtin_convertvector((vu)bits | ((vu)x >> 16 & 0x8000), halves);
-    if (left >= LANES) memcpy((uint16_t *)array + i, &stored, sizeof stored);
-    else memcpy((uint16_t *)array + i, &stored, (size_t)left * 2);
+    store_halves(array, i, left, (vu)bits | ((vu)x >> 16 & 0x8000));
     return x * (1 / factor);
 }
 
@@ -55,16 +61,19 @@ static void rescale_row(const tk_update *u, size_t first, float before[2], float
     }
 }
 
-INLINE void update_as(const tk_update *job, size_t first, int n, const int optimizer) {
+INLINE void update_as(const tk_update *job, size_t first, int n, const int optimizer, const int narrow) {
     const tk_update u = *job;
-    const float rate = u.rate * u.schedule[0], clip = u.schedule[1], unbias[2] = {u.schedule[2], u.schedule[3]};
+    const float rate = u.rate * u.schedule[0], unbias[2] = {u.schedule[2], u.schedule[3]};
+    const float clip = optimizer == TK_GIVEN_STEP ? 1 : u.schedule[1];
+    const uint32_t key = narrow ? dice_key(job) : 0;
     float before[2] = {4096, 4096 * 4096}, after[2] = {4096, 4096 * 4096};
     if (optimizer == TK_ADAMWQUANT) rescale_row(job, first, before, after);
     for (size_t i = first; n > 0; i += LANES, n -= LANES) {
-        vf weight = load_some(u.weight + i, n), g = load_some(u.gradient + i, n) * clip;
+        vf weight = narrow ? load_some_as((uint16_t *)u.weight + i, n, TK_BF16) : load_some((float *)u.weight + i, n);
+        vf g = load_some(u.gradient + i, n) * clip;
         if (optimizer <= TK_ADAM) g += weight * u.decay;
         vf step = g;
-        if (optimizer != TK_SGD) {
+        if (optimizer != TK_SGD && optimizer != TK_GIVEN_STEP) {
             vf m = load_moment(u.moments[0], i, n, u.moment_format, before[0]) * u.beta1;
             step = store_moment(u.moments[0], i, n, u.moment_format, after[0], m + (optimizer == TK_SGD_MOMENTUM ? g : g * (1 - u.beta1)));
         }
@@ -72,17 +81,27 @@ INLINE void update_as(const tk_update *job, size_t first, int n, const int optim
             store_some(u.gradient + i, step * u.beta1 + g * (1 - u.beta1), n);
             continue;
         }
-        if (optimizer >= TK_ADAM) {
+        if (optimizer >= TK_ADAM && optimizer != TK_GIVEN_STEP) {
             vf v = load_moment(u.moments[1], i, n, u.moment_format, before[1]) * u.beta2;
             v = store_moment(u.moments[1], i, n, u.moment_format, after[1], v + g * g * (1 - u.beta2));
             step = step * unbias[0] / (square_root(v * unbias[1]) + u.epsilon);
         }
-        store_some(u.weight + i, weight - (optimizer > TK_ADAM ? step + weight * u.decay : step) * rate, n);
+        weight -= (optimizer > TK_ADAM ? step + weight * u.decay : step) * rate;
+        if (narrow) {
+            vu dice = (vu)lane_numbers() + (key + (uint32_t)i);
+            SCRAMBLE(dice);
+            store_halves(u.weight, i, n, CUT((vu)weight, dice, 16));
+        } else {
+            store_some((float *)u.weight + i, weight, n);
+        }
         store_some(u.gradient + i, (vf){0}, n);
     }
 }
 
 static void update(const tk_update *u, size_t first, int n) {
-    if (u->optimizer == TK_ADAMW) update_as(u, first, n, TK_ADAMW);
-    else update_as(u, first, n, u->optimizer);
+    const int narrow = u->weight_format == TK_BF16;
+    if (u->optimizer == TK_ADAMW8BIT || u->optimizer == TK_HC8) advance_blocks(u, first);
+    if (u->optimizer >= TK_ADAMW8BIT) update_as(u, first, n, TK_GIVEN_STEP, narrow);
+    else if (u->optimizer == TK_ADAMW && !narrow) update_as(u, first, n, TK_ADAMW, 0);
+    else update_as(u, first, n, u->optimizer, narrow);
 }

@@ -1,0 +1,135 @@
+"""The level scheduler: how many bits each linear layer's inputs and output gradients are rounded to."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+import msgspec
+import numpy as np
+
+from ternkit import _ops as ops
+from ternkit._allocation import bit_error, greedy_bits
+from ternkit._errors import require
+from ternkit._networks import network_of, parameters_of
+from ternkit._ops import Buffer, Op
+from ternkit._precision import Precision
+from ternkit._program import Builder, Program
+from ternkit._runtime import Runtime
+from ternkit._tensor import Tensor
+from ternkit._training.gradients import gradient_of
+from ternkit._training.options import NonNegative
+
+LOWEST, HIGHEST = 4, 20
+_LONGEST_MOVE = 2
+_LEAST_GAIN = 0.02  # of the predicted error; without it, two layers that trade a tiny lead swap a bit every time
+_MEMORY = 0.9  # of the running mean of a gradient's squared norm
+_WIDTHS = "level widths"
+
+
+class Level(msgspec.Struct, forbid_unknown_fields=True):
+    forward: int
+    backward: int
+    squares: NonNegative = 0.0
+
+
+def replanned(costs: Sequence[float], widths: Sequence[int], highest: Sequence[int]) -> list[int]:
+    """The best widths of the same total that one move reaches, or `widths` if those gain too little."""
+    reach = [
+        (max(LOWEST, bits - _LONGEST_MOVE), min(top, bits + _LONGEST_MOVE))
+        for bits, top in zip(widths, highest, strict=True)
+    ]
+    best = greedy_bits(costs, sum(widths), reach)
+    before, after = (sum(map(bit_error, costs, plan)) for plan in (widths, best))
+    return best if after < (1 - _LEAST_GAIN) * before else list(widths)
+
+
+class Scheduler:
+    """Each direction shares `budget` bits among the linear layers that train, at first evenly."""
+
+    def __init__(self, runtime: Runtime, trained: Collection[str], budget: int, saved: Mapping[str, Level]) -> None:
+        source = runtime.source
+        b = Builder(source.weights, source.profile, runtime.rounding, training=True)
+        network_of(source.spec)(b)
+        linear = {p.name for p in parameters_of(source.spec) if p.role == "linear" and p.name in trained}
+        products = {op.weight: op for op in b.ops if isinstance(op, ops.MatMul) and op.weight in linear}
+        count = len(products)
+        require(count, "--precision-budget needs a linear layer to train")
+        require(
+            LOWEST * count <= budget <= HIGHEST * count,
+            f"--precision-budget is the sum over {count} layers of {LOWEST} to {HIGHEST} bits each:"
+            f" {LOWEST * count} to {HIGHEST * count}, not {budget}",
+        )
+        self._shapes = [source.weights[name].shape for name in products]
+        # A product that rounds its inputs to int8 has no use for more bits.
+        self._highest = [8 if op.block else HIGHEST for op in products.values()]
+        forward, backward = (
+            greedy_bits([1] * count, budget, [(LOWEST, top) for top in tops])
+            for tops in (self._highest, [HIGHEST] * count)
+        )
+        self.levels = dict(saved or zip(products, map(Level, forward, backward), strict=True))
+        require(
+            list(self.levels) == list(products)
+            and all(LOWEST <= bits <= HIGHEST for bits in self._planned())
+            and all(level.forward <= top for level, top in zip(self.levels.values(), self._highest, strict=True)),
+            "the checkpoint's plan of widths does not fit its layers",
+        )
+        self._widths = np.array(self._planned(), np.float32)
+
+    def _planned(self) -> list[int]:
+        return [bits for level in self.levels.values() for bits in (level.forward, level.backward)]
+
+    def observe(self, squares: Mapping[str, float]) -> None:
+        """Takes the squared norms of a step's gradients."""
+        for name, level in self.levels.items():
+            level.squares = _MEMORY * level.squares + (1 - _MEMORY) * squares[name]
+
+    def replan(self) -> bool:
+        """Whether anything changed. A layer's cost is its gradient's squared norm times the values that it rounds.
+
+        Squared error falls 4 times a bit and the allocator's 2 times, so it gets the roots, which rank bits alike.
+        """
+        levels, before = list(self.levels.values()), self._planned()
+        outputs, inputs = zip(*self._shapes, strict=True)
+        by_input, by_output = (
+            [math.sqrt(level.squares * size) for level, size in zip(levels, sizes, strict=True)]
+            for sizes in (inputs, outputs)
+        )
+        forward = replanned(by_input, before[::2], self._highest)
+        backward = replanned(by_output, before[1::2], [HIGHEST] * len(levels))
+        for level, *pair in zip(levels, forward, backward, strict=True):
+            level.forward, level.backward = pair
+        self._widths[:] = self._planned()
+        return self._planned() != before
+
+    def figures(self) -> dict[str, dict[str, int]]:
+        return {
+            "forward_bits": {name: level.forward for name, level in self.levels.items()},
+            "backward_bits": {name: level.backward for name, level in self.levels.items()},
+        }
+
+    def applied_to(self, program: Program) -> Program:
+        """With rounding before each of the layers' products. It reads the widths as they are at each step."""
+        places = {key: 2 * i for i, name in enumerate(self.levels) for key in (name, gradient_of(name))}
+        producers, result = {op.out: op for op in program.ops}, list[Op]()
+        made: dict[tuple[Buffer, int], Buffer] = {}  # a layer's two backward products share their gradient
+
+        def rounded(x: Buffer, index: int) -> Buffer:
+            y, op = replace(x, name=f"{x.name} at level {index}"), producers.get(x)
+            if isinstance(op, ops.Round) and op.precision is Precision.I8:  # int8 comes last, as inside a MatMul
+                result.append(replace(op, out=y, x=rounded(op.x, index)))
+            else:
+                result.append(ops.RoundToWidth(y, x, _WIDTHS, index))
+            return y
+
+        for op in program.ops:
+            if isinstance(op, ops.MatMul) and op.weight in places:
+                op = replace(op, x=rounded(op.x, places[op.weight]))
+            elif isinstance(op, ops.MatMulGradient) and (at := places.get(op.gradient)) is not None:
+                made[op.dy, at] = rounded(op.dy, at + 1)
+                op = replace(op, dy=made[op.dy, at], x=rounded(op.x, at))
+            elif isinstance(op, ops.MatMulTransposed) and op.weight in places:
+                op = replace(op, x=made[op.x, places[op.weight]])
+            result.append(op)
+        return replace(
+            program, ops=tuple(result), weights={**program.weights, _WIDTHS: Tensor.from_floats(self._widths)}
+        )
