@@ -198,7 +198,7 @@ def _read_examples(path: Path, model: Model, options: Options) -> Examples:
         require(not tables.is_table(path), f"{path} is a table, but this is a language model")
         read = read_pairs if spec.head == "none" and texts.is_chat(path) else texts.read_examples
         return read(path, model, options.context or spec.context)
-    features, labels = tables.read_table(path, spec.widths[0])
+    features, labels = tables.read_for(path, spec)
     if labels is None:
         raise TernkitError(f"{path} has no labels to train on")
     require(
