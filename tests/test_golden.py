@@ -40,7 +40,7 @@ def test_later_families_open_whole(name, tmp_path):
     assert error(model.embed(expected["text"])[0], np.array(expected["vector"])) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["v1-run", "plain-run"])
+@pytest.mark.parametrize("name", ["v1-run", "plain-run", "v1-adamw8bit-run", "v1-hc8-levels-run"])
 def test_checkpoints_continue(name, tmp_path):
     path, expected = unpack(f"{name}.nnckpt", tmp_path)
     (data := tmp_path / expected["file"]).write_text(expected["data"])
