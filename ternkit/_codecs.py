@@ -3,23 +3,13 @@
 import numpy as np
 
 from ternkit._errors import require
+from ternkit._slots import Slot, View
 
-_BYTES = np.arange(256)[:, None]
-_BASE3 = (_BYTES // 3 ** np.arange(5) % 3 - 1).astype(np.int8)
-_TWO_BIT = ((_BYTES >> 2 * np.arange(4) & 3) - 2).astype(np.int8)
-_NIBBLES = ((_BYTES >> 4 * np.arange(2) & 15) - 8).astype(np.int8)
-
-
-def _pack(values: np.ndarray, zero: int, base: int, per_byte: int) -> np.ndarray:
-    """(rows, K) int8 to (rows, ceil(K / per_byte)) bytes of digits `value + zero`, padded with `zero`."""
-    rows, cols = values.shape
-    digits = np.full((rows, -(-cols // per_byte) * per_byte), zero, np.uint8)
-    np.add(values, zero, out=digits[:, :cols].view(np.int8), casting="unsafe")
-    packed = digits[:, per_byte - 1 :: per_byte].copy()
-    for place in reversed(range(per_byte - 1)):
-        packed *= base
-        packed += digits[:, place::per_byte]
-    return packed
+_BYTES = np.arange(256)
+_BASE3 = (_BYTES[:, None] // 3 ** np.arange(5) % 3 - 1).astype(np.int8)
+_TWO_BIT = View(Slot(8), 2, zero=2).split(_BYTES)
+_NIBBLE_PAIR = View(Slot(8), 4, zero=8)
+_NIBBLES = _NIBBLE_PAIR.split(_BYTES)
 
 
 def _unpack(packed: np.ndarray, table: np.ndarray, cols: int) -> np.ndarray:
@@ -27,7 +17,15 @@ def _unpack(packed: np.ndarray, table: np.ndarray, cols: int) -> np.ndarray:
 
 
 def pack_base3(trits: np.ndarray) -> np.ndarray:
-    return _pack(trits, zero=1, base=3, per_byte=5)
+    """(rows, K) int8 to (rows, ceil(K / 5)) bytes of digits `trit + 1`, padded with 1."""
+    rows, cols = trits.shape
+    digits = np.ones((rows, -(-cols // 5) * 5), np.uint8)
+    np.add(trits, 1, out=digits[:, :cols].view(np.int8), casting="unsafe")
+    packed = digits[:, 4::5].copy()
+    for place in reversed(range(4)):
+        packed *= 3
+        packed += digits[:, place::5]
+    return packed
 
 
 def unpack_base3(packed: np.ndarray, cols: int) -> np.ndarray:
@@ -42,7 +40,8 @@ def unpack_two_bit(packed: np.ndarray, cols: int) -> np.ndarray:
 
 
 def pack_nibbles(values: np.ndarray) -> np.ndarray:
-    return _pack(values, zero=8, base=16, per_byte=2)
+    even = np.pad(values, ((0, 0), (0, 1))) if values.shape[1] % 2 else values
+    return _NIBBLE_PAIR.concatenate(even.reshape(len(even), even.shape[1] // 2, 2))
 
 
 def unpack_nibbles(packed: np.ndarray, cols: int) -> np.ndarray:
