@@ -1,7 +1,10 @@
 import click
 
+from ternkit._comparison import DEFAULT_SPECS, FIGURES, compare
 from ternkit._convert import open_source
+from ternkit._errors import require
 from ternkit._summary import summarize
+from ternkit._values import ValueSpec
 from ternkit.cli import _options
 from ternkit.cli._output import print_json, print_records, print_table
 
@@ -9,8 +12,30 @@ from ternkit.cli._output import print_json, print_records, print_table
 @click.command("inspect", epilog="Example: ternkit inspect smol.nnmodel --json")
 @click.argument("model")
 @_options.as_json
-def command(model: str, as_json: bool) -> None:
+@click.option("--quantization", is_flag=True, help="Compare ways to round its matrices: zero share, error, entropy.")
+@click.option(
+    "--spec", "specs", multiple=True, metavar="BITS[:SCALE[:PER]]", help="One such way, as 4:p95:32; repeatable."
+)
+@click.option("--tensor", metavar="NAME", help="Compare on these matrices, one by one; * is a wildcard.")
+@click.option("--codes", is_flag=True, help="With --json, add each rounded matrix.")
+def command(
+    model: str, as_json: bool, quantization: bool, specs: tuple[str, ...], tensor: str | None, codes: bool
+) -> None:
     """Check a model, and show its architecture and tensors."""
+    require(quantization or not (specs or tensor or codes), "--spec, --tensor and --codes need --quantization")
+    require(as_json or not codes, "--codes needs --json")
+    if not quantization:
+        _show_summary(model, as_json)
+        return
+    parsed = [ValueSpec.parse(text) for text in specs or DEFAULT_SPECS]
+    result = compare(open_source(model), parsed, tensor or "*", codes)
+    if as_json:
+        print_json(result)
+    else:
+        print_records(result["tensors" if tensor else "specs"], ["name", "spec", *FIGURES])
+
+
+def _show_summary(model: str, as_json: bool) -> None:
     summary = summarize(open_source(model))
     if as_json:
         print_json(summary)
