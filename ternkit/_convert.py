@@ -5,9 +5,10 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
+from ternkit._calibration.request import Calibration
 from ternkit._errors import TernkitError, about, notes, require
 from ternkit._export import choose_exporter, streamed
 from ternkit._files.atomic import check_destination, staging
@@ -28,6 +29,7 @@ from ternkit._tensor import LazyWeights, Tensor
 from ternkit._threads import thread_count
 
 PathLike = str | os.PathLike[str]
+Measure = Callable[[Source], float]  # the KL divergence of a result from its source
 
 
 DEFAULT_MODEL = "default"  # the name of the built-in model, unless a file or folder has it
@@ -57,6 +59,8 @@ class Conversion:
     changes: dict[Slot, Precision] = field(default_factory=dict)
     embedding: Precision | None = None
     errors: dict[str, float] = field(default_factory=dict)
+    plan: dict[str, Precision] = field(default_factory=dict)  # if given, the precision of all that changes
+    ready: dict[str, Tensor] = field(default_factory=dict)  # results that take the place of plain rounding
 
     def __post_init__(self) -> None:
         self._network = network_of(self.original.spec)
@@ -69,6 +73,8 @@ class Conversion:
 
     def target(self, parameter: Parameter) -> Precision | None:
         """None leaves a tensor as it is."""
+        if self.plan:
+            return self.plan.get(parameter.name)
         param = self.profile.param
         moves = "param" in self.changes or not (self.original.converted or param is Precision.T1_58)
         if parameter.role == "linear":
@@ -90,9 +96,9 @@ class Conversion:
             return self._coarse_head[name]
         tensor = self._source_tensor(name)
         with about(f"tensor {name}"):
-            result = quantize(tensor, self.target(self._parameters[name]) or tensor.precision)
+            result = self.ready.get(name) or quantize(tensor, self.target(self._parameters[name]) or tensor.precision)
         if result is not tensor:
-            settled = name in self.errors or result.precision.holds(tensor.precision)
+            settled = name in self.errors or (name not in self.ready and result.precision.holds(tensor.precision))
             if not settled and (error := relative_error(tensor, result)):
                 self.errors[name] = error
             tensor.release()
@@ -108,7 +114,7 @@ class Conversion:
             return shortlist.derive(self._tensor(head.name))
 
     def _wants_coarse_head(self) -> bool:
-        if not isinstance(self._network, Decoder) or not self._network.suits_shortlist:
+        if self.plan or not isinstance(self._network, Decoder) or not self._network.suits_shortlist:
             return False
         head = self._network.head.weight
         if target := self.target(head):
@@ -132,49 +138,82 @@ class Conversion:
 @dataclass(frozen=True)
 class Report:
     lossless: bool
-    kl_divergence: float  # nats a token from the source's output to the file's, on a short probe
+    kl_divergence: float  # nats a token from the source's output to the file's, on a short probe or held-out text
     errors: dict[str, float]  # relative RMS error of each tensor that changed, worst first
+    plan: dict[str, str] = field(default_factory=dict)  # the precision that a budget gave each matrix
 
 
 def convert(
-    src: PathLike, dst: PathLike, *, precision: str | None = None, embedding: str | None = None, to: str | None = None
+    src: PathLike,
+    dst: PathLike,
+    *,
+    precision: str | None = None,
+    embedding: str | None = None,
+    to: str | None = None,
+    calibrate: PathLike | None = None,
+    calibrate_tokens: int | None = None,
+    budget: int | str | None = None,
+    distil_tokens: int | None = None,
+    distil_minutes: float | None = None,
+    threads: int | None = None,
 ) -> Report:
     """Writes the model at `src` (a file, a folder or a hub id) as a packed `.nnmodel`, or in another format.
 
     `to` names the format, such as "hf", "onnx" or "gguf:TQ2_0"; without it, the suffix of `dst` does.
     `precision` is that of the linear layers. By default they stay as they are, except that a float checkpoint's
     become i8 in a `.nnmodel`. `embedding` is that of the token table and of an untied output head.
+
+    `calibrate` names a text on which i4 and t1_58 are rounded with care. It and the arguments after it are the options
+    of `ternkit convert`; `budget` is the file's largest size, in bytes or as text such as "95MB".
     """
-    return convert_with(src, dst, {"param": Precision.parse(precision)} if precision else {}, embedding, to)
+    text = None if calibrate is None else Path(calibrate)
+    calibration = Calibration(text, calibrate_tokens, budget, distil_tokens, distil_minutes, threads)
+    return convert_with(
+        src, dst, {"param": Precision.parse(precision)} if precision else {}, embedding, to, calibration
+    )
 
 
 def convert_with(
-    src: PathLike, dst: PathLike, changes: dict[Slot, Precision], embedding: str | None, to: str | None = None
+    src: PathLike,
+    dst: PathLike,
+    changes: dict[Slot, Precision],
+    embedding: str | None,
+    to: str | None,
+    calibration: Calibration,
 ) -> Report:
     path = Path(dst)
     exporter, variant = choose_exporter(path, to)
     require("optimizer" not in changes, "a model file has no optimiser, so no precision for one")
+    require(
+        calibration.budget is None or not exporter, "--budget counts the bytes of a .nnmodel, and of no other format"
+    )
     check_destination(path, folder=bool(exporter and not exporter.suffix))
     require(not _holds_source(path, Path(src)), f"{path} is the source; choose another name")
     table_precision = Precision.parse(embedding) if embedding else None
     original = open_source(src)
     conversion = Conversion(_as_stored(original) if exporter else original, changes, table_precision)
-    if Precision.T1_58 in (changes.get("param"), table_precision) and original.profile.param is not Precision.T1_58:
+    plainly = (table_precision, None if calibration.calibrate else changes.get("param"))
+    if Precision.T1_58 in plainly and original.profile.param is not Precision.T1_58:
         notes.warning("Warning: this model was not trained to be ternary, and plain rounding ruins it.")
-    report = _export(conversion, path, exporter, variant) if exporter else _pack(conversion, path)
+    measure: Measure = partial(divergence, conversion.before())
+    if calibration.calibrate:
+        from ternkit._calibration.steps import calibrate  # which builds on this module
+
+        conversion, measure = calibrate(conversion, calibration)
+    report = _export(conversion, path, exporter, variant, measure) if exporter else _pack(conversion, path, measure)
     if isinstance(network_of(original.spec), Decoder) and not original.text.tokenizer:
         notes.info("The source has no tokenizer: the file will take token ids, but no text.")
     return report
 
 
-def _pack(conversion: Conversion, path: Path) -> Report:
+def _pack(conversion: Conversion, path: Path, measure: Measure) -> Report:
     result = conversion.after()
     with _progress(result) as written:
         write_file(path, result, written=written)
-    return _report(conversion, lambda: Conversion(open_source(path)).before())
+    return _report(conversion, lambda: measure(Conversion(open_source(path)).before()))
 
 
-def _export(conversion: Conversion, path: Path, exporter: Exporter, variant: str | None) -> Report:
+def _export(conversion: Conversion, path: Path, exporter: Exporter, variant: str | None, measure: Measure) -> Report:
     before, result = conversion.before(), conversion.after()
     with staging(path, folder=not exporter.suffix) as staged:
         with _progress(result) as written:
@@ -185,7 +224,7 @@ def _export(conversion: Conversion, path: Path, exporter: Exporter, variant: str
                 conversion.errors[name] = error
             original.release()
         held = LazyWeights(before.weights, lambda name: (changed if name in changed else result.weights)[name])
-        return _report(conversion, lambda: replace(result, weights=held))
+        return _report(conversion, lambda: measure(replace(result, weights=held)))
 
 
 def _holds_source(path: Path, src: Path) -> bool:
@@ -213,8 +252,9 @@ def _progress(source: Source) -> Iterator[Callable[[str], None]]:
         yield lambda name: advance(sizes.pop(name, 0))
 
 
-def _report(conversion: Conversion, written: Callable[[], Source]) -> Report:
+def _report(conversion: Conversion, loss: Callable[[], float]) -> Report:
+    plan = {name: str(precision) for name, precision in conversion.plan.items()}
     if not conversion.errors:
-        return Report(True, 0.0, {})
+        return Report(True, 0.0, {}, plan)
     errors = dict(sorted(conversion.errors.items(), key=lambda item: -item[1]))
-    return Report(False, divergence(conversion.before(), written()), errors)
+    return Report(False, loss(), errors, plan)

@@ -1,11 +1,15 @@
+import re
+from collections import defaultdict
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import click
 
+from ternkit._calibration.request import DEFAULT_TOKENS, Calibration
 from ternkit._convert import convert_with
 from ternkit.cli import _options
-from ternkit.cli._output import file_size
+from ternkit.cli._output import file_size, print_table
 
 _WORST_SHOWN = 3
 
@@ -20,16 +24,37 @@ _WORST_SHOWN = 3
     metavar="FORMAT[:VARIANT]",
     help="hf, hf-packed, safetensors, onnx, gguf, or gguf:TQ2_0 and the like.  [default: by DST's suffix]",
 )
-def command(src: str, dst: str, embedding: str | None, to: str | None) -> None:
+@click.option("--budget", metavar="SIZE", help="Choose each matrix's precision so that DST fits, such as 95MB.")
+@click.option(
+    "--calibrate",
+    type=click.Path(path_type=Path),
+    help="A text, folder or chat .jsonl on which to measure errors, and to round i4 and t1_58 with care.",
+)
+@click.option("--calibrate-tokens", type=int, help=f"The size of the sample of that text.  [default: {DEFAULT_TOKENS}]")
+@click.option("--distil-tokens", type=int, help="Then train towards SRC on this many tokens of the text.")
+@click.option("--distil-minutes", type=float, help="Or for this long; with both, until the first is reached.")
+@click.option("--threads", type=int, help="For --calibrate.  [default: the physical cores that this process may use]")
+def command(src: str, dst: str, embedding: str | None, to: str | None, **calibration: Any) -> None:
     """Write SRC (a file, a folder or a hub id) as DST: a .nnmodel, or another format.
 
     By default weights stay exactly as they are, except that a float checkpoint's become i8 in a .nnmodel.
     """
-    report = convert_with(src, dst, _options.profile_changes(), embedding, to)
-    outcome = "lossless" if report.lossless else f"lossy, KL divergence {report.kl_divergence:.3g} nats a token"
+    report = convert_with(src, dst, _options.profile_changes(), embedding, to, Calibration(**calibration))
+    if report.plan:
+        print_table([("tensor", "precision", "blocks"), *_plan_rows(report.plan)])
+    kind = "held-out KL" if calibration["calibrate"] else "KL"
+    outcome = "lossless" if report.lossless else f"lossy, {kind} divergence {report.kl_divergence:.3g} nats a token"
     click.echo(f"Wrote {click.format_filename(dst)} ({file_size(_bytes(Path(dst)))}): {outcome}")
     for name, error in islice(report.errors.items(), _WORST_SHOWN):
         click.echo(f"  {error:.2%} error in {name}")
+
+
+def _plan_rows(plan: dict[str, str]) -> list[tuple[str, str, str]]:
+    """A row for each kind of matrix and precision, with the numbers of its blocks."""
+    blocks = defaultdict[tuple[str, str], list[str]](list)
+    for name, precision in plan.items():
+        blocks[re.sub(r"^blocks\.\d+", "blocks.*", name), precision] += re.findall(r"^blocks\.(\d+)", name)
+    return [(name, precision, " ".join(numbers)) for (name, precision), numbers in sorted(blocks.items())]
 
 
 def _bytes(path: Path) -> int:

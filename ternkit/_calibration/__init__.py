@@ -1,0 +1,1 @@
+"""Conversion that looks at what a model computes on a text."""
