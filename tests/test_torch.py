@@ -56,8 +56,8 @@ def trits(path):
 
 
 def test_every_forward_op_is_covered():
-    layers = {ops.Gather, ops.MatMul, ops.Norm, ops.HeadNorm, ops.RunningNorm}
-    assert set(forward.RULES) - {ops.MatMulTransposed, ops.Rescore} == set(RULES) | layers
+    layers = {ops.Gather, ops.MatMul, ops.Conv, ops.Norm, ops.HeadNorm, ops.RunningNorm}
+    assert {*forward.RULES, ops.Conv, ops.Pool} - {ops.MatMulTransposed, ops.Rescore} == set(RULES) | layers
 
 
 @pytest.mark.parametrize("name", MODELS)

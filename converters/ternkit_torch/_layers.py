@@ -6,8 +6,9 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from ternkit.plugin import Parameter, Precision, Tensor, require
+from ternkit.plugin import Parameter, Precision, Tensor, ops, require
 from ternkit_torch._rounding import Rounding, rounded_product, straight_through, to_codes, to_float, to_int8
+from ternkit_torch._rules import as_images, as_rows
 from ternkit_torch._state import Description, Grid
 
 
@@ -78,6 +79,18 @@ class Linear(Layer):
 
 class BitLinear(Linear):
     """Its `weight` holds latents, which every call rounds to trits or small integers."""
+
+
+class Conv2d(Linear):
+    """Its `weight` has a row (kernel height, kernel width, channels) for each new channel, of floats or latents."""
+
+    window: ops.Window
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        w, (weight, bias) = self.window, map(self._value, ("weight", "bias"))
+        assert weight is not None and bias is not None
+        kernels = as_images(weight.to(x.dtype), (*w.kernel, w.image[2]))
+        return as_rows(F.conv2d(as_images(x, w.image), kernels, bias.to(x.dtype), w.stride, w.padding))
 
 
 class Embedding(Linear):

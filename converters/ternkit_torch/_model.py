@@ -21,7 +21,7 @@ from ternkit.plugin import (
     require,
     write_trained,
 )
-from ternkit_torch._layers import Described, Layer, Linear, layer_for
+from ternkit_torch._layers import Conv2d, Described, Layer, Linear, layer_for
 from ternkit_torch._rules import Tokens, visibility
 from ternkit_torch._stages import Block, Part, cut, layer_of
 from ternkit_torch._state import Description, place, source_of
@@ -35,12 +35,16 @@ class Model(torch.nn.Module):
         program, description = program_of(source, rounding), Description.of(source)
         self.spec, self._rounding, self._program = source.spec, rounding, cut(program)
         blocks = {part.path: Block(part) for part in self._program.steps if isinstance(part, Part)}
+        convolutions = {op.weight for op in program.ops if isinstance(op, ops.Conv)}
         for parameter in parameters_of(source.spec):
             (path, attribute), tensor = place(parameter.name), source.weights[parameter.name]
-            self._layer(path, layer_for(parameter, tensor)(), blocks).adopt(attribute, parameter, tensor, description)
+            kind = Conv2d if parameter.name in convolutions else layer_for(parameter, tensor)
+            self._layer(path, kind(), blocks).adopt(attribute, parameter, tensor, description)
         for op in program.ops:
             if isinstance(op, ops.MatMul):
                 self.get_submodule(layer_of(op)).block = op.block
+            elif isinstance(op, ops.Conv):
+                self.get_submodule(layer_of(op)).window = op.window
             elif isinstance(op, ops.Norm | ops.HeadNorm | ops.RunningNorm):
                 self.get_submodule(layer_of(op)).epsilon = op.epsilon
         self.ternkit = Described(description)

@@ -1,4 +1,4 @@
-"""What each op without parameters computes. A buffer is (batch, tokens, width), or (batch, width) in an MLP."""
+"""What each op without parameters computes. A buffer is (batch, tokens, width), or else (batch, width)."""
 
 from collections.abc import Callable
 from functools import partial
@@ -80,6 +80,20 @@ def _attention(op: ops.Attention, tokens: Tokens, q: torch.Tensor, k: torch.Tens
     return y.transpose(1, 2).flatten(-2)
 
 
+def as_images(x: torch.Tensor, image: tuple[int, int, int]) -> torch.Tensor:
+    """Rows (height, width, channels) as PyTorch's (batch, channels, height, width)."""
+    return x.unflatten(-1, image).permute(0, 3, 1, 2)
+
+
+def as_rows(images: torch.Tensor) -> torch.Tensor:
+    return images.permute(0, 2, 3, 1).flatten(1)
+
+
+def _pool(op: ops.Pool, tokens: Tokens, x: torch.Tensor) -> torch.Tensor:
+    w = op.window
+    return as_rows((F.max_pool2d if op.largest else F.avg_pool2d)(as_images(x, w.image), w.kernel, w.stride))
+
+
 # Each takes the op, the tokens, and the buffers that the op reads.
 RULES: dict[type[ops.Op], Callable[..., torch.Tensor]] = {
     ops.Waves: _waves,
@@ -93,4 +107,5 @@ RULES: dict[type[ops.Op], Callable[..., torch.Tensor]] = {
     ops.Elementwise: _elementwise,
     ops.Rope: _rope,
     ops.Attention: _attention,
+    ops.Pool: _pool,
 }

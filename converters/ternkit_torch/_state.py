@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from ternkit.plugin import (
+    CnnSpec,
     DecoderSpec,
     LazyWeights,
     MlpSpec,
@@ -40,7 +41,7 @@ class Grid(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 class Description(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     version: Literal[1]
-    spec: DecoderSpec | MlpSpec
+    spec: DecoderSpec | MlpSpec | CnnSpec
     profile: Profile
     text: Text
     grids: dict[str, Grid]

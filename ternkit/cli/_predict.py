@@ -6,7 +6,7 @@ import click
 from ternkit._errors import TernkitError, notes
 from ternkit._model import load
 from ternkit._networks.specs import MlpSpec
-from ternkit._training.tables import read_table
+from ternkit._training.tables import read_for
 from ternkit.cli import _options
 from ternkit.cli._output import print_json
 
@@ -23,7 +23,7 @@ def command(model: str, data: Path, as_json: bool, **options: Any) -> None:
     spec = loaded._runtime.source.spec
     if not isinstance(spec, MlpSpec):
         raise TernkitError(f"{model} is a language model; use `ternkit generate`")
-    features, labels = read_table(data, spec.widths[0])
+    features, labels = read_for(data, spec)
     scores = loaded.predict(features)
     classes = scores.argmax(axis=1)
     accuracy = None if labels is None else float((classes == labels).mean())

@@ -6,7 +6,7 @@ from typing import Any, get_args
 import click
 
 from ternkit._errors import require
-from ternkit._ops import Optimizer
+from ternkit._ops import BlockOptimizer, Optimizer
 from ternkit._training.loop import Outputs, train_with
 from ternkit._training.setup import Request
 from ternkit.cli import _options, _plot
@@ -28,7 +28,8 @@ _PATH = click.Path(path_type=Path)
 @click.option("--template", type=_PATH, help="A Jinja file that becomes the model's chat template.")
 @click.option("--log", type=_PATH, help="Append each step's figures to this JSONL file.")
 @_plot.option
-@click.option("--optimizer", type=click.Choice(get_args(Optimizer)), help="[default: adamw]")
+@click.option("--optimizer", type=click.Choice(get_args(Optimizer) + get_args(BlockOptimizer)), help="[default: adamw]")
+@click.option("--latents", type=click.Choice(["f32", "bf16"]), help="bf16 rounds stochastically.  [default: f32]")
 @click.option("--lr", type=float, help="Rate of non-ternary weights.  [default: 3e-4; new 0.01; new float GPT 0.002]")
 @click.option("--latent-lr", type=float, help="Rate of ternary weights, over their size.  [default: 0.03]")
 @click.option("--schedule", type=click.Choice(["cosine", "fixed"]), help="[default: cosine]")
@@ -43,6 +44,8 @@ _PATH = click.Path(path_type=Path)
 )
 @click.option("--recompute", is_flag=True, default=None, help="Keep only each block's input, and run it again.")
 @click.option("--eager-updates", is_flag=True, default=None, help="Update each layer as its gradient appears.")
+@click.option("--precision-budget", type=int, metavar="BITS", help="Widths to share among the linear layers, in sum.")
+@click.option("--replan-interval", type=int, help="Steps between plans of widths; 0 keeps them even.  [default: 20]")
 @click.option("--teacher", metavar="MODEL", help="Distil from this model.")
 @click.option("--teacher-weight", type=float, help="The teacher's share of the targets.  [default: 0.5]")
 @click.option("--seed", type=int, help="[default: 0]")
