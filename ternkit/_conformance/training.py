@@ -99,7 +99,7 @@ def _stochastic_updates(kind: ops.Optimizer | ops.BlockOptimizer, opener: Opener
         return arrays["weight"].astype(np.float32) - before.astype(np.float32)
 
     actual = change(opener(3))
-    expect_close(actual, change(ReferenceBackend()), 3e-3, "the change in four steps")  # other dice give 0.02
+    expect_close(actual, change(ReferenceBackend()), 3e-3, "the change in four steps")  # other dice give 0.035
     expect_close(change(opener(1)), actual, 0, "on one thread")
 
 
@@ -107,7 +107,7 @@ def _narrow_latents(opener: Opener) -> None:
     """Gathered from, multiplied by, measured and rounded again."""
 
     def losses(backend: Backend) -> np.ndarray:
-        trainer, *_ = _start("gemma-scaled", backend, "f32", optimizer="sgd", latents="bf16", latent_lr=20)
+        trainer, *_ = _start("gemma-scaled", backend, "f32", optimizer="sgd", latents="bf16", latent_lr=300)
         batch = sequences([(np.arange(9, dtype=np.int32), np.ones(9))])
         return np.array([list(trainer.step([batch], number, 1).values()) for number in range(2)], np.float32)
 
