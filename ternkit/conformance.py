@@ -1,19 +1,22 @@
 """Holds a backend to `reference`.
 
-@pytest.mark.parametrize("case", conformance.cases())
+@pytest.mark.parametrize("case", conformance.cases(interface=2))
 def test_conforms(case):
     conformance.check(case, "my-backend")
 """
 
 from ternkit._choice import open_backend
-from ternkit._conformance import CASES
+from ternkit._conformance import CASES, first
 from ternkit._errors import require
+from ternkit._plugins import INTERFACE_VERSION
 
 __all__ = ["cases", "check"]
 
 
-def cases() -> list[str]:
-    return list(CASES)
+def cases(interface: int = 1) -> list[str]:
+    """Those for a backend with the ops of that version of the plugin interface."""
+    require(interface in range(1, INTERFACE_VERSION + 1), f"there is no plugin interface {interface}")
+    return first.NAMES.split() if interface == 1 else list(CASES)
 
 
 def check(case: str, backend: str) -> None:

@@ -42,6 +42,19 @@ def test_a_missing_op_is_named(offer, bitnet_file):
         ternkit.load(bitnet_file, "mine")
 
 
+def test_a_backend_of_the_first_interface_still_conforms(offer):
+    """Its ops are those that existed then."""
+    names = """Gather Waves Select Slice Add Round Norm RunningNorm Activate Rope Attention MatMul MatMulTransposed
+        Rescore Unselect Pad CrossEntropy CrossEntropyGradient NormGradient ActivateGradient AttentionGradient
+        MatMulGradient SumRows GatherGradient ScaleGradient SumSquares Update Requantize"""
+    offer(type("First", (ReferenceBackend,), {"ops": frozenset(getattr(ops, name) for name in names.split())}))
+    assert "head-norm" not in conformance.cases() and set(conformance.cases()) < set(conformance.cases(interface=2))
+    for case in ("gradients-bitnet", "gradients-mlp", "updates-adamwquant"):  # programs that the core derives
+        conformance.check(case, "mine")
+    with pytest.raises(ternkit.TernkitError, match="lacks the op HeadNorm"):
+        conformance.check("head-norm", "mine")
+
+
 class Faulty(ReferenceBackend):
     """Uses SiLU where relu² is asked for."""
 

@@ -30,7 +30,7 @@ for case in sys.argv[3:]:
 """
 
 
-@pytest.mark.parametrize("case", conformance.cases())
+@pytest.mark.parametrize("case", conformance.cases(interface=2))
 def test_conforms(case):
     conformance.check(case, "vulkan")
 
@@ -55,7 +55,7 @@ def test_other_subgroup_sizes(size, kernel):
 @pytest.mark.parametrize("kernel", ["int8-dot", "plain"])
 @pytest.mark.parametrize("size", [4, 8, 16])
 def test_every_case_on_every_subgroup_size(size, kernel):
-    on_subgroups(size, kernel, conformance.cases())
+    on_subgroups(size, kernel, conformance.cases(interface=2))
 
 
 @pytest.mark.parametrize("case", ["product-i4-blocks", "model-gemma-scaled", "rescore"])
