@@ -5,13 +5,13 @@ import hashlib
 import msgspec
 import onnx
 
-from ternkit.plugin import DecoderSpec, MlpSpec, Precision, Profile, Source, TernkitError, Text, require
+from ternkit.plugin import CnnSpec, DecoderSpec, MlpSpec, Precision, Profile, Source, TernkitError, Text, require
 
 _KEY, _JSON_TOKENIZER = "ternkit", "tokenizer.json"
 
 
 class Description(msgspec.Struct, forbid_unknown_fields=True, tag=1, tag_field="version"):
-    spec: MlpSpec | DecoderSpec
+    spec: MlpSpec | CnnSpec | DecoderSpec
     profile: Profile
     integers: dict[str, Precision]  # the weights that are not floats
     graph: str  # a digest of its nodes
@@ -53,7 +53,7 @@ def description_of(model: onnx.ModelProto) -> tuple[Description, Text] | None:
     except (msgspec.DecodeError, RecursionError) as error:
         raise TernkitError(f"its description is invalid, or from a newer ternkit: {error}") from None
     if described.graph != _digest(model.graph):
-        require(isinstance(described.spec, MlpSpec), "its graph has been changed since ternkit wrote it")
+        require(type(described.spec) is MlpSpec, "its graph has been changed since ternkit wrote it")
         return None
     tokenizer = metadata.get(_JSON_TOKENIZER, "").encode() or described.other_tokenizer
     return described, Text(tokenizer, described.chat_template, described.special_tokens, described.stop_ids)

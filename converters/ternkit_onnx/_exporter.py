@@ -15,6 +15,7 @@ from ternkit_onnx._graph import MICROSOFT, Graph
 
 _INT8_INPUTS = 4  # MatMulNBits' accuracy level
 _WIDENED_VALUES = 1 << 27  # onnxruntime widens up to 1 GiB once at load, but more at every step
+_CHANNELS_FIRST, _CHANNELS_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
 _SMALLEST_PEAK = 1e-5  # BitNet's floor
 
 
@@ -109,6 +110,10 @@ class _Walk:
                 return _attention.attend(g, op, *reads)
             case ops.MatMul():
                 return self._product(op, x)
+            case ops.Conv():
+                return self._convolve(op, x)
+            case ops.Pool():
+                return self._slide("MaxPool" if op.largest else "AveragePool", op, x)
         raise TernkitError(f"the op {type(op).__name__} has no ONNX form")
 
     def _vector(self, name: str) -> str:
@@ -130,12 +135,30 @@ class _Walk:
         g, table = self._g, self._matrix(op.table)
         indices = g("Reshape", _attention.POSITIONS if op.by_position else _attention.IDS, [-1])
         rows = g("Gather", table.data, indices)
-        if not table.scales:
+        return self._widen(table, rows, table.scales and g("Gather", table.scales, indices), op.out.width)
+
+    def _widen(self, matrix: _Matrix, rows: str, scales: str | None, cols: int) -> str:
+        """Some rows of a matrix, with their scales, as f32."""
+        g = self._g
+        if not scales:
             return g("Cast", rows, to=TensorProto.FLOAT)
-        codes = g("Gather", code_table(table.bits).astype(np.float32), g("Cast", rows, to=TensorProto.INT32))
-        scales = g("Reshape", g("Gather", table.scales, indices), [-1, table.blocks, 1, 1])
-        padded = g("Reshape", g("Mul", codes, scales), [-1, table.blocks * table.block])
-        return g("Slice", padded, [0], [op.out.width], [1])
+        codes = g("Gather", code_table(matrix.bits).astype(np.float32), g("Cast", rows, to=TensorProto.INT32))
+        scales = g("Reshape", scales, [-1, matrix.blocks, 1, 1])
+        padded = g("Reshape", g("Mul", codes, scales), [-1, matrix.blocks * matrix.block])
+        return g("Slice", padded, [0], [cols], [1])
+
+    def _convolve(self, op: ops.Conv, x: str) -> str:
+        """ONNX has no Conv on packed weights. A runtime widens them once, as it folds constants."""
+        g, w, weight = self._g, op.window, self._matrix(op.weight)
+        rows = g("Reshape", self._widen(weight, weight.data, weight.scales, w.patch), [-1, *w.kernel, w.image[2]])
+        operands = [g("Transpose", rows, perm=_CHANNELS_FIRST), *([self._vector(op.bias)] if op.bias else [])]
+        return self._slide("Conv", op, x, *operands, out=op.weight.rpartition(".")[0])
+
+    def _slide(self, kind: str, op: ops.Conv | ops.Pool, x: str, *operands: str, out: str | None = None) -> str:
+        g, w = self._g, op.window
+        images = g("Transpose", g("Reshape", x, [-1, *w.image]), perm=_CHANNELS_FIRST)
+        y = g(kind, images, *operands, kernel_shape=w.kernel, strides=w.stride, pads=w.padding * 2)
+        return g("Reshape", g("Transpose", y, perm=_CHANNELS_LAST), [-1, op.out.width], out=out)
 
     def _product(self, op: ops.MatMul, x: str) -> str:
         """Its result has the layer's name."""

@@ -8,7 +8,7 @@ import numpy as np
 from ternkit._conformance.compare import Case, Opener, expect_close
 from ternkit._model import Model
 from ternkit._networks import parameters_of
-from ternkit._networks.specs import DecoderSpec, MlpSpec, Spec, validated
+from ternkit._networks.specs import Activation, CnnSpec, Convolution, DecoderSpec, MlpSpec, Pooling, Spec, validated
 from ternkit._precision import Precision, Profile
 from ternkit._reference import ReferenceBackend
 from ternkit._runtime import Runtime
@@ -24,6 +24,7 @@ def _decoder(**fields: Any) -> DecoderSpec:
 _GPT = {"attention_bias": True, "ffn_bias": True, "head": "linear"}
 _GEMMA = {"head_norms": True, "post_norms": True, "activation": "gelu_tanh", "local_layers": [0], "rope_base": 100}
 _SCALES = {"embedding_scale": 8.5, "query_scale": 0.7, "branch_scale": 0.6, "head_scale": 0.5}
+_STAGES = (Convolution(5, 3, 1, 1), Activation("tanh"), Pooling("max"), Convolution(7, 3, 2, 2), Pooling("mean", 2, 1))
 MODELS: dict[str, tuple[Spec, Precision, int | None]] = {
     "bitnet": (_decoder(activation="relu2", sub_norms=True, int8_inputs=True, head="tied"), Precision.T1_58, None),
     "llama-groups": (_decoder(), Precision.T1_58, 32),
@@ -38,6 +39,7 @@ MODELS: dict[str, tuple[Spec, Precision, int | None]] = {
     "gpt-alibi": (_decoder(positions="alibi", gate="fused", **_GPT), Precision.T1_58, None),
     "mlp": (MlpSpec((13, 50, 33, 7), "layer"), Precision.T1_58, None),
     "mlp-batch-norm": (MlpSpec((13, 50, 7), "batch"), Precision.F32, None),
+    "cnn": (CnnSpec((144, 7), steps=((), ()), image=(6, 8, 3), stages=_STAGES, input_scale=0.5), Precision.T1_58, None),
 }
 
 

@@ -1,16 +1,33 @@
 """New models with random weights."""
 
+import math
+import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 
-from ternkit._errors import TernkitError, require
+from ternkit._errors import TernkitError, about, require
 from ternkit._networks import parameters_of
 from ternkit._networks.layers import Parameter
-from ternkit._networks.specs import Count, DecoderSpec, MlpSpec, Spec, Width, validated
+from ternkit._networks.specs import (
+    Activation,
+    CnnSpec,
+    Count,
+    DecoderSpec,
+    Image,
+    Kernel,
+    MlpSpec,
+    Normalization,
+    Pooling,
+    Side,
+    Spec,
+    Width,
+    describe_image,
+    validated,
+)
 from ternkit._precision import Precision, Profile
 from ternkit._source import Source, Text
 from ternkit._tensor import LazyWeights, Tensor
@@ -36,28 +53,77 @@ class MlpShape(msgspec.Struct):
     hidden: tuple[Width, ...] = (128, 128)
 
 
-SHAPE_OPTIONS = (*GptShape.__struct_fields__, *MlpShape.__struct_fields__)
+class CnnShape(msgspec.Struct):
+    image: str | tuple[int, ...]  # as 32x32x3; without channels there is one
+    channels: Annotated[tuple[Width, ...], msgspec.Meta(min_length=1)] = (32, 64)
+    kernel: Kernel = 3
+    stride: Kernel = 1
+    padding: int | None = None  # half the kernel
+    pool: Literal["max", "mean", "none"] = "max"
+    hidden: tuple[Width, ...] = (128,)
+
+
+SHAPE_OPTIONS = {*GptShape.__struct_fields__, *MlpShape.__struct_fields__, *CnnShape.__struct_fields__}
 
 
 def new_source(data: Path, shape: dict[str, Any], context: int, seed: int, teacher: Source | None) -> Source:
-    """A GPT for text or an MLP for a table, in f32. A student takes its teacher's tokenizer."""
-    kind, name = (MlpShape, "an MLP") if tables.is_table(data) else (GptShape, "a GPT")
+    """A GPT for text, an MLP for a table or a CNN for images, in f32. A student takes its teacher's tokenizer."""
+    classifier = (CnnShape, "a CNN") if "image" in shape else (MlpShape, "an MLP")
+    kind, name = classifier if tables.is_table(data) else (GptShape, "a GPT")
     for option in shape:
+        remedy = " without --image" * (kind is MlpShape and option in CnnShape.__struct_fields__)
         require(
-            option in kind.__struct_fields__, f"--{option} does not apply to {name}, which is what {data.name} trains"
+            option in kind.__struct_fields__,
+            f"--{option} does not apply to {name}, which is what {data.name} trains{remedy}",
         )
     spec: Spec
-    if kind is MlpShape:
-        features, labels = tables.read_table(data)
-        if labels is None:
-            raise TernkitError(f"{data} has no labels to train on")
-        widths = [features.shape[1], *validated(shape, MlpShape).hidden, int(labels.max()) + 1]
+    if kind is CnnShape:
+        spec, text = _cnn(data, validated(shape, CnnShape)), Text()
+    elif kind is MlpShape:
+        features, classes = _labelled(data)
+        widths = [features.shape[1], *validated(shape, MlpShape).hidden, classes]
         spec, text = validated({"widths": widths}, MlpSpec), Text()
     else:
         spec, text = _gpt(data, shape, context, teacher)
     parameters = {parameter.name: (index, parameter) for index, parameter in enumerate(parameters_of(spec))}
     weights = LazyWeights(parameters, lambda name: _initial(spec, seed, *parameters[name]))
     return Source(spec, weights, Profile(Precision.F32), text, converted=True)
+
+
+def _labelled(data: Path, image: Image | None = None) -> tuple[np.ndarray, int]:
+    """The features, and the number of classes."""
+    features, labels = tables.read_table(data, math.prod(image) if image else None, image)
+    if labels is None:
+        raise TernkitError(f"{data} has no labels to train on")
+    return features, int(labels.max()) + 1
+
+
+def _image(given: str | tuple[int, ...]) -> Image:
+    text = given if isinstance(given, str) else describe_image(given)
+    require(
+        re.fullmatch(r"\d{1,9}(x\d{1,9}){1,2}", text, re.IGNORECASE),
+        f"--image is HEIGHTxWIDTH or HEIGHTxWIDTHxCHANNELS, such as 32x32x3, not {text!r}",
+    )
+    with about(f"--image {text}"):
+        return validated([*map(int, text.lower().split("x")), 1][:3], tuple[Side, Side, Width])
+
+
+def _cnn(data: Path, shape: CnnShape) -> CnnSpec:
+    """Each convolution has a ReLU and a 2x2 pool after it. Pixels are scaled to a mean square of 1."""
+    image, relu = _image(shape.image), Activation("relu")
+    features, classes = _labelled(data, image)
+    padding = shape.kernel // 2 if shape.padding is None else shape.padding
+    window = {"type": "convolution", "kernel": shape.kernel, "stride": shape.stride, "padding": padding}
+    after = [relu] if shape.pool == "none" else [relu, Pooling(shape.pool)]
+    size = math.sqrt(np.einsum("ij,ij->", features, features, dtype=np.float64) / features.size)
+    fields = {
+        "widths": [features.shape[1], *shape.hidden, classes],
+        "steps": [[], *[[Normalization("layer"), relu]] * len(shape.hidden), []],
+        "image": image,
+        "stages": [stage for count in shape.channels for stage in (window | {"channels": count}, *after)],
+        "input_scale": float(f"{1 / size:.3g}") if size else 1.0,
+    }
+    return validated(msgspec.to_builtins(fields), CnnSpec)
 
 
 def _gpt(data: Path, options: dict[str, Any], context: int, teacher: Source | None) -> tuple[DecoderSpec, Text]:
