@@ -5,7 +5,7 @@ import ternkit
 from ternkit import conformance
 
 
-@pytest.mark.parametrize("case", conformance.cases())
+@pytest.mark.parametrize("case", conformance.cases(interface=2))
 def test_conforms(case):
     conformance.check(case, "popcount")
 
