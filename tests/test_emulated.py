@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from support import ROOT, need, need_program, python
+from ternkit_cpu._native import tiers
 
 TIERS = ["portable", "avx2", "avx-vnni", "avx512", "avx512-vnni", "avx512-zen", "neon", "neon-dot"]
 CHECK = """
@@ -37,7 +38,7 @@ def every_tier(tmp_path_factory):
     return build(tmp_path_factory.mktemp("simde"), "-DTK_EMULATE=ON", "-DCMAKE_C_FLAGS=-O1")
 
 
-@pytest.mark.parametrize("tier", TIERS[1:])
+@pytest.mark.parametrize("tier", [tier for tier in TIERS if tier not in tiers()])  # the others run natively
 def test_every_tier_conforms(tier, every_tier):
     assert "exact-sums-t1_58" in python(CHECK, f"cpu:{tier}", "", env={"TERNKIT_CPU_LIBRARY": str(every_tier)})
 
