@@ -22,7 +22,7 @@ FILTERS = 16
 
 def digits() -> None:
     """Five folds, so every image is held out once."""
-    from sklearn.datasets import load_digits
+    from sklearn.datasets import load_digits  # type: ignore[import-untyped]
 
     data, targets = load_digits(), Targets()
     folds = np.array_split(np.random.default_rng(1).permutation(len(data.target)), 5)
