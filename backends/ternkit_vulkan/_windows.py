@@ -9,7 +9,7 @@ from ternkit_vulkan._context import Context, Rule
 from ternkit_vulkan._plan import TOKENS, Grid, Temporary, Window
 
 _COUNT, _UNFOLD, _FOLD, _POOL, _POOL_GRADIENT = range(5)  # as in windows.comp
-_MOST_TERMS = 1 << 19  # of a weight's gradient, which is one loop in a shader; lavapipe cuts a longer one short
+_MOST_TERMS = 1 << 17  # of a weight's gradient, which is one loop in a shader; lavapipe cuts a longer one short
 
 
 def _run(c: Context, kind: int, grid: Grid, w: ops.Window, **values: Any) -> None:
