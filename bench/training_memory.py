@@ -8,7 +8,8 @@ import click
 
 from common import TERNKIT, Targets, run
 
-FRUGAL = ["--freeze", "embedding", "--optimizer", "adamwquant", "--eager-updates", "--recompute", "--batch", 1]
+FRUGAL = ["--freeze", "embedding", "--optimizer", "adamw8bit", "--latents", "bf16"]
+FRUGAL += ["--eager-updates", "--recompute", "--batch", "1"]
 
 
 @click.command()
@@ -23,7 +24,7 @@ def main(model: str, text: Path) -> None:
         )
         print(f"{json.loads(log.read_text().splitlines()[-1])['tok_s']:.3g} tok/s in the second step")
     targets = Targets()
-    targets.at_most("GB to train", done.peak_mb / 1000, 19)
+    targets.at_most("GB to train", done.peak_mb / 1000, 12)
     targets.finish()
 
 
