@@ -55,8 +55,14 @@ _PATH = click.Path(path_type=Path)
 @click.option("--ffn", type=int, help="New GPT: feed-forward width.  [default: 8/3 of the width]")
 @click.option("--vocabulary", type=int, help="New GPT: tokens to learn from the data.  [default: 2048]")
 @click.option(
-    "--hidden", type=int, multiple=True, help="New MLP: a hidden width. May be repeated.  [default: 128, 128]"
+    "--hidden", type=int, multiple=True, help="New MLP or CNN: one for each hidden layer.  [default: 128, 128; 128]"
 )
+@click.option("--image", metavar="HxW[xC]", help="Make a CNN: each row of --data is such an image, channels last.")
+@click.option("--channels", type=int, multiple=True, help="New CNN: one for each convolution.  [default: 32, 64]")
+@click.option("--kernel", type=int, help="New CNN: side of the convolutions.  [default: 3]")
+@click.option("--stride", type=int, help="New CNN.  [default: 1]")
+@click.option("--padding", type=int, help="New CNN.  [default: half the kernel]")
+@click.option("--pool", type=click.Choice(["max", "mean", "none"]), help="New CNN: 2x2, after each.  [default: max]")
 @_options.precision
 @_options.activations
 @_options.device
