@@ -95,6 +95,7 @@ class Workload:
         widest = max([workload.width, *(size for parameter in workload.parameters for size in parameter.shape)])
         values = [
             widest * (workload.tokens + workload.depth * workload.sequences),
+            *(workload.tokens * workload.positions * max(p.shape) for p in workload.parameters),
             *(math.prod(p.shape) for p in workload.parameters),
         ]
         require(
