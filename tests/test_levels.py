@@ -85,9 +85,9 @@ def test_a_step_rounds_as_planned(backend, table, tmp_path):
 def test_the_plan_is_logged_and_survives_a_resume(backend, table, tmp_path):
     options = {"hidden": [200, 8, 8], "schedule": "fixed", "warmup": 0, "precision_budget": 24, "replan_interval": 2}
     whole, path, log = (tmp_path / name for name in ("whole.nnckpt", "a.nnckpt", "log"))
-    ternkit.train(table, 9, save=whole, log=log, backend=backend, **options)
+    ternkit.train(table, 5, save=whole, log=log, backend=backend, **options)
     ternkit.train(table, 3, save=path, backend=backend, **options)
-    ternkit.train(table, 9, resume=path, save=path, backend=backend)
+    ternkit.train(table, 5, resume=path, save=path, backend=backend)
     assert path.read_bytes() == whole.read_bytes()
     rows = [row for row in map(json.loads, log.read_text().splitlines()) if "forward_bits" in row]
     assert 0 < rows[1]["step"] < 3

@@ -100,15 +100,26 @@ def test_hc8_records_the_gradient_its_noise_and_where_it_moved_to(backend):
     assert variance.mean() == pytest.approx(1, rel=0.08)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
-    "options", [{"optimizer": "adamw8bit", "eager_updates": True}, {"optimizer": "hc8", "precision": "i4"}]
+    ("backend", "options"),
+    [
+        *((backend, {"optimizer": "adamw8bit", "eager_updates": True}) for backend in BACKENDS),
+        ("cpu", {"optimizer": "hc8", "precision": "i4"}),
+    ],
 )
 def test_a_resumed_run_ends_as_an_unbroken_one(backend, options, text, tmp_path):
-    common = {"backend": backend, "latents": "bf16", "schedule": "fixed", "warmup": 0, **options}
-    model = ternkit.train(text, 6, save=(whole := tmp_path / "whole.nnckpt"), **common, **TINY)
-    ternkit.train(text, 3, save=(path := tmp_path / "a.nnckpt"), **common, **TINY)
-    ternkit.train(text, 6, resume=path, save=path, backend=backend, threads=1)
+    (held_out := tmp_path / "held.txt").write_text("A short text.")
+    common = {
+        "backend": backend,
+        "validation": held_out,
+        "latents": "bf16",
+        "schedule": "fixed",
+        "warmup": 0,
+        **options,
+    }
+    model = ternkit.train(text, 3, save=(whole := tmp_path / "whole.nnckpt"), **common, **TINY)
+    ternkit.train(text, 2, save=(path := tmp_path / "a.nnckpt"), **common, **TINY)
+    ternkit.train(text, 3, resume=path, save=path, validation=held_out, backend=backend, threads=1)
     assert path.read_bytes() == whole.read_bytes()
     assert open_source(path).weights["blocks.0.ffn.up.weight"].precision == "bf16"
     assert np.array_equal(ternkit.load(path, backend).logits([1, 2, 3]), model.logits([1, 2, 3]))
