@@ -1,6 +1,9 @@
 import codecs
 import json
 import re
+import textwrap
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +19,7 @@ from ternkit._quantize import quantize
 from ternkit._tensor import Tensor
 from ternkit._text.tokenizer import Tokenizer
 
-TEXT = ROOT / "docs" / "training.md"
+TEXT = Path(textwrap.__file__)  # any text will do
 QUICK = {"calibrate": TEXT, "calibrate_tokens": 1024, "threads": 1}
 FLAGS = ["--calibrate", TEXT, "--calibrate-tokens", 1024, "--threads", 1]
 
@@ -161,9 +164,26 @@ def test_the_sample_is_small_spread_and_apart_from_what_is_held_out(folder, tmp_
         ([*FLAGS, "--budget", "1MB", "--precision", "i4"], "takes no --precision"),
         ([*FLAGS, "--precision", "i4", "--distil-tokens", 100], "one step's 128"),
         ([*FLAGS, "--precision", "i4", "--distil-minutes", "nan"], "positive number"),
-        (["--precision", "i4", "--calibrate", ROOT / ".gitignore"], "too short"),
+        (["--precision", "i4", "--calibrate", ROOT / "ternkit" / "py.typed"], "too short"),
         (["--precision", "i4", "--calibrate", "absent.txt"], "absent.txt: No such file"),
     ],
 )
 def test_bad_calibrations_are_refused(refused, folder, tmp_path, options, cause):
     assert cause in refused("convert", folder, tmp_path / "m.nnmodel", *options)
+
+
+@pytest.mark.parametrize(("memory", "advice"), [(400_000, "lower --calibrate-tokens"), (1_000_000, "train --teacher")])
+def test_what_cannot_fit_in_memory_is_refused_before_rounding(folder, tmp_path, monkeypatch, memory, advice):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=memory))
+    with pytest.raises(ternkit.TernkitError, match=advice):
+        options = QUICK | {"calibrate_tokens": 64, "distil_minutes": 1}
+        ternkit.convert(folder, tmp_path / "m.nnmodel", precision="t1_58", **options)
+
+
+def test_a_calibrated_model_exports_with_its_own_codes(folder, tmp_path):
+    for name in ("m.nnmodel", "m.safetensors"):
+        ternkit.convert(folder, tmp_path / name, precision="i4", **QUICK)
+    ours, exported = (
+        open_source(tmp_path / name).weights["blocks.0.ffn.up.weight"] for name in ("m.nnmodel", "m.safetensors")
+    )
+    assert np.array_equal(ours.floats(), exported.floats())

@@ -1,13 +1,12 @@
 """The options of a calibrated conversion."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
 from ternkit._errors import require
 
 DEFAULT_TOKENS = 16384
-_MOST_TOKENS = 1 << 18  # each takes some 50 bytes for every unit of the widest layer
+_MOST_TOKENS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Calibration:
             flag = f"--{name.replace('_', '-')}"
             require(value is None or self.calibrate, f"{flag} needs --calibrate, a text to measure the model on")
             if value is not None and name.endswith(("tokens", "minutes")):
-                require(0 < value < math.inf, f"{flag} must be a positive number, not {value}")
+                require(0 < value < 1e15, f"{flag} must be a positive number below 10^15, not {value}")
         require((self.calibrate_tokens or 0) <= _MOST_TOKENS, f"--calibrate-tokens may be {_MOST_TOKENS} at most")
 
     @property

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import psutil
 from threadpoolctl import threadpool_limits
 
 from ternkit._backend import Backend
@@ -18,7 +19,7 @@ from ternkit._calibration.rounding import GROUPS
 from ternkit._calibration.sample import Sample
 from ternkit._choice import open_backend
 from ternkit._convert import Conversion
-from ternkit._errors import notes, require
+from ternkit._errors import TernkitError, notes, require
 from ternkit._networks import parameters_of
 from ternkit._networks.specs import DecoderSpec
 from ternkit._precision import Precision
@@ -27,12 +28,16 @@ from ternkit._runtime import Runtime
 from ternkit._source import Source
 from ternkit._threads import thread_count
 
+_TOKEN_BYTES = 24  # for each unit of the width and of the feed-forward width: two streams, and copies for the fit
+_TRAINED_BYTES = 16  # a latent, its gradient and two moments
+
 
 def calibrate(conversion: Conversion, request: Calibration) -> tuple[Conversion, Callable[[Source], float]]:
     """The conversion with its plan and its tensors, and what gives a result's KL divergence on held-out text."""
     source, spec = conversion.before(), conversion.original.spec
     assert request.calibrate
-    require(isinstance(spec, DecoderSpec) and spec.head != "none", "--calibrate needs a model that predicts text")
+    if not isinstance(spec, DecoderSpec) or spec.head == "none":
+        raise TernkitError("--calibrate needs a model that predicts text")
     require(source.text.tokenizer, "--calibrate needs a model with a tokenizer")
     require(
         request.budget is None or "param" not in conversion.changes,
@@ -50,15 +55,28 @@ def calibrate(conversion: Conversion, request: Calibration) -> tuple[Conversion,
             "--calibrate has nothing to round here: add --budget, or a --precision of i4 or t1_58 below the model's",
         )
     windows = sample.windows(request.calibrate_tokens or DEFAULT_TOKENS)
+    _require_memory(windows.size * _TOKEN_BYTES * (spec.width + spec.ffn_width), "lower --calibrate-tokens")
     notes.info(f"Calibrating on {windows.size:,} tokens of {request.calibrate}; {sample.held_out.size:,} are held out.")
     measure = partial(_divergence, source, sample.held_out, backend)
     with threadpool_limits(thread_count(request.threads)):
         if allowed:
             conversion = _planned(conversion, budget.plan(source, *allowed, windows, backend))
+        if request.distils:
+            _require_memory(_TRAINED_BYTES * _ternary_weights(conversion), "convert first, then use train --teacher")
         conversion.ready |= calibrated(source, conversion.after().weights, _to_round(conversion), windows, backend)
         if request.distils:
             _distil(conversion, request, sample, backend, measure)
     return conversion, measure
+
+
+def _require_memory(needed: int, advice: str) -> None:
+    present = psutil.virtual_memory().total
+    require(needed <= present, f"this needs {needed / 1e9:.1f} GB, and the machine has {present / 1e9:.1f}; {advice}")
+
+
+def _ternary_weights(conversion: Conversion) -> int:
+    linear = (p for p in parameters_of(conversion.original.spec) if p.role == "linear")
+    return sum(math.prod(p.shape) for p in linear if conversion.target(p) is Precision.T1_58)
 
 
 def _planned(conversion: Conversion, plan: dict[str, Precision]) -> Conversion:
