@@ -68,7 +68,8 @@ class Conversion:
         self.profile = self.original.profile.overridden(self.changes)
         self._network.check(self.profile)
         require(
-            not self.embedding or isinstance(self._network, Decoder), "an MLP has no embedding to set a precision for"
+            not self.embedding or isinstance(self._network, Decoder),
+            "a classifier has no embedding to set a precision for",
         )
 
     def target(self, parameter: Parameter) -> Precision | None:

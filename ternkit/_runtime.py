@@ -38,7 +38,7 @@ class Runtime:
             activations != "f32" or kv_cache in (None, "f32"),
             f"f32 activations keep the KV cache in f32, not {kv_cache}",
         )
-        require(not kv_cache or isinstance(source.spec, DecoderSpec), "an MLP has no KV cache")
+        require(not kv_cache or isinstance(source.spec, DecoderSpec), "a classifier has no KV cache")
         integers = any(not tensor.effective.is_float for tensor in source.weights.values())
         trained = isinstance(source.spec, DecoderSpec) and source.spec.int8_inputs
         require(activations != "int8" or integers or trained, "float weights take no int8 activations")

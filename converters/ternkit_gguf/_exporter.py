@@ -41,7 +41,7 @@ _READERS = {
 def write_model(source: Source, path: Path, variant: str | None) -> Mapping[str, Tensor]:
     spec = source.spec
     if not isinstance(spec, DecoderSpec):
-        raise TernkitError(f"GGUF holds language models, not an MLP; {REMEDY}")
+        raise TernkitError(f"GGUF holds language models, not a classifier; {REMEDY}")
     architecture = nearest_architecture(spec)
     metadata, divisors = spec_keys(spec, architecture)
     chooser = _TypeChooser(source, spec, variant, forks_only=_fork_reason(spec))

@@ -35,7 +35,7 @@ _ELSEWHERE = "use --to safetensors or --to onnx"
 def write_checkpoint(source: Source, folder: Path, packed: bool) -> dict[str, Tensor]:
     spec = source.spec
     if not isinstance(spec, DecoderSpec):
-        raise TernkitError(f"transformers has no architecture for an MLP; {_ELSEWHERE}")
+        raise TernkitError(f"transformers has no architecture for a classifier; {_ELSEWHERE}")
     family, parameters = _family_for(spec), parameters_of(spec)
     folder.mkdir()
     with (folder / WEIGHTS).open("wb") as stream:

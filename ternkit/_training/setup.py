@@ -148,7 +148,8 @@ def _continued(earlier: Progress, request: Request, given: dict[str, Any]) -> Op
 def _fitted(options: Options, source: Source) -> Options:
     if isinstance(source.spec, MlpSpec):
         require(
-            options.context is None and not options.recompute, "an MLP has no --context, and no blocks to --recompute"
+            options.context is None and not options.recompute,
+            "a classifier has no --context, and no blocks to --recompute",
         )
         return options
     longest = source.spec.context
