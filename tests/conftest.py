@@ -4,6 +4,8 @@ import sys
 from dataclasses import dataclass, replace
 
 os.environ["TORCHDYNAMO_DISABLE"] = "1"  # transformers' BitNet layers would call a compiler
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"  # the oracles' threads would spin on the other worker's core
 
 import hypothesis
 import pytest

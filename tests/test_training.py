@@ -65,7 +65,9 @@ def test_the_built_in_model_learns_a_new_text(tmp_path, run):
     data, held_out, path, log = (tmp_path / name for name in ("a.txt", "b.txt", "a.nnmodel", "log"))
     data.write_text("".join(lines[: -len(lines) // 10]))
     held_out.write_text("".join(lines[-len(lines) // 10 :]))
-    run("train", "--resume", "default", "--data", data, "--steps", 200, "--save", path, "--log", log)
+    (few := tmp_path / "c.txt").write_text("A few words.")
+    sizes = ["--steps", 200, "--batch", 1]
+    run("train", "--resume", "default", "--data", data, "--validation", few, *sizes, "--save", path, "--log", log)
     before, after = (
         json.loads(run("perplexity", model, held_out, "--context", 256, "--chunks", 32, "--json").out)["perplexity"]
         for model in ("default", path)
