@@ -1,0 +1,6 @@
+"""One module for each parser that `fuzzing.py` drives. A module has:
+
+seeds(folder)        a list of valid inputs, as bytes
+check(data, folder)  reads an input as the product does, and uses the result; it may raise TernkitError alone
+mutate(data, dice)   optional: a change that knows the format. `dice` is a `random.Random`
+"""
