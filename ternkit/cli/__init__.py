@@ -29,13 +29,17 @@ _VERBS = (
     "train",
     "verify",
 )
-_COMMANDS = [import_module(f"ternkit.cli._{verb}").command for verb in _VERBS]
-add_values(_COMMANDS)
-for _command in _COMMANDS:  # after \b click wraps no line, so that an example can be pasted
-    _command.epilog = _command.epilog.replace("Example:", "\b\nExample:")
 
 
-@click.group(commands=_COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
+def _command(verb: str) -> click.Command:
+    command = import_module(f"ternkit.cli._{verb}").command
+    command.short_help = command.help.partition("\n")[0]  # click would cut it short
+    command.epilog = command.epilog.replace("Example:", "\b\nExample:")  # unwrapped, so that it can be pasted
+    add_values(command)
+    return command
+
+
+@click.group(commands=[_command(verb) for verb in _VERBS], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="ternkit")
 def _group() -> None:
     """Convert, run, benchmark and train ternary (1.58-bit) models."""

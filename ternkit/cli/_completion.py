@@ -30,9 +30,9 @@ def command(shell: str) -> None:
     click.echo(kind(command, {}, "ternkit", "_TERNKIT_COMPLETE").source())
 
 
-def add_values(commands: Iterable[click.Command]) -> None:
+def add_values(verb: click.Command) -> None:
     """Completes the parameters that are plain strings to click."""
-    for parameter in (parameter for verb in commands for parameter in verb.params):
+    for parameter in verb.params:
         if parameter.name in _FILES:
             parameter.shell_complete = _files  # type: ignore[method-assign]
         elif parameter.name in _WORDS:

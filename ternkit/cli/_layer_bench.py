@@ -68,9 +68,7 @@ def command(
     A product is (m, k) weights times n tokens.
     """
     require(everything != bool(op or layer), "give either --all, or --op, --layer or both")
-    names = _chosen("all" if everything else op, list(OPS), "op") + _chosen(
-        "all" if everything else layer, list(LAYERS), "layer"
-    )
+    names = [*OPS, *LAYERS] if everything else _chosen(op, list(OPS), "op") + _chosen(layer, list(LAYERS), "layer")
     require(against_op in (None, *OPS, *LAYERS), f"no op or layer {against_op!r}; see --help")
     sizes = Sizes({name: value for name, value in given.items() if value is not None} | ({"f16": 1} if f16 else {}))
     workloads = {name: Workload.named(name, sizes) for name in [*names, *filter(None, [against_op])]}
