@@ -3,13 +3,13 @@
 import statistics
 import time
 import zlib
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ternkit import _ops as ops
-from ternkit._backend import Backend, compile_on
+from ternkit._backend import Backend, CacheMemory, CacheShape, compile_on
 from ternkit._bench.workloads import Workload
 from ternkit._errors import require
 from ternkit._precision import Precision
@@ -90,12 +90,7 @@ class _Trial:
         )
 
         weight_bytes = sum(map(_resident_bytes, weights.values()))
-        cached = (
-            4 * workload.sequences * workload.cache.capacity * workload.cache.kv_heads * workload.cache.head_dim
-            if workload.cache
-            else 0
-        )
-        self.bytes = weight_bytes + cached + x.nbytes + result.nbytes
+        self.bytes = weight_bytes + _cache_bytes(workload.cache) + x.nbytes + result.nbytes
         copies = [weights]
         if method.cold and workload.has_products:
             copies += [_copy(weights) for _ in range(min(_MAX_COPIES, _COLD_BYTES // weight_bytes))]
@@ -114,18 +109,17 @@ def _repeated(workload: Workload, copies: list[dict[str, Tensor]], runs: int) ->
     inputs = [b.input(workload.width) for _ in range(2)]
     for run in range(runs):
         first, output = len(b.ops), workload.emit(b, inputs[run % 2])
-        for i, op in enumerate(b.ops[first:], first):
-            names = {
-                f.name: value
-                for f in fields(op)
-                if isinstance(value := getattr(op, f.name), str) and value in copies[0]
-            }
-            b.ops[i] = replace(op, **{key: f"{name}#{run % len(copies)}" for key, name in names.items()})  # type: ignore[arg-type]
+        b.ops[first:] = [_on_copy(op, copies[0], run % len(copies)) for op in b.ops[first:]]
     b.weights = {f"{name}#{i}": tensor for i, copy in enumerate(copies) for name, tensor in copy.items()}
     return b.finish(output)
 
 
-def _filled_cache(workload: Workload, backend: Backend) -> Any:
+def _on_copy(op: ops.Op, weights: dict[str, Tensor], number: int) -> ops.Op:
+    names: dict[str, Any] = {key: name for key, name in vars(op).items() if isinstance(name, str) and name in weights}
+    return replace(op, **{key: f"{name}#{number}" for key, name in names.items()})  # type: ignore[arg-type]
+
+
+def _filled_cache(workload: Workload, backend: Backend) -> CacheMemory | None:
     """With the same random keys and values up to the workload's depth on every backend."""
     if not (shape := workload.cache):
         return None
@@ -151,9 +145,13 @@ def _resident_bytes(tensor: Tensor) -> int:
     return tensor.nbytes + (rows * cols // 4 - tensor.data.nbytes if tensor.precision is Precision.T1_58 else 0)
 
 
+def _cache_bytes(shape: CacheShape | None) -> int:
+    """Keys and values in f16."""
+    return 4 * shape.slots * shape.capacity * shape.kv_heads * shape.head_dim if shape else 0
+
+
 def _flops(workload: Workload) -> int:
     products = sum(p.shape[0] * p.shape[1] for p in workload.parameters if p.role == "linear")
-    seen = (
-        2 * workload.depth + workload.tokens // workload.sequences + 1
-    )  # twice the keys that a token sees, on average
+    # Twice the keys that a token sees, on average.
+    seen = 2 * workload.depth + workload.tokens // workload.sequences + 1
     return 2 * workload.tokens * (products * workload.positions + (workload.width * seen if workload.cache else 0))

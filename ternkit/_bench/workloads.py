@@ -153,6 +153,11 @@ OPS: dict[str, Callable[[Sizes], Workload]] = {
 }
 
 
+def _weights(sizes: Sizes) -> tuple[Precision, int]:
+    """The precision of a layer's weights, and their inputs per scale."""
+    return (Precision.F16, 0) if sizes["f16"] else (Precision.T1_58, sizes["group"])
+
+
 def _layer(
     sizes: Sizes, layer: Layer | None, emit: Callable[[Builder, Buffer], Buffer], width: int, shape: str
 ) -> Workload:
@@ -166,7 +171,7 @@ def _layer(
         sequences=batch,
     )
     if workload.has_products:
-        workload.precision, workload.group = (Precision.F16, 0) if sizes["f16"] else (Precision.T1_58, sizes["group"])
+        workload.precision, workload.group = _weights(sizes)
         workload.tolerance = 0.02
     return workload
 
@@ -265,7 +270,7 @@ def _on_images(sizes: Sizes, stage: Convolution | Pooling) -> Workload:
     workload = Workload(shape, layer, math.prod(image), sizes["batch"], [*layer.parameters()])
     workload.positions = math.prod(window.positions)
     if workload.has_products:
-        workload.precision, workload.group = (Precision.F16, 0) if sizes["f16"] else (Precision.T1_58, sizes["group"])
+        workload.precision, workload.group = _weights(sizes)
     return workload
 
 

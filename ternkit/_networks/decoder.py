@@ -115,16 +115,12 @@ class Decoder(Layer):
         )
         self.blocks = [Block(spec, index) for index in range(spec.layers)]
         self.norm = _norm(spec, "norm", spec.width)
-        own = {"table": Parameter("head.weight", table, "table"), "linear": None}
-        weight = own.get(spec.head, self.embedding)
-        self.head = _linear(spec, "head", *table, spec.head == "linear", weight)
-        self.parts = [
-            self.embedding,
-            self.positions,
-            *self.blocks,
-            self.norm,
-            self.head if spec.head in own else None,
-        ]
+        tied = spec.head in ("tied", "none")
+        weight = (
+            self.embedding if tied else Parameter("head.weight", table, "table" if spec.head == "table" else "linear")
+        )
+        self.head = _linear(spec, "head", *table, bias=spec.head == "linear", weight=weight)
+        self.parts = [self.embedding, self.positions, *self.blocks, self.norm, None if tied else self.head]
 
     def __call__(self, b: Builder) -> Buffer:
         """Logits, or an embedding model's states. To train on plain text, that borrows its table as a head."""

@@ -119,6 +119,5 @@ def advance(op: ops.StochasticUpdate, state: np.ndarray, g: np.ndarray, schedule
     """Moves the words of `state` by the gradient `g` (rows, cols), and returns the step."""
     thrown = _scrambled(dice(op.seed, int(schedule[5]), (len(g), g.shape[1])))  # the first throw is the weight's
     rule, blocks = _hc8 if op.optimizer == "hc8" else _adamw8bit, state.view(LAYOUTS[op.optimizer])
-    return rule(op, blocks, in_groups(g, BLOCK), in_groups(thrown, BLOCK), schedule).reshape(len(g), -1)[
-        :, : g.shape[1]
-    ]
+    step = rule(op, blocks, in_groups(g, BLOCK), in_groups(thrown, BLOCK), schedule)
+    return step.reshape(len(g), -1)[:, : g.shape[1]]

@@ -166,9 +166,8 @@ def _attention(op: ops.Attention, c: Context) -> np.ndarray:
     assert c.cache
     step, by_head = c.step, (len(c.step.ids), -1, op.head_dim)
     for array, new in ((c.cache.keys, op.keys), (c.cache.values, op.values)):
-        array[op.layer, step.slots, step.positions] = to_precision(c[new], c.cache.precision, op.head_dim).reshape(
-            by_head
-        )
+        rounded = to_precision(c[new], c.cache.precision, op.head_dim)
+        array[op.layer, step.slots, step.positions] = rounded.reshape(by_head)
     queries = c[op.queries].reshape(by_head).transpose(1, 0, 2)  # (heads, tokens, head_dim)
     mixed = np.empty_like(queries)
     for slot in np.unique(step.slots):
