@@ -16,12 +16,12 @@ from ternkit._files.header import MODEL
 from ternkit._files.writer import role_of, write_file
 from ternkit._formats import require_extra
 from ternkit._generation import MAX_DRAFT, as_text, continue_ids, until_stop
+from ternkit._latents import trainable
 from ternkit._networks.specs import DecoderSpec
 from ternkit._runtime import Runtime
 from ternkit._sampling import Sampler, Sampling
 from ternkit._text import Tokenizer, open_tokenizer
 from ternkit._text.tokenizer import TextStream
-from ternkit._training.latents import trainable
 
 if TYPE_CHECKING:
     from ternkit._grammar import Vocabulary

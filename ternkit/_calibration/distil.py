@@ -12,6 +12,7 @@ from ternkit._backend import Backend
 from ternkit._calibration.sample import Sample
 from ternkit._convert import Conversion
 from ternkit._errors import notes
+from ternkit._latents import trainable
 from ternkit._networks import parameters_of
 from ternkit._precision import Precision
 from ternkit._progress import progress_bar
@@ -19,7 +20,6 @@ from ternkit._runtime import Runtime
 from ternkit._source import Source
 from ternkit._tensor import Tensor
 from ternkit._training.examples import sequences
-from ternkit._training.latents import trainable
 from ternkit._training.optimizer import Optimizer
 from ternkit._training.options import Options
 from ternkit._training.teacher import Teacher

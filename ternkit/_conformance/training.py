@@ -10,6 +10,7 @@ from ternkit._backend import Backend, compile_on
 from ternkit._conformance.compare import Case, Opener, expect_close, expect_reference
 from ternkit._conformance.models import MODELS, random_source
 from ternkit._convert import Conversion
+from ternkit._latents import trainable
 from ternkit._networks.specs import MlpSpec, Spec
 from ternkit._precision import Precision
 from ternkit._program import Builder, Step
@@ -18,7 +19,6 @@ from ternkit._runtime import Runtime
 from ternkit._tensor import Tensor
 from ternkit._training.examples import sequences
 from ternkit._training.gradients import gradient_of
-from ternkit._training.latents import trainable
 from ternkit._training.optimizer import Optimizer
 from ternkit._training.options import Options
 from ternkit._training.trainer import Batch, Trainer

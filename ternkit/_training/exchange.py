@@ -8,11 +8,11 @@ import numpy as np
 from ternkit._convert import Conversion, PathLike, open_source
 from ternkit._files.header import MODEL
 from ternkit._files.writer import role_of, write_file
+from ternkit._latents import trainable
 from ternkit._precision import Precision
 from ternkit._quantize import absmean_scales
 from ternkit._source import Source
 from ternkit._tensor import Tensor
-from ternkit._training.latents import trainable
 
 
 def read_trainable(location: PathLike, precision: str | None = None) -> Source:

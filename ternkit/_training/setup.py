@@ -13,6 +13,7 @@ from ternkit._convert import Conversion, PathLike, open_source
 from ternkit._errors import TernkitError, about, notes, require
 from ternkit._files.reader import ModelFile, is_model_file, read_file
 from ternkit._files.text import read_text
+from ternkit._latents import trainable
 from ternkit._model import Model, load
 from ternkit._networks import parameters_of
 from ternkit._networks.specs import MlpSpec, validated
@@ -23,7 +24,6 @@ from ternkit._threads import thread_count
 from ternkit._training import checkpoint, scratch, tables, texts
 from ternkit._training.checkpoint import Progress
 from ternkit._training.examples import Examples, Rows
-from ternkit._training.latents import trainable
 from ternkit._training.levels import Scheduler
 from ternkit._training.optimizer import Optimizer, state_bytes
 from ternkit._training.options import Options
