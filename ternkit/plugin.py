@@ -5,6 +5,7 @@ from ternkit._backend import Backend, CacheMemory, CacheShape, Executable
 from ternkit._errors import TernkitError, about, notes, require
 from ternkit._export import program_of
 from ternkit._formats import Exporter, Oracle, OwnRuntime, Trace, require_extra
+from ternkit._hub import HubModel
 from ternkit._networks import parameters_of
 from ternkit._networks.layers import Parameter
 from ternkit._networks.specs import CnnSpec, DecoderSpec, MlpSpec, validated
@@ -13,6 +14,7 @@ from ternkit._precision import Precision, Profile
 from ternkit._program import Program, Step
 from ternkit._quantize import find_ternary, quantize
 from ternkit._reference import ReferenceBackend
+from ternkit._safetensors import Shards
 from ternkit._source import Source, Text
 from ternkit._tensor import LazyWeights, Scales, Tensor, row_blocks
 from ternkit._text import Tokenizer, open_tokenizer
@@ -30,6 +32,7 @@ __all__ = [
     "DecoderSpec",
     "Executable",
     "Exporter",
+    "HubModel",
     "Importer",
     "LazyWeights",
     "MlpSpec",
@@ -41,6 +44,7 @@ __all__ = [
     "Program",
     "ReferenceBackend",
     "Scales",
+    "Shards",
     "Source",
     "Step",
     "Tensor",
