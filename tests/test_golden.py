@@ -8,6 +8,8 @@ import pytest
 
 import ternkit
 from support import ROOT, error
+from ternkit._files.reader import read_file
+from ternkit._files.writer import write_file
 
 GOLDEN = ROOT / "tests" / "golden"
 
@@ -17,7 +19,9 @@ def unpack(name, folder):
     return path, json.loads((GOLDEN / f"{path.stem}.json").read_text())
 
 
-@pytest.mark.parametrize("name", ["v1-bitnet-shortlist", "v1-llama-dividing", "v1-llama-groups", "v1-llama-i4"])
+@pytest.mark.parametrize(
+    "name", ["plain-gpt", "v1-bitnet-shortlist", "v1-llama-dividing", "v1-llama-groups", "v1-llama-i4"]
+)
 def test_models_open_whole(name, tmp_path):
     path, expected = unpack(f"{name}.nnmodel", tmp_path)
     model, ids, logits = ternkit.load(path, activations="f32"), expected["ids"], np.array(expected["last_logits"])
@@ -47,3 +51,11 @@ def test_checkpoints_continue(name, tmp_path):
     ternkit.train(data, 6, resume=path, log=tmp_path / "log")
     rows = map(json.loads, (tmp_path / "log").read_text().splitlines())
     assert [row["loss"] for row in rows if "loss" in row] == pytest.approx(expected["losses"], rel=1e-3)
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in GOLDEN.glob("*.nnmodel.xz")))
+def test_models_are_still_written_as_the_same_bytes(name, tmp_path):
+    """Earlier releases must open them too, until the format's version changes."""
+    path, _ = unpack(name, tmp_path)
+    write_file(tmp_path / "again.nnmodel", read_file(path).source)
+    assert (tmp_path / "again.nnmodel").read_bytes() == path.read_bytes()
