@@ -1,139 +1,32 @@
-"""Opening a model in any format, and bringing its weights to the precisions asked for."""
+"""`ternkit.convert`: opens a source, writes it in another precision or format, and reports what was lost."""
 
 import math
-import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 from ternkit._calibration.request import Calibration
-from ternkit._errors import TernkitError, about, notes, require
+from ternkit._conversion import Conversion
+from ternkit._errors import notes, require
 from ternkit._export import choose_exporter, streamed
 from ternkit._files.atomic import check_destination, staging
-from ternkit._files.header import SUFFIXES
-from ternkit._files.reader import is_model_file, read_file
 from ternkit._files.writer import write_file
 from ternkit._formats import Exporter
-from ternkit._networks import network_of, parameters_of, shortlist
-from ternkit._networks.decoder import Decoder
-from ternkit._networks.layers import Parameter
-from ternkit._plugins import registry
+from ternkit._networks import parameters_of, shortlist
+from ternkit._networks.specs import DecoderSpec
+from ternkit._open import BUILT_IN, DEFAULT_MODEL, PathLike, open_source
 from ternkit._precision import Precision, Slot
 from ternkit._probe import divergence
 from ternkit._progress import progress_bar
-from ternkit._quantize import from_latent, quantize, relative_error
+from ternkit._quantize import relative_error
 from ternkit._source import Source
-from ternkit._tensor import LazyWeights, Tensor
-from ternkit._threads import thread_count
+from ternkit._tensor import LazyWeights
 
-PathLike = str | os.PathLike[str]
+__all__ = ["BUILT_IN", "DEFAULT_MODEL", "Conversion", "PathLike", "open_source"]  # until their importers have moved
+
 Measure = Callable[[Source], float]  # the KL divergence of a result from its source
-
-
-DEFAULT_MODEL = "default"  # the name of the built-in model, unless a file or folder has it
-BUILT_IN = Path(__file__).with_name("default.nnmodel")
-
-
-def open_source(location: PathLike, threads: int | None = None) -> Source:
-    name, found = os.fspath(location), registry()
-    path = Path(name)
-    if name == DEFAULT_MODEL and not path.exists():
-        path = BUILT_IN
-    if is_model_file(path) or (path.suffix.lower() in SUFFIXES and not path.is_dir()):
-        return read_file(path, thread_count(threads)).source
-    for importer in found.importers:
-        if importer.accepts(name):
-            return importer.read(name)
-    require(path.exists(), f"{name}: no such file or folder{found.failure_note()}")
-    formats = ", ".join([".nnmodel", ".nnckpt", *(importer.description for importer in found.importers)])
-    raise TernkitError(f"{name}: not a format that ternkit reads: {formats}{found.failure_note()}")
-
-
-@dataclass
-class Conversion:
-    """A lazy view of `original` in other precisions. `errors` fills as its tensors are read."""
-
-    original: Source
-    changes: dict[Slot, Precision] = field(default_factory=dict)
-    embedding: Precision | None = None
-    errors: dict[str, float] = field(default_factory=dict)
-    plan: dict[str, Precision] = field(default_factory=dict)  # if given, the precision of all that changes
-    ready: dict[str, Tensor] = field(default_factory=dict)  # results that take the place of plain rounding
-
-    def __post_init__(self) -> None:
-        self._network = network_of(self.original.spec)
-        self._parameters = {parameter.name: parameter for parameter in parameters_of(self.original.spec)}
-        self.profile = self.original.profile.overridden(self.changes)
-        self._network.check(self.profile)
-        require(
-            not self.embedding or isinstance(self._network, Decoder),
-            "a classifier has no embedding to set a precision for",
-        )
-
-    def target(self, parameter: Parameter) -> Precision | None:
-        """None leaves a tensor as it is."""
-        if self.plan:
-            return self.plan.get(parameter.name)
-        param = self.profile.param
-        moves = "param" in self.changes or not (self.original.converted or param is Precision.T1_58)
-        if parameter.role == "linear":
-            return param if moves else None
-        if parameter.role == "table" and (self.embedding or moves):
-            # Tables are sensitive: four bits are too few for them.
-            return self.embedding or {Precision.T1_58: None, Precision.I4: Precision.I8}.get(param, param)
-        return param if moves and param is Precision.F32 else None
-
-    def _source_tensor(self, name: str) -> Tensor:
-        tensor, parameter = self.original.weights[name], self._parameters[name]
-        with about(f"tensor {name}"):
-            parameter.check(tensor)
-            tensor = from_latent(tensor)
-            return quantize(tensor, self.original.stored_as.get(name, tensor.precision))
-
-    def _tensor(self, name: str) -> Tensor:
-        if name in shortlist.NAMES:
-            return self._coarse_head[name]
-        tensor = self._source_tensor(name)
-        with about(f"tensor {name}"):
-            result = self.ready.get(name) or quantize(tensor, self.target(self._parameters[name]) or tensor.precision)
-        if result is not tensor:
-            settled = name in self.errors or (name not in self.ready and result.precision.holds(tensor.precision))
-            if not settled and (error := relative_error(tensor, result)):
-                self.errors[name] = error
-            tensor.release()
-        return result
-
-    @cached_property
-    def _coarse_head(self) -> Mapping[str, Tensor]:
-        assert isinstance(self._network, Decoder)
-        head = self._network.head.weight
-        if shortlist.COARSE in self.original.weights and not self.target(head):
-            return self.original.weights
-        with about(f"tensor {head.name}"):
-            return shortlist.derive(self._tensor(head.name))
-
-    def _wants_coarse_head(self) -> bool:
-        if self.plan or not isinstance(self._network, Decoder) or not self._network.suits_shortlist:
-            return False
-        head = self._network.head.weight
-        if target := self.target(head):
-            return target.is_float and not self.profile.param.is_float
-        if self.original.converted:
-            return shortlist.COARSE in {*self.original.weights, *self.original.stored_as}
-        return self.original.weights[head.name].effective.is_float
-
-    def before(self) -> Source:
-        return replace(self.original, weights=LazyWeights(self._parameters, self._source_tensor), stored_as={})
-
-    def after(self) -> Source:
-        names = [*self._parameters, *(shortlist.NAMES if self._wants_coarse_head() else [])]
-        return replace(self.original, profile=self.profile, weights=LazyWeights(names, self._tensor), stored_as={})
-
-    def in_memory(self) -> Source:
-        lazy = self.after()
-        return replace(lazy, weights=dict(lazy.weights), converted=True)
 
 
 @dataclass(frozen=True)
@@ -198,11 +91,11 @@ def convert_with(
         notes.warning("Warning: this model was not trained to be ternary, and plain rounding ruins it.")
     measure: Measure = partial(divergence, conversion.before())
     if calibration.calibrate:
-        from ternkit._calibration.steps import calibrate  # which builds on this module
+        from ternkit._calibration.steps import calibrate  # its libraries would slow every start
 
         conversion, measure = calibrate(conversion, calibration)
     report = _export(conversion, path, exporter, variant, measure) if exporter else _pack(conversion, path, measure)
-    if isinstance(network_of(original.spec), Decoder) and not original.text.tokenizer:
+    if isinstance(original.spec, DecoderSpec) and not original.text.tokenizer:
         notes.info("The source has no tokenizer: the file will take token ids, but no text.")
     return report
 

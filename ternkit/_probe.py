@@ -10,14 +10,15 @@ from ternkit._backend import Backend, CacheShape, compile_on
 from ternkit._choice import open_backend
 from ternkit._errors import TernkitError
 from ternkit._export import program_of
+from ternkit._logits import log_softmax, mean_kl
 from ternkit._networks.specs import DecoderSpec, MlpSpec
 from ternkit._ops import Op
 from ternkit._precision import Precision
 from ternkit._program import Program, Step
 from ternkit._source import Source
-from ternkit._tensor import row_blocks
 from ternkit._text import open_tokenizer
 
+__all__ = ["log_softmax", "mean_kl"]  # until their importers have moved
 _ROWS = 96
 _TEXT = (
     "The river rises in the hills to the north and reaches the sea after 240 kilometres. For centuries it carried"
@@ -26,29 +27,14 @@ _TEXT = (
 )
 
 
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits - logits.max(axis=-1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
-
-
-def mean_kl(expected: np.ndarray, actual: np.ndarray) -> float:
-    """Between two sets of logits, (rows, classes), in nats a row."""
-    total = 0.0
-    for rows in row_blocks(*expected.shape):
-        p, q = log_softmax(expected[rows].astype(np.float64)), log_softmax(actual[rows].astype(np.float64))
-        total += (np.exp(p) * (p - q)).sum()
-    return float(total / len(expected))
-
-
 def probe_inputs(source: Source) -> np.ndarray:
     """The ids of a few English sentences; random ids where there is no tokenizer, or random features."""
     spec, random = source.spec, np.random.default_rng(0)
     if isinstance(spec, MlpSpec):
         return random.standard_normal((_ROWS, spec.widths[0]), np.float32)
     words = open_tokenizer(source.text.tokenizer).encode(_TEXT) if source.text.tokenizer else []
-    ids = np.array(
-        [token for token in words if token < spec.vocabulary] or random.integers(spec.vocabulary, size=_ROWS)
-    )
+    known = [token for token in words if token < spec.vocabulary]
+    ids = np.array(known) if known else random.integers(spec.vocabulary, size=_ROWS)
     return ids[: min(_ROWS, spec.context)]
 
 
@@ -77,10 +63,12 @@ def results(source: Source, inputs: np.ndarray, backend: Backend) -> Iterator[tu
 
 
 def weights_of(op: Op, source: Source) -> list[str]:
+    """The names of the tensors that `op` reads."""
     return [value for value in vars(op).values() if isinstance(value, str) and value in source.weights]
 
 
 def divergence(original: Source, converted: Source) -> float:
+    """The KL divergence from one's output on the probe to the other's, in nats a row."""
     try:
         backend = open_backend("auto")
     except TernkitError:  # converting needs no fast backend

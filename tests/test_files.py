@@ -15,7 +15,7 @@ import ternkit
 from containers import NOTHING, container, entry, record
 from support import BACKENDS, outside_file
 from ternkit import _codecs
-from ternkit._convert import open_source
+from ternkit._open import open_source
 
 ROW = np.array([1.5, -1, 0, 0.25, -2, 0.5, 1.75, -1], np.float32)
 TRITS = np.array([1, -1, 0, 0, -1, 0, 1, -1])

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import ternkit
 from neuralnet import NETWORKS, Mlp
 from support import BACKENDS, error
-from ternkit._convert import open_source
+from ternkit._open import open_source
 from ternkit._records import write_addressed_record
 from ternkit._text import nnvocab, open_tokenizer
 

@@ -1,8 +1,8 @@
 import click
 
 from ternkit._comparison import DEFAULT_SPECS, FIGURES, compare
-from ternkit._convert import open_source
 from ternkit._errors import require
+from ternkit._open import open_source
 from ternkit._summary import summarize
 from ternkit._values import ValueSpec
 from ternkit.cli import _options
