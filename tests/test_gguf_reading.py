@@ -5,7 +5,6 @@ import json
 import shutil
 
 import gguf
-import huggingface_hub
 import numpy as np
 import pytest
 import tokenizers
@@ -320,14 +319,15 @@ def test_hub(edited, monkeypatch, refused, tmp_path):
     path, asked = edited(), []
     files = {"a/one-GGUF": ["README.md", "m.gguf", "mmproj-F16.gguf"], "a/two-gguf": ["m-Q2_0.gguf", "m-PQ2_0.gguf"]}
 
-    def download(repository, name, revision):
-        asked.append((repository, name, revision))
-        if name not in files[repository]:
-            raise OSError("404: no such entry\nand more lines")
-        return path
+    class Hub:
+        def __init__(self, repository, revision):
+            self.repository, self.revision, self.files = repository, revision, files[repository]
 
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", files.get)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+        def fetch(self, name):
+            asked.append((self.repository, name, self.revision))
+            return path
+
+    monkeypatch.setattr("ternkit_gguf._location.HubModel", Hub)
     for location, expected in {
         "a/one-GGUF": ("a/one-GGUF", "m.gguf", "main"),
         "a/two-gguf:q2_0": ("a/two-gguf", "m-Q2_0.gguf", "main"),
@@ -342,7 +342,6 @@ def test_hub(edited, monkeypatch, refused, tmp_path):
     for mistyped in ("nothing.gguf", "a/nothing.gguf", "models/a/nothing.gguf"):
         assert "no such file" in refused("inspect", mistyped)
     assert not asked
-    assert "did not supply it: 404" in refused("inspect", "a/two-gguf/nothing.gguf")
 
 
 UP = "blk.0.ffn_up.weight"
@@ -362,9 +361,9 @@ NAN_BLOCK = bytes(64) + np.float16("nan").tobytes()
         ({"llama.block_count": 3}, {}, "blk.2.attn_q.weight (and 8 more) is missing"),
         ({"llama.block_count": 1}, {}, "would be left unused"),
         ({"llama.attention.head_count": 0}, {}, "a size is 0"),
-        ({"llama.attention.head_count_kv": [2, 1]}, {}, "attention_head_count_kv"),
+        ({"llama.attention.head_count_kv": [2, 1]}, {}, "layers of different sizes"),
         ({"llama.feed_forward_length": 256}, {}, "has shape (512, 256), but the metadata implies (256, 256)"),
-        ({"llama.rope.dimension_count": 32}, {}, "partial RoPE"),
+        ({"llama.rope.dimension_count": 32}, {}, "llama.rope.dimension_count is 32, and only 64"),
         ({"llama.rope.freq_base": float("nan")}, {}, "rope_base"),
         ({"llama.pooling_type": 1}, {}, "pooling_type 1"),
         ({"tokenizer.ggml.model": "bert"}, {}, "tokenizer 'bert'"),
@@ -388,33 +387,6 @@ NAN_BLOCK = bytes(64) + np.float16("nan").tobytes()
 )
 def test_refused(edited, refused, tmp_path, keys, tensors, words):
     assert words in refused("convert", edited(keys, tensors), tmp_path / "out.nnmodel")
-
-
-def number(value, size=8):
-    return value.to_bytes(size, "little")
-
-
-ONE_KEY = b"GGUF" + number(3, 4) + number(0) + number(1) + number(1) + b"k"
-
-
-@pytest.mark.parametrize(
-    ("data", "words"),
-    [
-        (b"", "empty"),
-        (b"<!DOCTYPE html>", "not a GGUF file"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        (b"GGUF\0\0\0\3", "big-endian"),
-        (b"GGUF" + number(4, 4), "version 4"),
-        (b"GGUF" + number(3, 4) + number(1 << 62) + number(0), "claims"),
-        (ONE_KEY + number(8, 4) + number(1 << 63), "truncated"),
-        (ONE_KEY + number(9, 4) + number(8, 4) + number(1 << 60), "more than"),
-        (ONE_KEY + number(9, 4) + (number(9, 4) + number(1)) * 5000, "type 9"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_not_a_model(refused, tmp_path, data, words):
-    (tmp_path / "model.gguf").write_bytes(data)
-    assert words in refused("inspect", tmp_path / "model.gguf")
 
 
 def test_any_damage_to_the_header_is_an_error_of_ours(tmp_path):

@@ -67,16 +67,12 @@ class ModelFile:
 
         # bitnet.cpp rounds inputs per token for every I2_S tensor.
         rounds = self.architecture.sub_norms or any(entry.type == I2_S for entry in entries.values())
-        rope = {name: self._vector(name).tolist() for name in ROPE_TENSORS if name in entries}
+        rope = {name: self.tensors.vector(name).tolist() for name in ROPE_TENSORS if name in entries}
         vocabulary, ternary = entries[_EMBEDDING].shape[0], self.precision is Precision.T1_58
         reader = SpecReader(self.metadata, entries, rope, vocabulary, rounds and ternary)
         self.spec, self.remarks = reader.spec(), reader.remarks
         self.parameters = {parameter.name: parameter for parameter in parameters_of(self.spec)}
         self._check_names()
-
-    def _vector(self, name: str) -> np.ndarray:
-        require(len(self.tensors.entries[name].shape) == 1, f"tensor {name} is no vector")
-        return self.tensors.read(name).floats()[:, 0]
 
     def _usual_precision(self) -> Precision:
         """Types do not tell: floats may be trits times scales. So a sample of the projections decides."""
@@ -93,7 +89,7 @@ class ModelFile:
     def _check_names(self) -> None:
         entries = self.tensors.entries
         shapes = {
-            stored_name(name): parameter.shape if parameter.is_matrix else parameter.shape[:1]
+            stored_name(name): parameter.shape if parameter.is_matrix else parameter.shape[::-1]
             for name, parameter in self.parameters.items()
         }
         optional = {*ROPE_TENSORS, *map(_multiplier_name, self.projections)}
@@ -110,15 +106,20 @@ class ModelFile:
 
     def tensor(self, name: str) -> Tensor:
         stored = stored_name(name)
-        tensor = self.tensors.read(stored)
-        if self.precision is Precision.T1_58 and self.parameters[name].is_matrix:
-            tensor = _as_ternary(tensor)
-        if stored in self.projections and (multiplier := _multiplier_name(stored)) in self.tensors.entries:
-            factors = self._vector(multiplier)
-            with about(f"tensor {multiplier}"):
-                require(len(factors) == 1, f"it has {len(factors)} values, not one")
-                tensor = _multiplied(tensor, factors[0])
+        is_matrix = self.parameters[name].is_matrix
+        tensor = self._matrix(stored) if is_matrix else Tensor.from_floats(self.tensors.vector(stored))
         return reordered(tensor, name, self.architecture, self.spec.head_dim, to_file=False)
+
+    def _matrix(self, stored: str) -> Tensor:
+        tensor, multiplier = self.tensors.read(stored), _multiplier_name(stored)
+        if self.precision is Precision.T1_58:
+            tensor = _as_ternary(tensor)
+        if multiplier not in self.tensors.entries:
+            return tensor
+        factors = self.tensors.vector(multiplier)
+        with about(f"tensor {multiplier}"):
+            require(len(factors) == 1, f"it has {len(factors)} values, not one")
+            return _multiplied(tensor, np.float32(factors[0]))
 
 
 def _multiplier_name(weight: str) -> str:
@@ -133,6 +134,6 @@ def _multiplied(tensor: Tensor, factor: np.float32) -> Tensor:
     with np.errstate(over="ignore"):
         values = (tensor.scales.factors() if tensor.scales else tensor.floats()) * factor
     require(np.isfinite(values).all(), "it makes the weights overflow")
-    return (
-        replace(tensor, scales=replace(tensor.scales, values=values)) if tensor.scales else Tensor.from_floats(values)
-    )
+    if tensor.scales:
+        return replace(tensor, scales=replace(tensor.scales, values=values))
+    return Tensor.from_floats(values)

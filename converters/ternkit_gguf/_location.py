@@ -4,10 +4,12 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
-from ternkit.plugin import TernkitError, require
+from ternkit.plugin import HubModel, require
 
 MAGIC = b"GGUF"
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(\.gguf)$", re.IGNORECASE)  # in the names of a split file
+# Files beside a model: its image encoder, its draft heads, its importance matrix, and macOS's `._` attributes.
+_NO_MODEL = re.compile(r"mmproj|(^|/)(mtp-|\._|imatrix\.)|\.imatrix\.gguf$", re.IGNORECASE)
 _REPOSITORY = r"(?P<repository>\w[\w.-]*/\w[\w.-]*)"
 _HUB_FORMS = [
     rf"https://(huggingface|hf)\.co/{_REPOSITORY}/(blob|resolve)/(?P<revision>[^/]+)/(?P<file>[^?]+\.gguf)(\?.*)?",
@@ -59,8 +61,8 @@ def _on_hub(location: str) -> dict[str, str]:
 
 
 def _models(names: list[str]) -> list[str]:
-    """One name for each model. An `mmproj` file is the image encoder of another."""
-    found = (name for name in names if name.lower().endswith(".gguf") and "mmproj" not in name.lower())
+    """One name for each model."""
+    found = (name for name in names if name.lower().endswith(".gguf") and not _NO_MODEL.search(name))
     return sorted({_PART.sub(r"-00001-of-\2\3", name) for name in found})
 
 
@@ -81,17 +83,8 @@ def _choose(names: list[str], repository: str, tag: str | None) -> str:
 
 def _download(wanted: dict[str, str]) -> Path:
     """Into the hub's cache. Only the chosen model is downloaded."""
-    import huggingface_hub
-
-    repository, revision = wanted["repository"], unquote(wanted.get("revision", "main"))
-    try:
-        name = unquote(wanted.get("file", "")) or _choose(
-            _models(huggingface_hub.list_repo_files(repository)), repository, wanted.get("tag")
-        )
-        paths = [huggingface_hub.hf_hub_download(repository, part, revision=revision) for part in part_names(name)]
-    except TernkitError:
-        raise
-    except Exception as error:  # of the hub, of its HTTP client, or of the disk
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise TernkitError(f"no such file or folder, and the hub did not supply it: {reason}") from None
-    return Path(paths[0])
+    repository = wanted["repository"]
+    model = HubModel(repository, unquote(wanted.get("revision", "main")))
+    name = unquote(wanted.get("file", "")) or _choose(_models(model.files), repository, wanted.get("tag"))
+    first, *_ = map(model.fetch, part_names(name))
+    return first

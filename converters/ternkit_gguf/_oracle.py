@@ -66,7 +66,7 @@ class LlamaCpp(OwnRuntime):
                 *("--ctx-size", len(ids) + 8, "--threads", self._threads, "--device", "none", "--flash-attn", "off"),
             )
             tokens, logits = (open_container(results).entries[name] for name in ("tokens", "logits"))
-            same = tokens.read(4 * tokens.shape[0]).view(np.int32).tolist()[: len(ids)] == ids
+            same = tokens.read(4 * tokens.shape[-1]).view(np.int32).tolist()[: len(ids)] == ids
             require(same, "it splits the test's text into other tokens")
             return Trace(
                 logits.read(4 * len(ids) * spec.vocabulary).view(np.float32).reshape(len(ids), -1), exact=False

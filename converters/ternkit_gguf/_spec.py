@@ -22,6 +22,23 @@ _MEAN = 1
 # Converters have given both BitNets each other's architecture, but their vocabularies differ.
 _BITNET_ACTIVATIONS = {128256: ("BitNet b1.58 2B4T", "relu2"), 32002: ("1bitLLM's BitNet", "silu")}
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu2": "relu2", "gelu_pytorch_tanh": "gelu_tanh"}
+# Keys that change what a network computes, with the value that changes nothing. No architecture here has the feature.
+_NEUTRAL = {
+    "attention.causal": True,
+    "attention.clamp_kqv": 0,
+    "attention.max_alibi_bias": 0,
+    "attn_logit_softcapping": 0,
+    "final_logit_softcapping": 0,
+    "use_parallel_residual": False,
+    "rope.scaling.alpha": 0,
+    "rope.scaling.yarn_ext_factor": 1,
+    "rope.scaling.yarn_log_multiplier": 0,
+}
+_MINICPM_ONLY = dict.fromkeys(["embedding_scale", "residual_scale", "logit_scale"], 1)
+_HEAD_SIZES = (
+    *("attention.key_length_swa", "attention.value_length", "attention.value_length_swa"),
+    *("rope.dimension_count", "rope.dimension_count_swa"),
+)
 _T = TypeVar("_T")
 
 
@@ -31,16 +48,13 @@ class _Keys(msgspec.Struct, kw_only=True):
     block_count: int
     context_length: int
     embedding_length: int
-    feed_forward_length: int
-    attention_head_count: int
-    attention_head_count_kv: int | None = None
+    feed_forward_length: int | list[int]  # a list has one for each layer
+    attention_head_count: int | list[int]
+    attention_head_count_kv: int | list[int] = 0
     attention_key_length: int | None = None
-    attention_value_length: int | None = None
     attention_layer_norm_rms_epsilon: float
-    attention_causal: bool = True
     attention_sliding_window: int = 0
-    attention_sliding_window_pattern: int | list[bool] = GEMMA_PERIOD
-    rope_dimension_count: int | None = None
+    attention_sliding_window_pattern: int | list[bool | int] = GEMMA_PERIOD
     rope_freq_base: float = 10000.0
     rope_freq_base_swa: float = 10000.0
     rope_scale_linear: float = 0.0
@@ -54,7 +68,6 @@ class _Keys(msgspec.Struct, kw_only=True):
     embedding_scale: float = 12.0
     residual_scale: float | None = None
     logit_scale: float | None = None
-    final_logit_softcapping: float = 0.0
     pooling_type: int = 0
     hidden_activation: str | None = None
 
@@ -101,21 +114,19 @@ class SpecReader:
 
     def spec(self) -> DecoderSpec:
         keys, architecture = self._keys, self._architecture
-        require(min(keys.attention_head_count, keys.embedding_length, keys.block_count) > 0, "damaged: a size is 0")
-        head_dim = keys.attention_key_length or keys.embedding_length // keys.attention_head_count
-        require(keys.attention_value_length in (None, head_dim), "keys and values of two sizes are not supported")
-        require(keys.rope_dimension_count in (None, head_dim), "partial RoPE is not supported")
-        require(keys.attention_causal, "attention that is not causal is not supported")
-        require(not keys.final_logit_softcapping, "capped logits are not supported")
+        heads = _in_every_layer(keys.attention_head_count)
+        require(min(heads, keys.embedding_length, keys.block_count) > 0, "damaged: a size is 0")
+        head_dim = keys.attention_key_length or keys.embedding_length // heads
+        self._refuse_other_features(head_dim)
         input_norms = any(name.endswith("_norm_in.weight") for name in self.tensors)
         fields = {
             "vocabulary": self.vocabulary,
             "context": keys.context_length,
             "width": keys.embedding_length,
-            "ffn_width": keys.feed_forward_length,
+            "ffn_width": _in_every_layer(keys.feed_forward_length),
             "layers": keys.block_count,
-            "heads": keys.attention_head_count,
-            "kv_heads": keys.attention_head_count_kv or keys.attention_head_count,
+            "heads": heads,
+            "kv_heads": _in_every_layer(keys.attention_head_count_kv) or heads,
             "head_dim": head_dim,
             "rope_base": keys.rope_freq_base,
             "activation": self._activation(),
@@ -135,8 +146,23 @@ class SpecReader:
         if architecture is MINICPM:
             fields |= self._minicpm(spec)
         if architecture is GEMMA3:
-            fields |= self._gemma(spec, fields["context"])
+            fields |= self._gemma(spec)
+        slides = architecture is not GEMMA3 or "local_layers" in fields
+        if slides and 0 < (window := keys.attention_sliding_window) < fields["context"]:
+            self.remarks.append(f"Its attention slides over {window} tokens, so that is the context.")
+            fields["context"] = window
         return validated(fields, DecoderSpec)
+
+    def _refuse_other_features(self, head_dim: int) -> None:
+        """llama.cpp skips most of these keys here. The file's maker meant something by them, so we do not."""
+        name = self._architecture.name
+        usual = _NEUTRAL | dict.fromkeys(_HEAD_SIZES, head_dim) | {"attention.scale": max(head_dim, 1) ** -0.5}
+        for key, wanted in (usual if self._architecture is MINICPM else usual | _MINICPM_ONLY).items():
+            value = self.metadata.get(f"{name}.{key}", wanted)
+            require(
+                isinstance(value, int | float) and math.isclose(value, wanted, rel_tol=1e-6),
+                f"its key {name}.{key} is {value!s:.20}, and only {wanted} is supported",
+            )
 
     def _activation(self) -> str:
         architecture, named = self._architecture, self._keys.hidden_activation
@@ -172,6 +198,7 @@ class SpecReader:
         scaling: dict[str, Any] | None = None
         if self.rope:
             require(kind != "yarn", "YaRN together with RoPE factors is not supported")
+            require(ROPE_DIVISORS not in self.rope or len(self.rope) == 1, "it has two kinds of RoPE factors")
             divisors = self.rope.get(ROPE_DIVISORS) or self.rope.get(_ROPE_SHORT, [])
             scaling = {"type": "divided", "divisors": [factor * value for value in divisors], "amplitude": amplitude}
             if self.rope.get(_ROPE_LONG, divisors) != divisors and original < context:
@@ -200,19 +227,25 @@ class SpecReader:
             "head_scale": 1 / (keys.logit_scale or 256 / spec.width),
         }
 
-    def _gemma(self, spec: DecoderSpec, context: int) -> dict[str, Any]:
+    def _gemma(self, spec: DecoderSpec) -> dict[str, Any]:
         keys, fields = self._keys, dict[str, Any](embedding_scale=math.sqrt(spec.width))
         if spec.layers == 62:  # how llama.cpp recognises the one size that scales queries otherwise
-            fields["query_scale"] = math.sqrt(spec.head_dim * spec.heads / spec.width)
+            fields["query_scale"] = math.sqrt(spec.head_dim / max(spec.width // spec.heads, 1))
         window, pattern = keys.attention_sliding_window, keys.attention_sliding_window_pattern
         if isinstance(pattern, int):
             pattern = [not pattern or index % pattern < pattern - 1 for index in range(spec.layers)]
-        if local := [index for index, slides in enumerate(pattern[: spec.layers]) if slides and window]:
+        require(len(pattern) == spec.layers, "damaged: its sliding_window_pattern has not one entry for each layer")
+        if local := [index for index, slides in enumerate(pattern) if slides and window > 0]:
+            require(keys.rope_scaling_attn_factor == 1, "a RoPE attention factor in sliding layers is not supported")
             fields |= {"local_layers": local, "local_rope_base": keys.rope_freq_base_swa}
-            if window < context:
-                self.remarks.append(f"Its attention slides over {window} tokens, so that is the context.")
-                fields["context"] = window
         return fields
+
+
+def _in_every_layer(sizes: int | list[int]) -> int:
+    if isinstance(sizes, int):
+        return sizes
+    require(len(set(sizes)) == 1, "layers of different sizes are not supported")
+    return sizes[0]
 
 
 def yarn_growth(factor: float) -> float:

@@ -44,20 +44,21 @@ class Tensors:
         return count // block * size
 
     def read(self, name: str, limit: int | None = None) -> Tensor:
-        """A vector has shape (n, 1). With `limit`, the first rows of a matrix may stand for the whole."""
+        """With `limit`, the first rows of a matrix may stand for the whole."""
         entry = self.entries[name]
+        rows, cols = math.prod(entry.shape[:-1]), entry.shape[-1]
         with about(f"tensor {name}"):
-            rows, cols = math.prod(entry.shape[:-1]), entry.shape[-1]
             if entry.type == I2_S:
-                tensor = _from_i2_s(entry, rows, cols)
-            else:
-                stride, rows = self._size(entry) // rows, min(rows, limit or rows)
-                data = entry.read(rows * stride).reshape(rows, stride)
-                codec = self._codecs.get(entry.type)
-                tensor = _from_blocks(data, codec, cols) if codec else _from_floats(data, entry.type, cols)
-            if len(entry.shape) > 1:
-                return tensor
-            return Tensor.from_floats((tensor.floats() if tensor.scales else tensor.data)[0])
+                return _from_i2_s(entry, rows, cols)
+            stride, rows = self._size(entry) // rows, min(rows, limit or rows)
+            data, codec = entry.read(rows * stride).reshape(rows, stride), self._codecs.get(entry.type)
+            return _from_blocks(data, codec, cols) if codec else _from_floats(data, entry.type, cols)
+
+    def vector(self, name: str) -> np.ndarray:
+        """Floats (n,), of the stored type if that is a float."""
+        require(self.entries[name].shape[:-1] == (1,), f"tensor {name} is no vector")
+        tensor = self.read(name)
+        return (tensor.floats() if tensor.scales else tensor.data)[0]
 
 
 def _q2_0_layout(entries: Mapping[str, Entry]) -> Codec:
