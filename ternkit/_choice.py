@@ -51,7 +51,8 @@ def open_backend(choice: str, threads: int | None = None, device: int | str | No
             return offer.open(kernel or None, count)
         except TernkitError as error:
             reasons.append(str(error))
-            if offer.device and len(reasons) < len(offers) and not kernel:
+            meant = name != "auto" or not kernel  # auto:avx2 does not mean a GPU
+            if offer.device and len(reasons) < len(offers) and meant:
                 notes.warning(f"Not using {offer.device}: {error}")
     raise TernkitError(f"backend {choice} is unavailable: {reasons[-1]}")
 

@@ -11,7 +11,7 @@ from ternkit_vulkan._weights import FORMATS
 
 _MOST_SPLITS = 16  # changing it changes the order of the sums
 _SHARE_BYTES = 64 << 20  # of the partial results that are held at a time
-_LAVAPIPE_TURNS = 65535  # it ends every loop once a thread has made this many turns
+_MOST_TURNS = 65535  # of a thread's loops, on a device that cuts them
 
 
 def _shared(op: ops.Attention | ops.AttentionGradient, c: Context) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def _attention(op: ops.Attention, c: Context) -> None:
         plan.run("cache_store", grid, keys=c[op.keys], values=c[op.values], **sizes, **part)
 
     whole, y, row_bytes = plan.window, c.result(op), 16 * heads * splits * (quads + 1)
-    step = max(1, min(_SHARE_BYTES, plan.space.device.gpu.binding_bytes) // row_bytes)
+    step = max(1, min(_SHARE_BYTES, c.gpu.binding_bytes) // row_bytes)
     shares = Temporary(min(step, whole.rows) * row_bytes)
     for first in range(0, whole.rows, step):
         plan.window = replace(whole, first=first, rows=min(step, whole.rows - first))
@@ -56,11 +56,12 @@ def _attention(op: ops.Attention, c: Context) -> None:
 
 
 def _gradient(op: ops.AttentionGradient, c: Context) -> None:
-    shared, gpu = _shared(op, c), c.plan.space.device.gpu
+    shared, gpu = _shared(op, c), c.gpu
     heads, kv_heads = shared["heads"], shared["kv_heads"]
     longest = min(c.rows, c.cache.shape.capacity) if c.cache else c.rows
+    turns = heads // kv_heads * groups(longest, TILE) * (op.head_dim // 4 + 48)  # at most, in the pass for the keys
     require(
-        gpu.kind != "software" or heads // kv_heads * groups(longest, TILE) * (op.head_dim // 4 + 48) < _LAVAPIPE_TURNS,
+        not gpu.cuts_loops or turns < _MOST_TURNS,
         f"{gpu.name} cuts long loops short, so it cannot train on {longest} tokens a sequence; lower --context",
     )
     shared |= {"keys": c[op.keys], "values": c[op.values], "dy": c[op.dy], "sums": Temporary(8 * c.rows * heads)}

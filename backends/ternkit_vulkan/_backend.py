@@ -37,7 +37,7 @@ class VulkanBackend(Backend):
     chunk = 512
 
     def __init__(self, gpu: Gpu, kernel: str | None, threads: int) -> None:
-        self._kernels = ["plain", *["int8-dot"] * gpu.int8_dot]
+        self._kernels = ["plain", "int8-dot"] if gpu.int8_dot else ["plain"]
         require(
             kernel in (None, *self._kernels), f"it has no kernel {kernel!r}; {gpu.name} runs {', '.join(self._kernels)}"
         )
@@ -90,9 +90,10 @@ class VulkanBackend(Backend):
         """Of copies on the device, counting what they read and what they write."""
         with self._device.held():
             plan, seconds = Plan(self._space), []
-            regions = [Heap(self._device).take(_STREAM_BYTES) for _ in range(2)]
-            for number in range(_STREAM_PASSES):
-                plan.copy(*regions[:: -1 if number % 2 else 1])
+            source, target = (Heap(self._device).take(_STREAM_BYTES) for _ in range(2))
+            for _ in range(_STREAM_PASSES):
+                plan.copy(source, target)
+                source, target = target, source
             recording = plan.record()
             for _ in range(3):
                 start = time.perf_counter()

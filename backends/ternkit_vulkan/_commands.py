@@ -1,8 +1,8 @@
 """Commands, the barriers between them, and their recording."""
 
-import os
-import weakref
+import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import vulkan as vk
 
 from ternkit_vulkan._device import Device
 from ternkit_vulkan._memory import Region
-from ternkit_vulkan._pipelines import Constants
+from ternkit_vulkan._pipelines import Constants, Pipelines
 from ternkit_vulkan._shaders import Shader
 
 _STAGES = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
@@ -19,9 +19,11 @@ _READS = vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_TRANSFER_READ_BIT
 _TO_DEVICE = vk.VkMemoryBarrier(srcAccessMask=_WRITES, dstAccessMask=_READS | _WRITES)
 _TO_HOST = vk.VkMemoryBarrier(srcAccessMask=_WRITES, dstAccessMask=vk.VK_ACCESS_HOST_READ_BIT)
 _LONGEST_WAVE = 256  # bounds the search for overlaps
+_SUBMISSION_GROUPS = 1 << 18  # workgroups; of BitNet 2B4T, a decode step has a quarter of this
+_NULL = vk.ffi.NULL
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Dispatch:
     shader: Shader
     constants: Constants
@@ -67,45 +69,59 @@ def waves(commands: Iterable[Command]) -> list[list[Command]]:
     return result
 
 
-def _destroy(device: Device, pools: list[Any]) -> None:
-    if os.getpid() == device.process:
-        for pool, destroy in zip(pools, (vk.vkDestroyCommandPool, vk.vkDestroyDescriptorPool), strict=False):
-            destroy(device.handle, pool, None)
+def submissions(runs: Iterable[list[Command]]) -> list[list[list[Command]]]:
+    """Cuts waves into submissions. A driver resets a GPU that is busy with one for some seconds."""
+    result: list[list[list[Command]]] = [[]]
+    workgroups = 0
+    for wave in runs:
+        if workgroups >= _SUBMISSION_GROUPS:
+            result.append([])
+            workgroups = 0
+        result[-1].append(wave)
+        workgroups += sum(math.prod(command.grid) for command in wave if isinstance(command, Dispatch))
+    return result
 
 
 class Recording:
-    """A command buffer. Inner loops call the C functions directly: the wrappers cost ten times as much."""
+    """Commands in command buffers. Inner loops call the C functions directly: the wrappers cost ten times as much."""
 
     def __init__(self, device: Device, commands: Sequence[Command], unused: Region) -> None:
         self._device, self._kept = device, (commands, unused)  # what it refers to must outlive it
-        self._pools = [
-            vk.vkCreateCommandPool(device.handle, vk.VkCommandPoolCreateInfo(queueFamilyIndex=device.family), None)
-        ]
-        weakref.finalize(self, _destroy, device, self._pools).atexit = False
-        info = vk.VkCommandBufferAllocateInfo(commandPool=self._pools[0], commandBufferCount=1)
-        self._buffer = buffer = vk.vkAllocateCommandBuffers(device.handle, info)[0]
+        self._pools = ExitStack()
+        device.destroy_after(self, self._pools.close)
         dispatches = [command for command in commands if isinstance(command, Dispatch)]
-        sets = dict(zip(map(id, dispatches), self._descriptor_sets(dispatches, unused), strict=True))
-
-        vk.vkBeginCommandBuffer(buffer, vk.VkCommandBufferBeginInfo())
-        for wave in waves(commands):
-            self._barrier(_STAGES, _TO_DEVICE)  # the first waits for earlier submissions
-            for command in wave:
-                if isinstance(command, Dispatch):
-                    self._dispatch(command, sets[id(command)])
-                else:
-                    self._copy(command.source, command.target)
-        self._barrier(vk.VK_PIPELINE_STAGE_HOST_BIT, _TO_HOST)
-        vk.vkEndCommandBuffer(buffer)
-        self._submission = vk.VkSubmitInfo(pCommandBuffers=[buffer])
+        sets = dict(zip(dispatches, self._descriptor_sets(dispatches, unused), strict=True))
+        parts = submissions(waves(commands))
+        buffers = self._command_buffers(len(parts))
+        for buffer, part in zip(buffers, parts, strict=True):
+            vk.vkBeginCommandBuffer(buffer, vk.VkCommandBufferBeginInfo())
+            for wave in part:
+                _barrier(buffer, _STAGES, _TO_DEVICE)  # it waits for earlier submissions too
+                for command in wave:
+                    if isinstance(command, Dispatch):
+                        _dispatch(buffer, command, device.pipelines, sets[command])
+                    else:
+                        _copy(buffer, command.source, command.target)
+            if part is parts[-1]:
+                _barrier(buffer, vk.VK_PIPELINE_STAGE_HOST_BIT, _TO_HOST)
+            vk.vkEndCommandBuffer(buffer)
+        self._submissions = [vk.VkSubmitInfo(pCommandBuffers=[buffer]) for buffer in buffers]
         device.pipelines.save()
 
     def submit(self) -> None:
         """Returns when the device has finished, even on Ctrl-C, since its memory is about to be used again."""
         try:
-            vk.vkQueueSubmit(self._device.queue, 1, self._submission, None)
+            for submission in self._submissions:
+                vk.vkQueueSubmit(self._device.queue, 1, submission, None)
         finally:
             vk.vkQueueWaitIdle(self._device.queue)
+
+    def _command_buffers(self, count: int) -> list[Any]:
+        handle, family = self._device.handle, self._device.gpu.family
+        pool = vk.vkCreateCommandPool(handle, vk.VkCommandPoolCreateInfo(queueFamilyIndex=family), None)
+        self._pools.callback(vk.vkDestroyCommandPool, handle, pool, None)
+        info = vk.VkCommandBufferAllocateInfo(commandPool=pool, commandBufferCount=count)
+        return list(vk.vkAllocateCommandBuffers(handle, info))
 
     def _descriptor_sets(self, dispatches: Sequence[Dispatch], unused: Region) -> list[Any]:
         if not dispatches:
@@ -114,30 +130,33 @@ class Recording:
         slots = [(i, n, d.bindings.get(n, unused)) for i, d in enumerate(dispatches) for n in d.shader.numbers]
         sizes = [vk.VkDescriptorPoolSize(kind, len(slots))]
         info = vk.VkDescriptorPoolCreateInfo(maxSets=len(dispatches), pPoolSizes=sizes)
-        self._pools.append(vk.vkCreateDescriptorPool(device.handle, info, None))
+        pool = vk.vkCreateDescriptorPool(device.handle, info, None)
+        self._pools.callback(vk.vkDestroyDescriptorPool, device.handle, pool, None)
         layouts = [device.pipelines.layout(dispatch.shader).descriptors for dispatch in dispatches]
-        info = vk.VkDescriptorSetAllocateInfo(descriptorPool=self._pools[1], pSetLayouts=layouts)
-        sets, null = list(vk.vkAllocateDescriptorSets(device.handle, info)), vk.ffi.NULL
+        info = vk.VkDescriptorSetAllocateInfo(descriptorPool=pool, pSetLayouts=layouts)
+        sets = list(vk.vkAllocateDescriptorSets(device.handle, info))
         buffers = vk.ffi.new("VkDescriptorBufferInfo[]", [(r.block.buffer, r.offset, r.size) for _, _, r in slots])
         writes = [
-            (vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET, null, sets[i], number, 0, 1, kind, null, buffers + at)
+            (vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET, _NULL, sets[i], number, 0, 1, kind, _NULL, buffers + at)
             for at, (i, number, _) in enumerate(slots)
         ]
-        vk.lib.vkUpdateDescriptorSets(device.handle, len(writes), writes, 0, null)
+        vk.lib.vkUpdateDescriptorSets(device.handle, len(writes), writes, 0, _NULL)
         return sets
 
-    def _barrier(self, stages: int, barrier: Any) -> None:
-        null = vk.ffi.NULL
-        vk.lib.vkCmdPipelineBarrier(self._buffer, _STAGES, stages, 0, 1, vk.ffi.addressof(barrier), 0, null, 0, null)
 
-    def _copy(self, source: Region, target: Region) -> None:
-        span = (source.offset, target.offset, min(source.size, target.size))
-        vk.lib.vkCmdCopyBuffer(self._buffer, source.block.buffer, target.block.buffer, 1, [span])
+def _barrier(buffer: Any, stages: int, barrier: Any) -> None:
+    vk.lib.vkCmdPipelineBarrier(buffer, _STAGES, stages, 0, 1, vk.ffi.addressof(barrier), 0, _NULL, 0, _NULL)
 
-    def _dispatch(self, dispatch: Dispatch, descriptors: Any) -> None:
-        buffer, pipelines, point = self._buffer, self._device.pipelines, vk.VK_PIPELINE_BIND_POINT_COMPUTE
-        layout, arguments = pipelines.layout(dispatch.shader).pipeline, dispatch.arguments
-        vk.lib.vkCmdBindPipeline(buffer, point, pipelines.pipeline(dispatch.shader, dispatch.constants))
-        vk.lib.vkCmdBindDescriptorSets(buffer, point, layout, 0, 1, [descriptors], 0, vk.ffi.NULL)
-        vk.lib.vkCmdPushConstants(buffer, layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, len(arguments), arguments)
-        vk.lib.vkCmdDispatch(buffer, *dispatch.grid)
+
+def _copy(buffer: Any, source: Region, target: Region) -> None:
+    span = (source.offset, target.offset, min(source.size, target.size))
+    vk.lib.vkCmdCopyBuffer(buffer, source.block.buffer, target.block.buffer, 1, [span])
+
+
+def _dispatch(buffer: Any, dispatch: Dispatch, pipelines: Pipelines, descriptors: Any) -> None:
+    point, arguments = vk.VK_PIPELINE_BIND_POINT_COMPUTE, dispatch.arguments
+    layout = pipelines.layout(dispatch.shader).pipeline
+    vk.lib.vkCmdBindPipeline(buffer, point, pipelines.pipeline(dispatch.shader, dispatch.constants))
+    vk.lib.vkCmdBindDescriptorSets(buffer, point, layout, 0, 1, [descriptors], 0, _NULL)
+    vk.lib.vkCmdPushConstants(buffer, layout, vk.VK_SHADER_STAGE_COMPUTE_BIT, 0, len(arguments), arguments)
+    vk.lib.vkCmdDispatch(buffer, *dispatch.grid)

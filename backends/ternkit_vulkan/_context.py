@@ -8,6 +8,7 @@ import numpy as np
 
 from ternkit.plugin import Tensor, ops
 from ternkit_vulkan._cache import Cache
+from ternkit_vulkan._gpus import Gpu
 from ternkit_vulkan._memory import Region
 from ternkit_vulkan._plan import Grid, Plan, Temporary, groups
 from ternkit_vulkan._weights import Matrix, Store
@@ -44,6 +45,10 @@ class Context:
         return self.buffers[buffer] if buffer else None
 
     @property
+    def gpu(self) -> Gpu:
+        return self.plan.space.device.gpu
+
+    @property
     def rows(self) -> int:
         return self.plan.window.rows
 
@@ -57,8 +62,8 @@ class Context:
 
     def threads(self, width: int) -> int:
         """For a workgroup that has a whole row. A reduction passes through at most 32 subgroups."""
-        gpu = self.plan.space.device.gpu
-        return min(64 if width <= 512 else 256 if width <= 2048 else 1024, gpu.threads, max(64, 32 * gpu.subgroup_size))
+        wanted = 64 if width <= 512 else 256 if width <= 2048 else 1024
+        return min(wanted, self.gpu.threads, max(64, 32 * self.gpu.subgroup_size))
 
     def matrix(self, name: str) -> Matrix:
         return self.store.matrix(self.weights[name])

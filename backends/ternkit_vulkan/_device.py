@@ -2,41 +2,58 @@
 
 import os
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
 import vulkan as vk
 
 from ternkit.plugin import require
-from ternkit_vulkan._gpus import DOT_EXTENSION, PORTABILITY_SUBSET, Gpu, checked
+from ternkit_vulkan._gpus import DOT_EXTENSION, Gpu, checked
 from ternkit_vulkan._pipelines import Pipelines
+
+_PORTABILITY_SUBSET = "VK_KHR_portability_subset"  # must be enabled wherever it is offered
 
 
 class Device:
     def __init__(self, gpu: Gpu) -> None:
+        require(gpu.family is not None, f"{gpu.name} runs no compute shaders")
         require(gpu.subgroup_sums, f"{gpu.name} lacks subgroup arithmetic")
-        self.gpu, self._lock, self.process = gpu, threading.RLock(), os.getpid()
-        self.allocated: list[int] = []  # the size of each block of device memory
-        families = vk.vkGetPhysicalDeviceQueueFamilyProperties(gpu.handle)
-        self.family = next(i for i, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
+        self.gpu, self._lock = gpu, threading.RLock()
+        self.allocated: list[int] = []  # the bytes of device memory in each block
+        wanted = {DOT_EXTENSION: gpu.int8_dot, _PORTABILITY_SUBSET: _PORTABILITY_SUBSET in gpu.extensions}
         dot = vk.VkPhysicalDeviceShaderIntegerDotProductFeatures(shaderIntegerDotProduct=True)
+        # A struct in a list is copied, but not what it points to. That lives only as long as the original has a name.
+        queues = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=gpu.family, pQueuePriorities=[1.0])
         info = vk.VkDeviceCreateInfo(
             pNext=dot if gpu.int8_dot else None,
-            pQueueCreateInfos=[vk.VkDeviceQueueCreateInfo(queueFamilyIndex=self.family, pQueuePriorities=[1.0])],
-            ppEnabledExtensionNames=[DOT_EXTENSION] * gpu.int8_dot + [*{PORTABILITY_SUBSET} & gpu.extensions],
+            pQueueCreateInfos=[queues],
+            ppEnabledExtensionNames=[name for name, used in wanted.items() if used],
         )
-        with checked():
+        with self.held():
             self.handle = vk.vkCreateDevice(gpu.handle, info, None)
-            self.queue = vk.vkGetDeviceQueue(self.handle, self.family, 0)
+            self.queue = vk.vkGetDeviceQueue(self.handle, gpu.family, 0)
             self.pipelines = Pipelines(self.handle, gpu)
 
     @contextmanager
     def held(self) -> Iterator[None]:
         """All use of the device happens inside this, one thread at a time."""
-        require(os.getpid() == self.process, "Vulkan does not survive a fork; start the process with 'spawn'")
+        require(os.getpid() == self.gpu.process, "Vulkan does not survive a fork; start the process with 'spawn'")
         with self._lock, checked():
             yield
+
+    def destroy_after(self, owner: object, destroy: Callable[[], None]) -> None:
+        """Once `owner` is collected; but not in a child of fork, where that would destroy the parent's objects.
+
+        This needs no lock: the device is idle between steps, and no step can reach what has been collected.
+        """
+
+        def finalize() -> None:
+            if os.getpid() == self.gpu.process:
+                destroy()
+
+        weakref.finalize(owner, finalize).atexit = False
 
 
 open_device = cache(Device)

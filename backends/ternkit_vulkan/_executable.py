@@ -1,4 +1,4 @@
-"""A program as command buffers, one for each range of token counts: a step is one submission."""
+"""A program as command buffers, one for each range of token counts, so that a step records nothing."""
 
 from dataclasses import dataclass
 

@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import vulkan as vk
 
 from ternkit.plugin import TernkitError, require
 
 DOT_EXTENSION = "VK_KHR_shader_integer_dot_product"
-PORTABILITY_SUBSET = "VK_KHR_portability_subset"
 _PORTABILITY = "VK_KHR_portability_enumeration"  # without it the loader hides MoltenVK
 _VALIDATION = "VK_LAYER_KHRONOS_validation"
 _VERSION = vk.VK_MAKE_VERSION(1, 1, 0)
@@ -27,20 +26,31 @@ _REASONS = {
     vk.VkErrorLayerNotPresent: f"TERNKIT_VULKAN_VALIDATE needs the layer {_VALIDATION}",
 }
 _complaints: list[str] = []
+vk.exception_codes[-1000069000] = vk.VkErrorOutOfPoolMemory  # the package has its sign wrong, and would raise KeyError
+
+
+class MemoryType(NamedTuple):
+    flags: int
+    heap_bytes: int
 
 
 @dataclass(frozen=True)
 class Gpu:
     handle: Any
+    process: int  # that made the instance
     name: str
     kind: str
     extensions: frozenset[str]
     driver: str  # names the pipelines that it can reuse
+    family: int | None  # of the queues that compute
     int8_dot: bool
     int8_dot_accelerated: bool
     subgroup_size: int
     subgroup_sums: bool
+    cuts_loops: bool  # lavapipe silently ends a thread's loops after 65,535 turns in all
     memory: int  # bytes
+    memory_types: tuple[MemoryType, ...]
+    allocations: int  # at a time
     binding_bytes: int
     bindings: int  # storage buffers in one shader
     threads: int  # in one workgroup
@@ -79,11 +89,12 @@ def _listen(instance: Any) -> None:
 def _instance() -> Any:
     validates = bool(os.environ.get("TERNKIT_VULKAN_VALIDATE"))
     portable = _PORTABILITY in [found.extensionName for found in vk.vkEnumerateInstanceExtensionProperties(None)]
+    wanted = {"VK_EXT_debug_utils": validates, _PORTABILITY: portable}
     info = vk.VkInstanceCreateInfo(
-        flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR * portable,
+        flags=vk.VK_INSTANCE_CREATE_ENUMERATE_PORTABILITY_BIT_KHR if portable else 0,
         pApplicationInfo=vk.VkApplicationInfo(pApplicationName="ternkit", apiVersion=_VERSION),
-        ppEnabledLayerNames=[_VALIDATION] * validates,
-        ppEnabledExtensionNames=["VK_EXT_debug_utils"] * validates + [_PORTABILITY] * portable,
+        ppEnabledLayerNames=[_VALIDATION] if validates else [],
+        ppEnabledExtensionNames=[name for name, used in wanted.items() if used],
     )
     instance = vk.vkCreateInstance(info, None)
     if validates:
@@ -91,31 +102,40 @@ def _instance() -> Any:
     return instance
 
 
+def _memory_types(handle: Any) -> tuple[MemoryType, ...]:
+    memory = vk.vkGetPhysicalDeviceMemoryProperties(handle)
+    types = memory.memoryTypes[0 : memory.memoryTypeCount]
+    return tuple(MemoryType(kind.propertyFlags, memory.memoryHeaps[kind.heapIndex].size) for kind in types)
+
+
 def _probe(handle: Any) -> Gpu:
     extensions = frozenset(found.extensionName for found in vk.vkEnumerateDeviceExtensionProperties(handle, None))
-    dot, dot_speed = (
-        vk.VkPhysicalDeviceShaderIntegerDotProductFeatures(),
-        vk.VkPhysicalDeviceShaderIntegerDotProductProperties(),
-    )
+    dot = vk.VkPhysicalDeviceShaderIntegerDotProductFeatures()
+    dot_speed = vk.VkPhysicalDeviceShaderIntegerDotProductProperties()
     has_dot = DOT_EXTENSION in extensions
     subgroups = vk.VkPhysicalDeviceSubgroupProperties(pNext=dot_speed if has_dot else None)
     chain = vk.VkPhysicalDeviceProperties2(pNext=subgroups)
     vk.vkGetPhysicalDeviceProperties2(handle, chain)
     vk.vkGetPhysicalDeviceFeatures2(handle, vk.VkPhysicalDeviceFeatures2(pNext=dot if has_dot else None))
-    facts, limits = chain.properties, chain.properties.limits
-    memory = vk.vkGetPhysicalDeviceMemoryProperties(handle)
-    heaps = memory.memoryHeaps[0 : memory.memoryHeapCount]
+    facts, limits, types = chain.properties, chain.properties.limits, _memory_types(handle)
+    name = vk.ffi.string(facts.deviceName).decode(errors="replace")
+    families = vk.vkGetPhysicalDeviceQueueFamilyProperties(handle)
     return Gpu(
         handle=handle,
-        name=vk.ffi.string(facts.deviceName).decode(errors="replace"),
+        process=os.getpid(),
+        name=name,
         kind=_KINDS[facts.deviceType],
         extensions=extensions,
-        driver=bytes(facts.pipelineCacheUUID).hex(),
+        driver=f"{facts.deviceID:x}-{facts.driverVersion:x}-{bytes(facts.pipelineCacheUUID).hex()}",
+        family=next((i for i, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT), None),
         int8_dot=bool(dot.shaderIntegerDotProduct),
         int8_dot_accelerated=bool(dot_speed.integerDotProduct4x8BitPackedSignedAccelerated),
         subgroup_size=subgroups.subgroupSize,
         subgroup_sums=bool(subgroups.supportedOperations & vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT),
-        memory=max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT),
+        cuts_loops=name.startswith("llvmpipe"),
+        memory=max(kind.heap_bytes for kind in types if kind.flags & vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT),
+        memory_types=types,
+        allocations=limits.maxMemoryAllocationCount,
         binding_bytes=min(limits.maxStorageBufferRange, _LARGEST_BINDING),
         bindings=min(limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers),
         threads=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),

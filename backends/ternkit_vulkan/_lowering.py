@@ -35,7 +35,7 @@ def _lower_run(run: Iterable[ops.Op], c: Context) -> None:
 def lower(program: Program, c: Context, outputs: int, result: Region | None) -> None:
     """For up to `c.tokens` tokens and `outputs` selected rows. Those go a window at a time: logits are wide."""
     output, widest = program.output, max((op.out.width for op in program.ops if op.out.selected), default=1)
-    step = max(1, min(outputs, program.chunk or outputs, c.plan.space.device.gpu.binding_bytes // (4 * widest)))
+    step = max(1, min(outputs, program.chunk or outputs, c.gpu.binding_bytes // (4 * widest)))
     selected = [Window(SELECTED, first, min(step, outputs - first)) for first in range(0, outputs, step)]
     for on_selected, group in groupby(program.ops, _on_selected):
         run = list(group)

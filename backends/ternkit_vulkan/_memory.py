@@ -1,17 +1,16 @@
 """Memory. Drivers allow few allocations, so regions are cut from blocks; a block is freed with its last region."""
 
 import gc
-import os
-import weakref
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import vulkan as vk
 
-from ternkit.plugin import require
+from ternkit.plugin import TernkitError, require
 from ternkit_vulkan._device import Device
+from ternkit_vulkan._gpus import Gpu
 
 _ALIGNMENT = 256  # the most that a device may ask of a binding's offset
 _SMALLEST_BLOCK, _USUAL_BLOCK = 1 << 20, 128 << 20
@@ -20,59 +19,55 @@ _USAGE = (
 )
 _VISIBLE = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
 # Best first. Vulkan guarantees the last of each; reading uncached memory is many times slower.
-_HOST_FLAGS = (_VISIBLE | vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT, _VISIBLE)
-_DEVICE_FLAGS = (vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT,)
+HOST_FLAGS = (_VISIBLE | vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT, _VISIBLE)
+DEVICE_FLAGS = (vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT,)
 
 
 def round_up(size: int, step: int) -> int:
     return -(-size // step) * step
 
 
-def _memory_type(device: Device, allowed: int, host: bool) -> int:
-    memory = vk.vkGetPhysicalDeviceMemoryProperties(device.gpu.handle)
-    return next(
-        index
-        for flags in (_HOST_FLAGS if host else _DEVICE_FLAGS)
-        for index in range(memory.memoryTypeCount)
-        if allowed >> index & 1 and memory.memoryTypes[index].propertyFlags & flags == flags
-    )
+def memory_type(gpu: Gpu, allowed: int, wanted: Sequence[int]) -> int:
+    """Of those in the mask `allowed`, the first on the largest heap: a GPU may have a small one with the same flags."""
+    types = gpu.memory_types
+    for flags in wanted:
+        if fitting := [i for i, kind in enumerate(types) if allowed >> i & 1 and kind.flags & flags == flags]:
+            return max(fitting, key=lambda i: types[i].heap_bytes)
+    raise TernkitError(f"{gpu.name} has no memory for buffers")
 
 
 def _check_room(device: Device, size: int) -> None:
-    """Some drivers would go on in the host's memory, silently and many times slower."""
-    gpu = device.gpu
-    if sum(device.allocated) + size > gpu.memory:
+    """Past these bounds a driver need not fail. Some go on in the host's memory, silently and many times slower."""
+    gpu, blocks = device.gpu, device.allocated
+    if sum(blocks) + size > gpu.memory or len(blocks) >= gpu.allocations:
         gc.collect()
     require(
-        sum(device.allocated) + size <= gpu.memory,
+        sum(blocks) + size <= gpu.memory,
         f"{gpu.name} has too little memory: this needs more than its {gpu.memory / 1e6:,.0f} MB;"
         " use --backend cpu, or a smaller job",
     )
-
-
-def _free(device: Device, handles: dict[str, Any], size: int) -> None:
-    if os.getpid() == device.process:
-        vk.vkDestroyBuffer(device.handle, handles["buffer"], None)
-        vk.vkFreeMemory(device.handle, handles.get("memory"), None)
-        device.allocated.remove(size)
+    require(len(blocks) < gpu.allocations, f"{gpu.name} allows {gpu.allocations:,} allocations; keep fewer models open")
 
 
 class Block:
     """One allocation, as one buffer."""
 
     def __init__(self, device: Device, size: int, host: bool) -> None:
-        self.size, counted = size, 0 if host else size
+        self.size, counted, handle = size, 0 if host else size, device.handle
         _check_room(device, counted)
-        self.buffer = vk.vkCreateBuffer(device.handle, vk.VkBufferCreateInfo(size=size, usage=_USAGE), None)
-        device.allocated.append(counted)
-        handles = {"buffer": self.buffer}
-        weakref.finalize(self, _free, device, handles, counted).atexit = False
-        needs = vk.vkGetBufferMemoryRequirements(device.handle, self.buffer)
-        kind = _memory_type(device, needs.memoryTypeBits, host)
-        info = vk.VkMemoryAllocateInfo(allocationSize=needs.size, memoryTypeIndex=kind)
-        memory = handles["memory"] = vk.vkAllocateMemory(device.handle, info, None)
-        vk.vkBindBufferMemory(device.handle, self.buffer, memory, 0)
-        self.mapped = vk.vkMapMemory(device.handle, memory, 0, size, 0) if host else None
+        with ExitStack() as undo:
+            self.buffer = vk.vkCreateBuffer(handle, vk.VkBufferCreateInfo(size=size, usage=_USAGE), None)
+            undo.callback(vk.vkDestroyBuffer, handle, self.buffer, None)
+            needs = vk.vkGetBufferMemoryRequirements(handle, self.buffer)
+            kind = memory_type(device.gpu, needs.memoryTypeBits, HOST_FLAGS if host else DEVICE_FLAGS)
+            info = vk.VkMemoryAllocateInfo(allocationSize=needs.size, memoryTypeIndex=kind)
+            memory = vk.vkAllocateMemory(handle, info, None)
+            undo.callback(vk.vkFreeMemory, handle, memory, None)
+            device.allocated.append(counted)
+            undo.callback(device.allocated.remove, counted)
+            vk.vkBindBufferMemory(handle, self.buffer, memory, 0)
+            self.mapped = vk.vkMapMemory(handle, memory, 0, size, 0) if host else None
+            device.destroy_after(self, undo.pop_all().close)
 
 
 @dataclass(frozen=True)
@@ -118,7 +113,7 @@ class Heap:
 
 
 class Arena:
-    """For what lives during one submission: each placing uses the same memory again."""
+    """For what lives during one step: each placing uses the same memory again."""
 
     def __init__(self, device: Device, host: bool) -> None:
         self._device, self._host = device, host

@@ -1,5 +1,6 @@
 """The ops that change weights, gradients and optimiser state."""
 
+from collections.abc import Mapping
 from itertools import product
 from typing import Any, get_args
 
@@ -7,10 +8,11 @@ from ternkit.plugin import Precision, ops, require
 from ternkit_vulkan._context import Context, Rule
 from ternkit_vulkan._plan import FIXED, Operand, Plan, Temporary, Window, flat, groups
 from ternkit_vulkan._products import FORWARD, GRADIENT, TRANSPOSED, gemm
-from ternkit_vulkan._weights import FORMATS, Matrix, requantize
+from ternkit_vulkan._weights import FORMATS, Matrix, Part, requantize
 
+AnyUpdate = ops.Update | ops.StochasticUpdate
 _RULES = ("sgd", "sgd_momentum", "adam", "adamw", "adamwquant", "direction", "given")  # as in update.comp
-_SHIFT, _NORMALISE, _POLYNOMIAL = 0, 0, 1  # of elements.comp and newton_schulz.comp
+_NORMALISE, _POLYNOMIAL, _CLEAR = range(3)  # as in newton_schulz.comp
 _SPAN = 1 << 14  # values that one workgroup adds up
 _BLOCK = 64  # weights of a row, in blocks.comp
 _GATHERERS = 64  # workgroups among which a table's rows are dealt out
@@ -70,16 +72,15 @@ def _orthogonalise(plan: Plan, direction: Matrix) -> None:
     plan.run(
         "newton_schulz", flat(rows * cols, 128), OP=_NORMALISE, x=part.values, other=norm, y=x, rows=rows, cols=cols
     )
+    grid = flat(size * size, 128)
     for _ in range(5):
         gram, square, mix = (Temporary(4 * size * size) for _ in range(3))
         if rows <= cols:
             multiply(FORWARD, rows, x, x, (rows, cols), gram)
-        else:  # this product adds to its result, and a shift past the end makes zeros
-            plan.window = Window(FIXED, 0, size)
-            plan.run("elements", (groups(size, 128), size), OP=_SHIFT, y=gram, width=size)
+        else:
+            plan.run("newton_schulz", grid, OP=_CLEAR, y=gram, rows=size, cols=size)  # this product adds to its result
             multiply(GRADIENT, rows, x, x, (cols, cols), gram)
         multiply(FORWARD, size, gram, gram, (size, size), square)
-        grid = flat(size * size, 128)
         plan.run("newton_schulz", grid, OP=_POLYNOMIAL, x=gram, other=square, y=mix, rows=size, cols=size)
         old, x = x, Temporary(x.size)
         if rows <= cols:
@@ -90,9 +91,16 @@ def _orthogonalise(plan: Plan, direction: Matrix) -> None:
     plan.window = whole
 
 
+def _averaging(op: AnyUpdate) -> dict[str, float]:
+    """A moment becomes beta times itself plus a share of the new value. In f32, 1 - beta would lose digits."""
+    beta1, beta2 = op.betas
+    share1 = 1 if op.optimizer == "sgd_momentum" else 1 - beta1
+    return {"beta1": beta1, "beta2": beta2, "share1": share1, "share2": 1 - beta2}
+
+
 def _advance_blocks(op: ops.StochasticUpdate, c: Context) -> None:
     """Turns the gradient into the step. The state's rows have another length, so it has other parts."""
-    gradient, (beta1, beta2) = c.written(op.gradient, gradient=True), op.betas
+    gradient = c.written(op.gradient, gradient=True)
     for part, state in product(gradient.parts, c.written(op.moments[0]).parts):
         first = max(part.first_row, state.first_row)
         if (rows := min(part.first_row + part.rows, state.first_row + state.rows) - first) > 0:
@@ -110,40 +118,43 @@ def _advance_blocks(op: ops.StochasticUpdate, c: Context) -> None:
                 state_row=first - state.first_row,
                 seed=op.seed,
                 epsilon=op.epsilon,
-                **{"beta1": beta1, "beta2": beta2, "share1": 1 - beta1, "share2": 1 - beta2},
+                **_averaging(op),
             )
 
 
-def _update(op: ops.Update | ops.StochasticUpdate, c: Context) -> None:
-    plan, weight, gradient = c.plan, c.written(op.weight), c.written(op.gradient, gradient=True)
-    moments, (beta1, beta2) = [c.written(name) for name in op.moments[:2]], op.betas
-    shares = {"share1": 1 if op.optimizer == "sgd_momentum" else 1 - beta1, "share2": 1 - beta2}
-    rule, dice = str(op.optimizer), dict[str, int]()
+def _advance_scales(op: AnyUpdate, c: Context, part: Part, shared: Mapping[str, Any]) -> Temporary:
+    """Of adamwquant's moments. Returns each row's, before and after."""
+    scales, (first, second) = Temporary(16 * part.rows), map(c.written_vector, op.moments[2:])
+    c.plan.run("moment_scales", flat(part.rows), first_scales=first, second_scales=second, scales=scales, **shared)
+    return scales
+
+
+def _update(op: AnyUpdate, c: Context) -> None:
+    weight, gradient = c.written(op.weight), c.written(op.gradient, gradient=True)
+    rule, moments = str(op.optimizer), [c.written(name) for name in op.moments[:2]]
+    settings: dict[str, Any] = {"rate": op.rate, "decay": op.decay, "epsilon": op.epsilon, "size": 1}
     if isinstance(op, ops.StochasticUpdate):
-        dice = {"NARROW": c.weights[op.weight].precision is Precision.BF16, "seed": op.seed}
+        settings |= {"NARROW": c.weights[op.weight].precision is Precision.BF16, "seed": op.seed}
         if rule in get_args(ops.BlockOptimizer):
             _advance_blocks(op, c)
             rule, moments = "given", []
+    settings["FORMAT"] = FORMATS[moments[0].precision if moments else Precision.F32]
+
     for index, part in enumerate(weight.parts):
-        shared: dict[str, Any] = {"beta1": beta1, "beta2": beta2, **shares, "rows": part.rows, "cols": weight.cols}
+        shared: dict[str, Any] = {"rows": part.rows, "cols": weight.cols, "first_row": part.first_row, **_averaging(op)}
         shared |= {"gradient": gradient.parts[index].values, "schedule": c.schedules[op.schedule]}
-        if op.optimizer == "adamwquant":
-            shared["scales"], (first, second) = Temporary(16 * part.rows), map(c.written_vector, op.moments[2:])
-            own = {"first_scales": first, "second_scales": second}
-            plan.run("moment_scales", flat(part.rows), first_row=part.first_row, **own, **shared)
-        shared |= {
-            key: m.parts[index].values for key, m in zip(("first_moment", "second_moment"), moments, strict=False)
-        }
-        shared |= {"weight": part.values, "rate": op.rate, "decay": op.decay, "epsilon": op.epsilon, "size": 1}
-        shared |= {"first_row": part.first_row, **dice}
-        shared["FORMAT"] = FORMATS[moments[0].precision if moments else Precision.F32]
+        values = shared | settings | {"weight": part.values}
+        for name, moment in zip(("first_moment", "second_moment"), moments, strict=False):
+            values[name] = moment.parts[index].values
         grid = flat(part.rows * weight.cols, 256)
+        if op.optimizer == "adamwquant":
+            values["scales"] = _advance_scales(op, c, part, shared)
         if op.optimizer == "muon":
             require(len(weight.parts) == 1, f"{op.weight} is more than the device can bind, which Muon needs")
-            plan.run("update", grid, RULE=_RULES.index("direction"), **shared)
-            _orthogonalise(plan, gradient)
-            rule, shared["size"] = "given", 0.2 * max(weight.rows, weight.cols) ** 0.5  # about AdamW's step
-        plan.run("update", grid, RULE=_RULES.index(rule), **shared)
+            c.plan.run("update", grid, RULE=_RULES.index("direction"), **values)
+            _orthogonalise(c.plan, gradient)
+            rule, values["size"] = "given", 0.2 * max(weight.rows, weight.cols) ** 0.5  # about AdamW's step
+        c.plan.run("update", grid, RULE=_RULES.index(rule), **values)
 
 
 def _requantize(op: ops.Requantize, c: Context) -> None:

@@ -9,7 +9,7 @@ from ternkit_vulkan._context import Context, Rule
 from ternkit_vulkan._plan import TOKENS, Grid, Temporary, Window
 
 _COUNT, _UNFOLD, _FOLD, _POOL, _POOL_GRADIENT = range(5)  # as in windows.comp
-_MOST_TERMS = 1 << 17  # of a weight's gradient, which is one loop in a shader; lavapipe cuts a longer one short
+_MOST_TERMS = 1 << 17  # of a weight's gradient, which is one loop in a shader, on a device that cuts loops
 
 
 def _run(c: Context, kind: int, grid: Grid, w: ops.Window, **values: Any) -> None:
@@ -48,8 +48,8 @@ def _conv_transposed(op: ops.ConvTransposed, c: Context) -> None:
 
 def _conv_gradient(op: ops.ConvGradient, c: Context) -> None:
     require(
-        c.rows * math.prod(op.window.positions) <= _MOST_TERMS,
-        f"a Vulkan step takes up to {_MOST_TERMS:,} pixels of a convolution; use a smaller --batch, and --accumulate",
+        not c.gpu.cuts_loops or c.rows * math.prod(op.window.positions) <= _MOST_TERMS,
+        f"{c.gpu.name} takes up to {_MOST_TERMS:,} pixels of a convolution; use a smaller --batch, and --accumulate",
     )
     _by_position(c, op.window, ops.MatMulGradient(op.out, op.dy, _unfolded(c, op.x, op.window), op.gradient))
 

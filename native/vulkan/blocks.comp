@@ -25,10 +25,13 @@ const float LEAST_ROOT = 1e-15, LEAST_PEAK = 1e-18;
 float block_peak(vec2 x) { return max(group_max(max(abs(x.x), abs(x.y))), LEAST_PEAK); }
 vec2 flushed(vec2 variance) { return mix(variance, vec2(0), lessThan(variance, vec2(1e-30))); }
 
+// A word that thread 0 will overwrite. It alone reads it, since barrier() orders only shared memory.
+uint common_word(uint at) { return group_max(THREAD == 0 ? state[at] : 0u); }
+
 vec2 adamw8bit(uint block, vec2 g, uvec2 thrown) {
   uint word = state[block + THREAD];
-  vec2 v = uintBitsToFloat(state[block + 33] - (uvec2(word >> 8, word >> 24) & 255) << 20);
-  vec2 ratio = vec2(ivec2(word) << ivec2(24, 8) >> 24) * uintBitsToFloat(state[block + 32]);
+  vec2 v = uintBitsToFloat(common_word(block + 33) - (uvec2(word >> 8, word >> 24) & 255) << 20);
+  vec2 ratio = vec2(ivec2(word) << ivec2(24, 8) >> 24) * uintBitsToFloat(common_word(block + 32));
   vec2 m = beta1 * ratio * (sqrt(v) + LEAST_ROOT) + share1 * g;
   v = flushed(beta2 * v + share2 * g * g);
   uvec2 levels = cut(v, thrown, 20);
@@ -45,7 +48,7 @@ vec2 adamw8bit(uint block, vec2 g, uvec2 thrown) {
 vec2 hc8(uint block, vec2 g, uvec2 thrown) {
   uint at = block + 3 * THREAD;
   ivec3 words = ivec3(state[at], state[at + 1], state[at + 2]);
-  float before = uintBitsToFloat(state[block + 96]);
+  float before = uintBitsToFloat(common_word(block + 96));
   vec2 last = vec2(words.x << 16 >> 16, words.y >> 16) * before;
   vec2 v = uintBitsToFloat(uvec2(words.x >> 16 & 0xFFFF, words.z & 0xFFFF) << 15);
   vec2 estimate = vec2(words.y << 16 >> 16, words.z >> 16) * before;

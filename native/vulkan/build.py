@@ -6,10 +6,28 @@ It needs glslangValidator 12.0.0, as in Debian 12's glslang-tools; other version
 import subprocess
 import sys
 import tempfile
+from array import array
 from pathlib import Path
 
 SOURCES = Path(__file__).parent
 SHIPPED = SOURCES.parent.parent / "backends" / "ternkit_vulkan" / "spirv"
+EXTENDED, DECORATE, FMA, NO_CONTRACTION = 12, 71, 50, 42  # as SPIR-V and GLSL.std.450 number them
+
+
+def with_fixed_fma(code: bytes) -> bytes:
+    """Decorates each fma with NoContraction, which glslang's `precise` leaves out.
+
+    Without it a driver may split or regroup them, and in the GEMV otherwise than in the GEMM.
+    """
+    words, starts = array("I", code), [5]
+    while (end := starts[-1] + (words[starts[-1]] >> 16)) < len(words):
+        starts.append(end)
+    results = [words[at + 2] for at in starts if words[at] & 0xFFFF == EXTENDED and words[at + 4] == FMA]
+    first = next(at for at in starts if words[at] & 0xFFFF == DECORATE)
+    words[first:first] = array(
+        "I", [word for result in results for word in (3 << 16 | DECORATE, result, NO_CONTRACTION)]
+    )
+    return words.tobytes()
 
 
 def compiled(source: Path, *defines: str) -> bytes:
@@ -18,7 +36,7 @@ def compiled(source: Path, *defines: str) -> bytes:
         options = ["--quiet", "--target-env", "vulkan1.1", f"-I{SOURCES / 'include'}", *defines]
         if subprocess.run(["glslangValidator", *options, source, "-o", target], check=False).returncode:
             sys.exit(1)
-        return target.read_bytes()
+        return with_fixed_fma(target.read_bytes())
 
 
 def all_compiled() -> dict[str, bytes]:

@@ -18,9 +18,15 @@ WRITES(3, uint, words);
 WRITES(4, float, scales);
 WRITES(5, float, changes);
 
+// The host rounds latents again when it packs them, and must break ties alike.
 int code_of(float latent, float scale) {
-  if (FORMAT == T1_58) return (int(latent > abs(scale) / 2) - int(latent < -abs(scale) / 2)) * (scale < 0 ? -1 : 1);
-  return int(clamp(roundEven(latent / (scale == 0 ? 1 : scale)), FORMAT == I4 ? -8 : -127, FORMAT == I4 ? 7 : 127));
+  float size = abs(scale);
+  int side = scale < 0 ? -1 : 1;
+  if (FORMAT == T1_58) return (int(latent > 0.5 * size) - int(latent < -0.5 * size)) * side;
+  size = size == 0 ? 1 : size;
+  if (abs(latent) < 0.25 * size) return 0;  // this and the clamp keep the quotient a normal number
+  int code = int(roundEven(divided(clamp(latent, -256 * size, 256 * size), size))) * side;
+  return FORMAT == I4 ? clamp(code, -8, 7) : clamp(code, -127, 127);
 }
 
 void main() {

@@ -19,6 +19,6 @@ void main() {
   for (uint k = THREAD; k < width; k += 64) peak = max(peak, peak_bits(vec4(x[row * width + k])));
   peak = group_max(peak);
   float factor = divided(float((1 << int(widths[index]) - 1) - 1), uintBitsToFloat(peak));
-  float step = peak < 0x7F800000u ? divided(1, factor) : uintBitsToFloat(0x7FC00000u);
+  float step = peak < INFINITE ? divided(1, factor) : uintBitsToFloat(QUIET_NAN);
   for (uint k = THREAD; k < width; k += 64) y[row * width + k] = roundEven(x[row * width + k] * factor) * step;
 }

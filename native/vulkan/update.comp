@@ -39,13 +39,13 @@ vec2 advance(uint moment, vec2 value) {
   uvec2 words = FORMAT == F32 ? at : at.xx / 2;
   uvec2 bits = moment == 0 ? uvec2(first_moment[words.x], first_moment[words.y])
                            : uvec2(second_moment[words.x], second_moment[words.y]);
-  vec2 old = (FORMAT == F32 ? uintBitsToFloat(bits) : unpackHalf2x16(bits.x)) * before;
+  vec2 old = (FORMAT == F32 ? uintBitsToFloat(bits) : unpack_f16(bits.x)) * before;
   if (at.x == at.y) old.y = old.x;
   vec2 next = moment == 0 ? beta1 * old + share1 * value : beta2 * old + share2 * value;
   bits = FORMAT == F32 ? floatBitsToUint(next) : uvec2(pack_f16(next / after));
   if (moment == 0) first_moment[words.x] = bits.x, first_moment[words.y] = bits.y;
   else second_moment[words.x] = bits.x, second_moment[words.y] = bits.y;
-  return FORMAT == F32 ? next : unpackHalf2x16(bits.x) * after;
+  return FORMAT == F32 ? next : unpack_f16(bits.x) * after;
 }
 
 void main() {

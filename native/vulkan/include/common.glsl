@@ -26,8 +26,15 @@ layout(binding = 0) restrict readonly buffer Step {
 
 const uint F32 = 0, F16 = 1, BF16 = 2, T1_58 = 3, I4 = 4, I8 = 5;
 const float LOWEST = -3.0e38;
+const uint SIGN = 0x80000000u, INFINITE = 0x7F800000u, QUIET_NAN = 0x7FC00000u;  // as bits: isnan may always be false
 
 uint ceiling(uint count, uint size) { return (count + size - 1) / size; }
+
+// The bits of a float that is about to be rounded up. NVIDIA's NaN is all ones, which a carry would turn into -0.
+uint roundable_bits(float x) {
+  uint bits = floatBitsToUint(x);
+  return bits & SIGN | min(bits & ~SIGN, QUIET_NAN);
+}
 
 // Defines name_quad(row, k, width): columns k to k + 3 of a row, with zeros past its end.
 // It needs the constant ALIGNED, which says that widths are multiples of 4.
@@ -44,6 +51,7 @@ uint ceiling(uint count, uint size) { return (count + size - 1) / size; }
   }
 
 // `precise` forbids regrouping, so that two shaders which share a formula agree to the last bit.
+// build.py extends it to fma.
 float add_products(float sum, vec4 a, vec4 b) {
   precise float result = fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
   return result;

@@ -9,4 +9,6 @@ uvec2 scrambled(uvec2 x) {
 uvec2 dice(uint seed, float step, uvec2 element) { return scrambled(scrambled(uvec2(seed + uint(step))) + element); }
 
 // The bits of floats but the last `dropped`, rounded up with the chance that those stand for.
-uvec2 cut(vec2 x, uvec2 thrown, uint dropped) { return floatBitsToUint(x) + (thrown >> 32 - dropped) >> dropped; }
+uvec2 cut(vec2 x, uvec2 thrown, uint dropped) {
+  return uvec2(roundable_bits(x.x), roundable_bits(x.y)) + (thrown >> 32 - dropped) >> dropped;
+}

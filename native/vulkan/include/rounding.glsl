@@ -13,33 +13,42 @@ float divided(float a, float b) {
     rest -= change * int(bottom);
   }
   uint exponent = (bits_a >> 23 & 255) - (bits_b >> 23 & 255) + 149 - shift;  // the quotient's top bit adds 1
-  return uintBitsToFloat((bits_a ^ bits_b) & 0x80000000u | (exponent << 23) + quotient);
+  return uintBitsToFloat((bits_a ^ bits_b) & SIGN | (exponent << 23) + quotient);
 }
 
-// The nearest f16, saturating. packHalf2x16 alone may truncate.
-float to_f16(float x) {
-  if (isnan(x)) return x;
-  uint bits = floatBitsToUint(clamp(x, -65504.0, 65504.0));
-  float normal = uintBitsToFloat(bits + 0xFFFu + (bits >> 13 & 1) & ~0x1FFFu);
-  return abs(x) < 1.0 / 16384.0 ? roundEven(x * 16777216.0) * (1.0 / 16777216.0) : normal;
+// The nearest f16, saturating. packHalf2x16 may truncate, and may flush what is below 2^-14 to zero.
+uint f16_bits(float x) {
+  uint bits = floatBitsToUint(x), size = min(bits & ~SIGN, floatBitsToUint(65504.0)), result;
+  if ((bits & ~SIGN) > INFINITE) result = 0x7E00;
+  else if (size < floatBitsToUint(1.0 / 16384)) result = uint(roundEven(uintBitsToFloat(size) * 16777216.0));
+  else result = (size + 0xFFFu + (size >> 13 & 1) >> 13) - (127 - 15 << 10);
+  return (bits & SIGN) >> 16 | result;
 }
+
+// Of the low 16 bits. unpackHalf2x16 may flush too, which products can bear, but not a moment that is divided by.
+float from_f16(uint bits) {
+  float small = float(bits & 0x3FF) * ((bits & 0x8000) == 0 ? 1.0 / 16777216 : -1.0 / 16777216);
+  return (bits & 0x7C00) == 0 ? small : unpackHalf2x16(bits).x;
+}
+
+uint pack_f16(vec2 pair) { return f16_bits(pair.x) | f16_bits(pair.y) << 16; }
+vec2 unpack_f16(uint word) { return vec2(from_f16(word), from_f16(word >> 16)); }
+float to_f16(float x) { return from_f16(f16_bits(x)); }
 
 float to_bf16(float x) {
-  uint bits = floatBitsToUint(x);
+  uint bits = roundable_bits(x);
   return uintBitsToFloat(bits + 0x7FFFu + (bits >> 16 & 1) & 0xFFFF0000u);
 }
 
-uint pack_f16(vec2 pair) { return packHalf2x16(vec2(to_f16(pair.x), to_f16(pair.y))); }
-
 // Magnitudes order as their bits do, and a NaN is then the largest instead of being dropped.
 uint peak_bits(vec4 v) {
-  uvec4 bits = floatBitsToUint(v) & 0x7FFFFFFFu;
+  uvec4 bits = floatBitsToUint(v) & ~SIGN;
   return max(max(bits.x, bits.y), max(bits.z, bits.w));
 }
 
 // BitNet's rounding to int8: the factor on the values, and the step between two codes.
 vec2 int8_scales(uint peak) {
-  if (peak >= 0x7F800000u) return vec2(0, uintBitsToFloat(0x7FC00000u));
+  if (peak >= INFINITE) return vec2(0, uintBitsToFloat(QUIET_NAN));
   float factor = divided(127.0, max(uintBitsToFloat(peak), 1e-5));
   return vec2(factor, divided(1.0, factor));
 }
