@@ -29,7 +29,7 @@ class Parameter:
 
     def check(self, tensor: Tensor) -> None:
         require(tensor.shape == self.shape, f"its shape is {tensor.shape}, but the model needs {self.shape}")
-        require(self.is_matrix or tensor.precision.is_float, f"it must hold floats, not {tensor.precision}")
+        require(self.is_matrix or tensor.effective.is_float, f"it must hold floats, not {tensor.effective}")
 
 
 class Layer:
