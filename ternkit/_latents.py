@@ -1,15 +1,21 @@
 """A model in the form that training changes."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from copy import deepcopy
 from dataclasses import replace
 
-from ternkit._convert import Conversion
+from ternkit._conversion import Conversion
 from ternkit._networks import parameters_of, shortlist
-from ternkit._precision import Precision
+from ternkit._precision import Precision, Slot
 from ternkit._quantize import absmean_scales, to_latent
 from ternkit._source import Source
+
+
+def conversion_to(source: Source, changes: Mapping[Slot, Precision]) -> Conversion:
+    """Asking for the precision that the weights have already must not round their latents."""
+    kept = source.converted and changes.get("param") is source.profile.param
+    return Conversion(source, {slot: value for slot, value in changes.items() if slot != "param" or not kept})
 
 
 def trainable(conversion: Conversion, frozen: Collection[str] = (), latents: Precision = Precision.F32) -> Source:

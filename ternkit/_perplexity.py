@@ -1,14 +1,17 @@
 """Perplexity over whole windows of a text."""
 
 import math
+from array import array
 from dataclasses import dataclass
 
 import numpy as np
 
+from ternkit._corpus import encoded
 from ternkit._errors import require
-from ternkit._probe import log_softmax
+from ternkit._files.text import Input
+from ternkit._logits import log_softmax
+from ternkit._model import Model
 from ternkit._progress import progress_bar
-from ternkit._runtime import Runtime
 
 
 @dataclass(frozen=True)
@@ -19,10 +22,15 @@ class Perplexity:
     tokens: int  # scored
 
 
-def perplexity(runtime: Runtime, ids: list[int], context: int, chunks: int | None = None) -> Perplexity:
-    """Cuts `ids` into windows of `context`, and scores every token of a window but the first."""
-    longest, available = runtime.spec.context, len(ids) // max(context, 1)
+def perplexity(model: Model, text: Input, context: int, chunks: int | None = None) -> Perplexity:
+    """Cuts the text into windows of `context` tokens, and scores every token of a window but the first."""
+    runtime, ids, longest = model._runtime, array("I"), model._runtime.spec.context
     require(2 <= context <= longest, f"--context must be between 2 and the model's {longest}, not {context}")
+    for part in encoded(model.tokenizer, text.blocks(), text):
+        ids.extend(part)
+        if chunks and len(ids) >= chunks * context:
+            break
+    available = len(ids) // context
     require(available, f"the text has {len(ids)} tokens, fewer than one window of {context}; lower --context")
     require(
         chunks is None or chunks <= available, f"the text has {available} windows of {context} tokens, not {chunks}"

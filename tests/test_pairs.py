@@ -11,6 +11,7 @@ import checkpoints
 import families
 import ternkit
 from support import BACKENDS, error
+from ternkit._files.text import Input
 from ternkit._training.gradients import gradient_of
 from ternkit._training.optimizer import Optimizer
 from ternkit._training.options import Options
@@ -52,7 +53,7 @@ def test_loss_and_gradients_match_autograd(backend, pair, tmp_path):
     expected = F.cross_entropy(20 * scores, torch.tensor([0, 1, 0]))
     expected.backward()
 
-    batch = read_pairs(write(tmp_path / "a.jsonl", lines), model, 32).batch([0, 1, 2], [0, 0, 0])
+    batch = read_pairs(Input(write(tmp_path / "a.jsonl", lines)), model, 32).batch([0, 1, 2], [0, 0, 0])
     optimizer = Optimizer(model._runtime.source, options)
     assert PairTrainer(model._runtime, optimizer, options, 4).gradients([batch]) == pytest.approx(expected.item(), 1e-4)
     model._runtime.backend.fetch(optimizer.state.values())
@@ -83,7 +84,7 @@ def test_a_resumed_run_equals_an_unbroken_one(pair, data, tmp_path):
 
 def test_a_cut_text_keeps_its_last_token(pair, tmp_path):
     path = write(tmp_path / "a.jsonl", [{"query": "~" * 50, "positive": "a", "negative": "b"}])
-    ((query, _, _),) = read_pairs(path, ternkit.load(pair.published), 8).parts
+    ((query, _, _),) = read_pairs(Input(path), ternkit.load(pair.published), 8).parts
     assert (len(query), query[0], query[-1]) == (8, 0, 1)
 
 

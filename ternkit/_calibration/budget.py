@@ -20,11 +20,12 @@ from ternkit._errors import TernkitError, about, require
 from ternkit._export import program_of
 from ternkit._files.entries import ALIGNMENT
 from ternkit._files.writer import write_file
+from ternkit._logits import log_softmax
 from ternkit._networks import parameters_of
 from ternkit._networks.layers import Parameter
 from ternkit._networks.specs import DecoderSpec
 from ternkit._precision import Precision
-from ternkit._probe import log_softmax, weights_of
+from ternkit._probe import weights_of
 from ternkit._progress import progress_bar
 from ternkit._quantize import quantize
 from ternkit._source import Source

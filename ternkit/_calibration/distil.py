@@ -10,7 +10,7 @@ import numpy as np
 
 from ternkit._backend import Backend
 from ternkit._calibration.sample import Sample
-from ternkit._convert import Conversion
+from ternkit._conversion import Conversion
 from ternkit._errors import notes
 from ternkit._latents import trainable
 from ternkit._networks import parameters_of

@@ -6,7 +6,7 @@ from pathlib import Path
 from ternkit._errors import require
 
 DEFAULT_TOKENS = 16384
-_MOST_TOKENS = 1 << 20
+MAX_TOKENS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Calibration:
             require(value is None or self.calibrate, f"{flag} needs --calibrate, a text to measure the model on")
             if value is not None and name.endswith(("tokens", "minutes")):
                 require(0 < value < 1e15, f"{flag} must be a positive number below 10^15, not {value}")
-        require((self.calibrate_tokens or 0) <= _MOST_TOKENS, f"--calibrate-tokens may be {_MOST_TOKENS} at most")
+        require((self.calibrate_tokens or 0) <= MAX_TOKENS, f"--calibrate-tokens may be {MAX_TOKENS} at most")
 
     @property
     def distils(self) -> bool:

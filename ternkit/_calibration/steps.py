@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import psutil
 from threadpoolctl import threadpool_limits
 
 from ternkit._backend import Backend
@@ -18,12 +17,13 @@ from ternkit._calibration.request import DEFAULT_TOKENS, Calibration
 from ternkit._calibration.rounding import GROUPS
 from ternkit._calibration.sample import Sample
 from ternkit._choice import open_backend
-from ternkit._convert import Conversion
+from ternkit._conversion import Conversion
 from ternkit._errors import TernkitError, notes, require
+from ternkit._logits import mean_kl
+from ternkit._memory import require_memory
 from ternkit._networks import parameters_of
 from ternkit._networks.specs import DecoderSpec
 from ternkit._precision import Precision
-from ternkit._probe import mean_kl
 from ternkit._runtime import Runtime
 from ternkit._source import Source
 from ternkit._threads import thread_count
@@ -46,32 +46,27 @@ def calibrate(conversion: Conversion, request: Calibration) -> tuple[Conversion,
     backend, sample = open_backend("auto", request.threads), Sample(request.calibrate, source)
     step = BATCH * sample.length
     require((request.distil_tokens or step) >= step, f"--distil-tokens must be at least one step's {step}")
-    allowed = None
+    choices = None
     if request.budget is not None:
-        allowed = budget.choices(source, conversion.embedding, budget.parse_size(request.budget))
+        choices = budget.choices(source, conversion.embedding, budget.parse_size(request.budget))
     else:
         require(
             _to_round(conversion),
             "--calibrate has nothing to round here: add --budget, or a --precision of i4 or t1_58 below the model's",
         )
     windows = sample.windows(request.calibrate_tokens or DEFAULT_TOKENS)
-    _require_memory(windows.size * _TOKEN_BYTES * (spec.width + spec.ffn_width), "lower --calibrate-tokens")
+    require_memory(windows.size * _TOKEN_BYTES * (spec.width + spec.ffn_width), "lower --calibrate-tokens")
     notes.info(f"Calibrating on {windows.size:,} tokens of {request.calibrate}; {sample.held_out.size:,} are held out.")
     measure = partial(_divergence, source, sample.held_out, backend)
     with threadpool_limits(thread_count(request.threads)):
-        if allowed:
-            conversion = _planned(conversion, budget.plan(source, *allowed, windows, backend))
+        if choices:
+            conversion = _planned(conversion, budget.plan(source, *choices, windows, backend))
         if request.distils:
-            _require_memory(_TRAINED_BYTES * _ternary_weights(conversion), "convert first, then use train --teacher")
+            require_memory(_TRAINED_BYTES * _ternary_weights(conversion), "convert first, then use train --teacher")
         conversion.ready |= calibrated(source, conversion.after().weights, _to_round(conversion), windows, backend)
         if request.distils:
             _distil(conversion, request, sample, backend, measure)
     return conversion, measure
-
-
-def _require_memory(needed: int, advice: str) -> None:
-    present = psutil.virtual_memory().total
-    require(needed <= present, f"this needs {needed / 1e9:.1f} GB, and the machine has {present / 1e9:.1f}; {advice}")
 
 
 def _ternary_weights(conversion: Conversion) -> int:
@@ -103,10 +98,11 @@ def _distil(
     conversion: Conversion, request: Calibration, sample: Sample, backend: Backend, measure: Callable[[Source], float]
 ) -> None:
     """Keeps the trained tensors if they do better on the held-out text."""
-    rounded, limits = conversion.in_memory(), (request.distil_tokens or math.inf, request.distil_minutes or math.inf)
+    tokens, minutes = request.distil_tokens or math.inf, request.distil_minutes or math.inf
+    rounded = conversion.in_memory()
     before = measure(rounded)
     notes.info(f"Rounded: held-out KL divergence {before:.3g}")
-    trained = distilled(rounded, Conversion(conversion.original).in_memory(), sample, *limits, backend)
+    trained = distilled(rounded, Conversion(conversion.original).in_memory(), sample, tokens, minutes, backend)
     after = measure(replace(rounded, weights={**rounded.weights, **trained}))
     if after < before:
         conversion.ready |= trained

@@ -36,13 +36,15 @@ def progress_in(file: ModelFile) -> Progress | None:
 
 
 def restore_moments(file: ModelFile, optimizer: Optimizer) -> None:
-    layouts = [
-        [(moment.shape, moment.precision) for moment in side] for side in (file.moments, optimizer.moments.values())
-    ]
-    require(layouts[0] == layouts[1], "the checkpoint's optimiser state does not fit its tensors")
+    layouts = [(moment.shape, moment.precision) for moment in optimizer.moments.values()]
+    require(
+        [(stored.shape, stored.precision) for stored in file.moments] == layouts,
+        "the checkpoint's optimiser state does not fit its tensors",
+    )
     for stored, moment in zip(file.moments, optimizer.moments.values(), strict=True):
         moment.data[:] = stored.data
         stored.release()
+    require(optimizer.is_sound(), "the checkpoint's optimiser state holds impossible values; add --restart to drop it")
 
 
 def write_checkpoint(path: Path, source: Source, progress: Progress, optimizer: Optimizer) -> None:
@@ -50,6 +52,7 @@ def write_checkpoint(path: Path, source: Source, progress: Progress, optimizer: 
         "global_step": progress.step,
         "optimizer": progress.options.optimizer,
         "optimizer_step": progress.step,
+        "dataset_sha256": progress.data,
+        "ternkit_run": msgspec.json.encode(progress),
     }
-    state |= {"dataset_sha256": progress.data, "ternkit_run": msgspec.json.encode(progress)}
     write_file(path, source, state, list(optimizer.moments.values()))

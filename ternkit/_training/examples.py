@@ -13,11 +13,16 @@ from ternkit._program import Step
 from ternkit._training.trainer import Batch
 
 _MOST_HELD_OUT = 4096  # tokens or rows
+_MOST_CONVERSATIONS_HELD_OUT = 32
 
 
 class Examples(ABC):
     @abstractmethod
     def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __str__(self) -> str:
+        """What the data was taken for, and how much of it there is."""
 
     @abstractmethod
     def batch(self, numbers: Sequence[int], shifts: Sequence[float]) -> Batch:
@@ -31,20 +36,28 @@ class Examples(ABC):
     def _arrays(self) -> list[np.ndarray]: ...
 
     def digest(self) -> str:
-        return hashlib.sha256(b"".join(array.tobytes() for array in self._arrays())).hexdigest()
+        digest = hashlib.sha256()
+        for array in self._arrays():
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()
 
     def in_order(self, size: int) -> list[Batch]:
         return [self.batch(range(at, min(at + size, len(self))), [0] * size) for at in range(0, len(self), size)]
 
     def shuffled(self, seed: int, position: int, size: int) -> Batch:
         """From an endless series of epochs. The seed and the position are a run's whole random state."""
-        places = [divmod(at, len(self)) for at in range(position, position + size)]
-        epochs = [(*_epoch(seed, epoch, len(self)), place) for epoch, place in places]
-        return self.batch([order[place] for order, _, place in epochs], [shift for _, shift, _ in epochs])
+        numbers, shifts = [], []
+        for at in range(position, position + size):
+            epoch, place = divmod(at, len(self))
+            order, shift = _epoch(seed, epoch, len(self))
+            numbers.append(order[place])
+            shifts.append(shift)
+        return self.batch(numbers, shifts)
 
 
 @lru_cache(2)
 def _epoch(seed: int, epoch: int, count: int) -> tuple[np.ndarray, float]:
+    """The order of the examples, and the shift of a text's cuts."""
     random = np.random.default_rng([seed, epoch])
     return random.permutation(count), random.random()
 
@@ -55,8 +68,9 @@ def sequences(parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
     positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
     slots, rows = np.arange(len(parts), dtype=np.int32).repeat(lengths), np.arange(len(positions), dtype=np.int32)
     step = Step(np.concatenate([ids[:-1] for ids, _ in parts]), slots, positions, rows)
-    classes, counted = (np.concatenate([part[i][1:] for part in parts])[:, None] for i in (0, 1))
-    return Batch(step, classes, counted.astype(np.float32))
+    classes = np.concatenate([ids[1:] for ids, _ in parts])
+    weights = np.concatenate([counted[1:] for _, counted in parts]).astype(np.float32)
+    return Batch(step, classes[:, None], weights[:, None])
 
 
 @dataclass
@@ -71,18 +85,20 @@ class Windows(Examples):
     def __len__(self) -> int:
         return max(1, (len(self.ids) - 1) // self.context - self.shifting)
 
+    def __str__(self) -> str:
+        return f"{len(self.ids):,} tokens of plain text"
+
     def batch(self, numbers: Sequence[int], shifts: Sequence[float]) -> Batch:
         slack = max(0, len(self.ids) - len(self) * self.context)
         starts = [number * self.context + int(shift * slack) for number, shift in zip(numbers, shifts, strict=False)]
-        return sequences([(ids := self.ids[start : start + self.context + 1], np.ones(len(ids))) for start in starts])
+        windows = (self.ids[start : start + self.context + 1] for start in starts)
+        return sequences([(ids, np.ones(len(ids))) for ids in windows])
 
     def split(self) -> tuple[Examples, Examples | None]:
         held = min(len(self.ids) // 20, max(_MOST_HELD_OUT, self.context) + 1)
-        return (
-            (Windows(self.ids[:-held], self.context), Windows(self.ids[-held:], self.context, False))
-            if held > 1
-            else (self, None)
-        )
+        if held < 2:
+            return self, None
+        return Windows(self.ids[:-held], self.context), Windows(self.ids[-held:], self.context, shifting=False)
 
     def _arrays(self) -> list[np.ndarray]:
         return [self.ids]
@@ -101,11 +117,17 @@ class Conversations(Examples):
     def __len__(self) -> int:
         return len(self.parts)
 
+    def __str__(self) -> str:
+        return f"{len(self):,} conversations"
+
     def batch(self, numbers: Sequence[int], shifts: Sequence[float]) -> Batch:
         return sequences([self.parts[number] for number in numbers])
 
     def split(self) -> tuple[Examples, Examples | None]:
-        kept, held = (Conversations([self.parts[i] for i in chosen]) for chosen in hold_out(len(self), 32))
+        kept, held = (
+            Conversations([self.parts[i] for i in chosen])
+            for chosen in hold_out(len(self), _MOST_CONVERSATIONS_HELD_OUT)
+        )
         return kept, held or None
 
     def _arrays(self) -> list[np.ndarray]:
@@ -119,6 +141,9 @@ class Rows(Examples):
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def __str__(self) -> str:
+        return f"{len(self):,} rows of {self.features.shape[1]:,} features"
 
     def batch(self, numbers: Sequence[int], shifts: Sequence[float]) -> Batch:
         chosen = list(numbers)

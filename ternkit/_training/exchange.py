@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ternkit._convert import Conversion, PathLike, open_source
+from ternkit._conversion import Conversion
 from ternkit._files.header import MODEL
 from ternkit._files.writer import role_of, write_file
-from ternkit._latents import trainable
+from ternkit._latents import conversion_to, trainable
+from ternkit._open import PathLike, open_source
 from ternkit._precision import Precision
 from ternkit._quantize import absmean_scales
 from ternkit._source import Source
@@ -17,9 +18,7 @@ from ternkit._tensor import Tensor
 
 def read_trainable(location: PathLike, precision: str | None = None) -> Source:
     """Any model with every tensor as writable f32. `precision` is what its linear layers are to round to."""
-    source, param = open_source(location), Precision.parse(precision) if precision else None
-    kept = source.converted and param is source.profile.param  # asking for it again must not round the latents
-    return trainable(Conversion(source, {"param": param} if param and not kept else {}))
+    return trainable(conversion_to(open_source(location), {"param": Precision.parse(precision)} if precision else {}))
 
 
 def rescaled(tensor: Tensor) -> Tensor:

@@ -54,7 +54,10 @@ def state_bytes(source: Source, options: Options, latent: Collection[str]) -> in
         size, moments = 4 * math.prod(parameter.shape), _moments(options, source.profile.optimizer, parameter)
         total += size // 2 if options.latents == "bf16" and parameter.name in latent else size
         total += sum(math.prod(shape) * precision.dtype.itemsize for shape, precision in moments.values())
-        total, shared = (total, max(shared, size)) if _shares_gradient(options, parameter) else (total + size, shared)
+        if _shares_gradient(options, parameter):
+            shared = max(shared, size)
+        else:
+            total += size
     return total + shared
 
 
@@ -64,31 +67,39 @@ class Optimizer:
         self._weights, self._options = source.weights, options
         self.parameters = {parameter.name: parameter for parameter in options.trained(source.spec)}
         ternary = [name for name in self.parameters if source.weights[name].effective is Precision.T1_58]
-        self.sizes = dict(sizes or {name: float(np.abs(source.weights[name].floats()).mean()) for name in ternary})
-        require(list(self.sizes) == ternary, "the checkpoint's rates do not fit its tensors")
+        if sizes is None:
+            sizes = {name: float(np.abs(source.weights[name].floats()).mean()) for name in ternary}
+        self.sizes = dict(sizes)
+        require(list(sizes) == ternary, "the checkpoint's rates do not fit its tensors")
+        require(options.latent_lr * max(sizes.values(), default=0) < 1e38, "--latent-lr gives a rate beyond f32")
 
         self._moments = {name: _moments(options, source.profile.optimizer, p) for name, p in self.parameters.items()}
         layouts = [item for moments in self._moments.values() for item in moments.items()]
         self.moments = {
             name: Tensor.from_floats(np.zeros(shape, precision.dtype)) for name, (shape, precision) in layouts
         }
-        self._schedule = np.ones(6, np.float32)
+        self._schedule = np.ones(6, np.float32)  # see `prepare`
         self._squares, self._changes = np.zeros((2, len(self.parameters), 1), np.float32)
         schedules = {"schedule": self._schedule[:4], "schedule with dice": self._schedule}
         self.state = self.moments | {name: Tensor.from_floats(values) for name, values in schedules.items()}
 
-        pool = np.zeros(
-            max((math.prod(p.shape) for p in self.parameters.values() if _shares_gradient(options, p)), default=0),
-            np.float32,
-        )
+        sharing = {name: math.prod(p.shape) for name, p in self.parameters.items() if _shares_gradient(options, p)}
+        pool = np.zeros(max(sharing.values(), default=0), np.float32)
         for (name, p), squares, changes in zip(self.parameters.items(), self._squares, self._changes, strict=True):
-            gradient = (
-                pool[: math.prod(p.shape)].reshape(p.shape)
-                if _shares_gradient(options, p)
-                else np.zeros(p.shape, np.float32)
-            )
+            gradient = pool[: sharing[name]].reshape(p.shape) if name in sharing else np.zeros(p.shape, np.float32)
             arrays = {gradient_of(name): gradient, f"{name}:squares": squares, f"{name}:changes": changes}
             self.state |= {key: Tensor.from_floats(array) for key, array in arrays.items()}
+
+    def is_sound(self) -> bool:
+        """Whether the moments are such as training leaves: none is NaN, and only the first may be negative."""
+        for name, parameter in self.parameters.items():
+            kind, arrays = _kind(self._options, parameter), [self.moments[key].data for key in self._moments[name]]
+            if kind in blocks.LAYOUTS:  # any bits make a record
+                arrays = [arrays[0].view(blocks.LAYOUTS[kind])["scale"]]
+            with np.errstate(invalid="ignore"):
+                if not all(array.min() >= (0 if index else -np.inf) for index, array in enumerate(arrays)):
+                    return False
+        return True
 
     def emit_norm(self, b: Builder, name: str) -> None:
         """Finishes a gradient. As in neuralnet.cpp, that of ternary latents is times their scale."""
@@ -98,10 +109,8 @@ class Optimizer:
 
     def emit_update(self, b: Builder, name: str) -> None:
         options, parameter = self._options, self.parameters[name]
-        kind, rate = (
-            _kind(options, parameter),
-            options.latent_lr * self.sizes[name] if name in self.sizes else options.lr,
-        )
+        kind = _kind(options, parameter)
+        rate = options.latent_lr * self.sizes[name] if name in self.sizes else options.lr
         decay, betas = options.weight_decay * parameter.is_matrix, _MUON_BETAS if kind == "muon" else _BETAS
         tensors = name, gradient_of(name), tuple(self._moments[name])
         if kind == "adamw8bit" or kind == "hc8" or self._weights[name].precision is Precision.BF16:
@@ -113,7 +122,7 @@ class Optimizer:
             b.emit(ops.Requantize, 0, name, f"{name}:changes")
 
     def prepare(self, step: int, rate_factor: float, clip_factor: float) -> None:
-        """For the step numbered from 0."""
+        """For the step numbered from 0: the two factors, Adam's two corrections, the Kalman gain, the dice's key."""
         self._schedule[:4] = rate_factor, clip_factor, *(1 / (1 - beta ** (step + 1)) for beta in _BETAS)
         self._schedule[4:] = blocks.kalman_gain(step), step % (1 << 24)  # f32 holds these exactly
 

@@ -12,8 +12,11 @@ from ternkit._networks.layers import Parameter
 from ternkit._networks.specs import Count, Positive, Spec
 from ternkit._ops import BlockOptimizer, Optimizer
 
+MAX_STEPS = 1 << 62
+MAX_ACCUMULATE = 1 << 16
+MAX_PATTERNS = 1 << 14
 NonNegative = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
-Whole = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
+Whole = Annotated[int, msgspec.Meta(ge=0, le=MAX_STEPS)]
 
 
 class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -28,8 +31,8 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     clip: NonNegative | None = None
     batch: Count = 8
     context: Count | None = None
-    accumulate: Count = 1
-    freeze: tuple[str, ...] = ()
+    accumulate: Annotated[int, msgspec.Meta(ge=1, le=MAX_ACCUMULATE)] = 1
+    freeze: Annotated[tuple[str, ...], msgspec.Meta(max_length=MAX_PATTERNS)] = ()
     recompute: bool = False
     eager_updates: bool = False
     teacher_weight: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.5
@@ -57,16 +60,11 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return limit / norm if 0 < limit < norm else 1.0
 
     def trained(self, spec: Spec) -> list[Parameter]:
-        parameters = parameters_of(spec)
+        parameters, frozen = parameters_of(spec), set[str]()
         for pattern in self.freeze:
-            require(
-                any(fnmatchcase(p.name, pattern) for p in parameters),
-                f"no tensor matches {pattern!r}; see `ternkit inspect`",
-            )
-        chosen = [
-            p
-            for p in parameters
-            if p.role not in ("mean", "variance") and not any(fnmatchcase(p.name, f) for f in self.freeze)
-        ]
+            matches = {p.name for p in parameters if fnmatchcase(p.name, pattern)}
+            require(matches, f"no tensor matches {pattern[:80]!r}; see `ternkit inspect`")
+            frozen |= matches
+        chosen = [p for p in parameters if p.role not in ("mean", "variance") and p.name not in frozen]
         require(chosen, "every tensor is frozen")
         return chosen

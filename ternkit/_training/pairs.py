@@ -2,19 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import msgspec
 import numpy as np
 
 from ternkit import _ops as ops
 from ternkit._backend import Executable
+from ternkit._corpus import records
 from ternkit._errors import about, notes, require
-from ternkit._files.text import read_text
+from ternkit._files.text import Input
+from ternkit._logits import log_softmax
 from ternkit._model import Model
 from ternkit._networks.decoder import Decoder
-from ternkit._networks.specs import from_json
-from ternkit._probe import log_softmax
 from ternkit._program import Program, Step
 from ternkit._runtime import Runtime
 from ternkit._training.examples import Examples, hold_out
@@ -48,6 +47,9 @@ class Pairs(Examples):
     def __len__(self) -> int:
         return len(self.parts)
 
+    def __str__(self) -> str:
+        return f"{len(self):,} pairs of texts"
+
     @property
     def most_texts(self) -> int:
         return max(map(len, self.parts))
@@ -69,19 +71,16 @@ class Pairs(Examples):
         return [array for part in self.parts for array in (np.array([len(ids) for ids in part]), *part)]
 
 
-def read_pairs(path: Path, model: Model, context: int) -> Pairs:
+def read_pairs(data: Input, model: Model, context: int) -> Pairs:
     parts, cut = [], 0
-    for number, text in enumerate(read_text(path).split("\n"), 1):
-        if not text.strip():
-            continue
-        with about(f"{path}, line {number}"):
-            line = from_json(text, _Line)
+    for place, line in records(data, _Line):
+        with about(place):
             negatives = [line.negative] if isinstance(line.negative, str) else line.negative
             texts = [model.tokenizer.encode(text) for text in (line.query, line.positive, *negatives)]
             cut += sum(len(ids) > context for ids in texts)
             # The last token is the one that is pooled.
             parts.append([model._runtime.checked_ids([*ids[:-1][: context - 1], *ids[-1:]]) for ids in texts])
-    require(sum(map(len, parts)) > 2, f"{path} needs two pairs of texts, or one with a negative")
+    require(sum(map(len, parts)) > 2, f"{data} needs two pairs of texts, or one with a negative")
     if cut:
         notes.warning(f"{cut} texts are cut to {context} tokens; --context sets that.")
     return Pairs(parts)
@@ -107,9 +106,8 @@ class PairTrainer(Trainer):
     ) -> None:
         """An example has this many `texts` at most."""
         require(options.batch > 1 or texts > 2, "a query needs wrong answers: give negatives, or a --batch above 1")
-        super().__init__(
-            runtime, optimizer, msgspec.structs.replace(options, batch=options.batch * texts), 1, scheduler
-        )
+        all_texts = msgspec.structs.replace(options, batch=options.batch * texts)
+        super().__init__(runtime, optimizer, all_texts, scheduler=scheduler)
 
     def _loss_program(self, count: int, backward: bool) -> Program:
         b = self._builder()

@@ -2,14 +2,16 @@
 
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 
-from ternkit._errors import TernkitError, about, require
+from ternkit._corpus import WORD_END, documents, is_jsonl, require_word_end
+from ternkit._errors import about, require
+from ternkit._files.text import BLOCK, Input
 from ternkit._networks import parameters_of
 from ternkit._networks.layers import Parameter
 from ternkit._networks.specs import (
@@ -31,7 +33,8 @@ from ternkit._networks.specs import (
 from ternkit._precision import Precision, Profile
 from ternkit._source import Source, Text
 from ternkit._tensor import LazyWeights, Tensor
-from ternkit._training import tables, texts
+from ternkit._training.tables import Table
+from ternkit._training.texts import pieces
 
 _END = "<|end|>"
 _ROLES = ["<|system|>", "<|user|>", "<|assistant|>"]
@@ -39,6 +42,7 @@ _TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
+_BITE = re.compile(rf"(.{{1,{BLOCK}}}(?:\Z|{WORD_END}))|.{{1,{BLOCK}}}", re.DOTALL)
 
 
 class GptShape(msgspec.Struct):
@@ -66,36 +70,34 @@ class CnnShape(msgspec.Struct):
 SHAPE_OPTIONS = {*GptShape.__struct_fields__, *MlpShape.__struct_fields__, *CnnShape.__struct_fields__}
 
 
-def new_source(data: Path, shape: dict[str, Any], context: int, seed: int, teacher: Source | None) -> Source:
+def new_source(data: Table | Input, shape: dict[str, Any], context: int, seed: int, teacher: Source | None) -> Source:
     """A GPT for text, an MLP for a table or a CNN for images, in f32. A student takes its teacher's tokenizer."""
-    classifier = (CnnShape, "a CNN") if "image" in shape else (MlpShape, "an MLP")
-    kind, name = classifier if tables.is_table(data) else (GptShape, "a GPT")
-    for option in shape:
-        remedy = " without --image" * (kind is MlpShape and option in CnnShape.__struct_fields__)
-        require(
-            option in kind.__struct_fields__,
-            f"--{option} does not apply to {name}, which is what {data.name} trains{remedy}",
-        )
     spec: Spec
-    if kind is CnnShape:
+    if isinstance(data, Input):
+        _require_options(shape, GptShape, f"a GPT, which is what {data} trains")
+        spec, text = _gpt(data, shape, context, teacher)
+    elif "image" in shape:
+        _require_options(shape, CnnShape, f"a CNN, which is what {data.name} trains")
         spec, text = _cnn(data, validated(shape, CnnShape)), Text()
-    elif kind is MlpShape:
+    else:
+        _require_options(shape, MlpShape, f"an MLP, which is what {data.name} trains without --image")
         features, classes = _labelled(data)
         widths = [features.shape[1], *validated(shape, MlpShape).hidden, classes]
         spec, text = validated({"widths": widths}, MlpSpec), Text()
-    else:
-        spec, text = _gpt(data, shape, context, teacher)
     parameters = {parameter.name: (index, parameter) for index, parameter in enumerate(parameters_of(spec))}
     weights = LazyWeights(parameters, lambda name: _initial(spec, seed, *parameters[name]))
     return Source(spec, weights, Profile(Precision.F32), text, converted=True)
 
 
-def _labelled(data: Path, image: Image | None = None) -> tuple[np.ndarray, int]:
+def _require_options(shape: dict[str, Any], kind: type[msgspec.Struct], model: str) -> None:
+    for option in shape:
+        require(option in kind.__struct_fields__, f"--{option} does not apply to {model}")
+
+
+def _labelled(data: Table, image: Image | None = None) -> tuple[np.ndarray, int]:
     """The features, and the number of classes."""
-    features, labels = tables.read_table(data, math.prod(image) if image else None, image)
-    if labels is None:
-        raise TernkitError(f"{data} has no labels to train on")
-    return features, int(labels.max()) + 1
+    features, labels = data.rows(math.prod(image) if image else None, image)
+    return features, int(data.required(labels).max()) + 1
 
 
 def _image(given: str | tuple[int, ...]) -> Image:
@@ -108,7 +110,7 @@ def _image(given: str | tuple[int, ...]) -> Image:
         return validated([*map(int, text.lower().split("x")), 1][:3], tuple[Side, Side, Width])
 
 
-def _cnn(data: Path, shape: CnnShape) -> CnnSpec:
+def _cnn(data: Table, shape: CnnShape) -> CnnSpec:
     """Each convolution has a ReLU and a 2x2 pool after it. Pixels are scaled to a mean square of 1."""
     image, relu = _image(shape.image), Activation("relu")
     features, classes = _labelled(data, image)
@@ -126,7 +128,7 @@ def _cnn(data: Path, shape: CnnShape) -> CnnSpec:
     return validated(msgspec.to_builtins(fields), CnnSpec)
 
 
-def _gpt(data: Path, options: dict[str, Any], context: int, teacher: Source | None) -> tuple[DecoderSpec, Text]:
+def _gpt(data: Input, options: dict[str, Any], context: int, teacher: Source | None) -> tuple[DecoderSpec, Text]:
     shape = validated(options, GptShape)
     require(shape.width % shape.heads == 0, f"{shape.heads} heads do not divide the width {shape.width}; set --heads")
     if teacher and isinstance(teacher.spec, DecoderSpec):
@@ -139,20 +141,30 @@ def _gpt(data: Path, options: dict[str, Any], context: int, teacher: Source | No
     return validated({**sizes, "ffn_width": shape.ffn or -(-shape.width // 12) * 32, "head": "tied"}, DecoderSpec), text
 
 
-def _learn_tokenizer(data: Path, size: int) -> tuple[Text, int]:
+def _learn_tokenizer(data: Input, size: int) -> tuple[Text, int]:
     """Byte-level BPE. Id 0 ends a text, and stands before every prompt as it does between documents."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-    tokenizer, special = Tokenizer(models.BPE()), [_END, *(_ROLES if texts.is_chat(data) else [])]
+    tokenizer, special = Tokenizer(models.BPE()), [_END, *_ROLES] if is_jsonl(data) else [_END]
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
         vocab_size=size, special_tokens=special, initial_alphabet=alphabet, show_progress=False
     )
-    tokenizer.train_from_iterator(list(texts.plain_pieces(data)), trainer)
+    tokenizer.train_from_iterator(_bites(data), trainer)
     tokenizer.post_processor = processors.TemplateProcessing(f"{_END} $A", special_tokens=[(_END, 0)])
     text = Text(tokenizer.to_str().encode(), stop_ids=(0,))
-    return replace(text, chat_template=_TEMPLATE if texts.is_chat(data) else None), tokenizer.get_vocab_size()
+    return replace(text, chat_template=_TEMPLATE if is_jsonl(data) else None), tokenizer.get_vocab_size()
+
+
+def _bites(data: Input) -> Iterator[str]:
+    """The library takes 100 bytes for each character given at once. A cut at the end of a word changes no count."""
+    for piece in (piece for document in documents(data) for piece in pieces(document)):
+        word_end = 0
+        for bite in _BITE.finditer(piece):
+            word_end = bite.end() if bite[1] else word_end
+            require_word_end(bite.end() - word_end, data)
+            yield bite[0]
 
 
 def _initial(spec: Spec, seed: int, index: int, parameter: Parameter) -> Tensor:

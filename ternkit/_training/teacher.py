@@ -1,12 +1,14 @@
 """Distillation: targets that mix the data's label with a teacher's likeliest classes."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from ternkit._errors import require
+from ternkit._logits import log_softmax
 from ternkit._networks.specs import MlpSpec
-from ternkit._probe import log_softmax
+from ternkit._program import Step
 from ternkit._runtime import Runtime
 from ternkit._source import Source
 from ternkit._training.trainer import Batch
@@ -18,31 +20,34 @@ class Teacher:
     def __init__(self, runtime: Runtime, student: Source, context: int | None, weight: float) -> None:
         theirs, ours = runtime.source.spec, student.spec
         if isinstance(ours, MlpSpec):
-            ends = isinstance(theirs, MlpSpec) and (theirs.widths[0], theirs.widths[-1])
+            classes = ours.widths[-1]
             require(
-                ends == (ours.widths[0], ours.widths[-1]),
+                isinstance(theirs, MlpSpec) and (theirs.widths[0], theirs.widths[-1]) == (ours.widths[0], classes),
                 "the teacher must take the student's features and have its classes",
             )
-            classes = ours.widths[-1]
         else:
-            classes, same = ours.vocabulary, runtime.source.text.tokenizer == student.text.tokenizer
+            classes, longest = ours.vocabulary, runtime.spec.context
             require(
-                runtime.spec.vocabulary == classes and same,
+                runtime.spec.vocabulary == classes and runtime.source.text.tokenizer == student.text.tokenizer,
                 "the teacher must have the student's tokenizer and vocabulary",
             )
-            require(
-                (context or 0) <= runtime.spec.context,
-                f"the teacher's context is only {runtime.spec.context}; lower --context",
-            )
+            require((context or 0) <= longest, f"the teacher's context is only {longest}; lower --context")
+            runtime.require_head()
         self._runtime, self._weight, self._best = runtime, weight, min(_BEST, classes)
         self.targets = 1 + self._best
 
     def annotate(self, batch: Batch) -> Batch:
-        runtime, step, classes, weights = self._runtime, batch.step, [], []
-        sequences = np.split(step.ids, np.flatnonzero(step.positions == 0)[1:])
-        parts = (part for ids in sequences for part in runtime.extend(runtime.new_cache(len(ids)), ids, len(ids)))
-        for logits in [runtime.predict(step.inputs[0])] if step.inputs else parts:
+        classes, weights = [], []
+        for logits in self._logits(batch.step):
             classes.append(np.argpartition(logits, -self._best, axis=1)[:, -self._best :].copy())
             weights.append(np.exp(log_softmax(np.take_along_axis(logits, classes[-1], axis=1))))
         mixed = [batch.weights * (1 - self._weight), batch.weights * self._weight * np.concatenate(weights)]
         return replace(batch, classes=np.hstack([batch.classes, np.concatenate(classes)]), weights=np.hstack(mixed))
+
+    def _logits(self, step: Step) -> Iterator[np.ndarray]:
+        """Of all the step's rows, in parts."""
+        if step.inputs:
+            yield self._runtime.predict(step.inputs[0])
+            return
+        for ids in np.split(step.ids, np.flatnonzero(step.positions == 0)[1:]):
+            yield from self._runtime.extend(self._runtime.new_cache(len(ids)), ids, len(ids))

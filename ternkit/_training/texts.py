@@ -1,105 +1,115 @@
-"""Reading text, folders of it, and chat JSONL."""
+"""A language model's examples, from plain text or from conversations."""
 
 import re
-from collections.abc import Iterator
-from pathlib import Path
+from array import array
+from collections.abc import Iterable, Iterator
 
-import msgspec
 import numpy as np
 
+from ternkit import _corpus
 from ternkit._errors import about, notes, require
-from ternkit._files.text import read_text
+from ternkit._files.text import BLOCK, Input
 from ternkit._model import Model
-from ternkit._networks.specs import from_json
-from ternkit._training.examples import Conversations, Examples, Windows
+from ternkit._training.examples import Conversations, Windows
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
-_PIECE = re.compile(r".{1,65536}[^\n]*\n*", re.DOTALL)  # tokenizers need a hundred times a text's size in memory
-
-
-class _Message(msgspec.Struct):
-    role: str
-    content: str
-
-    def __post_init__(self) -> None:
-        self.role = self.role.strip().lower()
-        require(self.role in _ROLES, f"the role {self.role[:40]!r} is none of {', '.join(_ROLES)}")
+# A piece ends with its first line beyond this many characters. The ids depend on it, and checkpoints on them.
+_PIECE = 1 << 16
+_LINE_END = re.compile(r"\n(?=[^\n])")
 
 
-class _Line(msgspec.Struct):
-    messages: list[_Message]
+def pieces(blocks: Iterable[str]) -> Iterator[str]:
+    """The parts of a document that are tokenised apart."""
+    text = ""
+    for block in blocks:
+        start = max(len(text) - 1, _PIECE)
+        text += block
+        while end := _LINE_END.search(text, start):
+            yield text[: end.end()]
+            text, start = text[end.end() :], _PIECE
+    if text:
+        yield text
 
 
-def is_chat(path: Path) -> bool:
-    return path.suffix.lower() == ".jsonl" and not path.is_dir()
+def read_windows(data: Input, model: Model, context: int) -> Windows:
+    """The documents in a row, each between the model's opening and its stop token."""
+    tokenizer, ids = model.tokenizer, array("i")
+    opening = tokenizer._opening()
+
+    def append(more: list[int]) -> None:
+        with about(data):
+            ids.frombytes(model._runtime.known_ids(np.array(more, np.int64)).tobytes())
+
+    for file in _corpus.files(data):
+        start, is_blank = len(ids), True
+        append(opening)
+        for piece in pieces(file.blocks()):
+            is_blank &= piece.isspace()
+            for part in _corpus.encoded(tokenizer, _in_blocks(piece), file):
+                append(part)
+        append(model._stop_ids[:1])
+        if is_blank:
+            del ids[start:]
+    with about(data):
+        require(ids, "it holds no text")
+        return Windows(np.frombuffer(ids, np.int32), context)
 
 
-def _documents(path: Path) -> Iterator[str]:
-    files = (
-        sorted(f for f in path.rglob("*") if f.suffix.lower() in (".txt", ".md") and f.is_file())
-        if path.is_dir()
-        else [path]
-    )
-    require(files, f"{path} holds no .txt or .md file")
-    return map(read_text, files)
+def _in_blocks(piece: str) -> Iterator[str]:
+    """Only a piece with an enormous line has more than one."""
+    return (piece[at : at + 2 * BLOCK] for at in range(0, len(piece), 2 * BLOCK))
 
 
-def _conversations(path: Path) -> Iterator[tuple[str, list[dict[str, str]]]]:
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if line.strip():
-            with about(place := f"{path}, line {number}"):
-                messages = from_json(line, _Line).messages
-            yield place, [{"role": message.role, "content": message.content} for message in messages]
-
-
-def plain_pieces(path: Path) -> Iterator[str]:
-    """All the text, to learn a vocabulary from."""
-    if is_chat(path):
-        return (message["content"] for _, messages in _conversations(path) for message in messages)
-    return (piece for document in _documents(path) for piece in _PIECE.findall(document))
-
-
-def read_examples(path: Path, model: Model, context: int) -> Examples:
-    if is_chat(path):
-        return _read_chat(path, model, context)
-    tokenizer, parts = model.tokenizer, []
-    for document in filter(str.strip, _documents(path)):
-        pieces = [tokenizer.encode(piece, special_tokens=False) for piece in _PIECE.findall(document)]
-        parts += [np.array(ids, np.int32) for ids in (tokenizer._opening(), *pieces, model._stop_ids[:1])]
-    with about(path):
-        require(parts, "it holds no text")
-        return Windows(model._runtime.known_ids(np.concatenate(parts)), context)
-
-
-def _read_chat(path: Path, model: Model, context: int) -> Conversations:
-    from ternkit._chat import chat_ids, template_of
-
-    template, parts, cut = template_of(model), [], 0
-
-    def shared(ids: list[int], messages: list[dict[str, str]], reply: bool) -> int:
-        """How many of `ids` stand for the first messages."""
-        start = chat_ids(model.tokenizer, template.render(messages, reply))
-        return next((i for i, (a, b) in enumerate(zip(ids, start, strict=False)) if a != b), min(len(ids), len(start)))
-
-    for place, messages in _conversations(path):
+def read_conversations(data: Input, model: Model, context: int) -> Conversations:
+    marker, parts, cut = _Marker(model, context), [], 0
+    for place, messages in _corpus.conversations(data):
         with about(place):
-            turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
-            require(turns and turns[0], "it needs an assistant's message, after some other")
-            ids = chat_ids(model.tokenizer, template.render(messages[: turns[-1] + 1], reply=False))
-            if model._stop_ids and not set(ids[shared(ids, messages[: turns[-1]], True) :]) & set(model._stop_ids):
-                ids.append(model._stop_ids[0])  # or the model would never learn to stop
-            counted = np.zeros(len(ids), bool)
-            for turn in turns:
-                start = shared(ids, messages[:turn], True)
-                end = len(ids) if turn == turns[-1] else shared(ids, messages[: turn + 1], False)
-                counted[start : next((i + 1 for i in range(start, end) if ids[i] in model._stop_ids), end)] = True
-            require(
-                counted[1 : context + 1].any(),
-                f"the assistant says nothing in its first {context} tokens; raise --context",
-            )
-            cut += len(ids) > context + 1
-            parts.append((model._runtime.known_ids(np.array(ids[: context + 1])), counted[: context + 1]))
-    require(parts, f"{path} holds no conversation")
+            ids, counted = marker.marked(messages)
+            parts.append((model._runtime.known_ids(np.array(ids[: len(counted)])), counted))
+        cut += len(ids) > len(counted)
+    require(parts, f"{data} holds no conversation")
     if cut:
         notes.warning(f"{cut} of {len(parts)} conversations are cut to {context} tokens; --context sets that.")
     return Conversations(parts)
+
+
+class _Marker:
+    """Finds the assistant's tokens by rendering a conversation's beginnings, which works with any template."""
+
+    def __init__(self, model: Model, context: int) -> None:
+        from ternkit._chat import template_of  # Jinja would slow every start
+
+        self._template, self._context = template_of(model), context
+        self._tokenizer, self._stops = model.tokenizer, model._stop_ids
+
+    def marked(self, messages: list[dict[str, str]]) -> tuple[list[int], np.ndarray]:
+        """The ids up to the end of the last reply and, as far as the context reaches, which of them count."""
+        turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+        require(turns and turns[0], "it needs an assistant's message, after some other")
+        ids = self._ids(messages[: turns[-1] + 1], reply=False)
+        last_start = _common_length(ids, self._ids(messages[: turns[-1]], reply=True))
+        if not set(ids[last_start:]) & set(self._stops):
+            ids += self._stops[:1]  # or the model would never learn to stop
+
+        counted = np.zeros(min(len(ids), self._context + 1), bool)
+        for turn in turns:
+            if turn == turns[-1]:
+                start, end = last_start, len(ids)
+            else:
+                start = _common_length(ids, self._ids(messages[:turn], reply=True))
+                end = _common_length(ids, self._ids(messages[: turn + 1], reply=False))
+            if start >= len(counted):
+                break
+            after_stop = next((i + 1 for i in range(start, end) if ids[i] in self._stops), end)
+            counted[start:after_stop] = True
+        require(counted[1:].any(), f"the assistant says nothing in its first {self._context} tokens; raise --context")
+        return ids, counted
+
+    def _ids(self, messages: list[dict[str, str]], reply: bool) -> list[int]:
+        from ternkit._chat import chat_ids
+
+        return chat_ids(self._tokenizer, self._template.render(messages, reply))
+
+
+def _common_length(first: list[int], second: list[int]) -> int:
+    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))

@@ -1,7 +1,7 @@
 """The programs of a training step, compiled for a backend."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -57,7 +57,8 @@ class Trainer:
         self.program = scheduler.applied_to(program) if scheduler else program
         self._gradients = compile_on(runtime.backend, self.program)
         self._loss = compile_on(runtime.backend, self._loss_program(1, backward=False))
-        self._norms, self._updates = (self._for_each_parameter(update) for update in (False, True))
+        self._norms = self._for_each_parameter(optimizer.emit_norm)
+        self._updates = self._for_each_parameter(optimizer.emit_update)
 
     def _builder(self) -> Builder:
         source = self._runtime.source
@@ -83,10 +84,10 @@ class Trainer:
             self._optimizer.emit_norm(b, name)
             self._optimizer.emit_update(b, name)
 
-    def _for_each_parameter(self, update: bool) -> Executable:
+    def _for_each_parameter(self, emit: Callable[[Builder, str], None]) -> Executable:
         b = self._builder()
         for name in self._optimizer.parameters:
-            (self._optimizer.emit_update if update else self._optimizer.emit_norm)(b, name)
+            emit(b, name)
         return compile_on(self._runtime.backend, b.finish(b.ops[-1].out))
 
     def _total_loss(self, executable: Executable, batches: Sequence[Batch]) -> float:
@@ -96,8 +97,8 @@ class Trainer:
             for batch in batches
         )
 
-    def evaluate(self, batches: Iterable[Batch]) -> float:
-        return self._total_loss(self._loss, list(batches))
+    def evaluate(self, batches: Sequence[Batch]) -> float:
+        return self._total_loss(self._loss, batches)
 
     def gradients(self, batches: Sequence[Batch]) -> float:
         """Adds those of the mean loss, and returns that. With eager updates, this is the whole step."""

@@ -1,4 +1,3 @@
-import io
 import sys
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ import numpy as np
 
 from ternkit._errors import require
 from ternkit._files.atomic import check_destination, replacing
-from ternkit._files.text import read_text
+from ternkit._files.text import STDIN, Input
 from ternkit._model import load
 from ternkit._progress import progress_bar
 from ternkit.cli import _options
@@ -35,9 +34,9 @@ def command(
         require(not as_json, "give --output or --json, not both")
         check_destination(output)
     if not texts:
-        content = read_text(file) if file else io.TextIOWrapper(io.BytesIO(sys.stdin.buffer.read()), "utf-8-sig").read()
-        texts = tuple(line for line in content.split("\n") if line.strip())
-        require(texts, f"{file or 'stdin'} holds no text")
+        data = Input(file or STDIN)
+        texts = tuple(line.removesuffix("\n") for line in data.lines() if line.strip())
+        require(texts, f"{data} holds no text")
 
     loaded, parts = load(model, **options), []
     sequences = loaded._sequences(texts)

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ternkit._files.text import read_text
+from ternkit._files.text import Input
 from ternkit._model import load
 from ternkit._perplexity import perplexity
 from ternkit.cli import _options
@@ -20,8 +20,7 @@ from ternkit.cli._output import print_json
 @_options.as_json
 def command(model: str, text: Path, context: int, chunks: int | None, as_json: bool, **options: Any) -> None:
     """Score the UTF-8 file TEXT in whole windows: every token of a window but the first."""
-    content, loaded = read_text(text), load(model, **options, exact_head=True)
-    result = perplexity(loaded._runtime, loaded.tokenizer.encode(content, special_tokens=False), context, chunks)
+    result = perplexity(load(model, **options, exact_head=True), Input(text), context, chunks)
     if as_json:
         print_json(asdict(result))
     else:

@@ -2,11 +2,13 @@ from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 
-from ternkit._errors import TernkitError, notes
+from ternkit._errors import TernkitError, notes, require
+from ternkit._files.text import Input
 from ternkit._model import load
 from ternkit._networks.specs import MlpSpec
-from ternkit._training.tables import read_for
+from ternkit._training.tables import read_table
 from ternkit.cli import _options
 from ternkit.cli._output import print_json
 
@@ -23,8 +25,10 @@ def command(model: str, data: Path, as_json: bool, **options: Any) -> None:
     spec = loaded._runtime.source.spec
     if not isinstance(spec, MlpSpec):
         raise TernkitError(f"{model} is a language model; use `ternkit generate`")
-    features, labels = read_for(data, spec)
+    features, labels = read_table(Input(data)).rows_for(spec)
     scores = loaded.predict(features)
+    is_finite = np.isfinite(scores).all(axis=1)
+    require(is_finite.all(), f"the model computed NaN or infinity for row {is_finite.argmin() + 1} of {data}")
     classes = scores.argmax(axis=1)
     accuracy = None if labels is None else float((classes == labels).mean())
     if as_json:

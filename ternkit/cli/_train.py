@@ -1,4 +1,5 @@
 from contextlib import ExitStack
+from dataclasses import fields
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, get_args
@@ -7,8 +8,9 @@ import click
 
 from ternkit._errors import require
 from ternkit._ops import BlockOptimizer, Optimizer
-from ternkit._training.loop import Outputs, train_with
-from ternkit._training.setup import Request
+from ternkit._training.loop import train_with
+from ternkit._training.request import Request
+from ternkit._training.saving import Outputs
 from ternkit.cli import _options, _plot
 from ternkit.cli._output import file_size
 
@@ -66,35 +68,18 @@ _PATH = click.Path(path_type=Path)
 @_options.precision
 @_options.activations
 @_options.device
-def command(
-    data: Path,
-    steps: int,
-    save: Path,
-    save_interval: int | None,
-    resume: str | None,
-    restart: bool,
-    validation: Path | None,
-    template: Path | None,
-    log: Path | None,
-    plot: Path | None,
-    teacher: str | None,
-    backend: str,
-    threads: int | None,
-    device: str | None,
-    activations: str | None,
-    **options: Any,
-) -> None:
+def command(save: Path, save_interval: int | None, log: Path | None, plot: Path | None, **options: Any) -> None:
     """Train a model on your data, keeping its weights ternary."""
+    named = {field.name: options.pop(field.name) for field in fields(Request) if field.name in options}
     given = {name: value for name, value in options.items() if value not in (None, ())}
-    inputs = (data, validation, resume, restart, teacher, template)
-    request = Request(*inputs, _options.profile_changes(), given, backend, threads, device, activations)
+    request = Request(**named, precisions=_options.profile_changes(), given=given)
     if plot and log:
         require(log.resolve() != plot.resolve(), "--log and --plot name the same file")
         require(log.is_file() or not log.exists(), f"--plot reads the log back, but {log} is no plain file")
     with ExitStack() as stack:
         if plot and not log:
             log = Path(stack.enter_context(TemporaryDirectory()), "log.jsonl")
-        train_with(request, steps, Outputs(save, save_interval, log))
+        train_with(request, Outputs(save, save_interval, log))
         click.echo(f"Wrote {click.format_filename(save)} ({file_size(save.stat().st_size)})")
         if plot and log:
             _plot.draw_training(plot, save, log)

@@ -1,0 +1,82 @@
+"""What a user asks of a run, and the options that follow from it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ternkit._errors import require
+from ternkit._model import Model
+from ternkit._networks.specs import validated
+from ternkit._open import PathLike
+from ternkit._precision import Precision, Slot
+from ternkit._training.checkpoint import Progress
+from ternkit._training.options import MAX_STEPS, Options
+from ternkit._training.scratch import SHAPE_OPTIONS
+
+_DEFAULT_ROWS = 64
+_SCRATCH_RATE = 1e-2
+_SCRATCH_FLOAT_GPT_RATE = 2e-3  # here --lr also moves the blocks' matrices, which 1e-2 overshoots
+# A checkpoint's run can continue under other values of the rest.
+_FIXED = ("optimizer", "freeze", "seed", "context", "precision_budget")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """Named as the options of `ternkit train`."""
+
+    data: Path
+    steps: int
+    validation: Path | None
+    resume: PathLike | Model | None
+    restart: bool
+    teacher: PathLike | None
+    template: Path | None
+    backend: str
+    threads: int | None
+    device: int | str | None
+    activations: str | None
+    precisions: dict[Slot, Precision]
+    given: dict[str, Any]  # the fields of Options and of a new model's shape that the user set
+
+    def __post_init__(self) -> None:
+        steps, given = self.steps, self.given
+        require(
+            isinstance(steps, int) and 0 <= steps <= MAX_STEPS, f"--steps must be 0 or more, up to 2^62, not {steps}"
+        )
+        for name in self.shape:
+            require(self.resume is None, f"--{name} shapes a new model, but --resume names one")
+        require(self.teacher or "teacher_weight" not in given, "--teacher-weight needs --teacher")
+
+    @property
+    def shape(self) -> dict[str, Any]:
+        return {name: value for name, value in self.given.items() if name in SHAPE_OPTIONS}
+
+    def new_options(self, is_classifier: bool) -> Options:
+        defaults: dict[str, Any] = {"batch": _DEFAULT_ROWS} if is_classifier else {}
+        if self.resume is None:
+            is_ternary = self.precisions.get("param", Precision.T1_58) is Precision.T1_58
+            defaults["lr"] = _SCRATCH_RATE if is_ternary or is_classifier else _SCRATCH_FLOAT_GPT_RATE
+        return self._over(defaults)
+
+    def continued_options(self, earlier: Progress) -> Options:
+        made = earlier.step
+        require(self.steps >= made, f"the checkpoint is at step {made}, and --steps counts from the run's start")
+        options = self._over(msgspec.structs.asdict(earlier.options))
+        changed = [name for name in _FIXED if getattr(options, name) != getattr(earlier.options, name)]
+        if bool(self.teacher) != earlier.distils:
+            changed.append("teacher")
+        if self.precisions.get("optimizer", earlier.moments) is not earlier.moments:
+            changed.append("precision_optimizer")
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in changed)
+        require(not changed, f"{flags} must be as in the checkpoint's run; or add --restart to begin a new one")
+        return options
+
+    def _over(self, defaults: dict[str, Any]) -> Options:
+        given = {name: value for name, value in self.given.items() if name not in SHAPE_OPTIONS}
+        options = validated(defaults | given, Options)
+        require(
+            options.precision_budget or "replan_interval" not in given, "--replan-interval needs --precision-budget"
+        )
+        return options
