@@ -17,7 +17,7 @@ from pathlib import Path
 import fuzz_targets
 
 TARGETS = [module.name for module in pkgutil.iter_modules(fuzz_targets.__path__)]
-PACKAGES = ["ternkit", "ternkit_gguf", "ternkit_hf", "ternkit_onnx"]
+PACKAGES = ["ternkit", "ternkit_gguf", "ternkit_hf", "ternkit_onnx", "ternkit_torch"]
 CAPS = ["-timeout=20", "-rss_limit_mb=2048"]  # for one input; more counts as a failure
 
 
