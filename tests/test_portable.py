@@ -12,9 +12,11 @@ from support import ROOT, python
 def test_the_c_compiles_for(target, tmp_path):
     """All but the tiers, which call no system. `.ci/other-systems` builds and links the whole library."""
     compiler = [sys.executable, "-m", "ziglang", "cc", "-target", target, "-std=gnu11", "-Wall", "-Wextra", "-Werror"]
+    quiet = ["-Wno-unused-command-line-argument", "-Wno-unused-parameter"]
+    tiers = "-DTK_X86_TIERS" if target.startswith("x86") else "-DTK_ARM_TIERS"
     sources = list((ROOT / "native/cpu").glob("*.c"))
     for source in sources:
-        subprocess.run([*compiler, "-Wno-unused-command-line-argument", "-c", source], cwd=tmp_path, check=True)
+        subprocess.run([*compiler, *quiet, tiers, "-c", source], cwd=tmp_path, check=True)
     assert len(list(tmp_path.iterdir())) == len(sources) > 10
 
 

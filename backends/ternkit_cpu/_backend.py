@@ -6,9 +6,11 @@ from typing import Any
 
 from ternkit.plugin import Backend, CacheMemory, CacheShape, Executable, Program, require
 from ternkit_cpu._cache import Cache
+from ternkit_cpu._engine import Engine
 from ternkit_cpu._executable import CpuExecutable
 from ternkit_cpu._lowering import OPS
-from ternkit_cpu._native import Engine, address, lib, tiers, zeroed_bytes
+from ternkit_cpu._memory import allocate
+from ternkit_cpu._native import address, lib, tiers
 from ternkit_cpu._weights import PanelStore
 
 _TIERS = {
@@ -49,11 +51,12 @@ class CpuBackend(Backend):
         return Cache(shape)
 
     def memory_bandwidth(self) -> float:
-        memory, seconds = zeroed_bytes(_STREAM_BYTES, huge=True), []
+        (memory,) = allocate([_STREAM_BYTES], "measuring bandwidth")
         memory.fill(1)  # untouched pages would all be one page of zeros
-        with self._engine.held() as engine:
+        pool, seconds = self._engine.pool, []
+        with pool.lock:
             for _ in range(7):
                 start = time.perf_counter()
-                lib.tk_stream(engine, address(memory), len(memory))
+                lib.tk_stream(pool.handle, address(memory), len(memory))
                 seconds.append(time.perf_counter() - start)
         return len(memory) / min(seconds)

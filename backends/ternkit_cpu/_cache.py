@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from ternkit.plugin import CacheMemory, CacheShape, Precision
-from ternkit_cpu._native import FORMATS, PANEL, address, ffi, round_up, zeroed_bytes
+from ternkit_cpu._memory import allocate
+from ternkit_cpu._native import FORMATS, PANEL, address, ffi, round_up
 
 
 class Cache(CacheMemory):
@@ -17,7 +18,8 @@ class Cache(CacheMemory):
 
         def by_head(kind: np.dtype, *sizes: int) -> np.ndarray:
             whole = (shape.layers, shape.slots, shape.kv_heads, *sizes)
-            return zeroed_bytes(math.prod(whole) * kind.itemsize, huge=False).view(kind).reshape(whole)
+            (memory,) = allocate([math.prod(whole) * kind.itemsize], "the KV cache; ask for fewer tokens", sparse=True)
+            return memory.view(kind).reshape(whole)
 
         self._keys = by_head(dtype, capacity // PANEL, shape.head_dim, PANEL)
         self._values = by_head(dtype, -(-shape.head_dim // PANEL), capacity, PANEL)

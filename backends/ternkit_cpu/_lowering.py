@@ -12,8 +12,7 @@ from ternkit_cpu._weights import Held, PanelStore, stored_matrix
 from ternkit_cpu._windows import native_window
 
 OPS = frozenset(ops.Op.__subclasses__())
-_FUNCTIONS = {"gelu": lib.TK_GELU, "silu": lib.TK_SILU, "relu2": lib.TK_RELU2}
-_MAX_TARGETS = 3
+_WeightOp = ops.MatMul | ops.MatMulTransposed | ops.Conv | ops.ConvTransposed | ops.Requantize
 _LONGEST_RUN = 256  # inputs whose ternary products fit a 16-bit sum
 
 
@@ -49,7 +48,7 @@ class Lowering:
         self.instructions: list[Instruction] = []
         self._owned: list[object] = []
         self._weights, self._store = dict(program.weights), store
-        products = (self._weights[name] for op in program.ops if (name := _multiplied(op)))
+        products = (self._weights[op.weight] for op in program.ops if isinstance(op, _WeightOp))
         store.add(tensor for tensor in products if not tensor.effective.is_float)
         for op in program.ops:
             self._lower(op)
@@ -74,175 +73,160 @@ class Lowering:
     def _matrix(self, name: str) -> Any:
         return self._hold(stored_matrix(self._weights[name]))
 
+    def _window(self, window: ops.Window) -> Any:
+        return self._hold(native_window(window))
+
+    def _target(self, weight: str, bias: str | None = None) -> dict[str, Any]:
+        return {"panels": self._hold(self._store[self._weights[weight]]), "bias": self._floats(bias)}
+
     def _lower(self, op: ops.Op) -> None:
+        emit, floats = self._emit, self._floats
         match op:
             case ops.Gather():
-                self._emit(lib.TK_GATHER, op, mode=op.by_position, matrix=self._matrix(op.table))
+                emit(lib.TK_GATHER, op, by_position=op.by_position, matrix=self._matrix(op.table))
             case ops.Waves():
-                vectors = [self._floats(op.frequencies), self._floats(op.cosines)]
-                self._emit(lib.TK_WAVES, op, vectors=vectors, number=op.amplitude)
+                frequencies, cosines = floats(op.frequencies), floats(op.cosines)
+                emit(lib.TK_WAVES, op, frequencies=frequencies, cosines=cosines, factor=op.amplitude)
             case ops.Select():
-                self._emit(lib.TK_SELECT, op)
+                emit(lib.TK_SELECT, op)
             case ops.Slice():
-                self._emit(lib.TK_SLICE, op, mode=op.start)
+                emit(lib.TK_SLICE, op, start=op.start)
             case ops.Add():
-                self._emit(lib.TK_ADD, op)
+                emit(lib.TK_ADD, op)
             case ops.Scale():
-                self._emit(lib.TK_SCALE, op, number=op.factor)
+                emit(lib.TK_SCALE, op, factor=op.factor)
             case ops.Round():
-                self._emit(lib.TK_ROUND, op, mode=FORMATS[op.precision], block=op.block or op.x.width)
+                emit(lib.TK_ROUND, op, format=FORMATS[op.precision], block=op.block or op.x.width)
             case ops.Norm():
-                vectors = [self._floats(op.gain), self._floats(op.shift)]
-                self._emit(lib.TK_NORM, op, vectors=vectors, number=op.epsilon, mode=bool(op.shift))
+                gain, shift = floats(op.gain), floats(op.shift)
+                emit(lib.TK_NORM, op, gain=gain, shift=shift, epsilon=op.epsilon, centred=bool(op.shift))
             case ops.HeadNorm():
-                self._by_head(lib.TK_HEAD_NORM, op)
+                emit(lib.TK_HEAD_NORM, op, gain=floats(op.gain), epsilon=op.epsilon, head_dim=op.head_dim)
             case ops.RunningNorm():
-                vectors = [self._floats(name) for name in (op.gain, op.shift, op.mean, op.variance)]
-                self._emit(lib.TK_RUNNING_NORM, op, vectors=vectors, number=op.epsilon)
+                vectors = {name: floats(getattr(op, name)) for name in ("gain", "shift", "mean", "variance")}
+                emit(lib.TK_RUNNING_NORM, op, epsilon=op.epsilon, **vectors)
             case ops.Activate():
-                self._emit(lib.TK_ACTIVATE, op, mode=_FUNCTIONS[op.function])
+                emit(lib.TK_ACTIVATE, op, function=_named(op.function))
             case ops.TanhGelu():
-                self._emit(lib.TK_ACTIVATE, op, mode=lib.TK_TANH_GELU)
-            case ops.Elementwise() | ops.ElementwiseGradient():
-                kind = lib.TK_ELEMENTWISE if isinstance(op, ops.Elementwise) else lib.TK_ELEMENTWISE_GRADIENT
-                self._emit(kind, op, mode=getattr(lib, f"TK_{op.function.upper()}"), number=op.alpha)
+                emit(lib.TK_ACTIVATE, op, function=lib.TK_TANH_GELU)
+            case ops.Elementwise():
+                emit(lib.TK_ELEMENTWISE, op, function=_named(op.function), alpha=op.alpha)
             case ops.Rope():
-                self._emit(lib.TK_ROPE, op, mode=op.backwards)
+                emit(lib.TK_ROPE, op, backwards=op.backwards)
             case ops.Attention():
-                self._attend(lib.TK_ATTEND, op, op.layer)
+                emit(lib.TK_ATTEND, op, layer=op.layer, **self._heads(op))
             case ops.MatMul():
-                self._product(op, op.weight, op.bias, op.block)
-            case ops.MatMulTransposed() if self._weights[op.weight].effective.is_float:
-                self._emit(lib.TK_MATMUL_TRANSPOSED, op, mode=op.coarse, matrix=self._matrix(op.weight))
+                self._multiply(op)
             case ops.MatMulTransposed():
-                self._emit(lib.TK_MATMUL_TRANSPOSED, op, mode=op.coarse).targets.append(self._target(op.weight, None))
+                self._by_weight(lib.TK_MATMUL_TRANSPOSED, op, coarse=op.coarse)
             case ops.Conv():
-                self._convolve(lib.TK_CONV, op, op.bias)
+                self._by_weight(lib.TK_CONV, op, window=self._window(op.window), bias=floats(op.bias))
             case ops.Pool():
-                self._emit(lib.TK_POOL, op, window=self._window(op.window), mode=op.largest)
+                emit(lib.TK_POOL, op, window=self._window(op.window), largest=op.largest)
             case ops.Rescore():
-                require(
-                    self._weights[op.weight].precision.is_float, f"{op.weight} must hold floats to rescore a shortlist"
-                )
-                self._emit(lib.TK_RESCORE, op, mode=op.keep, matrix=self._matrix(op.weight))
+                head = self._weights[op.weight]
+                require(head.precision.is_float, f"{op.weight} must hold floats to rescore a shortlist")
+                emit(lib.TK_RESCORE, op, keep=op.keep, matrix=self._matrix(op.weight))
             case _:
                 self._lower_training(op)
 
     def _lower_training(self, op: ops.Op) -> None:
+        emit, floats = self._emit, self._floats
         match op:
             case ops.Unselect():
-                self._emit(lib.TK_UNSELECT, op)
+                emit(lib.TK_UNSELECT, op)
             case ops.Pad():
-                self._emit(lib.TK_PAD, op, mode=op.start)
+                emit(lib.TK_PAD, op, start=op.start)
             case ops.RoundToWidth():
-                self._emit(lib.TK_ROUND_TO_WIDTH, op, vectors=[self._floats(self._weights[op.widths].data[op.index])])
+                emit(lib.TK_ROUND_TO_WIDTH, op, bits=floats(self._weights[op.widths].data[op.index]))
             case ops.CrossEntropy():
-                self._emit(lib.TK_CROSS_ENTROPY, op)
+                emit(lib.TK_CROSS_ENTROPY, op)
             case ops.CrossEntropyGradient():
-                self._emit(lib.TK_CROSS_ENTROPY_GRADIENT, op)
+                emit(lib.TK_CROSS_ENTROPY_GRADIENT, op)
             case ops.NormGradient():
-                self._emit(
-                    lib.TK_NORM_GRADIENT, op, vectors=[self._floats(op.gain)], number=op.epsilon, mode=op.centred
-                )
+                emit(lib.TK_NORM_GRADIENT, op, gain=floats(op.gain), epsilon=op.epsilon, centred=op.centred)
             case ops.HeadNormGradient():
-                self._by_head(lib.TK_HEAD_NORM_GRADIENT, op)
+                emit(lib.TK_HEAD_NORM_GRADIENT, op, gain=floats(op.gain), epsilon=op.epsilon, head_dim=op.head_dim)
             case ops.ActivateGradient():
-                self._emit(lib.TK_ACTIVATE_GRADIENT, op, mode=_FUNCTIONS[op.function])
+                emit(lib.TK_ACTIVATE_GRADIENT, op, function=_named(op.function))
             case ops.TanhGeluGradient():
-                self._emit(lib.TK_ACTIVATE_GRADIENT, op, mode=lib.TK_TANH_GELU)
+                emit(lib.TK_ACTIVATE_GRADIENT, op, function=lib.TK_TANH_GELU)
+            case ops.ElementwiseGradient():
+                emit(lib.TK_ELEMENTWISE_GRADIENT, op, function=_named(op.function), alpha=op.alpha)
             case ops.AttentionGradient():
-                self._attend(lib.TK_ATTEND_GRADIENT, op, 0)
+                emit(lib.TK_ATTEND_GRADIENT, op, **self._heads(op))
             case ops.MatMulGradient():
-                self._emit(lib.TK_MATMUL_GRADIENT, op, mode=op.coarse, state=self._floats(op.gradient))
+                emit(lib.TK_MATMUL_GRADIENT, op, coarse=op.coarse, gradient=floats(op.gradient))
             case ops.ConvTransposed():
-                self._convolve(lib.TK_CONV_TRANSPOSED, op, None)
+                self._by_weight(lib.TK_CONV_TRANSPOSED, op, window=self._window(op.window))
             case ops.ConvGradient():
-                self._emit(lib.TK_CONV_GRADIENT, op, window=self._window(op.window), state=self._floats(op.gradient))
+                emit(lib.TK_CONV_GRADIENT, op, window=self._window(op.window), gradient=floats(op.gradient))
             case ops.PoolGradient():
-                self._emit(lib.TK_POOL_GRADIENT, op, window=self._window(op.window), mode=op.largest)
+                emit(lib.TK_POOL_GRADIENT, op, window=self._window(op.window), largest=op.largest)
             case ops.SumRows():
-                self._emit(lib.TK_SUM_ROWS, op, state=self._floats(op.gradient))
+                emit(lib.TK_SUM_ROWS, op, gradient=floats(op.gradient))
             case ops.GatherGradient():
-                self._emit(lib.TK_GATHER_GRADIENT, op, state=self._floats(op.gradient), mode=op.by_position)
+                emit(lib.TK_GATHER_GRADIENT, op, gradient=floats(op.gradient), by_position=op.by_position)
             case ops.ScaleGradient():
-                self._emit(lib.TK_SCALE_GRADIENT, op, matrix=self._matrix(op.weight), state=self._floats(op.gradient))
+                emit(lib.TK_SCALE_GRADIENT, op, matrix=self._matrix(op.weight), gradient=floats(op.gradient))
             case ops.SumSquares():
-                self._emit(lib.TK_SUM_SQUARES, op, matrix=self._matrix(op.weight), state=self._floats(op.total))
+                emit(lib.TK_SUM_SQUARES, op, matrix=self._matrix(op.weight), figure=floats(op.total))
             case ops.Update() | ops.StochasticUpdate():
-                self._emit(lib.TK_UPDATE, op, update=self._update(op))
+                emit(lib.TK_UPDATE, op, update=self._update(op))
             case ops.Requantize():
-                instruction = self._emit(
-                    lib.TK_REQUANTIZE, op, matrix=self._matrix(op.weight), state=self._floats(op.changes)
-                )
-                instruction.targets.append(self._target(op.weight, None))
+                self._by_weight(lib.TK_REQUANTIZE, op, matrix=self._matrix(op.weight), figure=floats(op.changes))
             case _:
                 raise NotImplementedError(type(op).__name__)
 
-    def _window(self, w: ops.Window) -> Any:
-        return self._hold(native_window(w))
-
-    def _convolve(self, kind: int, op: ops.Conv | ops.ConvTransposed, bias: str | None) -> None:
-        instruction = self._emit(kind, op, window=self._window(op.window), vectors=[self._floats(bias)])
+    def _by_weight(self, kind: int, op: _WeightOp, **fields: Any) -> None:
+        """Floats are read where they are stored, and integers from their panels."""
         if self._weights[op.weight].effective.is_float:
-            instruction.fields["matrix"] = self._matrix(op.weight)
+            self._emit(kind, op, matrix=self._matrix(op.weight), **fields)
         else:
-            instruction.targets.append(self._target(op.weight, None))
+            self._emit(kind, op, **fields).targets.append(self._target(op.weight))
 
-    def _by_head(self, kind: int, op: ops.HeadNorm | ops.HeadNormGradient) -> None:
-        self._emit(kind, op, vectors=[self._floats(op.gain)], number=op.epsilon, head_dim=op.head_dim)
-
-    def _attend(self, kind: int, op: ops.Attention | ops.AttentionGradient, layer: int) -> None:
+    def _heads(self, op: ops.Attention | ops.AttentionGradient) -> dict[str, Any]:
         size = op.head_dim
         shape = {"heads": op.queries.width // size, "kv_heads": op.keys.width // size, "head_dim": size}
-        self._emit(kind, op, mode=layer, number=size**-0.5, vectors=[self._floats(op.slopes)], **shape)
+        return shape | {"factor": size**-0.5, "slopes": self._floats(op.slopes)}
 
     def _update(self, op: ops.Update | ops.StochasticUpdate) -> Any:
-        weight = self._weights[op.weight]
-        moments, update = [self._weights[name] for name in op.moments], ffi.new("tk_update *")
-        update.optimizer, (update.rows, update.cols) = getattr(lib, f"TK_{op.optimizer.upper()}"), weight.shape
+        weight, moments = self._weights[op.weight], [self._weights[name] for name in op.moments]
+        update = ffi.new("tk_update *")
+        update.optimizer, (update.rows, update.cols) = _named(op.optimizer), weight.shape
         update.moments = [address(moment.data) for moment in moments]
         update.moment_format = FORMATS[moments[0].precision if moments else Precision.F32]
         update.weight, update.weight_format = address(weight.data), FORMATS[weight.precision]
         update.gradient, update.schedule = self._floats(op.gradient), self._floats(op.schedule)
         update.seed = op.seed if isinstance(op, ops.StochasticUpdate) else 0
-        update.rate, update.decay, (update.beta1, update.beta2), update.epsilon = (
-            op.rate,
-            op.decay,
-            op.betas,
-            op.epsilon,
-        )
+        update.rate, update.decay, update.epsilon = op.rate, op.decay, op.epsilon
+        update.beta1, update.beta2 = op.betas
         return self._hold(Held(update, (weight, *moments)))
 
-    def _target(self, weight: str, bias: str | None) -> dict[str, Any]:
-        return {"panels": self._hold(self._store[self._weights[weight]]), "bias": self._floats(bias)}
-
-    def _product(self, op: ops.Op, name: str, bias: str | None, block: int) -> None:
-        weight = self._weights[name]
+    def _multiply(self, op: ops.MatMul) -> None:
+        weight = self._weights[op.weight]
         if weight.effective.is_float:
-            require(not block, f"float weight {name} takes no int8 inputs")
-            self._emit(lib.TK_MATMUL_DENSE, op, matrix=self._matrix(name), vectors=[self._floats(bias)])
-            return
-        target = self._target(name, bias)
-        if not block:
-            self._emit(lib.TK_MATMUL_FLOAT, op).targets.append(target)
-            return
-        fields = {
-            "mode": target["panels"].format,
-            "block": min(block, weight.shape[1]),
-            "segment": _segment(weight, block),
-        }
-        last = self.instructions[-1] if self.instructions else None
-        fuses = last and (last.kind, last.ins, last.fields) == (lib.TK_MATMUL_INT8, op.reads, fields)
-        if last and fuses and len(last.targets) < _MAX_TARGETS:
-            last.outs.append(op.out)
+            require(not op.block, f"float weight {op.weight} takes no int8 inputs")
+            self._by_weight(lib.TK_MATMUL_DENSE, op, bias=self._floats(op.bias))
         else:
-            last = self._emit(lib.TK_MATMUL_INT8, op, **fields)
-        last.targets.append(target)
+            instruction = self._int8_product(op, weight) if op.block else self._emit(lib.TK_MATMUL_FLOAT, op)
+            instruction.targets.append(self._target(op.weight, op.bias))
+
+    def _int8_product(self, op: ops.MatMul, weight: Tensor) -> Instruction:
+        """The last instruction, if that rounds the same input in the same way and has room; else a new one."""
+        block, segment = min(op.block, weight.shape[1]), _segment(weight, op.block)
+        fields = {"format": FORMATS[weight.effective], "block": block, "segment": segment}
+        last = self.instructions[-1] if self.instructions else None
+        alike = last and (last.kind, last.ins, last.fields) == (lib.TK_MATMUL_INT8, op.reads, fields)
+        if last and alike and len(last.targets) < lib.TK_MOST_TARGETS:
+            last.outs.append(op.out)
+            return last
+        return self._emit(lib.TK_MATMUL_INT8, op, **fields)
 
 
-def _multiplied(op: ops.Op) -> str | None:
-    products = (ops.MatMul, ops.MatMulTransposed, ops.Conv, ops.ConvTransposed, ops.Requantize)
-    return op.weight if isinstance(op, products) else None
+def _named(name: str) -> int:
+    """A function's or an optimiser's number in tk.h."""
+    return getattr(lib, f"TK_{name.upper()}")
 
 
 def _segment(weight: Tensor, block: int) -> int:

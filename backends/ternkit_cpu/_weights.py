@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ternkit.plugin import Precision, Tensor
-from ternkit_cpu._native import FORMATS, PANEL, Engine, address, ffi, lib, round_up, zeroed_bytes
+from ternkit.plugin import Precision, Scales, Tensor
+from ternkit_cpu._engine import Engine
+from ternkit_cpu._memory import allocate
+from ternkit_cpu._native import FORMATS, PANEL, address, ffi, lib, round_up
 
 _BITS = {Precision.T1_58: 2, Precision.I4: 4, Precision.I8: 8}
-_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,17 @@ def stored_matrix(tensor: Tensor) -> Held:
     return Held(matrix, (tensor,))
 
 
+def _scale_precision(scales: Scales) -> Precision:
+    """Panels hold multipliers, and a rounded reciprocal would lose bits."""
+    return Precision.F32 if scales.divide else Precision.of(scales.values)
+
+
 def _sizes(tensor: Tensor) -> tuple[int, int]:
     """Bytes of a tensor's lines and of its scales."""
     assert tensor.scales
     rows, depth = (round_up(size, PANEL) for size in tensor.shape)
-    scale_bytes = 4 if tensor.scales.divide else tensor.scales.values.itemsize
-    return rows * depth * _BITS[tensor.effective] // 8, round_up(
-        rows * tensor.scales.values.shape[1] * scale_bytes, _LINE
-    )
+    scale_bytes = tensor.scales.values.shape[1] * _scale_precision(tensor.scales).dtype.itemsize
+    return rows * depth * _BITS[tensor.effective] // 8, rows * scale_bytes
 
 
 class PanelStore:
@@ -58,11 +62,9 @@ class PanelStore:
     def add(self, tensors: Iterable[Tensor]) -> None:
         """Lays them out in one run of huge pages, in the order in which a step reads them."""
         new = [tensor for tensor in dict.fromkeys(tensors) if tensor not in self._packed]
-        memory = zeroed_bytes(sum(sum(_sizes(tensor)) for tensor in new), huge=True)
-        for tensor in new:
-            line_bytes, scale_bytes = _sizes(tensor)
-            lines, scales, memory = np.split(memory, [line_bytes, line_bytes + scale_bytes])
-            self._packed[tensor] = self._pack(tensor, lines, scales)
+        arrays = allocate([size for tensor in new for size in _sizes(tensor)], "the weights")
+        for tensor, lines, scales in zip(new, arrays[::2], arrays[1::2], strict=True):
+            self._packed.setdefault(tensor, self._pack(tensor, lines, scales))  # another thread may have been first
             tensor.release()
 
     def _pack(self, tensor: Tensor, lines: np.ndarray, scale_memory: np.ndarray) -> Held:
@@ -72,9 +74,9 @@ class PanelStore:
         panels.format, panels.rows, panels.cols = FORMATS[tensor.effective], rows, cols
         panels.depth = round_up(cols, PANEL)
         panels.group = scales.group if scales.group < cols else panels.depth
-        panels.scale_format = FORMATS[Precision.F32 if scales.divide else Precision.of(scales.values)]
+        panels.scale_format = FORMATS[_scale_precision(scales)]
         panels.lines, panels.scales = address(lines), address(scale_memory)
-        source = stored_matrix(tensor)
-        with self._engine.held() as engine:
-            lib.tk_pack(engine, source.pointer, panels)
+        source, pool = stored_matrix(tensor), self._engine.pool
+        with pool.lock:
+            lib.tk_pack(pool.handle, source.pointer, panels)
         return Held(panels, (lines, scale_memory))

@@ -7,82 +7,132 @@ enum { BLOCK = 48 };
 typedef struct {
     const tk_call *call;
     const int *starts; /* of each sequence, and the end of the last */
-    size_t longest, stride, wide; /* tokens rounded up to 16; floats per row of scores; head_dim rounded up */
+    size_t longest;    /* tokens of a sequence, rounded up to 16 */
+    size_t stride;     /* floats per row of scores */
+    size_t scratch_bytes;
 } job;
 
+/* A task's operands, in the forms that `strip` takes as its b or gives as its c. */
+typedef struct {
+    float *key_blocks, *value_blocks; /* (tokens / 16, head_dim, 16) */
+    float *key_strips, *dk, *dv;      /* (head_dim / 16, tokens, 16) */
+    float *q_strips, *dy_strips, *dq; /* (head_dim / 16, queries, 16) */
+    float *weights, *dscores;         /* (queries, stride) */
+} workspace;
+
+static size_t lay_out(const job *j, workspace *w, char *memory) {
+    const size_t wide = round_up(j->call->op->head_dim, PANEL);
+    tk_arena arena = {.start = memory};
+    w->key_blocks = tk_take_floats(&arena, j->longest * wide);
+    w->value_blocks = tk_take_floats(&arena, j->longest * wide);
+    w->key_strips = tk_take_floats(&arena, j->longest * wide);
+    w->dk = tk_take_floats(&arena, j->longest * wide);
+    w->dv = tk_take_floats(&arena, j->longest * wide);
+    w->q_strips = tk_take_floats(&arena, BLOCK * wide);
+    w->dy_strips = tk_take_floats(&arena, BLOCK * wide);
+    w->dq = tk_take_floats(&arena, BLOCK * wide);
+    w->weights = tk_take_floats(&arena, BLOCK * j->stride);
+    w->dscores = tk_take_floats(&arena, BLOCK * j->stride);
+    return arena.used;
+}
+
 /* to: (ceil(tokens / 16), dim, 16), from rows `stride` floats apart. */
-static void cut_blocks(float *to, const float *from, size_t stride, int tokens, int dim) {
-    for (size_t t = 0; t < round_up(tokens, PANEL); t++)
-        for (int d = 0; d < dim; d++) to[(t / PANEL * dim + d) * PANEL + t % PANEL] = t < (size_t)tokens ? from[t * stride + d] : 0;
+static void cut_blocks(float *to, const float *from, size_t stride, size_t tokens, int dim) {
+    for (size_t t = 0; t < round_up(tokens, PANEL); t++) {
+        float *column = to + t / PANEL * dim * PANEL + t % PANEL;
+        for (int d = 0; d < dim; d++) column[d * PANEL] = t < tokens ? from[t * stride + d] : 0;
+    }
 }
 
 /* The inverse of cut_strips. */
-static void join_strips(float *to, size_t stride, const float *from, int tokens, int dim) {
-    for (int t = 0; t < tokens; t++)
-        for (int d = 0; d < dim; d += PANEL) memcpy(to + t * stride + d, from + (size_t)d * tokens + t * PANEL, min_int(PANEL, dim - d) * sizeof(float));
+static void join_strips(float *to, size_t stride, const float *from, size_t tokens, int dim) {
+    for (size_t t = 0; t < tokens; t++)
+        for (int d = 0; d < dim; d += PANEL)
+            copy_floats(to + t * stride + d, from + d * tokens + t * PANEL, min_int(PANEL, dim - d));
+}
+
+/* c (rows, 16) = a (rows, depth) b (depth, 16) */
+static void multiply(const tk_tier *tier, tk_rows c, tk_view a, const float *b, int rows, int depth) {
+    tier->strip(&(tk_strip){.c = c, .a = a, .b = b, .rows = rows, .depth = depth});
+}
+
+/* c (rows, 16) += a (depth, rows) transposed, times b (depth, 16) */
+static void add_transposed(const tk_tier *tier, float *c, const float *a, size_t a_stride, const float *b, int rows,
+                           int depth) {
+    const tk_view transposed = {a, 1, a_stride};
+    tier->strip(&(tk_strip){.c = {c, PANEL}, .a = transposed, .b = b, .rows = rows, .depth = depth, .accumulate = 1});
+}
+
+/* Queries first..first + rows of one head, in a sequence of `tokens`: fills dq, and adds to dk and dv. */
+static void differentiate(const job *j, const workspace *w, const float *q, const float *dy, int head, int first,
+                          int rows, int tokens) {
+    const tk_op *op = j->call->op;
+    const tk_tier *tier = j->call->engine->tier;
+    const int dim = op->head_dim, seen = first + rows;
+    const size_t q_width = op->in_width, stride = j->stride;
+    const tk_view queries = {q, q_width, 1}, gradients = {dy, q_width, 1};
+
+    for (size_t key = 0; key < (size_t)seen; key += PANEL) {
+        multiply(tier, (tk_rows){w->weights + key, stride}, queries, w->key_blocks + key * dim, rows, dim);
+        multiply(tier, (tk_rows){w->dscores + key, stride}, gradients, w->value_blocks + key * dim, rows, dim);
+    }
+    for (int r = 0; r < rows; r++) {
+        float *weights = w->weights + r * stride, *dscores = w->dscores + r * stride;
+        const int keys = first + r + 1;
+        const float sum = tier->softmax(weights, keys, op->factor, op->slopes ? op->slopes[head] : 0, NULL, NULL);
+        tier->softmax_gradient(weights, dscores, keys, sum, op->factor);
+        for (int later = keys; later < seen; later++) weights[later] = dscores[later] = 0;
+    }
+    tier->cut_strips(w->q_strips, q, TK_F32, q_width * sizeof(float), rows, dim);
+    tier->cut_strips(w->dy_strips, dy, TK_F32, q_width * sizeof(float), rows, dim);
+    for (size_t d = 0; d < (size_t)dim; d += PANEL) {
+        const tk_rows dq = {w->dq + d * rows, PANEL};
+        multiply(tier, dq, (tk_view){w->dscores, stride, 1}, w->key_strips + d * tokens, rows, seen);
+        add_transposed(tier, w->dk + d * tokens, w->dscores, stride, w->q_strips + d * rows, seen, rows);
+        add_transposed(tier, w->dv + d * tokens, w->weights, stride, w->dy_strips + d * rows, seen, rows);
+    }
 }
 
 static void head_task(const void *context, int task, int thread) {
     const job *j = context;
     const tk_call *call = j->call;
     const tk_op *op = call->op;
-    const tk_tier *tier = call->engine->tier;
-    const int dim = op->head_dim, sharing = op->heads / op->kv_heads, kv_head = task % op->kv_heads;
-    const size_t start = j->starts[task / op->kv_heads], q_width = op->in_width, k_width = op->other_width, stride = j->stride;
-    const int tokens = j->starts[task / op->kv_heads + 1] - (int)start;
-    const float *keys = tk_buffer(call, op->in[1]) + start * k_width + kv_head * dim;
-    const float *values = tk_buffer(call, op->in[2]) + start * k_width + kv_head * dim;
-    float *out = tk_buffer(call, op->out) + start * op->width;
+    const int dim = op->head_dim, sharing = op->heads / op->kv_heads;
+    const int sequence = task / op->kv_heads, kv_head = task % op->kv_heads;
+    const int start = j->starts[sequence], tokens = j->starts[sequence + 1] - start;
+    const size_t q_width = op->in_width, k_width = op->other_width, width = op->width;
+    const float *keys = tk_input(call, 1) + start * k_width + kv_head * dim;
+    const float *values = tk_input(call, 2) + start * k_width + kv_head * dim;
+    float *out = tk_output(call) + start * width;
 
-    const size_t whole = j->longest * j->wide, some = BLOCK * j->wide;
-    float *key_blocks = tk_scratch(call->engine, thread), *value_blocks = key_blocks + whole, *key_strips = value_blocks + whole;
-    float *dk = key_strips + whole, *dv = dk + whole, *q_strips = dv + whole, *dy_strips = q_strips + some, *dq = dy_strips + some;
-    float *weights = dq + some, *scores = weights + BLOCK * stride; /* (BLOCK, keys): the weights, and the scores' gradient */
-    cut_blocks(key_blocks, keys, k_width, tokens, dim);
-    cut_blocks(value_blocks, values, k_width, tokens, dim);
-    tier->cut_strips(key_strips, keys, TK_F32, k_width * sizeof(float), tokens, dim);
-    memset(dk, 0, 2 * whole * sizeof(float));
+    workspace w;
+    lay_out(j, &w, tk_scratch(call->engine, thread, j->scratch_bytes));
+    cut_blocks(w.key_blocks, keys, k_width, tokens, dim);
+    cut_blocks(w.value_blocks, values, k_width, tokens, dim);
+    call->engine->tier->cut_strips(w.key_strips, keys, TK_F32, k_width * sizeof(float), tokens, dim);
+    zero_floats(w.dk, tokens * round_up(dim, PANEL));
+    zero_floats(w.dv, tokens * round_up(dim, PANEL));
 
     for (int head = kv_head * sharing; head < (kv_head + 1) * sharing; head++) {
         for (int first = 0; first < tokens; first += BLOCK) {
-            const int rows = min_int(BLOCK, tokens - first), seen = first + rows;
+            const int rows = min_int(BLOCK, tokens - first);
             const size_t at = (start + first) * q_width + head * dim;
-            const float *q = tk_buffer(call, op->in[0]) + at, *dy = tk_buffer(call, op->in[3]) + at;
-            tier->cut_strips(q_strips, q, TK_F32, q_width * sizeof(float), rows, dim);
-            tier->cut_strips(dy_strips, dy, TK_F32, q_width * sizeof(float), rows, dim);
-            for (int key = 0; key < seen; key += PANEL) {
-                tier->strip(&(tk_strip){weights + key, q, key_blocks + (size_t)key * dim, stride, q_width, 1, rows, dim, TK_F32, 0});
-                tier->strip(&(tk_strip){scores + key, dy, value_blocks + (size_t)key * dim, stride, q_width, 1, rows, dim, TK_F32, 0});
-            }
-            for (int r = 0; r < rows; r++) {
-                float *weight = weights + r * stride, *score = scores + r * stride;
-                const int n = first + r + 1;
-                float sum = tier->softmax(weight, n, op->number, op->vectors[0] ? op->vectors[0][head] : 0, NULL, NULL);
-                tier->softmax_gradient(weight, score, n, sum, op->number);
-                for (int later = n; later < seen; later++) weight[later] = score[later] = 0;
-            }
-            for (size_t d = 0; d < (size_t)dim; d += PANEL) {
-                tier->strip(&(tk_strip){dq + d * rows, scores, key_strips + d * tokens, PANEL, stride, 1, rows, seen, TK_F32, 0});
-                tier->strip(&(tk_strip){dk + d * tokens, scores, q_strips + d * rows, PANEL, 1, stride, seen, rows, TK_F32, 1});
-                tier->strip(&(tk_strip){dv + d * tokens, weights, dy_strips + d * rows, PANEL, 1, stride, seen, rows, TK_F32, 1});
-            }
-            join_strips(out + (size_t)first * op->width + head * dim, op->width, dq, rows, dim);
+            differentiate(j, &w, tk_input(call, 0) + at, tk_input(call, 3) + at, head, first, rows, tokens);
+            join_strips(out + first * width + head * dim, width, w.dq, rows, dim);
         }
     }
-    join_strips(out + q_width + kv_head * dim, op->width, dk, tokens, dim);
-    join_strips(out + q_width + k_width + kv_head * dim, op->width, dv, tokens, dim);
+    join_strips(out + q_width + kv_head * dim, width, w.dk, tokens, dim);
+    join_strips(out + q_width + k_width + kv_head * dim, width, w.dv, tokens, dim);
 }
 
 void tk_attend_gradient(const tk_call *call) {
-    int longest = 0, sequences = 0;
-    for (int t = 0; t < call->rows; t++) longest = max_int(longest, call->step->positions[t] + 1);
-    job j = {call, NULL, round_up(longest, PANEL), round_up(longest, 2 * PANEL) + PANEL, round_up(call->op->head_dim, PANEL)};
-    size_t floats = (5 * j.longest + 3 * BLOCK) * j.wide + 2 * BLOCK * j.stride;
-    if (!tk_reserve(call->engine, (call->rows + 1) * sizeof(int), floats * sizeof(float))) return;
-    int *starts = (int *)call->engine->shared.data;
+    const int longest = tk_longest_sequence(call->step);
+    int sequences = 0, *starts = tk_shared(call->engine, (call->rows + 1) * sizeof(int));
+    job j = {.call = call, .starts = starts, .longest = round_up(longest, PANEL), .stride = tk_score_stride(longest)};
+    j.scratch_bytes = lay_out(&j, &(workspace){0}, NULL);
+    if (!starts || !tk_reserve_scratch(call->engine, j.scratch_bytes)) return;
     for (int t = 0; t < call->rows; t++)
         if (call->step->positions[t] == 0) starts[sequences++] = t;
     starts[sequences] = call->rows;
-    j.starts = starts;
     tk_parallel(call->engine, sequences * call->op->kv_heads, head_task, &j);
 }

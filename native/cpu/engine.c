@@ -1,4 +1,4 @@
-/* The thread pool and scratch memory. */
+/* The thread pool. Threads share only atomics while they work; the monitor is for going to sleep. */
 #include "engine.h"
 
 #include "system.h"
@@ -8,12 +8,21 @@ struct tk_pool {
     thread_handle workers[];
 };
 
-enum {
-    /* Longer than the gap between two decode steps, after which an idle worker sleeps. */
-    SPIN_NANOSECONDS = 2000000,
-    /* Work that repays handing it to another core and fetching its result back. */
-    TASK_CYCLES = 6000,
-};
+/* Longer than the gap between two decode steps, after which an idle worker sleeps. */
+enum { SPIN_NANOSECONDS = 2000000 };
+
+/* Work that repays handing it to another core and fetching its result back. Sanitised builds share out far less. */
+#ifndef TASK_CYCLES
+#define TASK_CYCLES 6000
+#endif
+
+/* ThreadSanitizer sees a race only if two threads run the tasks, and a quick thread would steal them all. So under it
+ * only a pool of an even size steals. */
+#ifdef __SANITIZE_THREAD__
+static int queues_to_visit(const tk_engine *e) { return e->threads % 2 ? 1 : e->threads; }
+#else
+static int queues_to_visit(const tk_engine *e) { return e->threads; }
+#endif
 
 static void relax(unsigned spins) {
     if (spins % 256 == 0) yield_core(); /* the thread we wait for may need this core */
@@ -24,28 +33,36 @@ static void relax(unsigned spins) {
 #endif
 }
 
-static int is_empty(uint64_t range) { return (uint32_t)range >= range >> 32; }
+static uint64_t range_of(int first, int end) { return (uint64_t)end << 32 | (uint32_t)first; }
+static int first_of(uint64_t range) { return (int)(uint32_t)range; }
+static int end_of(uint64_t range) { return (int)(range >> 32); }
+static int is_empty(uint64_t range) { return first_of(range) >= end_of(range); }
 
 /* The owner takes tasks from the front, and helpers from the back. Returns how many ran. */
 static int take_tasks(tk_queue *queue, int own, int thread) {
     int done = 0;
     for (uint64_t range = atomic_load(&queue->range); !is_empty(range);) {
-        if (!atomic_compare_exchange_weak(&queue->range, &range, own ? range + 1 : range - (UINT64_C(1) << 32))) continue;
-        queue->task(queue->context, own ? (int)(uint32_t)range : (int)(range >> 32) - 1, thread);
+        const int first = first_of(range), end = end_of(range);
+        const uint64_t rest = own ? range_of(first + 1, end) : range_of(first, end - 1);
+        if (!atomic_compare_exchange_weak(&queue->range, &range, rest)) continue;
+        queue->task(queue->context, own ? first : end - 1, thread);
         range = atomic_load(&queue->range);
         done++;
     }
     return done;
 }
 
+/* Empties the thread's own queue, and then the others. */
 static void drain(tk_engine *e, int thread) {
-    for (int i = 0; i < e->threads; i++) {
+    for (int i = 0; i < queues_to_visit(e); i++) {
         int done = take_tasks(&e->queues[(thread + i) % e->threads], i == 0, thread);
         if (done && atomic_fetch_sub(&e->unfinished, done) == done) return;
     }
 }
 
-static int wanted(tk_engine *e, int thread) { return !is_empty(atomic_load(&e->queues[thread].range)) || atomic_load(&e->closing); }
+static int wanted(tk_engine *e, int thread) {
+    return !is_empty(atomic_load(&e->queues[thread].range)) || atomic_load(&e->closing);
+}
 
 static void await_job(tk_engine *e, int thread) {
     int64_t deadline = 0;
@@ -89,12 +106,28 @@ void tk_parallel(tk_engine *e, int tasks, tk_task *task, const void *context) {
         if (first == end) continue;
         e->queues[thread].task = task;
         e->queues[thread].context = context;
-        atomic_store(&e->queues[thread].range, (uint64_t)end << 32 | (uint32_t)first);
+        atomic_store(&e->queues[thread].range, range_of(first, end));
         end = first;
     }
     wake_sleepers(e);
     drain(e, 0);
     for (unsigned spins = 1; atomic_load(&e->unfinished); spins++) relax(spins);
+}
+
+typedef struct {
+    tk_range_task *task;
+    const void *context;
+    int items, parts;
+} split_job;
+
+static void part_task(const void *context, int part, int thread) {
+    const split_job *j = context;
+    j->task(j->context, tk_share(j->items, part, j->parts), tk_share(j->items, part + 1, j->parts), thread);
+}
+
+void tk_split(tk_engine *e, int items, int parts, tk_range_task *task, const void *context) {
+    if (parts == 1) task(context, 0, items, 0);
+    else tk_parallel(e, parts, part_task, &(split_job){task, context, items, parts});
 }
 
 int tk_task_count(const tk_engine *e, int items, size_t cycles) {
@@ -103,24 +136,6 @@ int tk_task_count(const tk_engine *e, int items, size_t cycles) {
     /* Longer jobs are cut finer, so that a thread that is done can help a slow one. */
     size_t each = worthwhile / threads / 2, tasks = threads * (each < 1 ? 1 : each > 32 ? 32 : each);
     return min_int(items, (int)(worthwhile < tasks ? worthwhile : tasks));
-}
-
-static int grow(tk_memory *memory, size_t bytes) {
-    if (bytes <= memory->bytes) return 1;
-    free_aligned(memory->data);
-    bytes = round_up(bytes + bytes / 4, 4096);
-    memory->data = allocate_aligned(4096, bytes);
-    memory->bytes = memory->data ? bytes : 0;
-    return memory->data != NULL;
-}
-
-int tk_reserve(tk_engine *e, size_t shared, size_t per_thread) {
-    /* A thread keeps its own pages from op to op, and with them its cache lines. */
-    if (per_thread > e->thread_stride) e->thread_stride = round_up(per_thread, 4096);
-    if (grow(&e->shared, shared) && grow(&e->per_thread, e->thread_stride * e->threads)) return 1;
-    e->thread_stride = 0;
-    atomic_store(&e->status, TK_NO_MEMORY);
-    return 0;
 }
 
 static void *zeroed_lines(size_t bytes) {
@@ -135,8 +150,10 @@ EXPORT tk_engine *tk_open(int tier, int threads) {
     e->pool = zeroed_lines(sizeof *e->pool + threads * sizeof *e->pool->workers);
     e->queues = zeroed_lines(threads * sizeof *e->queues);
     if (e->pool) monitor_open(&e->pool->sleep);
-    e->threads = e->pool && e->queues;
-    while (e->threads && e->threads < threads && thread_start(&e->pool->workers[e->threads], work, e)) e->threads++;
+    if (e->pool && e->queues) {
+        e->threads = 1; /* the caller */
+        while (e->threads < threads && thread_start(&e->pool->workers[e->threads], work, e)) e->threads++;
+    }
     if (e->threads == threads) return e;
     tk_close(e);
     return NULL;
@@ -150,24 +167,22 @@ EXPORT void tk_close(tk_engine *e) {
     free_aligned(e->pool);
     free_aligned(e->queues);
     free_aligned(e->shared.data);
-    free_aligned(e->per_thread.data);
+    free_aligned(e->scratch.data);
     free_aligned(e);
 }
 
+enum { STREAM_BLOCK = 256 }; /* bytes */
+
 typedef struct {
-    const tk_engine *engine;
+    const tk_tier *tier;
     const char *data;
-    size_t bytes;
 } stream_job;
 
-static void stream_task(const void *context, int task, int thread) {
-    const stream_job *job = context;
-    size_t blocks = job->bytes / 256, parts = job->engine->threads;
-    size_t first = blocks * task / parts, end = blocks * (task + 1) / parts;
-    (void)thread;
-    job->engine->tier->stream(job->data + first * 256, (end - first) * 256);
+static void stream_blocks(const void *context, int first, int end, int thread) {
+    const stream_job *j = context;
+    j->tier->stream(j->data + (size_t)first * STREAM_BLOCK, (size_t)(end - first) * STREAM_BLOCK);
 }
 
 EXPORT void tk_stream(tk_engine *e, const void *data, size_t bytes) {
-    tk_parallel(e, e->threads, stream_task, &(stream_job){e, data, bytes});
+    tk_split(e, (int)(bytes / STREAM_BLOCK), e->threads, stream_blocks, &(stream_job){e->tier, data});
 }

@@ -1,4 +1,9 @@
-/* What the files that drive the kernels share. */
+/* What the drivers share. A driver cuts one op into tasks, finds them memory, and calls a tier's kernels.
+ *
+ *   run.c        replays a program, one driver after another
+ *   engine.c     the thread pool
+ *   memory.c     scratch memory
+ *   kernels.h    what a tier provides: generic/ has the kernels, tiers/ each instruction set's primitives */
 #ifndef TK_ENGINE_H
 #define TK_ENGINE_H
 #include <stdatomic.h>
@@ -8,6 +13,7 @@
 #define EXPORT __attribute__((visibility("default")))
 
 typedef void tk_task(const void *context, int task, int thread);
+typedef void tk_range_task(const void *context, int first, int end, int thread);
 
 typedef struct {
     char *data;
@@ -25,8 +31,8 @@ struct tk_engine {
     const tk_tier *tier;
     int threads;
     atomic_int status;
-    tk_memory shared, per_thread;
-    size_t thread_stride;
+    tk_memory shared, scratch;
+    size_t scratch_stride; /* bytes from one thread's scratch to the next one's */
 
     struct tk_pool *pool;
     atomic_int started, sleepers, closing;
@@ -37,22 +43,75 @@ struct tk_engine {
 
 extern const tk_tier *const tk_tiers[];
 
+/* After a failure, a step runs no further op. */
+static inline int tk_ok(tk_engine *engine) { return atomic_load(&engine->status) == TK_OK; }
+
+/* ---- Threads ---- */
+
 /* Runs tasks 0..tasks on the pool and returns when all are done. Each thread starts on its own
  * run of neighbouring tasks, so jobs that number theirs by token keep a token's data on one core. */
 void tk_parallel(tk_engine *engine, int tasks, tk_task *task, const void *context);
 
-/* How many tasks to cut `items` into, if each takes about `cycles`. */
+/* The same for items 0..items, cut into `parts` even ranges. */
+void tk_split(tk_engine *engine, int items, int parts, tk_range_task *task, const void *context);
+
+/* How many parts to cut `items` into, if each item takes about `cycles`. */
 int tk_task_count(const tk_engine *engine, int items, size_t cycles);
+
+static inline void tk_share_out(tk_engine *engine, int items, size_t cycles, tk_range_task *task, const void *context) {
+    tk_split(engine, items, tk_task_count(engine, items, cycles), task, context);
+}
+
+/* Whether so many equal tasks would leave threads idle for long. */
+static inline int tk_uneven(const tk_engine *engine, int tasks) {
+    return tasks % engine->threads && tasks < 4 * engine->threads;
+}
 
 /* The first of `items` that belongs to part `part` of `parts`. */
 static inline int tk_share(int items, int part, int parts) { return (int)((int64_t)items * part / parts); }
 
-/* Makes room in the scratch memory, whose contents are lost. On failure sets the status and returns 0. */
-int tk_reserve(tk_engine *engine, size_t shared, size_t per_thread);
+/* ---- Memory ----
+ *
+ * An op may borrow one block that all threads share, and one of scratch for each thread. Both start on a line, and
+ * hold nothing in particular. AddressSanitizer is told which of their bytes were asked for. */
 
-static inline void *tk_scratch(const tk_engine *engine, int thread) {
-    return engine->per_thread.data + thread * engine->thread_stride;
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+enum { GUARD = 4 * LINE }; /* forbidden bytes after each array */
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes) (void)0
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes) (void)0
+enum { GUARD = 0 };
+#endif
+
+/* On failure these two set the status, and return NULL and 0. */
+void *tk_shared(tk_engine *engine, size_t bytes);
+int tk_reserve_scratch(tk_engine *engine, size_t bytes);
+
+static inline void *tk_scratch(const tk_engine *engine, int thread, size_t bytes) {
+    char *start = engine->scratch.data + thread * engine->scratch_stride;
+    ASAN_POISON_MEMORY_REGION(start, engine->scratch_stride);
+    ASAN_UNPOISON_MEMORY_REGION(start, bytes);
+    return start;
 }
+
+/* Cuts a block into arrays. Without a `start` it only adds up their sizes, so one function can measure and cut. */
+typedef struct {
+    char *start;
+    size_t used;
+} tk_arena;
+
+static inline void *tk_take(tk_arena *arena, size_t bytes) {
+    const size_t offset = arena->used;
+    arena->used += round_up(bytes, LINE) + GUARD;
+    if (!arena->start) return NULL;
+    ASAN_POISON_MEMORY_REGION(arena->start + offset + bytes, arena->used - offset - bytes);
+    return arena->start + offset;
+}
+
+static inline float *tk_take_floats(tk_arena *arena, size_t count) { return tk_take(arena, count * sizeof(float)); }
+
+/* ---- Ops ---- */
 
 /* One op of one step. */
 typedef struct {
@@ -63,27 +122,30 @@ typedef struct {
     int pending; /* how many ops before `op`, all on single rows, have yet to run */
 } tk_call;
 
+static inline float *tk_buffer(const tk_call *call, int index) { return index < 0 ? NULL : call->step->buffers[index]; }
+static inline const float *tk_input(const tk_call *call, int i) { return tk_buffer(call, call->op->in[i]); }
+static inline float *tk_output(const tk_call *call) { return call->step->buffers[call->op->out]; }
+
 /* Runs the pending ops on one row, which so stays in cache from the first to its consumer. */
 void tk_catch_up(const tk_call *call, int row, int thread);
 /* And on all rows. */
 void tk_run_pending(const tk_call *call);
 
-static inline float *tk_buffer(const tk_call *call, int index) { return index < 0 ? NULL : call->step->buffers[index]; }
-
-/* Copies one stored row to `to`. On failure sets the status. */
-void tk_read_row(tk_engine *engine, const tk_matrix *matrix, int row, void *to);
-/* Turns the bytes of one stored row into floats. */
-void tk_decode_row(const tk_tier *tier, const tk_matrix *matrix, int row, const uint8_t *bytes, float *to);
-
-/* The multiplier of one group of a row. */
-static inline float tk_scale_at(const tk_matrix *m, int row, int group) {
-    float stored = float_at(m->scales, (m->scale_rows == 1 ? 0 : (size_t)row * ceil_div(m->cols, m->group)) + group, m->scale_format);
-    return m->divide ? 1 / stored : stored;
+/* The most keys that a token of the step attends to. */
+static inline int tk_longest_sequence(const tk_step *step) {
+    int keys = 0;
+    for (int t = 0; t < step->tokens; t++) keys = max_int(keys, step->positions[t] + 1);
+    return keys;
 }
 
-/* Fills one panel from a matrix of latents, and returns how many of its codes changed. */
-int tk_pack_latents(const tk_tier *tier, const tk_matrix *from, const tk_panels *to, int panel);
-void tk_pack_scales(const tk_matrix *from, const tk_panels *to, int panel);
+/* Floats per row of attention's scores. An odd number of lines spreads rows over cache sets. */
+static inline size_t tk_score_stride(int keys) { return round_up(keys, 2 * PANEL) + PANEL; }
+
+typedef void tk_driver(const tk_call *call);
+tk_driver tk_attend, tk_attend_gradient;
+tk_driver tk_matmul_dense, tk_matmul_int8, tk_matmul_float, tk_matmul_transposed, tk_matmul_gradient, tk_rescore;
+tk_driver tk_convolve, tk_pool_images;
+tk_driver tk_sum_rows, tk_scale_gradient, tk_sum_squares, tk_apply_update, tk_requantize;
 
 /* c (rows, cols) = a (rows, depth) b (depth, cols) + bias, added to c's own values if `accumulate`. */
 typedef struct {
@@ -97,19 +159,25 @@ typedef struct {
 } tk_product;
 
 void tk_gemm(tk_engine *engine, const tk_product *product);
+/* With the op's weight as b. */
+void tk_gemm_by_weight(tk_engine *engine, const tk_op *op, tk_product product);
 
-void tk_attend(const tk_call *call);
-void tk_attend_gradient(const tk_call *call);
-void tk_matmul_dense(const tk_call *call);
-void tk_matmul_int8(const tk_call *call);
-void tk_matmul_gemm(const tk_call *call);
-void tk_convolve(const tk_call *call);
-void tk_pool_images(const tk_call *call);
-void tk_rescore(const tk_call *call);
-void tk_sum_rows(const tk_call *call);
-void tk_scale_gradient(const tk_call *call);
-void tk_sum_squares(const tk_call *call);
-void tk_apply_update(const tk_call *call);
-void tk_requantize(const tk_call *call);
+/* ---- Stored matrices ---- */
+
+/* Copies one row to `to`. On failure sets the status. */
+void tk_read_row(tk_engine *engine, const tk_matrix *matrix, int row, void *to);
+/* Turns the bytes of one row into floats. */
+void tk_decode_row(const tk_tier *tier, const tk_matrix *matrix, int row, const uint8_t *bytes, float *to);
+
+/* The multiplier of one group of a row. */
+static inline float tk_scale_at(const tk_matrix *m, int row, int group) {
+    const size_t first = m->scale_rows == 1 ? 0 : (size_t)row * ceil_div(m->cols, m->group);
+    const float stored = float_at(m->scales, first + group, m->scale_format);
+    return m->divide ? 1 / stored : stored;
+}
+
+/* Fills one panel from a matrix of latents, and returns how many of its codes changed. */
+int tk_pack_latents(const tk_tier *tier, const tk_matrix *from, const tk_panels *to, int panel);
+void tk_pack_scales(const tk_matrix *from, const tk_panels *to, int panel);
 
 #endif

@@ -10,38 +10,62 @@ enum {
 typedef struct {
     tk_engine *engine;
     const tk_product *p;
-    int slivers, strips, blocks, parts;
+    int slivers, blocks; /* c's rows, by 12, and the blocks that they are cut into */
+    int strips, parts;   /* c's columns, by 16, and the parts that they are cut into */
+    size_t scratch_bytes;
 } job;
 
-/* Each sliver takes SLIVER * SLIVER_STRIDE floats, and keeps a's own orientation. */
+/* A task's copies of its operands, for up to GEMM_DEPTH of the depth. */
+typedef struct {
+    float *a, *b;
+} workspace;
+
+static size_t lay_out(workspace *w, char *memory) {
+    tk_arena arena = {.start = memory};
+    w->b = tk_take_floats(&arena, GROUP * GEMM_DEPTH * PANEL);
+    w->a = tk_take_floats(&arena, SLIVERS * SLIVER * SLIVER_STRIDE);
+    return arena.used;
+}
+
+/* Rows first..end of a, from depth k on. Each sliver takes SLIVER * SLIVER_STRIDE floats, in a's own orientation. */
 static void pack_a(float *to, const tk_product *p, int first, int end, int k, int depth) {
+    const int rows = end - first;
     if (!p->a_transposed) {
-        for (int row = first; row < end; row++) memcpy(to + (row - first) * SLIVER_STRIDE, p->a + (size_t)row * p->depth + k, depth * sizeof(float));
+        for (int r = 0; r < rows; r++)
+            copy_floats(to + r * SLIVER_STRIDE, p->a + (size_t)(first + r) * p->depth + k, depth);
         return;
     }
-    for (int i = 0; i < depth; i++) {
-        const float *from = p->a + (size_t)(k + i) * p->rows;
-        int row = first;
-        for (; row + SLIVER <= end; row += SLIVER) memcpy(to + (row - first) * SLIVER_STRIDE + i * SLIVER, from + row, SLIVER * sizeof(float));
-        memcpy(to + (row - first) * SLIVER_STRIDE + i * SLIVER, from + row, (end - row) * sizeof(float));
+    for (int i = 0; i < depth; i++, to += SLIVER) {
+        const float *from = p->a + (size_t)(k + i) * p->rows + first;
+        int r = 0;
+        for (; r + SLIVER <= rows; r += SLIVER) copy_floats(to + r * SLIVER_STRIDE, from + r, SLIVER);
+        copy_floats(to + r * SLIVER_STRIDE, from + r, rows - r);
     }
 }
 
 /* to: (strips, depth, 16) for columns first..end. Panels come a strip at a time. */
 static void pack_b(const tk_tier *tier, float *to, const tk_product *p, int first, int end, int k, int depth) {
-    const int padded = k + (int)round_up(depth, PANEL), size = format_bits(p->b_format) / 8;
-    if (p->panels && p->b_transposed) tier->unpack(to, p->panels, first / PANEL, k, padded);
-    else if (p->panels) tier->unpack_rows(to, p->panels, first, k / PANEL, padded / PANEL);
-    else if (!p->b_transposed) tier->cut_strips(to, (const char *)p->b + ((size_t)k * p->cols + first) * size, p->b_format, (size_t)p->cols * size, depth, end - first);
-    else {
-        for (int col = 0; col < (int)round_up(end - first, PANEL); col++) {
-            for (int i = 0; i < depth; i++)
-                to[(col / PANEL * depth + i) * PANEL + col % PANEL] = first + col < end ? float_at(p->b, (size_t)(first + col) * p->depth + k + i, p->b_format) : 0;
+    const int padded = k + (int)round_up(depth, PANEL), cols = end - first;
+    if (p->panels && p->b_transposed) {
+        tier->unpack(to, p->panels, first / PANEL, k, padded);
+    } else if (p->panels) {
+        tier->unpack_rows(to, p->panels, first, k / PANEL, padded / PANEL);
+    } else if (!p->b_transposed) {
+        const size_t size = format_bytes(p->b_format), stride = p->cols * size;
+        tier->cut_strips(to, (const char *)p->b + k * stride + first * size, p->b_format, stride, depth, cols);
+    } else {
+        for (int col = 0; col < (int)round_up(cols, PANEL); col++) {
+            float *column = to + col / PANEL * depth * PANEL + col % PANEL;
+            const size_t from = (size_t)(first + col) * p->depth + k;
+            for (int i = 0; i < depth; i++) column[i * PANEL] = col < cols ? float_at(p->b, from + i, p->b_format) : 0;
         }
     }
 }
 
-static int in_pairs(const tk_tier *tier, const tk_product *p, int depth) { return p->coarse && tier->pair_strip && depth % 32 == 0; }
+/* Whether this pass multiplies 16-bit integers. */
+static int in_pairs(const tk_tier *tier, const tk_product *p, int depth) {
+    return p->coarse && tier->pair_strip && depth % 32 == 0;
+}
 
 static void pair_a(const tk_tier *tier, float *a, const tk_product *p, int rows, int depth) {
     for (int row = 0; row < rows; row += p->a_transposed ? SLIVER : 1) {
@@ -50,76 +74,103 @@ static void pair_a(const tk_tier *tier, float *a, const tk_product *p, int rows,
     }
 }
 
-/* A block of a times one strip of b. */
-static void multiply(const tk_tier *tier, const tk_product *p, const float *a, const float *b, int first, int end, int col, int k, int depth) {
-    const int count = min_int(PANEL, p->cols - col), adds = p->accumulate || k > 0;
+/* Rows first..end of a, times the strip of b at `col`. */
+static void multiply(const tk_tier *tier, const tk_product *p, const float *a, const float *b, int first, int end,
+                     int col, int k, int depth) {
+    const int count = min_int(PANEL, p->cols - col);
+    const size_t stride = p->cols;
+    float narrow[SLIVER][PANEL]; /* stands in for c where that has fewer than 16 columns left */
+    tk_strip strip = {.b = b, .depth = depth, .accumulate = p->accumulate || k > 0};
     for (int row = first; row < end; row += SLIVER, a += SLIVER * SLIVER_STRIDE) {
         const int rows = min_int(SLIVER, end - row);
-        float *c = p->c + (size_t)row * p->cols + col, narrow[SLIVER][PANEL];
-        tk_strip strip = {c, a, b, p->cols, p->a_transposed ? 1 : SLIVER_STRIDE, p->a_transposed ? SLIVER : 1, rows, depth, TK_F32, adds};
-        for (int r = rows; r < min_int(2 * SLIVER, end - row); r++) __builtin_prefetch(c + (size_t)r * p->cols, 1, 2);
+        float *c = p->c + row * stride + col;
+        strip.c = (tk_rows){c, stride};
+        strip.a = p->a_transposed ? (tk_view){a, 1, SLIVER} : (tk_view){a, SLIVER_STRIDE, 1};
+        strip.rows = rows;
+        for (int r = rows; r < min_int(2 * SLIVER, end - row); r++) __builtin_prefetch(c + r * stride, 1, 2);
         if (count < PANEL) {
             memset(narrow, 0, sizeof narrow);
-            for (int r = 0; r < rows && adds; r++) memcpy(narrow[r], c + (size_t)r * p->cols, count * sizeof(float));
-            strip.c = narrow[0];
-            strip.c_stride = PANEL;
+            for (int r = 0; r < rows && strip.accumulate; r++) copy_floats(narrow[r], c + r * stride, count);
+            strip.c = (tk_rows){narrow[0], PANEL};
         }
         (in_pairs(tier, p, depth) ? tier->pair_strip : tier->strip)(&strip);
-        for (int r = 0; r < rows; r++, c += p->cols) {
-            if (count < PANEL) memcpy(c, narrow[r], count * sizeof(float));
+        for (int r = 0; r < rows; r++, c += stride) {
+            if (count < PANEL) copy_floats(c, narrow[r], count);
             if (p->bias && k + depth == p->depth) tier->add(c, c, p->bias + col, count);
         }
     }
 }
 
+/* One block of rows and one part of the columns. */
 static void gemm_task(const void *context, int task, int thread) {
     const job *j = context;
     const tk_product *p = j->p;
     const tk_tier *tier = j->engine->tier;
     const int block = task / j->parts, part = task % j->parts, group = p->panels ? PANEL : GROUP * PANEL;
-    const int first = SLIVER * tk_share(j->slivers, block, j->blocks), end = min_int(SLIVER * tk_share(j->slivers, block + 1, j->blocks), p->rows);
+    const int first = SLIVER * tk_share(j->slivers, block, j->blocks);
+    const int end = min_int(SLIVER * tk_share(j->slivers, block + 1, j->blocks), p->rows);
+    const int first_col = PANEL * tk_share(j->strips, part, j->parts);
     const int end_col = min_int(PANEL * tk_share(j->strips, part + 1, j->parts), p->cols);
-    float *b = tk_scratch(j->engine, thread), *a = b + GROUP * GEMM_DEPTH * PANEL;
+    workspace w;
+    lay_out(&w, tk_scratch(j->engine, thread, j->scratch_bytes));
     for (int k = 0; k < p->depth; k += GEMM_DEPTH) {
         const int depth = min_int(GEMM_DEPTH, p->depth - k);
-        pack_a(a, p, first, end, k, depth);
-        if (in_pairs(tier, p, depth)) pair_a(tier, a, p, end - first, depth);
-        for (int start = PANEL * tk_share(j->strips, part, j->parts); start < end_col; start += group) {
+        pack_a(w.a, p, first, end, k, depth);
+        if (in_pairs(tier, p, depth)) pair_a(tier, w.a, p, end - first, depth);
+        for (int start = first_col; start < end_col; start += group) {
             const int stop = min_int(start + group, end_col);
-            pack_b(tier, b, p, start, stop, k, depth);
+            pack_b(tier, w.b, p, start, stop, k, depth);
             for (int col = start; col < stop; col += PANEL) {
-                float *strip = b + (col - start) * depth;
+                float *strip = w.b + (col - start) * depth;
                 if (in_pairs(tier, p, depth)) tier->pair_columns(strip, depth, PANEL);
-                multiply(tier, p, a, strip, first, end, col, k, depth);
+                multiply(tier, p, w.a, strip, first, end, col, k, depth);
             }
         }
     }
 }
 
 void tk_gemm(tk_engine *engine, const tk_product *p) {
-    job j = {engine, p, ceil_div(p->rows, SLIVER), ceil_div(p->cols, PANEL), 0, 0};
+    const int threads = engine->threads;
+    job j = {engine, p, .slivers = ceil_div(p->rows, SLIVER), .strips = ceil_div(p->cols, PANEL)};
     j.blocks = ceil_div(j.slivers, SLIVERS);
-    if (j.slivers >= SLIVERS / 4 * engine->threads) j.blocks = (int)round_up(j.blocks, engine->threads);
+    if (j.slivers >= SLIVERS / 4 * threads) j.blocks = (int)round_up(j.blocks, threads);
     /* Every part of the columns packs its block again, so there are only as many as the threads need. */
-    int worthwhile = tk_task_count(engine, j.strips, (size_t)p->depth * (3 + p->rows));
-    j.parts = min_int(worthwhile, max_int(ceil_div(engine->threads, j.blocks), min_int(j.strips / 32, 4 * engine->threads / j.blocks)));
-    if (tk_reserve(engine, 0, (GROUP * GEMM_DEPTH * PANEL + SLIVERS * SLIVER * SLIVER_STRIDE) * sizeof(float)))
-        tk_parallel(engine, j.blocks * j.parts, gemm_task, &j);
+    const int needed = ceil_div(threads, j.blocks), for_balance = min_int(j.strips / 32, 4 * threads / j.blocks);
+    const int worthwhile = tk_task_count(engine, j.strips, (size_t)p->depth * (3 + p->rows));
+    j.parts = min_int(worthwhile, max_int(needed, for_balance));
+    j.scratch_bytes = lay_out(&(workspace){0}, NULL);
+    if (tk_reserve_scratch(engine, j.scratch_bytes)) tk_parallel(engine, j.blocks * j.parts, gemm_task, &j);
 }
 
-void tk_matmul_gemm(const tk_call *call) {
+void tk_gemm_by_weight(tk_engine *engine, const tk_op *op, tk_product p) {
+    if (op->matrix) p.b = op->matrix->data, p.b_format = op->matrix->format;
+    else p.panels = op->targets[0].panels;
+    tk_gemm(engine, &p);
+}
+
+/* y = x W^T + bias */
+void tk_matmul_float(const tk_call *call) {
     const tk_op *op = call->op;
-    tk_product p = {.rows = call->rows, .cols = op->width, .depth = op->in_width, .c = tk_buffer(call, op->out), .a = tk_buffer(call, op->in[0])};
-    if (op->kind == TK_MATMUL_GRADIENT) {
-        p = (tk_product){op->in_width, op->other_width, call->rows, op->state, p.a, .b = tk_buffer(call, op->in[1]), .a_transposed = 1, .accumulate = 1};
-    } else if (op->matrix) {
-        p.b = op->matrix->data;
-        p.b_format = op->matrix->format;
-    } else {
-        p.panels = op->targets[0].panels;
-        p.bias = op->targets[0].bias;
-        p.b_transposed = op->kind == TK_MATMUL_FLOAT;
-    }
-    p.coarse = op->kind != TK_MATMUL_FLOAT && op->mode;
+    tk_product p = {call->rows, op->width, op->in_width, .c = tk_output(call), .a = tk_input(call, 0)};
+    p.bias = op->targets[0].bias;
+    p.b_transposed = 1;
+    tk_gemm_by_weight(call->engine, op, p);
+}
+
+/* dx = dy W */
+void tk_matmul_transposed(const tk_call *call) {
+    const tk_op *op = call->op;
+    tk_product p = {call->rows, op->width, op->in_width, .c = tk_output(call), .a = tk_input(call, 0)};
+    p.coarse = op->coarse;
+    tk_gemm_by_weight(call->engine, op, p);
+}
+
+/* dW += dy^T x */
+void tk_matmul_gradient(const tk_call *call) {
+    const tk_op *op = call->op;
+    const float *dy = tk_input(call, 0), *x = tk_input(call, 1);
+    tk_product p = {op->in_width, op->other_width, call->rows, .c = op->gradient, .a = dy, .b = x};
+    p.a_transposed = p.accumulate = 1;
+    p.coarse = op->coarse;
     tk_gemm(call->engine, &p);
 }

@@ -7,18 +7,23 @@
 #include "scalar.h"
 
 enum {
-    PANEL = 16,        /* rows of a weight panel; keys of a cache block */
-    LINE = 64,         /* bytes */
-    GEMM_DEPTH = 256,  /* of a pass: one strip of b, GEMM_DEPTH x 16 floats, stays in L1 */
-    SLIVER = 12,       /* rows of a that meet it at a time; every tier's tile divides this */
+    PANEL = 16,     /* rows of a weight panel; keys of a cache block */
+    LINE = 64,      /* bytes */
+    DENSE_ROWS = 4, /* stored rows that `dense` reads side by side */
+
+    GEMM_DEPTH = 256,                   /* of a pass: one strip of b, GEMM_DEPTH x 16 floats, stays in L1 */
+    SLIVER = 12,                        /* rows of a that meet it at a time; every tier's tile divides this */
     SLIVER_STRIDE = GEMM_DEPTH + PANEL, /* an odd number of lines spreads rows over cache sets */
+
     TABLE_TOKENS = 32, /* tokens that share the lookup tables */
     TABLE_ROWS = 1792, /* most rows of one table product: their sums must stay in L2 */
-    TABLE_SCRATCH = 32768 + TABLE_ROWS * TABLE_TOKENS * 6,
+
     PERMUTE_FROM = 10,   /* tokens that repay decoding the weights to indices */
     PERMUTE_STEP = 128,  /* rows of its tile, and its shortest segment */
     PERMUTE_ROWS = 3456, /* most rows of one product: their indices must stay in L2 */
-    PERMUTE_SCRATCH = 20480 + PERMUTE_ROWS * 160,
+
+    TABLE_SCRATCH = 32768 + TABLE_ROWS * TABLE_TOKENS * 6, /* bytes: the tables, then 16-bit sums and f32 totals */
+    PERMUTE_SCRATCH = 20480 + PERMUTE_ROWS * 160,          /* bytes: the tables, then each row's sums and indices */
 };
 
 /* Inputs rounded to -127..127 and padded with zeros to the weights' depth. */
@@ -37,29 +42,41 @@ typedef struct {
     float *y;
 } tk_tile;
 
+/* Element (r, k) is at[r * stride + k]. */
+typedef struct {
+    float *at;
+    size_t stride;
+} tk_rows;
+
+/* Element (r, k) is at[r * stride + k * step], so a stride of 1 transposes. */
+typedef struct {
+    const float *at;
+    size_t stride, step;
+} tk_view;
+
 /* c (rows, 16) = a (rows, depth) b (depth, 16), added to c's own values if `accumulate`. */
 typedef struct {
-    float *c;
-    const float *a;
+    tk_rows c;
+    tk_view a;
     const void *b;
-    size_t c_stride, a_stride, a_step; /* a[r * a_stride + k * a_step] */
     int rows, depth, b_format, accumulate;
 } tk_strip;
 
 typedef struct {
     const char *name;
 
+    /* ---- Integer weights times int8 inputs ---- */
     void (*round_row)(const tk_rounded *to, int token, const float *x, int cols, int block);
     void (*dot)(const tk_panels *w, const tk_rounded *x, const tk_tile *tile);
     /* Ternary products by lookup, faster than `dot` from `table_from` tokens on (0: never).
      * `interleave` lays out up to TABLE_TOKENS tokens in tk_interleaved_bytes for `table`. */
     int table_from;
     void (*interleave)(void *to, const tk_rounded *x, int first_token, int end_token);
-    void (*table)(const tk_panels *w, const tk_rounded *x, const void *interleaved,
-                  const tk_tile *tile, void *scratch);
+    void (*table)(const tk_panels *w, const tk_rounded *x, const void *interleaved, const tk_tile *tile, void *scratch);
     /* Ternary products by lookup in registers; NULL where that is no faster than `dot`. */
     void (*permute)(const tk_panels *w, const tk_rounded *x, const tk_tile *tile, void *scratch);
 
+    /* ---- Products on float inputs ---- */
     void (*dense)(const tk_matrix *w, const float *x, const tk_tile *tile);
     void (*strip)(const tk_strip *job);
     /* `strip` on 16-bit integers; NULL where that is no faster. The other two round its operands in place, to
@@ -74,26 +91,26 @@ typedef struct {
     /* to (ceil(cols / 16), depth, 16), from `depth` rows of floats that are `stride` bytes apart. */
     void (*cut_strips)(float *to, const void *from, int format, size_t stride, int depth, int cols);
 
+    /* ---- One row of n floats; `ternkit._ops` says what each computes ---- */
     void (*round_values)(float *y, const float *x, int n, int format, int block);
     void (*add)(float *y, const float *a, const float *b, int n);
-    void (*norm)(float *y, const float *x, const float *gain, const float *shift, int n,
-                 float epsilon, int centre);
+    void (*norm)(float *y, const float *x, const float *gain, const float *shift, int n, float epsilon, int centre);
     void (*activate)(float *y, const float *x, const float *up, int n, int function);
     void (*rope)(float *y, const float *x, const float *cos_sin, int n, int head_dim, int backwards);
     /* Turns n scores into exp(score * scale + slope * (i - n + 1) - max), and returns their sum.
      * Scores are first multiplied by `before` and weights afterwards by `after`, if not NULL. */
-    float (*softmax)(float *scores, int n, float scale, float slope, const float *before,
-                     const float *after);
-    uint32_t (*stream)(const void *data, size_t bytes);
+    float (*softmax)(float *scores, int n, float scale, float slope, const float *before, const float *after);
+    uint32_t (*stream)(const void *data, size_t bytes); /* only reads, to measure bandwidth */
 
-    void (*norm_gradient)(float *dx, const float *x, const float *dy, const float *gain, int n,
-                          float epsilon, int centre);
+    /* ---- Training ---- */
+    void (*norm_gradient)(float *dx, const float *x, const float *dy, const float *gain, int n, float epsilon,
+                          int centre);
     void (*activate_gradient)(float *dx, const float *x, const float *dy, const float *up, int n, int function);
     /* From softmax's weights, their sum and their gradient: the weights normalised, and the scores' gradient. */
     void (*softmax_gradient)(float *weights, float *gradient, int n, float sum, float scale);
     float (*log_sum_exp)(const float *x, int n);
-    void (*scaled_exp)(float *y, const float *x, int n, float shift, float scale);
-    void (*add_product)(float *y, const float *a, const float *b, int n); /* b may be NULL, for ones */
+    void (*scaled_exp)(float *y, const float *x, int n, float shift, float scale); /* y = exp(x - shift) scale */
+    void (*add_product)(float *y, const float *a, const float *b, int n);          /* y += a b; NULL stands for ones */
     float (*magnitude)(const float *x, int n, int squared); /* the sum of |x|, or of its square */
     /* Latents as the codes of a panel, one to a byte. */
     void (*encode)(uint8_t *codes, const float *latents, int n, float scale, int format);

@@ -10,9 +10,15 @@ static const float *latents_at(const tk_matrix *m, size_t first, int count, floa
     return room;
 }
 
+/* A word of a panel, from its quads of one code to a byte. */
+static inline uint32_t word_of(const uint32_t *quads, int bits) {
+    if (bits == 2) return quads[0] | quads[1] << 2 | quads[2] << 4 | quads[3] << 6;
+    return bits == 4 ? quads[0] | quads[1] << 4 : quads[0];
+}
+
 int tk_pack_latents(const tk_tier *tier, const tk_matrix *m, const tk_panels *to, int panel) {
-    const int bits = format_bits(to->format), per_word = 32 / bits;
-    const uint32_t lowest_bits = UINT32_MAX / ((1u << bits) - 1);
+    const int bits = format_bits(to->format), quads_per_word = 8 / bits;
+    const uint32_t lowest_bits = UINT32_MAX / ((1u << bits) - 1); /* of each code */
     int changed = 0;
     float room[SPAN];
     for (int row = panel * PANEL; row < min_int((panel + 1) * PANEL, m->rows); row++) {
@@ -20,10 +26,10 @@ int tk_pack_latents(const tk_tier *tier, const tk_matrix *m, const tk_panels *to
         for (int k = 0, count; k < m->cols; k += count) {
             uint32_t quads[SPAN / 4] = {0};
             count = min_int(min_int(SPAN, m->cols - k), m->group - k % m->group);
-            tier->encode((uint8_t *)quads, latents_at(m, (size_t)row * m->cols + k, count, room), count, tk_scale_at(m, row, k / m->group), to->format);
-            for (const uint32_t *q = quads; q < quads + ceil_div(count, 4); q += per_word / 4, word += PANEL) {
-                uint32_t packed = bits == 2 ? q[0] | q[1] << 2 | q[2] << 4 | q[3] << 6 : bits == 4 ? q[0] | q[1] << 4 : q[0];
-                uint32_t differ = packed ^ *word;
+            const float *latents = latents_at(m, (size_t)row * m->cols + k, count, room);
+            tier->encode((uint8_t *)quads, latents, count, tk_scale_at(m, row, k / m->group), to->format);
+            for (const uint32_t *q = quads; q < quads + ceil_div(count, 4); q += quads_per_word, word += PANEL) {
+                uint32_t packed = word_of(q, bits), differ = packed ^ *word;
                 if (!differ) continue;
                 for (int shift = 1; shift < bits; shift *= 2) differ |= differ >> shift;
                 changed += __builtin_popcount(differ & lowest_bits);
@@ -36,8 +42,8 @@ int tk_pack_latents(const tk_tier *tier, const tk_matrix *m, const tk_panels *to
 
 typedef struct {
     const tk_call *call;
-    int panels, groups, tasks;
-    float *means; /* (rows, groups) */
+    int groups;
+    float *means; /* (rows, groups), where all rows share their scales; else NULL */
     _Atomic int64_t *changed;
 } job;
 
@@ -54,9 +60,10 @@ static float mean_magnitude(const tk_tier *tier, const tk_matrix *m, size_t firs
     return sum / count;
 }
 
-static void measure_panel(const job *j, int panel) {
+static void measure_panels(const void *context, int first, int end, int thread) {
+    const job *j = context;
     const tk_matrix *m = j->call->op->matrix;
-    for (size_t row = panel * PANEL; row < (size_t)min_int((panel + 1) * PANEL, m->rows); row++) {
+    for (size_t row = first * PANEL; row < (size_t)min_int(end * PANEL, m->rows); row++) {
         for (int group = 0, k = 0; group < j->groups; group++, k += m->group) {
             float mean = mean_magnitude(j->call->engine->tier, m, row * m->cols + k, min_int(m->group, m->cols - k));
             if (j->means) j->means[row * j->groups + group] = mean;
@@ -65,22 +72,15 @@ static void measure_panel(const job *j, int panel) {
     }
 }
 
-static void measure_task(const void *context, int task, int thread) {
-    const job *j = context;
-    (void)thread;
-    for (int p = tk_share(j->panels, task, j->tasks); p < tk_share(j->panels, task + 1, j->tasks); p++) measure_panel(j, p);
-}
-
-static void pack_task(const void *context, int task, int thread) {
+static void repack_panels(const void *context, int first, int end, int thread) {
     const job *j = context;
     const tk_matrix *m = j->call->op->matrix;
     const tk_panels *to = j->call->op->targets[0].panels;
     int64_t changed = 0;
-    (void)thread;
-    for (int p = tk_share(j->panels, task, j->tasks); p < tk_share(j->panels, task + 1, j->tasks); p++) {
-        if (m->code_format == TK_TRITS && !j->means) measure_panel(j, p);
-        tk_pack_scales(m, to, p);
-        changed += tk_pack_latents(j->call->engine->tier, m, to, p);
+    for (int panel = first; panel < end; panel++) {
+        if (m->code_format == TK_TRITS && !j->means) measure_panels(j, panel, panel + 1, thread);
+        tk_pack_scales(m, to, panel);
+        changed += tk_pack_latents(j->call->engine->tier, m, to, panel);
     }
     atomic_fetch_add(j->changed, changed);
 }
@@ -88,37 +88,34 @@ static void pack_task(const void *context, int task, int thread) {
 /* A ternary weight's scales follow its latents; those of i4 and i8 stay. */
 void tk_requantize(const tk_call *call) {
     const tk_matrix *m = call->op->matrix;
+    const int panels = ceil_div(m->rows, PANEL), panel_cycles = m->cols * PANEL;
     _Atomic int64_t changed = 0;
-    job j = {call, ceil_div(m->rows, PANEL), ceil_div(m->cols, m->group), 0, NULL, &changed};
-    j.tasks = tk_task_count(call->engine, j.panels, (size_t)m->cols * PANEL);
+    job j = {.call = call, .groups = ceil_div(m->cols, m->group), .changed = &changed};
     if (m->code_format == TK_TRITS && m->scale_rows < m->rows) {
-        if (!tk_reserve(call->engine, (size_t)m->rows * j.groups * sizeof(float), 0)) return;
-        j.means = (float *)call->engine->shared.data;
-        tk_parallel(call->engine, j.tasks, measure_task, &j);
+        if (!(j.means = tk_shared(call->engine, (size_t)m->rows * j.groups * sizeof(float)))) return;
+        tk_share_out(call->engine, panels, panel_cycles, measure_panels, &j);
         for (int group = 0; group < j.groups; group++) {
             double sum = 0;
             for (size_t row = 0; row < (size_t)m->rows; row++) sum += j.means[row * j.groups + group];
             set_scale(m, group, (float)(sum / m->rows));
         }
     }
-    tk_parallel(call->engine, j.tasks, pack_task, &j);
-    *call->op->state = (float)changed;
+    tk_share_out(call->engine, panels, panel_cycles, repack_panels, &j);
+    *call->op->figure = (float)changed;
 }
 
-static void scale_task(const void *context, int task, int thread) {
-    const job *j = context;
-    const tk_matrix *m = j->call->op->matrix;
-    (void)thread;
-    for (int row = tk_share(m->rows, task, j->tasks); row < tk_share(m->rows, task + 1, j->tasks); row++) {
-        float *gradient = j->call->op->state + (size_t)row * m->cols;
+static void scale_rows(const void *context, int first, int end, int thread) {
+    const tk_op *op = context;
+    const tk_matrix *m = op->matrix;
+    for (int row = first; row < end; row++) {
+        float *gradient = op->gradient + (size_t)row * m->cols;
         for (int k = 0; k < m->cols; k += m->group) {
             const float scale = fabsf(tk_scale_at(m, row, k / m->group));
-            for (int i = k, end = min_int(k + m->group, m->cols); i < end; i++) gradient[i] *= scale;
+            for (int i = k, stop = min_int(k + m->group, m->cols); i < stop; i++) gradient[i] *= scale;
         }
     }
 }
 
 void tk_scale_gradient(const tk_call *call) {
-    job j = {.call = call, .tasks = tk_task_count(call->engine, call->op->matrix->rows, call->op->matrix->cols)};
-    tk_parallel(call->engine, j.tasks, scale_task, &j);
+    tk_share_out(call->engine, call->op->matrix->rows, call->op->matrix->cols, scale_rows, call->op);
 }

@@ -1,85 +1,121 @@
-/* Integer weights times rounded inputs: rounds once, then shares out up to three products. */
+/* Integer weights times rounded inputs: rounds once, then shares out the products of all targets.
+ *
+ * Three kernels give the same sums. `dot` takes any weights and any number of tokens. Ternary weights meet many tokens
+ * faster by lookup: `table` takes tiles of 32 tokens and leaves the rest to `dot`, and `permute` takes all or none. */
 #include "engine.h"
 
-/* Tokens whose codes stay in L2 while the dot kernel walks a range of panels. */
-enum { DOT_BLOCK = 64 };
+enum {
+    DOT_BLOCK = 64,    /* tokens whose codes stay in L2 while `dot` walks a range of panels */
+    LOOKUP_ROWS = 192, /* fewest that repay building tables, which costs as much as looking up some 150 */
+};
 
 typedef struct {
     const tk_call *call;
     tk_rounded x;
-    char *interleaved;
-    int round_tasks;
-    int table_tokens, table_tiles; /* the first tokens go by table, the rest by dot products */
-    int row_blocks[3], all_row_blocks;
-    int panels, panel_parts;
-    int token_parts; /* of a product by permutes, which takes all the tokens */
+    int round_tasks;                                 /* for the tokens that are in no tile */
+    int row_blocks[TK_MOST_TARGETS], all_row_blocks; /* of each target, for either lookup */
+    int table_tokens, table_tiles;                   /* the first tokens go by table */
+    char *interleaved;                               /* their codes, tile by tile */
+    int token_parts;                                 /* for `permute`; 0 where it is not used */
+    int panels, panel_parts;                         /* for `dot`: of all targets together */
 } product;
 
-static void round_task(const void *context, int task, int thread) {
-    const product *p = context;
-    const tk_call *call = p->call;
-    const tk_tier *tier = call->engine->tier;
-    int first, end, cols = call->op->in_width;
-    if (task < p->table_tiles) {
-        first = task * TABLE_TOKENS;
-        end = min_int(first + TABLE_TOKENS, p->table_tokens);
-    } else {
-        first = p->table_tokens + tk_share(call->rows - p->table_tokens, task - p->table_tiles, p->round_tasks);
-        end = p->table_tokens + tk_share(call->rows - p->table_tokens, task - p->table_tiles + 1, p->round_tasks);
-    }
-    const float *x = tk_buffer(call, call->op->in[0]);
-    for (int t = first; t < end; t++) {
-        tk_catch_up(call, t, thread);
-        tier->round_row(&p->x, t, x + (size_t)t * cols, cols, call->op->block);
-    }
-    if (task < p->table_tiles) tier->interleave(p->interleaved + task * tk_interleaved_bytes(&p->x), &p->x, first, end);
+static size_t lay_out(product *p, char *memory) {
+    const size_t tokens = p->call->rows;
+    tk_arena arena = {.start = memory};
+    p->x.codes = tk_take(&arena, tokens * p->x.depth);
+    p->x.scales = tk_take_floats(&arena, tokens * p->x.segments);
+    p->x.sums = tk_take(&arena, tokens * p->x.segments * sizeof(int32_t));
+    p->interleaved = tk_take(&arena, p->table_tiles * tk_interleaved_bytes(&p->x));
+    return arena.used;
 }
 
-static tk_tile tile_of(const product *p, const tk_target *target, int first_panel, int end_panel, int first_token, int end_token) {
-    int end_row = min_int(end_panel * PANEL, target->panels->rows);
-    return (tk_tile){first_panel * PANEL, end_row, first_token, end_token, target->bias, tk_buffer(p->call, target->out)};
+static char *interleaved_tile(const product *p, int tile) {
+    return p->interleaved + tile * tk_interleaved_bytes(&p->x);
+}
+
+static void round_tokens(const product *p, int first, int end, int thread) {
+    const tk_call *call = p->call;
+    const int cols = call->op->in_width;
+    for (int t = first; t < end; t++) {
+        tk_catch_up(call, t, thread);
+        call->engine->tier->round_row(&p->x, t, tk_input(call, 0) + (size_t)t * cols, cols, call->op->block);
+    }
+}
+
+/* One tile, or one part of the other tokens. */
+static void round_task(const void *context, int task, int thread) {
+    const product *p = context;
+    if (task < p->table_tiles) {
+        const int first = task * TABLE_TOKENS, end = min_int(first + TABLE_TOKENS, p->table_tokens);
+        round_tokens(p, first, end, thread);
+        p->call->engine->tier->interleave(interleaved_tile(p, task), &p->x, first, end);
+    } else {
+        const int part = task - p->table_tiles, rest = p->call->rows - p->table_tokens;
+        const int first = tk_share(rest, part, p->round_tasks), end = tk_share(rest, part + 1, p->round_tasks);
+        round_tokens(p, p->table_tokens + first, p->table_tokens + end, thread);
+    }
+}
+
+static tk_tile tile_of(const product *p, const tk_target *target, int first_row, int end_row, int first_token,
+                       int end_token) {
+    end_row = min_int(end_row, target->panels->rows);
+    return (tk_tile){first_row, end_row, first_token, end_token, target->bias, tk_buffer(p->call, target->out)};
+}
+
+typedef struct {
+    const tk_target *target;
+    int first, end;
+} row_block;
+
+/* One of all the targets' blocks, which begin at multiples of `step` rows. */
+static row_block row_block_at(const product *p, int number, int step) {
+    int i = 0;
+    while (number >= p->row_blocks[i]) number -= p->row_blocks[i++];
+    const tk_target *target = &p->call->op->targets[i];
+    const int steps = ceil_div(target->panels->rows, step), blocks = p->row_blocks[i];
+    return (row_block){target, step * tk_share(steps, number, blocks), step * tk_share(steps, number + 1, blocks)};
 }
 
 /* Neighbouring tasks share their weights, which so come from memory once. */
 static void table_task(const product *p, int task, int thread) {
-    int tile = task % p->table_tiles, block = task / p->table_tiles, i = 0;
-    while (block >= p->row_blocks[i]) block -= p->row_blocks[i++];
-    const tk_target *target = &p->call->op->targets[i];
-    int panels = ceil_div(target->panels->rows, PANEL), first = tile * TABLE_TOKENS;
-    tk_tile part = tile_of(p, target, tk_share(panels, block, p->row_blocks[i]), tk_share(panels, block + 1, p->row_blocks[i]),
-                           first, min_int(first + TABLE_TOKENS, p->table_tokens));
     const tk_engine *engine = p->call->engine;
-    engine->tier->table(target->panels, &p->x, p->interleaved + tile * tk_interleaved_bytes(&p->x), &part, tk_scratch(engine, thread));
+    const row_block rows = row_block_at(p, task / p->table_tiles, PANEL);
+    const int number = task % p->table_tiles, first = number * TABLE_TOKENS;
+    const int end = min_int(first + TABLE_TOKENS, p->table_tokens);
+    const tk_tile tile = tile_of(p, rows.target, rows.first, rows.end, first, end);
+    void *scratch = tk_scratch(engine, thread, TABLE_SCRATCH);
+    engine->tier->table(rows.target->panels, &p->x, interleaved_tile(p, number), &tile, scratch);
 }
 
+/* Tokens are shared out in fours, the height of the kernel's tile. */
 static void permute_task(const void *context, int task, int thread) {
     const product *p = context;
-    int part = task / p->all_row_blocks, block = task % p->all_row_blocks, i = 0;
-    while (block >= p->row_blocks[i]) block -= p->row_blocks[i++];
-    const tk_target *target = &p->call->op->targets[i];
-    int steps = ceil_div(target->panels->rows, PERMUTE_STEP), quads = ceil_div(p->call->rows, 4), size = PERMUTE_STEP / PANEL;
-    tk_tile tile = tile_of(p, target, size * tk_share(steps, block, p->row_blocks[i]), size * tk_share(steps, block + 1, p->row_blocks[i]),
-                           4 * tk_share(quads, part, p->token_parts), min_int(4 * tk_share(quads, part + 1, p->token_parts), p->call->rows));
-    p->call->engine->tier->permute(target->panels, &p->x, &tile, tk_scratch(p->call->engine, thread));
+    const tk_engine *engine = p->call->engine;
+    const row_block rows = row_block_at(p, task % p->all_row_blocks, PERMUTE_STEP);
+    const int part = task / p->all_row_blocks, fours = ceil_div(p->call->rows, 4);
+    const int first = 4 * tk_share(fours, part, p->token_parts), end = 4 * tk_share(fours, part + 1, p->token_parts);
+    const tk_tile tile = tile_of(p, rows.target, rows.first, rows.end, first, min_int(end, p->call->rows));
+    engine->tier->permute(rows.target->panels, &p->x, &tile, tk_scratch(engine, thread, PERMUTE_SCRATCH));
 }
 
 /* The targets' panels count as one list, so that threads get equal shares of it. */
 static void dot_task(const product *p, int task) {
-    const tk_op *op = p->call->op;
-    int part = task % p->panel_parts, token = p->table_tokens + task / p->panel_parts * DOT_BLOCK;
+    const int part = task % p->panel_parts, token = p->table_tokens + task / p->panel_parts * DOT_BLOCK;
+    const int end_token = min_int(token + DOT_BLOCK, p->call->rows);
     int first = tk_share(p->panels, part, p->panel_parts), end = tk_share(p->panels, part + 1, p->panel_parts);
-    for (const tk_target *target = op->targets; end > 0; target++) {
-        int panels = ceil_div(target->panels->rows, PANEL);
-        tk_tile tile = tile_of(p, target, max_int(first, 0), min_int(end, panels), token, min_int(token + DOT_BLOCK, p->call->rows));
+    for (const tk_target *target = p->call->op->targets; end > 0; target++) {
+        const int panels = ceil_div(target->panels->rows, PANEL);
+        const tk_tile tile = tile_of(p, target, max_int(first, 0) * PANEL, end * PANEL, token, end_token);
         if (first < panels) p->call->engine->tier->dot(target->panels, &p->x, &tile);
         first -= panels;
         end -= panels;
     }
 }
 
-static void product_task(const void *context, int task, int thread) {
+static void table_or_dot_task(const void *context, int task, int thread) {
     const product *p = context;
-    int table_tasks = p->table_tiles * p->all_row_blocks;
+    const int table_tasks = p->table_tiles * p->all_row_blocks;
     if (task < table_tasks) table_task(p, task, thread);
     else dot_task(p, task - table_tasks);
 }
@@ -89,12 +125,11 @@ static void plan_tables(product *p) {
     const tk_engine *engine = p->call->engine;
     const tk_op *op = p->call->op;
     int tokens = p->call->rows, rest = tokens % TABLE_TOKENS, from = engine->tier->table_from;
-    /* Building the tables costs as much as looking up some 150 rows. */
-    if (op->targets[0].panels->format != TK_TRITS || !from || p->panels * PANEL < 192 * op->target_count) return;
+    if (op->format != TK_TRITS || !from || p->panels * PANEL < LOOKUP_ROWS * op->target_count) return;
     p->table_tokens = rest >= from ? tokens : tokens - rest;
     p->table_tiles = ceil_div(p->table_tokens, TABLE_TOKENS);
     if (!p->table_tiles) return;
-    int for_balance = p->table_tiles % engine->threads && p->table_tiles < 4 * engine->threads ? engine->threads : 1;
+    int for_balance = tk_uneven(engine, p->table_tiles) ? engine->threads : 1;
     for (int i = 0; i < op->target_count; i++) {
         int rows = op->targets[i].panels->rows;
         int fewest = ceil_div(rows, TABLE_ROWS);
@@ -109,10 +144,10 @@ static void plan_permutes(product *p) {
     const tk_engine *engine = p->call->engine;
     const tk_op *op = p->call->op;
     int tokens = p->call->rows, rows = op->targets[0].panels->rows;
-    if (!engine->tier->permute || op->targets[0].panels->format != TK_TRITS) return;
-    if (tokens < PERMUTE_FROM || op->segment < PERMUTE_STEP || rows < 192) return;
+    if (!engine->tier->permute || op->format != TK_TRITS) return;
+    if (tokens < PERMUTE_FROM || op->segment < PERMUTE_STEP || rows < LOOKUP_ROWS) return;
     int parts = max_int(1, min_int(engine->threads, tokens / 64)), blocks = ceil_div(rows, PERMUTE_ROWS);
-    while (blocks * parts % engine->threads && blocks * parts < 4 * engine->threads) blocks++;
+    while (tk_uneven(engine, blocks * parts)) blocks++;
     p->token_parts = parts;
     for (int i = 0; i < op->target_count; i++) {
         int own = op->targets[i].panels->rows;
@@ -125,19 +160,16 @@ void tk_matmul_int8(const tk_call *call) {
     tk_engine *engine = call->engine;
     const tk_op *op = call->op;
     const tk_panels *w = op->targets[0].panels;
-    product p = {.call = call, .x = {w->depth, op->segment, ceil_div(w->depth, op->segment), NULL, NULL, NULL}};
+    const int segments = ceil_div(w->depth, op->segment);
+    product p = {.call = call, .x = {.depth = w->depth, .segment = op->segment, .segments = segments}};
     for (int i = 0; i < op->target_count; i++) p.panels += ceil_div(op->targets[i].panels->rows, PANEL);
     plan_tables(&p);
     plan_permutes(&p);
 
-    size_t code_bytes = round_up((size_t)call->rows * w->depth, LINE);
-    size_t scale_bytes = round_up((size_t)call->rows * p.x.segments * 4, LINE);
-    size_t shared = code_bytes + 2 * scale_bytes + p.table_tiles * tk_interleaved_bytes(&p.x);
-    if (!tk_reserve(engine, shared, p.token_parts ? PERMUTE_SCRATCH : p.table_tiles ? TABLE_SCRATCH : 0)) return;
-    p.x.codes = (int8_t *)engine->shared.data;
-    p.x.scales = (float *)(engine->shared.data + code_bytes);
-    p.x.sums = (int32_t *)(engine->shared.data + code_bytes + scale_bytes);
-    p.interleaved = engine->shared.data + code_bytes + 2 * scale_bytes;
+    char *memory = tk_shared(engine, lay_out(&p, NULL));
+    const size_t scratch_bytes = p.token_parts ? PERMUTE_SCRATCH : p.table_tiles ? TABLE_SCRATCH : 0;
+    if (!memory || !tk_reserve_scratch(engine, scratch_bytes)) return;
+    lay_out(&p, memory);
 
     int dot_tokens = call->rows - p.table_tokens;
     p.round_tasks = tk_task_count(engine, dot_tokens, (size_t)w->depth * (1 + call->pending) / 2);
@@ -147,6 +179,8 @@ void tk_matmul_int8(const tk_call *call) {
         return;
     }
 
-    p.panel_parts = tk_task_count(engine, p.panels, tk_panel_bytes(w) / 16 * (2 + min_int(dot_tokens, DOT_BLOCK)));
-    tk_parallel(engine, p.table_tiles * p.all_row_blocks + p.panel_parts * ceil_div(dot_tokens, DOT_BLOCK), product_task, &p);
+    const size_t panel_cycles = tk_panel_bytes(w) / 16 * (2 + min_int(dot_tokens, DOT_BLOCK));
+    p.panel_parts = tk_task_count(engine, p.panels, panel_cycles);
+    const int dot_tasks = p.panel_parts * ceil_div(dot_tokens, DOT_BLOCK);
+    tk_parallel(engine, p.table_tiles * p.all_row_blocks + dot_tasks, table_or_dot_task, &p);
 }

@@ -1,21 +1,20 @@
 /* Which tiers this processor runs. Built for the baseline target, like all files but the tiers. */
 #include "engine.h"
 
-#if defined(__x86_64__) || defined(TK_EMULATE)
-#define X86_TIERS , &tk_avx2, &tk_avx_vnni, &tk_avx512, &tk_avx512_vnni, &tk_avx512_zen
-#else
-#define X86_TIERS
-#endif
-#if defined(__aarch64__) || defined(TK_EMULATE)
-#define ARM_TIERS , &tk_neon, &tk_neon_dot
-#else
-#define ARM_TIERS
-#endif
-
 extern const tk_tier tk_portable, tk_avx2, tk_avx_vnni, tk_avx512, tk_avx512_vnni, tk_avx512_zen, tk_neon, tk_neon_dot;
-const tk_tier *const tk_tiers[] = {&tk_portable X86_TIERS ARM_TIERS};
 
-#if defined(__x86_64__) && !defined(TK_EMULATE)
+/* CMakeLists.txt says which are built. */
+const tk_tier *const tk_tiers[] = {
+    &tk_portable,
+#ifdef TK_X86_TIERS
+    &tk_avx2,     &tk_avx_vnni, &tk_avx512, &tk_avx512_vnni, &tk_avx512_zen,
+#endif
+#ifdef TK_ARM_TIERS
+    &tk_neon,     &tk_neon_dot,
+#endif
+};
+
+#if defined(TK_X86_TIERS) && !defined(TK_EMULATE)
 #include <cpuid.h>
 
 static int has(unsigned word, unsigned bits) { return (word & bits) == bits; }
@@ -28,25 +27,24 @@ static int runs(const tk_tier *tier) {
     __asm__("xgetbv" : "=a"(saved), "=d"(unused) : "c"(0));
     if (!has(saved, 0x06) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has(b, bit_AVX2)) return 0;
     if (tier == &tk_avx2) return 1;
-    if (tier == &tk_avx_vnni) return a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, 1 << 4);
+    enum { AVX_VNNI = 1 << 4 }; /* in leaf 7's second part, if `a` says that there is one */
+    if (tier == &tk_avx_vnni) return a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, AVX_VNNI);
     if (!has(saved, 0xE0) || !has(b, bit_AVX512F | bit_AVX512BW)) return 0;
     if (tier != &tk_avx512_zen) return tier == &tk_avx512 || has(c, bit_AVX512VNNI);
     /* Intel's processors have these instructions too, but permute at half the speed. */
     return has(c, bit_AVX512VNNI | bit_AVX512VBMI) && __get_cpuid(0, &a, &b, &c, &d) && b == signature_AMD_ebx;
 }
 
-#elif defined(__aarch64__) && defined(__linux__) && !defined(TK_EMULATE)
+#elif defined(TK_ARM_TIERS) && !defined(TK_EMULATE) && defined(__linux__)
 #include <sys/auxv.h>
 
 static int runs(const tk_tier *tier) { return tier != &tk_neon_dot || (getauxval(AT_HWCAP) & HWCAP_ASIMDDP); }
 
-#else /* emulated tiers, the portable one alone, or an Arm system whose baseline says it all */
-static int runs(const tk_tier *tier) {
-#if defined(__aarch64__) && !defined(__ARM_FEATURE_DOTPROD) && !defined(TK_EMULATE)
-    if (tier == &tk_neon_dot) return 0;
-#endif
-    return tier != NULL;
-}
+#elif defined(TK_ARM_TIERS) && !defined(TK_EMULATE) && !defined(__ARM_FEATURE_DOTPROD)
+static int runs(const tk_tier *tier) { return tier != &tk_neon_dot; }
+
+#else /* emulated tiers, the portable one alone, or an Arm system whose baseline has them all */
+static int runs(const tk_tier *tier) { return 1; }
 #endif
 
 EXPORT const char *tk_tier_name(int tier) {

@@ -3,9 +3,7 @@
 
 /* To `bits` bits under the row's largest magnitude. A NaN in the row spreads over it. */
 static void round_to_width(float *y, const float *x, int n, int bits) {
-    uint32_t peak = bits_of(1e-20f);
-    for (int i = 0; i < n; i++) peak = (bits_of(x[i]) & 0x7FFFFFFF) > peak ? bits_of(x[i]) & 0x7FFFFFFF : peak;
-    const float factor = (float)((1 << (bits - 1)) - 1) / float_of(peak), step = 1 / factor;
+    const float factor = (float)((1 << (bits - 1)) - 1) / peak_of(x, n, 1e-20f), step = 1 / factor;
     for (int i = 0; i < n; i++) y[i] = ((x[i] * factor + ROUNDER) - ROUNDER) * step;
 }
 
@@ -16,22 +14,43 @@ static void cross_entropy(const tk_tier *tier, float *y, const float *logits, in
     for (int i = 0; i < count; i++) y[0] += targets[count + i] * (y[1] - logits[(int)targets[i]]);
 }
 
-static void cross_entropy_gradient(const tk_tier *tier, float *y, const float *logits, int n, const float *targets, int count, float shift) {
+/* `loss` is cross_entropy's y. */
+static void cross_entropy_gradient(const tk_tier *tier, float *y, const float *logits, int n, const float *targets,
+                                   int count, const float *loss) {
     float total = 0;
     for (int i = 0; i < count; i++) total += targets[count + i];
-    tier->scaled_exp(y, logits, n, shift, total);
+    tier->scaled_exp(y, logits, n, loss[1], total);
     for (int i = 0; i < count; i++) y[(int)targets[i]] -= targets[count + i];
 }
 
 /* y is the gradient by the n inputs, then that by the gain. */
 static void head_norm_gradient(const tk_tier *tier, const tk_op *op, float *y, const float *x, const float *dy) {
     const int n = op->in_width, size = op->head_dim;
-    float *by_gain = memset(y + n, 0, size * sizeof(float));
+    float *by_gain = zero_floats(y + n, size);
     for (int head = 0; head < n; head += size) {
-        tier->norm_gradient(y + head, x + head, dy + head, op->vectors[0], size, op->number, 0);
-        const float factor = 1.0f / sqrtf(tier->magnitude(x + head, size, 1) / size + op->number);
+        tier->norm_gradient(y + head, x + head, dy + head, op->gain, size, op->epsilon, 0);
+        const float factor = 1.0f / sqrtf(tier->magnitude(x + head, size, 1) / size + op->epsilon);
         for (int i = 0; i < size; i++) by_gain[i] += dy[head + i] * x[head + i] * factor;
     }
+}
+
+static void gather(const tk_call *call, const tk_op *op, float *y, int token, int thread) {
+    const int index = op->by_position ? call->step->positions[token] : call->step->ids[token];
+    uint8_t *stored = tk_scratch(call->engine, thread, op->matrix->row_bytes);
+    tk_read_row(call->engine, op->matrix, index, stored);
+    tk_decode_row(call->engine->tier, op->matrix, index, stored, y);
+}
+
+static void waves(const tk_op *op, float *y, int position) {
+    for (int i = 0; i < op->width; i++) {
+        const float angle = position * op->frequencies[i]; /* rounded to f32, as it was when the models were trained */
+        y[i] = (float)(op->cosines[i] ? cos(angle) : sin(angle)) * op->factor;
+    }
+}
+
+static void running_norm(const tk_op *op, float *y, const float *x) {
+    for (int i = 0, n = op->width; i < n; i++)
+        y[i] = (x[i] - op->mean[i]) / sqrtf(op->variance[i] + op->epsilon) * op->gain[i] + op->shift[i];
 }
 
 static float curve(int function, float alpha, float x) {
@@ -54,64 +73,50 @@ static float curve_slope(int function, float alpha, float x) {
     }
 }
 
-static void run_row(const tk_call *call, const tk_op *op, int row, int thread) {
-    const tk_step *step = call->step;
+static void run_row(const tk_call *call, const tk_op *op, size_t row, int thread) {
     const tk_tier *tier = call->engine->tier;
-    const int n = op->width;
-    const float *const *vectors = op->vectors;
-    const float *input = tk_buffer(call, op->in[0]), *second = tk_buffer(call, op->in[1]), *third = tk_buffer(call, op->in[2]);
-    const float *x = input ? input + (size_t)row * op->in_width : NULL;
-    const float *other = second ? second + (size_t)row * op->other_width : NULL;
-    float *out = tk_buffer(call, op->out), *y = out + (size_t)row * n;
-    int token = op->selected ? step->rows[row] : row;
+    const int n = op->width, token = op->selected ? call->step->rows[row] : (int)row;
+    const float *first = tk_buffer(call, op->in[0]), *second = tk_buffer(call, op->in[1]);
+    const float *third = tk_buffer(call, op->in[2]);
+    const float *x = first ? first + row * op->in_width : NULL, *other = second ? second + row * op->other_width : NULL;
+    float *out = tk_buffer(call, op->out), *y = out + row * n;
 
     switch (op->kind) {
-    case TK_GATHER: {
-        int index = op->mode ? step->positions[token] : step->ids[token];
-        tk_read_row(call->engine, op->matrix, index, tk_scratch(call->engine, thread));
-        tk_decode_row(tier, op->matrix, index, tk_scratch(call->engine, thread), y);
-        break;
-    }
-    case TK_WAVES:
-        /* The angle is rounded to f32, as it was when the models were trained. */
-        for (int i = 0; i < n; i++) {
-            float angle = step->positions[token] * vectors[0][i];
-            y[i] = (float)(vectors[1][i] ? cos(angle) : sin(angle)) * op->number;
-        }
-        break;
-    case TK_SELECT: memcpy(y, input + (size_t)token * n, n * sizeof(float)); break;
-    case TK_UNSELECT: memcpy(out + (size_t)token * n, x, n * sizeof(float)); break;
-    case TK_SLICE: memcpy(y, x + op->mode, n * sizeof(float)); break;
-    case TK_PAD:
-        memset(y, 0, n * sizeof(float));
-        memcpy(y + op->mode, x, op->in_width * sizeof(float));
-        break;
+    case TK_GATHER: gather(call, op, y, token, thread); break;
+    case TK_WAVES: waves(op, y, call->step->positions[token]); break;
+    case TK_SELECT: copy_floats(y, first + (size_t)token * n, n); break;
+    case TK_UNSELECT: copy_floats(out + (size_t)token * n, x, n); break;
+    case TK_SLICE: copy_floats(y, x + op->start, n); break;
+    case TK_PAD: copy_floats(zero_floats(y, n) + op->start, x, op->in_width); break;
     case TK_ADD: tier->add(y, x, other, n); break;
     case TK_SCALE:
-        for (int i = 0; i < n; i++) y[i] = x[i] * op->number;
+        for (int i = 0; i < n; i++) y[i] = x[i] * op->factor;
         break;
-    case TK_ROUND: tier->round_values(y, x, n, op->mode, op->block); break;
-    case TK_ROUND_TO_WIDTH: round_to_width(y, x, n, (int)*vectors[0]); break;
-    case TK_NORM: tier->norm(y, x, vectors[0], vectors[1], n, op->number, op->mode); break;
-    case TK_NORM_GRADIENT: tier->norm_gradient(y, x, other, vectors[0], n, op->number, op->mode); break;
+    case TK_ROUND: tier->round_values(y, x, n, op->format, op->block); break;
+    case TK_ROUND_TO_WIDTH: round_to_width(y, x, n, (int)*op->bits); break;
+    case TK_NORM: tier->norm(y, x, op->gain, op->shift, n, op->epsilon, op->centred); break;
+    case TK_NORM_GRADIENT: tier->norm_gradient(y, x, other, op->gain, n, op->epsilon, op->centred); break;
     case TK_HEAD_NORM:
-        for (int i = 0; i < n; i += op->head_dim) tier->norm(y + i, x + i, vectors[0], NULL, op->head_dim, op->number, 0);
+        for (int i = 0; i < n; i += op->head_dim)
+            tier->norm(y + i, x + i, op->gain, NULL, op->head_dim, op->epsilon, 0);
         break;
     case TK_HEAD_NORM_GRADIENT: head_norm_gradient(tier, op, y, x, other); break;
-    case TK_RUNNING_NORM:
-        for (int i = 0; i < n; i++) y[i] = (x[i] - vectors[2][i]) / sqrtf(vectors[3][i] + op->number) * vectors[0][i] + vectors[1][i];
+    case TK_RUNNING_NORM: running_norm(op, y, x); break;
+    case TK_ACTIVATE: tier->activate(y, x, other, n, op->function); break;
+    case TK_ACTIVATE_GRADIENT:
+        tier->activate_gradient(y, x, other, third ? third + row * n : NULL, n, op->function);
         break;
-    case TK_ACTIVATE: tier->activate(y, x, other, n, op->mode); break;
-    case TK_ACTIVATE_GRADIENT: tier->activate_gradient(y, x, other, third ? third + (size_t)row * n : NULL, n, op->mode); break;
     case TK_ELEMENTWISE:
-        for (int i = 0; i < n; i++) y[i] = curve(op->mode, op->number, x[i]);
+        for (int i = 0; i < n; i++) y[i] = curve(op->function, op->alpha, x[i]);
         break;
     case TK_ELEMENTWISE_GRADIENT:
-        for (int i = 0; i < n; i++) y[i] = curve_slope(op->mode, op->number, x[i]) * other[i];
+        for (int i = 0; i < n; i++) y[i] = curve_slope(op->function, op->alpha, x[i]) * other[i];
         break;
-    case TK_ROPE: tier->rope(y, x, other, n, op->other_width, op->mode); break;
+    case TK_ROPE: tier->rope(y, x, other, n, op->other_width, op->backwards); break;
     case TK_CROSS_ENTROPY: cross_entropy(tier, y, x, op->in_width, other, op->other_width / 2); break;
-    case TK_CROSS_ENTROPY_GRADIENT: cross_entropy_gradient(tier, y, x, n, other, op->other_width / 2, third[2 * row + 1]); break;
+    case TK_CROSS_ENTROPY_GRADIENT:
+        cross_entropy_gradient(tier, y, x, n, other, op->other_width / 2, third + 2 * row);
+        break;
     }
 }
 
@@ -119,20 +124,14 @@ void tk_catch_up(const tk_call *call, int row, int thread) {
     for (const tk_op *op = call->op - call->pending; op < call->op; op++) run_row(call, op, row, thread);
 }
 
-typedef struct {
-    const tk_call *call;
-    int tasks;
-} rows_job;
-
-static void rows_task(const void *context, int task, int thread) {
-    const rows_job *job = context;
-    int rows = job->call->rows, end = tk_share(rows, task + 1, job->tasks);
-    for (int row = tk_share(rows, task, job->tasks); row < end; row++) tk_catch_up(job->call, row, thread);
+static void catch_up_rows(const void *context, int first, int end, int thread) {
+    for (int row = first; row < end; row++) tk_catch_up(context, row, thread);
 }
 
 void tk_run_pending(const tk_call *call) {
+    enum { SINE_CYCLES = 50 };
     size_t cycles = 0;
-    for (const tk_op *op = call->op - call->pending; op < call->op; op++) cycles += op->width * (op->kind == TK_WAVES ? 50 : 1);
-    rows_job job = {call, tk_task_count(call->engine, call->rows, cycles)};
-    tk_parallel(call->engine, job.tasks, rows_task, &job);
+    for (const tk_op *op = call->op - call->pending; op < call->op; op++)
+        cycles += op->width * (op->kind == TK_WAVES ? SINE_CYCLES : 1);
+    tk_share_out(call->engine, call->rows, cycles, catch_up_rows, call);
 }

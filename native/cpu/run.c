@@ -1,19 +1,19 @@
 /* Replays a program. */
 #include "engine.h"
 
-static void (*const whole_ops[])(const tk_call *) = {
+static tk_driver *const drivers[] = {
     [TK_ATTEND] = tk_attend,
     [TK_ATTEND_GRADIENT] = tk_attend_gradient,
     [TK_MATMUL_DENSE] = tk_matmul_dense,
     [TK_MATMUL_INT8] = tk_matmul_int8,
-    [TK_MATMUL_FLOAT] = tk_matmul_gemm,
+    [TK_MATMUL_FLOAT] = tk_matmul_float,
     [TK_CONV] = tk_convolve,
     [TK_CONV_TRANSPOSED] = tk_convolve,
     [TK_CONV_GRADIENT] = tk_convolve,
     [TK_POOL] = tk_pool_images,
     [TK_POOL_GRADIENT] = tk_pool_images,
-    [TK_MATMUL_TRANSPOSED] = tk_matmul_gemm,
-    [TK_MATMUL_GRADIENT] = tk_matmul_gemm,
+    [TK_MATMUL_TRANSPOSED] = tk_matmul_transposed,
+    [TK_MATMUL_GRADIENT] = tk_matmul_gradient,
     [TK_RESCORE] = tk_rescore,
     [TK_SUM_ROWS] = tk_sum_rows,
     [TK_GATHER_GRADIENT] = tk_sum_rows,
@@ -25,16 +25,17 @@ static void (*const whole_ops[])(const tk_call *) = {
 
 /* Ops on single rows wait, and then run together: in one pass, or in the pass that rounds a product's inputs. */
 static void run_ops(tk_engine *engine, const tk_op *op, const tk_op *end, const tk_step *step, int rows) {
-    while (op < end && atomic_load(&engine->status) == TK_OK) {
+    while (op < end && tk_ok(engine)) {
         int pending = 0;
         for (; op < end && op->kind < TK_ATTEND; op++, pending++)
-            if (op->kind == TK_GATHER && !tk_reserve(engine, 0, op->matrix->row_bytes)) return;
+            if (op->kind == TK_GATHER && !tk_reserve_scratch(engine, op->matrix->row_bytes)) return;
         tk_call call = {engine, op, step, rows, pending};
         if (pending && (op == end || op->kind != TK_MATMUL_INT8)) tk_run_pending(&call);
-        if (op < end) whole_ops[op++->kind](&call);
+        if (op < end && tk_ok(engine)) drivers[op++->kind](&call);
     }
 }
 
+/* The program alternates between runs of ops on every token, and on the output rows a chunk at a time. */
 EXPORT int tk_run(tk_engine *engine, const tk_op *ops, int count, const tk_step *step) {
     atomic_store(&engine->status, TK_OK);
     for (const tk_op *op = ops, *end = ops; op < ops + count; op = end) {

@@ -18,6 +18,12 @@ static inline int format_bits(int format) {
     return format == TK_F32 ? 32 : format == TK_TRITS ? 2 : format == TK_I4 ? 4 : format == TK_I8 ? 8 : 16;
 }
 
+/* Of a format whose values are whole bytes. */
+static inline int format_bytes(int format) { return format_bits(format) / 8; }
+
+static inline void copy_floats(float *to, const float *from, size_t count) { memcpy(to, from, count * sizeof(float)); }
+static inline float *zero_floats(float *to, size_t count) { return memset(to, 0, count * sizeof(float)); }
+
 static inline uint32_t bits_of(float x) {
     uint32_t bits;
     memcpy(&bits, &x, 4);
@@ -30,10 +36,11 @@ static inline float float_of(uint32_t bits) {
     return x;
 }
 
+/* Moves the bits into an f32's places, and mends the exponent's bias by multiplying. */
 static inline float from_half(uint16_t h) {
     uint32_t magnitude = (uint32_t)(h & 0x7FFF) << 13;
     uint32_t bits = bits_of(float_of(magnitude) * 0x1p112f);
-    if (magnitude >= 0x7C00u << 13) bits |= 0x7F800000u;
+    if (magnitude >= 0x7C00u << 13) bits |= 0x7F800000u; /* infinity or NaN */
     return float_of(bits | (uint32_t)(h & 0x8000) << 16);
 }
 
@@ -41,6 +48,7 @@ static inline float from_half(uint16_t h) {
 static inline uint16_t to_half(float x) {
     uint32_t sign = bits_of(x) >> 16 & 0x8000, bits = bits_of(x) & 0x7FFFFFFF;
     if (bits >= bits_of(65504.0f)) return (uint16_t)(sign | (bits > 0x7F800000u ? 0x7E00 : 0x7BFF));
+    /* A denormal f16 is a multiple of 2^-24, as is every f32 from 0.5 to 1. */
     if (bits < bits_of(0x1p-14f)) return (uint16_t)(sign | (bits_of(float_of(bits) + 0.5f) - bits_of(0.5f)));
     return (uint16_t)(sign | (bits - (112u << 23) + 0xFFF + (bits >> 13 & 1)) >> 13);
 }
@@ -57,6 +65,7 @@ static inline float float_at(const void *array, size_t i, int format) {
     return format == TK_F16 ? from_half(h) : float_of((uint32_t)h << 16);
 }
 
+/* Rounds to nearest even. */
 static inline void set_float(void *array, size_t i, int format, float x) {
     uint32_t bits = bits_of(x);
     uint16_t h = format == TK_F16 ? to_half(x) : (uint16_t)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
@@ -64,15 +73,18 @@ static inline void set_float(void *array, size_t i, int format, float x) {
     else memcpy((char *)array + 2 * i, &h, 2);
 }
 
-/* The factor that takes x to -127..127; NaN if x holds one. */
-static inline float int8_factor(const float *x, int n) {
-    uint32_t peak = bits_of(SMALLEST_PEAK);
+/* The largest magnitude in x, or `least`; NaN if x holds one. Magnitudes order as their bits do. */
+static inline float peak_of(const float *x, int n, float least) {
+    uint32_t peak = bits_of(least);
     for (int i = 0; i < n; i++) {
         uint32_t magnitude = bits_of(x[i]) & 0x7FFFFFFF;
         peak = magnitude > peak ? magnitude : peak;
     }
-    return 127.0f / float_of(peak);
+    return float_of(peak);
 }
+
+/* The factor that takes x to -127..127. */
+static inline float int8_factor(const float *x, int n) { return 127.0f / peak_of(x, n, SMALLEST_PEAK); }
 
 /* Adding 1.5 * 2^23 rounds to nearest even and leaves the integer in the low bits. */
 #define ROUNDER 12582912.0f

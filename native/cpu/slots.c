@@ -2,7 +2,8 @@
 #include "engine.h"
 
 /* A slot at a time, so that its shifts stay in registers. Inlined, a constant `word_bytes` makes a word one load. */
-static inline void decode(const tk_slot *slots, int count, const uint8_t *bytes, int word_bytes, size_t words, int64_t *values) {
+static inline void decode(const tk_slot *slots, int count, const uint8_t *bytes, int word_bytes, size_t words,
+                          int64_t *values) {
     for (int i = 0; i < count; i++) {
         const int above = 64 - slots[i].offset - slots[i].bits, below = 64 - slots[i].bits;
         /* Flipping the sign bit turns two's complement into a code with an offset. */
@@ -15,7 +16,8 @@ static inline void decode(const tk_slot *slots, int count, const uint8_t *bytes,
     }
 }
 
-EXPORT void tk_decode_slots(const tk_slot *slots, int count, const void *bytes, int word_bytes, size_t words, int64_t *values) {
+EXPORT void tk_decode_slots(const tk_slot *slots, int count, const void *bytes, int word_bytes, size_t words,
+                            int64_t *values) {
     if (word_bytes == 1) decode(slots, count, bytes, 1, words, values);
     else decode(slots, count, bytes, word_bytes, words, values);
 }

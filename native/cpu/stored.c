@@ -28,12 +28,29 @@ void tk_read_row(tk_engine *engine, const tk_matrix *m, int row, void *to) {
     }
     if (m->fd >= 0) return;
 #endif
-    (void)engine;
     memcpy(to, (const char *)m->data + row * m->row_bytes, m->row_bytes);
 }
 
-/* Of a matrix with scales. */
+/* Whether a matrix with scales holds floats, and not codes. */
 static int is_latent(const tk_matrix *m) { return m->format != m->code_format; }
+
+/* The codes of `count` inputs from k on, one to a byte, as a panel has them. 16 divides k, and count is at most 16. */
+static void decode_codes(const tk_tier *tier, const tk_matrix *m, const uint8_t *bytes, int k, int count, float scale,
+                         uint8_t *codes) {
+    if (is_latent(m)) {
+        float latents[PANEL];
+        for (int i = 0; i < count; i++) latents[i] = float_at(bytes, k + i, m->format);
+        tier->encode(codes, latents, count, scale, m->code_format);
+    } else if (m->format == TK_TRITS) {
+        for (int i = 0, at = k; i < count; i++, at++) codes[i] = spread[bytes[at / 5]] >> at % 5 * 2 & 3;
+    } else if (m->format == TK_I4) {
+        int64_t values[PANEL];
+        tk_decode_slots(nibbles, 2, bytes + k / 2, 1, ceil_div(count, 2), values);
+        for (int i = 0; i < count; i++) codes[i] = (uint8_t)values[i];
+    } else {
+        memcpy(codes, bytes + k, count);
+    }
+}
 
 void tk_decode_row(const tk_tier *tier, const tk_matrix *m, int row, const uint8_t *bytes, float *to) {
     if (!m->scales) {
@@ -44,27 +61,18 @@ void tk_decode_row(const tk_tier *tier, const tk_matrix *m, int row, const uint8
         const float scale = tk_scale_at(m, row, k / m->group);
         const int count = min_int(PANEL, m->cols - k);
         uint8_t codes[PANEL];
-        int64_t halves[PANEL];
-        if (m->format == TK_I4) tk_decode_slots(nibbles, 2, bytes + k / 2, 1, ceil_div(count, 2), halves);
-        float latents[PANEL];
-        for (int i = 0; is_latent(m) && i < count; i++) latents[i] = float_at(bytes, k + i, m->format);
-        if (is_latent(m)) tier->encode(codes, latents, count, scale, m->code_format);
-        for (int i = 0, at = k; i < count; i++, at++) {
-            int code = is_latent(m)         ? (int8_t)codes[i]
-                       : m->format == TK_I8 ? (int8_t)bytes[at]
-                       : m->format == TK_I4 ? (int)halves[i]
-                                            : spread[bytes[at / 5]] >> at % 5 * 2 & 3;
-            to[at] = (code - code_offset(m->code_format)) * scale;
-        }
+        decode_codes(tier, m, bytes, k, count, scale, codes);
+        for (int i = 0; i < count; i++) to[k + i] = ((int8_t)codes[i] - code_offset(m->code_format)) * scale;
     }
 }
 
 /* 16 base-3 bytes make 80 trits: five words, PANEL apart, with input i in bits 2i. */
 static inline void spread_trits(uint32_t *words, const uint8_t *bytes) {
-    uint64_t q[4];
+    uint64_t q[4]; /* 20 trits each */
     for (int i = 0; i < 4; i++) {
         const uint8_t *b = bytes + 4 * i;
-        q[i] = spread[b[0]] | (uint64_t)spread[b[1]] << 10 | (uint64_t)spread[b[2]] << 20 | (uint64_t)spread[b[3]] << 30;
+        const uint64_t codes[4] = {spread[b[0]], spread[b[1]], spread[b[2]], spread[b[3]]};
+        q[i] = codes[0] | codes[1] << 10 | codes[2] << 20 | codes[3] << 30;
     }
     words[0 * PANEL] = (uint32_t)q[0];
     words[1 * PANEL] = (uint32_t)(q[0] >> 32 | q[1] << 8);
@@ -82,7 +90,8 @@ static void place_row(uint32_t *words, int count, const tk_matrix *m, const uint
         if (left) memcpy(words, bytes, left);
         return;
     }
-    for (; left >= 16 && count >= 5; left -= 16, bytes += 16, count -= 5, words += 5 * PANEL) spread_trits(words, bytes);
+    for (; left >= 16 && count >= 5; left -= 16, bytes += 16, count -= 5, words += 5 * PANEL)
+        spread_trits(words, bytes);
     uint8_t tail[16] = {0};
     uint32_t last[5 * PANEL];
     memcpy(tail, bytes, left < 16 ? left : 16);
@@ -104,38 +113,34 @@ void tk_pack_scales(const tk_matrix *m, const tk_panels *to, int panel) {
     }
 }
 
+static void pack_codes(const tk_matrix *m, uint32_t *words, size_t count, int panel) {
+    for (int r = 0; r < min_int(PANEL, m->rows - panel * PANEL); r++)
+        place_row(words + r, (int)(count / PANEL), m, (const uint8_t *)m->data + (panel * PANEL + r) * m->row_bytes);
+    /* Input 4q + j moves to field q of byte j. */
+    if (m->format == TK_TRITS)
+        for (size_t i = 0; i < count; i++) words[i] = swap_bits(swap_bits(words[i], 0x00CC00CC, 6), 0x0000F0F0, 12);
+    if (m->format == TK_I4)
+        for (size_t i = 0; i < count; i++) words[i] = swap_bits(swap_bits(words[i], 0x0000FF00, 8), 0x00F000F0, 4);
+}
+
 typedef struct {
     const tk_tier *tier;
     const tk_matrix *from;
     const tk_panels *to;
-    int panels, tasks;
 } pack_job;
 
-static void pack_task(const void *context, int task, int thread) {
-    const pack_job *job = context;
-    const tk_matrix *m = job->from;
-    const size_t bytes = tk_panel_bytes(job->to), count = bytes / 4;
-    (void)thread;
-    for (int p = tk_share(job->panels, task, job->tasks); p < tk_share(job->panels, task + 1, job->tasks); p++) {
-        uint32_t *words = (uint32_t *)job->to->lines + p * count;
-        memset(words, 0, bytes);
-        tk_pack_scales(m, job->to, p);
-        if (is_latent(m)) {
-            tk_pack_latents(job->tier, m, job->to, p);
-            continue;
-        }
-        for (int r = 0; r < min_int(PANEL, m->rows - p * PANEL); r++)
-            place_row(words + r, (int)(count / PANEL), m, (const uint8_t *)m->data + (p * PANEL + r) * m->row_bytes);
-        /* Input 4q + j moves to field q of byte j. */
-        if (m->format == TK_TRITS)
-            for (size_t i = 0; i < count; i++) words[i] = swap_bits(swap_bits(words[i], 0x00CC00CC, 6), 0x0000F0F0, 12);
-        if (m->format == TK_I4)
-            for (size_t i = 0; i < count; i++) words[i] = swap_bits(swap_bits(words[i], 0x0000FF00, 8), 0x00F000F0, 4);
+static void pack_panels(const void *context, int first, int end, int thread) {
+    const pack_job *j = context;
+    const size_t bytes = tk_panel_bytes(j->to);
+    for (int panel = first; panel < end; panel++) {
+        uint32_t *words = memset((char *)j->to->lines + panel * bytes, 0, bytes);
+        tk_pack_scales(j->from, j->to, panel);
+        if (is_latent(j->from)) tk_pack_latents(j->tier, j->from, j->to, panel);
+        else pack_codes(j->from, words, bytes / sizeof *words, panel);
     }
 }
 
 EXPORT void tk_pack(tk_engine *engine, const tk_matrix *from, const tk_panels *to) {
-    pack_job job = {engine->tier, from, to, ceil_div(from->rows, PANEL), 0};
-    job.tasks = tk_task_count(engine, job.panels, (size_t)from->cols * PANEL / 2);
-    tk_parallel(engine, job.tasks, pack_task, &job);
+    const pack_job j = {engine->tier, from, to};
+    tk_share_out(engine, ceil_div(from->rows, PANEL), (size_t)from->cols * PANEL / 2, pack_panels, &j);
 }

@@ -1,26 +1,21 @@
 /* Gradients of vectors and tables. Threads share out the columns, so rows are always added in order. */
 #include "engine.h"
 
-typedef struct {
-    const tk_call *call;
-    int parts;
-} job;
-
-static void columns_task(const void *context, int task, int thread) {
-    const job *j = context;
-    const tk_call *call = j->call;
+static void add_strips(const void *context, int first, int end, int thread) {
+    const tk_call *call = context;
     const tk_op *op = call->op;
-    const int width = op->in_width, strips = ceil_div(width, PANEL), first = PANEL * tk_share(strips, task, j->parts);
-    const int count = min_int(PANEL * tk_share(strips, task + 1, j->parts), width) - first;
-    const int32_t *indices = op->kind == TK_SUM_ROWS ? NULL : op->mode ? call->step->positions : call->step->ids;
-    const float *x = tk_buffer(call, op->in[0]), *other = tk_buffer(call, op->in[1]);
-    (void)thread;
-    for (size_t row = 0, at = first; row < (size_t)call->rows; row++, at += width)
-        call->engine->tier->add_product(op->state + (indices ? (size_t)indices[row] * width : 0) + first, x + at, other ? other + at : NULL, count);
+    const int width = op->in_width, col = first * PANEL, count = min_int(end * PANEL, width) - col;
+    const int32_t *indices = op->by_position ? call->step->positions : call->step->ids;
+    const float *dy = tk_input(call, 0), *x = tk_input(call, 1);
+    for (size_t row = 0, at = col; row < (size_t)call->rows; row++, at += width) {
+        float *sums = op->gradient + (op->kind == TK_GATHER_GRADIENT ? (size_t)indices[row] * width : 0);
+        call->engine->tier->add_product(sums + col, dy + at, x ? x + at : NULL, count);
+    }
 }
 
 void tk_sum_rows(const tk_call *call) {
-    int worthwhile = tk_task_count(call->engine, ceil_div(call->op->in_width, PANEL), 4 * call->rows);
-    job j = {call, min_int(worthwhile, call->engine->threads)};
-    tk_parallel(call->engine, j.parts, columns_task, &j);
+    tk_engine *engine = call->engine;
+    const int strips = ceil_div(call->op->in_width, PANEL);
+    const int worthwhile = tk_task_count(engine, strips, 4 * (size_t)call->rows);
+    tk_split(engine, strips, min_int(worthwhile, engine->threads), add_strips, call);
 }

@@ -56,14 +56,17 @@ typedef struct {
 static inline int thread_start(thread_handle *thread, void *(*run)(void *), void *argument) {
     pthread_attr_t attributes;
     if (pthread_attr_init(&attributes)) return 0;
-    int failed = pthread_attr_setstacksize(&attributes, STACK_BYTES) || pthread_create(thread, &attributes, run, argument);
+    int failed =
+        pthread_attr_setstacksize(&attributes, STACK_BYTES) || pthread_create(thread, &attributes, run, argument);
     pthread_attr_destroy(&attributes);
     return !failed;
 }
 static inline void thread_join(thread_handle thread) { pthread_join(thread, NULL); }
 static inline void yield_core(void) { sched_yield(); }
 
-static inline void monitor_open(monitor *m) { pthread_mutex_init(&m->lock, NULL), pthread_cond_init(&m->condition, NULL); }
+static inline void monitor_open(monitor *m) {
+    pthread_mutex_init(&m->lock, NULL), pthread_cond_init(&m->condition, NULL);
+}
 static inline void monitor_close(monitor *m) { pthread_mutex_destroy(&m->lock), pthread_cond_destroy(&m->condition); }
 static inline void monitor_enter(monitor *m) { pthread_mutex_lock(&m->lock); }
 static inline void monitor_leave(monitor *m) { pthread_mutex_unlock(&m->lock); }

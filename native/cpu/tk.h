@@ -6,6 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* The formats of values. */
 enum { TK_F32, TK_F16, TK_BF16, TK_I8, TK_I4, TK_TRITS };
 
 /* A matrix as a model file stores it: row-major floats, bytes, nibbles or base-3 trits. */
@@ -37,8 +38,8 @@ typedef struct {
     int32_t depth; /* cols, rounded up to 16 */
     int32_t group; /* inputs per scale: a multiple of 16, or depth */
     int32_t scale_format;
-    void *lines;        /* (panels, depth * b / 32, 64) bytes, 64-byte aligned */
-    void *scales;       /* (panels, groups, 16) */
+    void *lines;  /* (panels, depth * b / 32, 64) bytes, 64-byte aligned */
+    void *scales; /* (panels, groups, 16) */
 } tk_panels;
 
 /* Keys are (layers, slots, kv_heads, capacity / 16, head_dim, 16) and values are
@@ -57,7 +58,8 @@ typedef struct {
     int32_t serial_below; /* values of patches, under which im2col and col2im stay on one thread */
 } tk_window;
 
-/* The kinds before TK_ATTEND treat each row alone. */
+/* The kinds of op. Those before TK_ATTEND treat each row alone. */
+// clang-format off
 enum {
     TK_GATHER, TK_WAVES, TK_SELECT, TK_UNSELECT, TK_SLICE, TK_PAD, TK_ADD, TK_SCALE, TK_ROUND, TK_NORM,
     TK_NORM_GRADIENT, TK_HEAD_NORM, TK_HEAD_NORM_GRADIENT, TK_RUNNING_NORM, TK_ACTIVATE,
@@ -68,17 +70,28 @@ enum {
     TK_MATMUL_TRANSPOSED, TK_MATMUL_GRADIENT, TK_RESCORE, TK_SUM_ROWS, TK_GATHER_GRADIENT,
     TK_SCALE_GRADIENT, TK_SUM_SQUARES, TK_UPDATE, TK_REQUANTIZE
 };
-/* Under TK_GIVEN_STEP, the gradient already holds the step. */
+// clang-format on
+
+/* Optimisers. Up to TK_ADAM, decay is added to the gradient. Under TK_GIVEN_STEP, the gradient is the step. */
 enum { TK_SGD, TK_SGD_MOMENTUM, TK_ADAM, TK_ADAMW, TK_MUON, TK_ADAMWQUANT, TK_ADAMW8BIT, TK_HC8, TK_GIVEN_STEP };
+/* The functions of ACTIVATE, and those of ELEMENTWISE. */
 enum { TK_GELU, TK_SILU, TK_RELU2, TK_TANH_GELU };
 enum { TK_RELU, TK_ELU, TK_TANH, TK_SIGMOID, TK_GELU_ERF };
 
-/* One weight of a product, and where its result goes. */
+/* One weight of a product, and where its result goes. Products that share their input are one op. */
+enum { TK_MOST_TARGETS = 3 };
 typedef struct {
     const tk_panels *panels;
     const float *bias;
     int32_t out;
 } tk_target;
+
+/* What the host sets before each step. The last two exist only where dice are thrown. */
+typedef struct {
+    float rate, clip, unbias[2]; /* factors on the rate, the gradient, and the two moments */
+    float gain;                  /* of TK_HC8's filter, in Q15 */
+    float step;
+} tk_schedule;
 
 /* One optimiser step on one (rows, cols) weight. It leaves the gradient zero. */
 typedef struct {
@@ -87,40 +100,65 @@ typedef struct {
     void *weight;
     float *gradient;
     void *moments[4]; /* first and second; for TK_ADAMWQUANT, then their f32 scales by row; or one of blocks */
-    /* Factors on the rate, the gradient, and the two moments; where dice are thrown, then hc8's gain and the step. */
-    const float *schedule;
+    const tk_schedule *schedule;
     uint32_t seed;
     float rate, decay, beta1, beta2, epsilon;
 } tk_update;
 
-/* Buffers are indices into tk_step.buffers, or -1. Each is (rows, its width) floats. */
+/* `ternkit._ops` says what each kind computes. Buffers are indices into tk_step.buffers, or -1; each is
+ * (rows, its width) floats. A kind uses at most one name of each union, and a gradient uses its op's. */
 typedef struct {
     int32_t kind;
     int32_t selected; /* runs on the output rows, not on every token */
-    int32_t out, width, in[4], in_width, other_width; /* the widths of in[0] and in[1] */
-    /* GATHER: by position. SLICE, PAD: first column. ROUND: a format. NORM: subtract the mean.
-     * ACTIVATE, ELEMENTWISE: the function. ROPE: backwards. ATTEND: the layer. RESCORE: rows to keep.
-     * MATMUL_INT8: the weights' format. MATMUL_TRANSPOSED, MATMUL_GRADIENT: coarse.
-     * POOL: the largest. Another gradient's is that of its op. */
-    int32_t mode;
-    float number; /* Norms: epsilon. SCALE: the factor. ELEMENTWISE: alpha. WAVES: amplitude. ATTEND: score scale. */
-    /* Gain, shift, mean and variance; frequencies and which are cosines; slopes; a bias; or a width in bits. */
-    const float *vectors[4];
+    int32_t out, width;
+    int32_t in[4], in_width, other_width; /* the widths are those of in[0] and in[1] */
+    union {
+        int32_t by_position; /* GATHER */
+        int32_t start;       /* SLICE, PAD: the first column */
+        int32_t format;      /* ROUND; MATMUL_INT8: the weights' */
+        int32_t centred;     /* NORM: subtract the mean */
+        int32_t function;    /* ACTIVATE, ELEMENTWISE */
+        int32_t backwards;   /* ROPE */
+        int32_t layer;       /* ATTEND */
+        int32_t keep;        /* RESCORE: how many rows */
+        int32_t coarse;      /* MATMUL_TRANSPOSED, MATMUL_GRADIENT */
+        int32_t largest;     /* POOL */
+    };
+    union {
+        float epsilon; /* the norms */
+        float factor;  /* SCALE; WAVES: the amplitude; ATTEND: on the scores */
+        float alpha;   /* ELEMENTWISE */
+    };
+    union {
+        const float *gain;        /* the norms */
+        const float *frequencies; /* WAVES */
+        const float *slopes;      /* ATTEND: ALiBi's, or NULL */
+        const float *bias;        /* MATMUL_DENSE, CONV; or NULL */
+        const float *bits;        /* ROUND_TO_WIDTH: one number */
+    };
+    union {
+        const float *shift;   /* NORM, RUNNING_NORM */
+        const float *cosines; /* WAVES: 1 for a cosine, 0 for a sine */
+    };
+    const float *mean, *variance; /* RUNNING_NORM */
     const tk_matrix *matrix;
     const tk_window *window;
-    float *state; /* the gradient, or the one figure, that a training op writes */
+    union {
+        float *gradient; /* that the op adds to, or scales */
+        float *figure;   /* SUM_SQUARES, REQUANTIZE: one number */
+    };
     const tk_update *update;
     int32_t heads, kv_heads, head_dim;
     /* MATMUL_INT8, ROUND: inputs share a scale per `block`. Within a `segment`, neither that scale nor
      * a weight's changes; a segment is the whole depth or divides 256. */
     int32_t block, segment;
     int32_t target_count;
-    tk_target targets[3];
+    tk_target targets[TK_MOST_TARGETS];
 } tk_op;
 
 typedef struct {
     int32_t tokens, outputs;
-    int32_t chunk; /* if not 0, each run of selected ops takes this many outputs at a time */
+    int32_t chunk;                          /* if not 0, each run of selected ops takes this many outputs at a time */
     const int32_t *ids, *slots, *positions; /* (tokens) */
     const int32_t *rows;                    /* (outputs) */
     float **buffers;
@@ -135,10 +173,12 @@ int tk_tier_runs(int tier);
 
 /* An engine is a tier, a thread pool and scratch memory. It serves one call at a time. */
 typedef struct tk_engine tk_engine;
-tk_engine *tk_open(int tier, int threads);
+tk_engine *tk_open(int tier, int threads); /* NULL if the system refuses memory or a thread */
 void tk_close(tk_engine *engine);
 
+/* Fills the lines and scales of `to`. */
 void tk_pack(tk_engine *engine, const tk_matrix *from, const tk_panels *to);
+/* One step of a program. Returns TK_OK, or why it stopped. */
 int tk_run(tk_engine *engine, const tk_op *ops, int count, const tk_step *step);
 
 /* `bits` bits of a word, from bit `offset` up. Its value is their code, in two's complement or not, minus `zero`. */

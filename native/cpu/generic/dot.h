@@ -1,5 +1,6 @@
 /* Integer weights times int8 inputs, by byte dot products. */
 
+/* Fills one token's codes, scales and sums. Each `block` of inputs gets a scale. */
 static void round_row(const tk_rounded *to, int token, const float *x, int cols, int block) {
     int8_t *codes = to->codes + (size_t)token * to->depth;
     size_t segment = (size_t)token * to->segments;
@@ -20,36 +21,39 @@ static void round_row(const tk_rounded *to, int token, const float *x, int cols,
     }
 }
 
+/* Four inputs, in every lane. */
 INLINE vi splat_quad(const int8_t *x) {
     int32_t quad;
     memcpy(&quad, x, 4);
-    return quad + (vi){0};
+    return splat_int(quad);
 }
 
 /* Adds the products of `count` inputs, few enough for 16-bit lanes, to `sums`. */
-INLINE void dot_run(vi sums[][PER_LINE], const char *line, const int8_t *x, size_t depth, int count,
-                    const int format, const int tokens) {
+INLINE void dot_run(vi sums[][PER_LINE], const char *line, const int8_t *x, size_t depth, int count, const int format,
+                    const int tokens) {
     const int bits = format_bits(format), quads = 8 / bits;
     /* A lone token's odd ternary quads stay where they are, times 4: that saves two shifts a
      * line. It needs a sum per quad, which also hides the latency of fused dot products. */
     const int in_place = format == TK_TRITS && tokens == 1;
     const int chains = in_place || (FUSED_DOT && tokens == 1) ? 4 : 1;
-    vd parts[DOT_TOKENS][PER_LINE];
-    vi wide[DOT_TOKENS][PER_LINE];
-    UNROLL for (int i = 0; i < tokens * chains; i++)
-        UNROLL for (int v = 0; v < PER_LINE; v++) parts[i][v] = (vd){0}, wide[i][v] = (vi){0};
+    vd parts[DOT_TOKENS][PER_LINE]; /* by token or, for a lone one, by chain */
+    vi wide[DOT_TOKENS][PER_LINE];  /* the same for TK_I8, whose sums need 32 bits */
+    unrolled_for (int i = 0; i < tokens * chains; i++)
+        unrolled_for (int v = 0; v < PER_LINE; v++) parts[i][v] = (vd){0}, wide[i][v] = (vi){0};
 
     for (int k = 0; k < count; k += 16) {
-        UNROLL for (int quad = 0; quad < 4; quad++) {
+        unrolled_for (int quad = 0; quad < 4; quad++) {
+            /* A line holds `quads` quads, each in a plane of bits of its own. */
             int plane = quad % quads, shift = in_place ? plane / 2 * 4 : plane * bits;
             uint32_t mask = ((1u << bits) - 1) * 0x01010101u << (plane * bits - shift);
             vi codes[PER_LINE];
             if (plane == 0) prefetch(line, AHEAD);
-            UNROLL for (int v = 0; v < PER_LINE; v++) codes[v] = (vi)((vu)load(line + v * VECTOR_BYTES) >> shift & mask);
-            UNROLL for (int t = 0; t < tokens; t++) {
+            unrolled_for (int v = 0; v < PER_LINE; v++)
+                codes[v] = (vi)((vu)load(line + v * VECTOR_BYTES) >> shift & mask);
+            unrolled_for (int t = 0; t < tokens; t++) {
                 vi inputs = splat_quad(x + t * depth + k + 4 * quad);
                 int i = t + quad % chains;
-                UNROLL for (int v = 0; v < PER_LINE; v++) {
+                unrolled_for (int v = 0; v < PER_LINE; v++) {
                     if (format == TK_I8) {
                         wide[i][v] = dot_i8(wide[i][v], codes[v], inputs);
                         PIN(wide[i][v]);
@@ -63,12 +67,12 @@ INLINE void dot_run(vi sums[][PER_LINE], const char *line, const int8_t *x, size
         }
     }
 
-    UNROLL for (int v = 0; v < PER_LINE; v++) {
-        UNROLL for (int i = 1; i < chains; i++) {
+    unrolled_for (int v = 0; v < PER_LINE; v++) {
+        unrolled_for (int i = 1; i < chains; i++) {
             parts[0][v] += in_place && i % 2 ? parts[i][v] >> 2 : parts[i][v];
             wide[0][v] += wide[i][v];
         }
-        UNROLL for (int t = 0; t < tokens; t++) sums[t][v] += format == TK_I8 ? wide[t][v] : dot_total(parts[t][v]);
+        unrolled_for (int t = 0; t < tokens; t++) sums[t][v] += format == TK_I8 ? wide[t][v] : dot_total(parts[t][v]);
     }
 }
 
@@ -85,13 +89,13 @@ INLINE void dot_panel(const tk_panels *w, const tk_rounded *x, const tk_tile *ti
     const int32_t *input_sum = x->sums + (size_t)token * segments;
 
     vf y[DOT_TOKENS][PER_LINE];
-    UNROLL for (int t = 0; t < tokens; t++)
-        UNROLL for (int v = 0; v < PER_LINE; v++) y[t][v] = (vf){0};
+    unrolled_for (int t = 0; t < tokens; t++)
+        unrolled_for (int v = 0; v < PER_LINE; v++) y[t][v] = (vf){0};
 
     for (int k = 0, group_end = w->group; k < depth; input_scale++, input_sum++) {
         vi sums[DOT_TOKENS][PER_LINE];
-        UNROLL for (int t = 0; t < tokens; t++)
-            UNROLL for (int v = 0; v < PER_LINE; v++) sums[t][v] = (vi){0};
+        unrolled_for (int t = 0; t < tokens; t++)
+            unrolled_for (int v = 0; v < PER_LINE; v++) sums[t][v] = (vi){0};
         int end = min_int(k + segment, depth);
         do {
             int count = whole ? end - k : min_int(run, end - k);
@@ -99,9 +103,9 @@ INLINE void dot_panel(const tk_panels *w, const tk_rounded *x, const tk_tile *ti
             k += count;
         } while (!whole && k < end);
 
-        UNROLL for (int v = 0; v < PER_LINE; v++) {
+        unrolled_for (int v = 0; v < PER_LINE; v++) {
             vf scale = load_scales(scales, v, scale_format);
-            UNROLL for (int t = 0; t < tokens; t++) {
+            unrolled_for (int t = 0; t < tokens; t++) {
                 vf sum = to_floats(sums[t][v] - zero * input_sum[t * segments]);
                 y[t][v] = fmadd(sum, scale * input_scale[t * segments], y[t][v]);
             }
@@ -115,7 +119,8 @@ INLINE void dot_panel(const tk_panels *w, const tk_rounded *x, const tk_tile *ti
 
     for (int v = 0; v < PER_LINE && row < w->rows; v++, row += LANES) {
         vf bias = tile->bias ? load_some(tile->bias + row, w->rows - row) : (vf){0};
-        for (int t = 0; t < tokens; t++) store_some(tile->y + (size_t)(token + t) * w->rows + row, y[t][v] + bias, w->rows - row);
+        for (int t = 0; t < tokens; t++)
+            store_some(tile->y + (size_t)(token + t) * w->rows + row, y[t][v] + bias, w->rows - row);
     }
 }
 

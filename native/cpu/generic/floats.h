@@ -1,26 +1,27 @@
 /* Products on float inputs. */
 
-enum { DENSE_ROWS = 4, DENSE_TOKENS = 3 };
+enum { DENSE_TOKENS = 3 };
 
 /* Dot products of up to DENSE_ROWS stored rows with `tokens` tokens. */
-INLINE void dense_block(const tk_matrix *w, const float *x, const tk_tile *tile, int row, int token,
-                        const int format, const int tokens) {
+INLINE void dense_block(const tk_matrix *w, const float *x, const tk_tile *tile, int row, int token, const int format,
+                        const int tokens) {
     const int cols = w->cols, size = format_bits(format) / 8;
     const char *rows[DENSE_ROWS];
     vf sums[DENSE_ROWS][DENSE_TOKENS];
-    UNROLL for (int r = 0; r < DENSE_ROWS; r++) {
+    unrolled_for (int r = 0; r < DENSE_ROWS; r++) {
         rows[r] = (const char *)w->data + min_int(row + r, tile->end_row - 1) * w->row_bytes;
-        UNROLL for (int t = 0; t < tokens; t++) sums[r][t] = (vf){0};
+        unrolled_for (int t = 0; t < tokens; t++) sums[r][t] = (vf){0};
     }
     x += (size_t)token * cols;
 
+/* One vector of inputs from k on. Of a last, partial one, `left` exist. */
 #define DENSE_STEP(left) \
     do { \
         vf inputs[DENSE_TOKENS]; \
-        UNROLL for (int t = 0; t < tokens; t++) inputs[t] = load_some(x + (size_t)t * cols + k, left); \
-        UNROLL for (int r = 0; r < DENSE_ROWS; r++) { \
+        unrolled_for (int t = 0; t < tokens; t++) inputs[t] = load_some(x + (size_t)t * cols + k, left); \
+        unrolled_for (int r = 0; r < DENSE_ROWS; r++) { \
             vf weights = load_some_as(rows[r] + k * size, left, format); \
-            UNROLL for (int t = 0; t < tokens; t++) sums[r][t] = fmadd(weights, inputs[t], sums[r][t]); \
+            unrolled_for (int t = 0; t < tokens; t++) sums[r][t] = fmadd(weights, inputs[t], sums[r][t]); \
         } \
     } while (0)
 
@@ -31,10 +32,11 @@ INLINE void dense_block(const tk_matrix *w, const float *x, const tk_tile *tile,
     }
     if (k < (size_t)cols) DENSE_STEP(cols - (int)k);
 
-    UNROLL for (int r = 0; r < DENSE_ROWS; r++) {
+    unrolled_for (int r = 0; r < DENSE_ROWS; r++) {
         if (row + r >= tile->end_row) break;
         float bias = tile->bias ? tile->bias[row + r] : 0;
-        UNROLL for (int t = 0; t < tokens; t++) tile->y[(size_t)(token + t) * w->rows + row + r] = sum_lanes(sums[r][t]) + bias;
+        unrolled_for (int t = 0; t < tokens; t++)
+            tile->y[(size_t)(token + t) * w->rows + row + r] = sum_lanes(sums[r][t]) + bias;
     }
 }
 
@@ -55,27 +57,29 @@ static void dense(const tk_matrix *w, const float *x, const tk_tile *tile) {
     else dense_tile(w, x, tile, TK_BF16);
 }
 
+/* `rows` rows of c from `first` on, whose sums stay in registers for the whole depth. */
 INLINE void strip_block(const tk_strip *job, int first, const int format, const int rows, const size_t a_stride) {
     const int step = LANES * format_bits(format) / 8;
-    const size_t a_step = job->a_step, c_stride = job->c_stride;
-    const float *a = job->a + first * a_stride;
+    const size_t a_step = job->a.step, c_stride = job->c.stride;
+    const float *a = job->a.at + first * a_stride;
     const char *b = job->b;
-    float *c = job->c + first * c_stride;
+    float *c = job->c.at + first * c_stride;
     vf sums[STRIP_ROWS][PER_LINE];
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < PER_LINE; v++) sums[r][v] = job->accumulate ? load_f32(c + r * c_stride + v * LANES) : (vf){0};
+    unrolled_for (int r = 0; r < rows; r++)
+        unrolled_for (int v = 0; v < PER_LINE; v++)
+            sums[r][v] = job->accumulate ? load_f32(c + r * c_stride + v * LANES) : (vf){0};
 
-    _Pragma("GCC unroll 2") for (int k = job->depth; k; k--, a += a_step, b += step * PER_LINE) {
+    twice_unrolled_for (int k = job->depth; k; k--, a += a_step, b += step * PER_LINE) {
         vf columns[PER_LINE];
         prefetch(b, AHEAD);
-        UNROLL for (int v = 0; v < PER_LINE; v++) columns[v] = load_as(b + v * step, format);
-        UNROLL for (int r = 0; r < rows; r++) {
+        unrolled_for (int v = 0; v < PER_LINE; v++) columns[v] = load_as(b + v * step, format);
+        unrolled_for (int r = 0; r < rows; r++) {
             vf factor = splat(a[r * a_stride]);
-            UNROLL for (int v = 0; v < PER_LINE; v++) sums[r][v] = fmadd(factor, columns[v], sums[r][v]);
+            unrolled_for (int v = 0; v < PER_LINE; v++) sums[r][v] = fmadd(factor, columns[v], sums[r][v]);
         }
     }
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < PER_LINE; v++) store(c + r * c_stride + v * LANES, (vi)sums[r][v]);
+    unrolled_for (int r = 0; r < rows; r++)
+        unrolled_for (int v = 0; v < PER_LINE; v++) store(c + r * c_stride + v * LANES, (vi)sums[r][v]);
 }
 
 INLINE void strip_as(const tk_strip *job, const int format, const size_t a_stride) {
@@ -89,24 +93,25 @@ INLINE void strip_as(const tk_strip *job, const int format, const size_t a_strid
 }
 
 static void strip(const tk_strip *job) {
-    if (job->b_format == TK_F32 && job->a_stride == 1) strip_as(job, TK_F32, 1);
-    else if (job->b_format == TK_F32) strip_as(job, TK_F32, job->a_stride);
-    else if (job->b_format == TK_F16) strip_as(job, TK_F16, job->a_stride);
-    else strip_as(job, TK_I8, job->a_stride);
+    if (job->b_format == TK_F32 && job->a.stride == 1) strip_as(job, TK_F32, 1);
+    else if (job->b_format == TK_F32) strip_as(job, TK_F32, job->a.stride);
+    else if (job->b_format == TK_F16) strip_as(job, TK_F16, job->a.stride);
+    else strip_as(job, TK_I8, job->a.stride);
 }
 
+/* Input i of a word is in byte i % 4, at bit i / 4 * bits; see tk_panels. */
 INLINE void unpack_as(float *to, const tk_panels *w, int panel, int first, int end, const int format) {
     const int bits = format_bits(format), quads = 8 / bits;
     const char *line = (const char *)w->lines + panel * tk_panel_bytes(w) + (size_t)first * bits * 2;
     for (int k = first; k < end;) {
         const char *scales = tk_panel_scales(w, panel, k);
         vf scale[PER_LINE];
-        UNROLL for (int v = 0; v < PER_LINE; v++) scale[v] = load_scales(scales, v, w->scale_format);
+        unrolled_for (int v = 0; v < PER_LINE; v++) scale[v] = load_scales(scales, v, w->scale_format);
         for (int stop = min_int(end, (k / w->group + 1) * w->group); k < stop; k += 4 * quads) {
             prefetch(line, AHEAD);
-            UNROLL for (int v = 0; v < PER_LINE; v++) {
+            unrolled_for (int v = 0; v < PER_LINE; v++) {
                 vu words = (vu)load(line + v * VECTOR_BYTES);
-                UNROLL for (int i = 0; i < 4 * quads; i++) {
+                unrolled_for (int i = 0; i < 4 * quads; i++) {
                     int shift = i % 4 * 8 + i / 4 * bits;
                     vi value = format == TK_I8 ? (vi)(words << (24 - shift)) >> 24
                                                : (vi)(words >> shift & ((1u << bits) - 1)) - code_offset(format);
@@ -125,19 +130,23 @@ static void unpack(float *to, const tk_panels *w, int panel, int first, int end)
     else unpack_as(to, w, panel, first, end, TK_I8);
 }
 
+/* Here a lane is an input, not a row: each takes its own bits of the row's word. */
 INLINE void unpack_rows_as(float *to, const tk_panels *w, int col, int first, int end, const int format) {
     const int bits = format_bits(format), per_word = 32 / bits;
     for (int panel = first; panel < end; panel++) {
-        const uint32_t *words = (const uint32_t *)((const char *)w->lines + panel * tk_panel_bytes(w)) + col / per_word * PANEL;
+        const char *lines = (const char *)w->lines + panel * tk_panel_bytes(w);
+        const uint32_t *words = (const uint32_t *)lines + col / per_word * PANEL;
         const char *stored = tk_panel_scales(w, panel, col);
         float scales[PANEL];
         prefetch(words, 8 * tk_panel_bytes(w));
-        UNROLL for (int v = 0; v < PER_LINE; v++) store(scales + v * LANES, (vi)load_scales(stored, v, w->scale_format));
+        unrolled_for (int v = 0; v < PER_LINE; v++)
+            store(scales + v * LANES, (vi)load_scales(stored, v, w->scale_format));
         for (int r = 0; r < PANEL; r++, to += PANEL) {
-            UNROLL for (int v = 0; v < PER_LINE; v++) {
+            unrolled_for (int v = 0; v < PER_LINE; v++) {
                 vu input = ((vu)lane_numbers() + v * LANES) % per_word, shifts = input % 4 * 8 + input / 4 * bits, word;
-                UNROLL for (int i = 0; i < LANES; i++) word[i] = words[(v * LANES + i) / per_word * PANEL + r];
-                vi value = format == TK_I8 ? (vi)(word << (24 - shifts)) >> 24 : (vi)(word >> shifts & ((1u << bits) - 1)) - code_offset(format);
+                unrolled_for (int i = 0; i < LANES; i++) word[i] = words[(v * LANES + i) / per_word * PANEL + r];
+                vi value = format == TK_I8 ? (vi)(word << (24 - shifts)) >> 24
+                                           : (vi)(word >> shifts & ((1u << bits) - 1)) - code_offset(format);
                 store(to + v * LANES, (vi)(to_floats(value) * scales[r]));
             }
         }
@@ -155,7 +164,8 @@ static void cut_strips(float *to, const void *from, int format, size_t stride, i
         for (int i = 0; i < (int)round_up(cols, PANEL); i += LANES) {
             const char *at = (const char *)from + k * stride + i * (format_bits(format) / 8);
             prefetch(at, 4 * stride);
-            store(to + ((size_t)i / PANEL * depth + k) * PANEL + i % PANEL, i < cols ? (vi)load_some_as(at, cols - i, format) : (vi){0});
+            vi values = i < cols ? (vi)load_some_as(at, cols - i, format) : (vi){0};
+            store(to + ((size_t)i / PANEL * depth + k) * PANEL + i % PANEL, values);
         }
     }
 }

@@ -1,6 +1,7 @@
 /* Kernels of the loss and of the backward pass, on one row of floats. */
 
-static void norm_gradient(float *dx, const float *x, const float *dy, const float *gain, int n, float epsilon, int centre) {
+static void norm_gradient(float *dx, const float *x, const float *dy, const float *gain, int n, float epsilon,
+                          int centre) {
     const float mean = centre ? moment(x, n, 0, 0) / n : 0, factor = 1.0f / sqrtf(moment(x, n, mean, 1) / n + epsilon);
     vf sums = {0}, overlaps = {0};
     for (int i = 0; i < n; i += LANES) {
@@ -38,14 +39,17 @@ static void softmax_gradient(float *weights, float *gradient, int n, float sum, 
         store(weights + i, (vi)weight);
     }
     const float mean = sum_lanes(overlaps);
-    for (int i = 0; i < n; i += LANES) store(gradient + i, (vi)(load_f32(weights + i) * (load_f32(gradient + i) - mean) * scale));
+    for (int i = 0; i < n; i += LANES)
+        store(gradient + i, (vi)(load_f32(weights + i) * (load_f32(gradient + i) - mean) * scale));
 }
 
 static float log_sum_exp(const float *x, int n) {
     vf peaks = splat(x[0]), sums = {0};
-    for (int i = 0; i < n; i += LANES) peaks = max_f32(peaks, (vf)choose(lane_numbers() < n - i, (vi)load_some(x + i, n - i), (vi)peaks));
+    for (int i = 0; i < n; i += LANES)
+        peaks = max_f32(peaks, (vf)choose(lane_numbers() < n - i, (vi)load_some(x + i, n - i), (vi)peaks));
     const float peak = largest_lane(peaks);
-    for (int i = 0; i < n; i += LANES) sums += (vf)((vi)exponential(load_some(x + i, n - i) - peak) & (lane_numbers() < n - i));
+    for (int i = 0; i < n; i += LANES)
+        sums += (vf)((vi)exponential(load_some(x + i, n - i) - peak) & (lane_numbers() < n - i));
     return peak + logf(sum_lanes(sums));
 }
 
@@ -53,12 +57,15 @@ static float log_sum_exp(const float *x, int n) {
 INLINE vf flush_below(vf x, float least) { return (vf)((vi)x & ~(absolute(x) < least)); }
 
 static void scaled_exp(float *y, const float *x, int n, float shift, float scale) {
-    for (int i = 0; i < n; i += LANES) store_some(y + i, flush_below(exponential(load_some(x + i, n - i) - shift), 1e-20f) * scale, n - i);
+    for (int i = 0; i < n; i += LANES)
+        store_some(y + i, flush_below(exponential(load_some(x + i, n - i) - shift), 1e-20f) * scale, n - i);
 }
 
 static void add_product(float *y, const float *a, const float *b, int n) {
-    for (int i = 0; i < n; i += LANES)
-        store_some(y + i, fmadd(load_some(a + i, n - i), b ? load_some(b + i, n - i) : splat(1), load_some(y + i, n - i)), n - i);
+    for (int i = 0; i < n; i += LANES) {
+        vf sum = load_some(y + i, n - i), factor = b ? load_some(b + i, n - i) : splat(1);
+        store_some(y + i, fmadd(load_some(a + i, n - i), factor, sum), n - i);
+    }
 }
 
 static float magnitude(const float *x, int n, int squared) {

@@ -9,8 +9,9 @@ INLINE vi larger_bits(vi peak, vf x) {
     return choose(bits > peak, bits, peak);
 }
 
+/* Both rounded to 16 bits, `low` in the low half of each lane. */
 INLINE vi paired(vf low, vf high, vf inverse) {
-    const vf shifter = splat(0x1.8p23f); /* leaves the nearest integer in the sum's low bits */
+    const vf shifter = splat(ROUNDER);
     return (vi)(((vu)fmadd(low, inverse, shifter) & 0xffff) | (vu)fmadd(high, inverse, shifter) << 16);
 }
 
@@ -19,13 +20,14 @@ static void pair_row(float *x, int depth) {
     for (int k = 0; k < depth; k += LANES) peaks = larger_bits(peaks, load_f32(x + k));
     int32_t bits = peaks[0];
     for (int i = 1; i < LANES; i++) bits = peaks[i] > bits ? peaks[i] : bits;
-    const vf peak = (vf)(bits + (vi){0});
-    for (int k = 0; k < depth / 2; k += LANES) store(x + k, paired(load_f32(x + k), load_f32(x + depth / 2 + k), (float)PAIR_PEAK / peak));
+    const vf peak = (vf)splat_int(bits);
+    for (int k = 0; k < depth / 2; k += LANES)
+        store(x + k, paired(load_f32(x + k), load_f32(x + depth / 2 + k), (float)PAIR_PEAK / peak));
     x[depth / 2] = peak[0] / PAIR_PEAK;
 }
 
 INLINE void pair_columns_of(float *x, int depth, const int width) {
-    UNROLL for (int i = 0; i < width; i += LANES) {
+    unrolled_for (int i = 0; i < width; i += LANES) {
         float *low = x + i, *high = low + depth / 2 * width;
         vi even = (vi)splat(1e-30f), odd = even;
         for (int k = 0; k < depth / 2 * width; k += width) {
@@ -33,7 +35,8 @@ INLINE void pair_columns_of(float *x, int depth, const int width) {
             odd = larger_bits(odd, load_f32(high + k));
         }
         const vf peak = (vf)larger_bits(even, (vf)odd), inverse = (float)PAIR_PEAK / peak;
-        for (int k = 0; k < depth / 2 * width; k += width) store_some(low + k, (vf)paired(load_f32(low + k), load_f32(high + k), inverse), width - i);
+        for (int k = 0; k < depth / 2 * width; k += width)
+            store_some(low + k, (vf)paired(load_f32(low + k), load_f32(high + k), inverse), width - i);
         store_some(high, peak / (float)PAIR_PEAK, width - i);
     }
 }
@@ -43,23 +46,24 @@ static void pair_columns(float *x, int depth, int width) {
     else pair_columns_of(x, depth, SLIVER);
 }
 
+/* strip_block on pairs. */
 INLINE void pair_block(const tk_strip *job, int first, const int rows, const size_t a_stride) {
-    const float *a = job->a + first * a_stride, *b = job->b;
-    const size_t a_step = job->a_step;
+    const float *a = job->a.at + first * a_stride, *b = job->b;
+    const size_t a_step = job->a.step;
     vi sums[STRIP_ROWS][PER_LINE] = {0};
-    _Pragma("GCC unroll 2") for (int k = job->depth / 2; k; k--, a += a_step, b += PANEL) {
-        UNROLL for (int r = 0; r < rows; r++) {
+    twice_unrolled_for (int k = job->depth / 2; k; k--, a += a_step, b += PANEL) {
+        unrolled_for (int r = 0; r < rows; r++) {
             int32_t pair;
             memcpy(&pair, a + r * a_stride, sizeof pair);
-            UNROLL for (int v = 0; v < PER_LINE; v++) {
-                sums[r][v] = dot_pairs(sums[r][v], load(b + v * LANES), pair + (vi){0});
+            unrolled_for (int v = 0; v < PER_LINE; v++) {
+                sums[r][v] = dot_pairs(sums[r][v], load(b + v * LANES), splat_int(pair));
                 PIN(sums[r][v]);
             }
         }
     }
-    UNROLL for (int r = 0; r < rows; r++) {
-        UNROLL for (int v = 0; v < PER_LINE; v++) { /* a and b have arrived at their scales */
-            float *c = job->c + (first + r) * job->c_stride + v * LANES;
+    unrolled_for (int r = 0; r < rows; r++) {
+        unrolled_for (int v = 0; v < PER_LINE; v++) { /* a and b have arrived at their scales */
+            float *c = job->c.at + (first + r) * job->c.stride + v * LANES;
             vf sum = to_floats(sums[r][v]) * load_f32(b + v * LANES);
             store(c, (vi)fmadd(sum, splat(a[r * a_stride]), job->accumulate ? load_f32(c) : (vf){0}));
         }
@@ -74,6 +78,6 @@ INLINE void pair_strip_as(const tk_strip *job, const size_t a_stride) {
 }
 
 static void pair_strip(const tk_strip *job) {
-    if (job->a_stride == 1) pair_strip_as(job, 1);
+    if (job->a.stride == 1) pair_strip_as(job, 1);
     else pair_strip_as(job, SLIVER_STRIDE);
 }

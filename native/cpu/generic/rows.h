@@ -9,8 +9,8 @@ INLINE vf exponential(vf x) {
     vf r = fmadd(n, splat(2.12194440e-4f), fmadd(n, splat(-0.693359375f), x));
     static const float taylor[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
     vf series = splat(1.0f / 5040);
-    UNROLL for (int i = 0; i < 7; i++) series = fmadd(series, r, splat(taylor[i]));
-    vf power = (vf)(((vu)rounded + 127) << 23);
+    unrolled_for (int i = 0; i < 7; i++) series = fmadd(series, r, splat(taylor[i]));
+    vf power = (vf)(((vu)rounded + 127) << 23); /* 2^n */
     return (vf)((vi)(series * power) & ~vanishes);
 }
 
@@ -29,7 +29,8 @@ static void round_values(float *y, const float *x, int n, int format, int block)
         const float factor = format == TK_I8 ? int8_factor(x + start, end - start) : 1, scale = 1 / factor;
         for (int i = start; i < end; i += LANES) {
             vf value = load_some(x + i, end - i);
-            store_some(y + i, format == TK_I8 ? ((value * factor + ROUNDER) - ROUNDER) * scale : round_f16(value), end - i);
+            value = format == TK_I8 ? ((value * factor + ROUNDER) - ROUNDER) * scale : round_f16(value);
+            store_some(y + i, value, end - i);
         }
     }
 }
@@ -43,7 +44,7 @@ INLINE float moment(const float *x, int n, float mean, const int squared) {
     vf sums[4] = {{0}};
     int i = 0;
     for (; i + 4 * LANES <= n; i += 4 * LANES) {
-        UNROLL for (int c = 0; c < 4; c++) {
+        unrolled_for (int c = 0; c < 4; c++) {
             vf d = load_f32(x + i + c * LANES) - mean;
             sums[c] = squared ? fmadd(d, d, sums[c]) : sums[c] + d;
         }
@@ -87,7 +88,8 @@ static void rope(float *y, const float *x, const float *cos_sin, int n, int head
         for (int i = 0; i < half; i += LANES) {
             int left = half - i;
             vf a = load_some(x + head + i, left), b = load_some(x + head + half + i, left);
-            vf cosine = load_some(cos_sin + i, left), sine = load_some(cos_sin + half + i, left) * (backwards ? -1.0f : 1.0f);
+            vf cosine = load_some(cos_sin + i, left);
+            vf sine = load_some(cos_sin + half + i, left) * (backwards ? -1.0f : 1.0f);
             store_some(y + head + i, a * cosine - b * sine, left);
             store_some(y + head + half + i, b * cosine + a * sine, left);
         }
@@ -115,10 +117,11 @@ static float softmax(float *scores, int n, float scale, float slope, const float
     return sum_lanes(sums);
 }
 
+/* Reads the four quarters side by side. The result only keeps the loads from being optimised away. */
 static uint32_t stream(const void *data, size_t bytes) {
     vu sum = {0};
     for (size_t i = 0; i < bytes / 4; i += LINE) {
-        UNROLL for (int part = 0; part < 4; part++) {
+        unrolled_for (int part = 0; part < 4; part++) {
             const char *line = (const char *)data + part * (bytes / 4) + i;
             prefetch(line, AHEAD / 2);
             sum ^= (vu)load(line);

@@ -21,11 +21,13 @@ static void interleave(void *to, const tk_rounded *x, int first_token, int end_t
             const int8_t *codes = x->codes + (size_t)(first_token + t) * depth;
             uint16_t *lane = pairs + token_lane(t);
             for (int k = start, end = min_int(start + 256, depth); k < end; k += 16)
-                UNROLL for (int i = 0; i < 16; i += 2) memcpy(lane + (size_t)(k + i) / 2 * TABLE_TOKENS, codes + k + i, 2);
+                unrolled_for (int i = 0; i < 16; i += 2)
+                    memcpy(lane + (size_t)(k + i) / 2 * TABLE_TOKENS, codes + k + i, 2);
         }
     }
     for (int s = 0; s < x->segments; s++)
-        for (int t = 0; t < tokens; t++) scales[s * TABLE_TOKENS + t] = x->scales[(size_t)(first_token + t) * x->segments + s];
+        for (int t = 0; t < tokens; t++)
+            scales[s * TABLE_TOKENS + t] = x->scales[(size_t)(first_token + t) * x->segments + s];
 }
 
 /* Table j, entry sum(code[q] * 3^q), holds sum(trit[q] * input[4q + j]). */
@@ -33,7 +35,7 @@ INLINE void build_tables(char *tables, const char *pairs) {
     for (int j = 0; j < 4; j++) {
         for (int v = 0; v < PER_LINE; v++) {
             vs x[4];
-            UNROLL for (int q = 0; q < 4; q++) {
+            unrolled_for (int q = 0; q < 4; q++) {
                 vs pair = (vs)load(pairs + (2 * q + j / 2) * LINE + v * VECTOR_BYTES);
                 x[q] = j % 2 ? high_bytes(pair) : low_bytes(pair);
             }
@@ -42,8 +44,8 @@ INLINE void build_tables(char *tables, const char *pairs) {
             vs outer = -x[3];
             for (int a = 0; a < 3; a++, outer += x[3]) {
                 vs high = outer - x[2];
-                UNROLL for (int b = 0; b < 3; b++, high += x[2])
-                    UNROLL for (int c = 0; c < 9; c++, entry += LINE) store(entry, (vi)(high + low[c]));
+                unrolled_for (int b = 0; b < 3; b++, high += x[2])
+                    unrolled_for (int c = 0; c < 9; c++, entry += LINE) store(entry, (vi)(high + low[c]));
             }
         }
     }
@@ -51,10 +53,10 @@ INLINE void build_tables(char *tables, const char *pairs) {
 
 /* The table offsets of a line's bytes: offsets[j % 2][2 * row + j / 2] for byte j. */
 INLINE void find_entries(uint16_t offsets[2][2 * PANEL], const char *line) {
-    UNROLL for (int v = 0; v < PER_LINE; v++) {
+    unrolled_for (int v = 0; v < PER_LINE; v++) {
         vw bytes = (vw)load(line + v * VECTOR_BYTES);
-        vw nibbles = bytes - (bytes >> 2 & 0x3333);
-        vw entries = nibbles - (nibbles >> 4 & 0x0F0F) * 7;
+        vw nibbles = bytes - (bytes >> 2 & 0x3333);         /* codes a + 4b become a + 3b */
+        vw entries = nibbles - (nibbles >> 4 & 0x0F0F) * 7; /* and nibbles a + 16b become a + 9b */
         store(offsets[0] + v * 2 * LANES, (vi)((entries & 0xFF) << 6));
         store(offsets[1] + v * 2 * LANES, (vi)(entries >> 8 << 6));
     }
@@ -63,8 +65,8 @@ INLINE void find_entries(uint16_t offsets[2][2 * PANEL], const char *line) {
 typedef struct {
     const tk_panels *w;
     const char *tables;
-    char *sums;    /* (rows, 32) int16: the current run of at most 256 inputs */
-    float *totals; /* (rows, 32): finished runs */
+    char *sums;                /* (rows, 32) int16: the current run of at most 256 inputs */
+    float *totals;             /* (rows, 32): finished runs */
     const float *input_scales; /* (32), or NULL to keep the totals as exact integers */
     int first_panel, panels, k;
 } table_pass;
@@ -79,7 +81,8 @@ INLINE void look_up(const table_pass *pass, const int opens, const int closes, c
     char *sums = pass->sums;
     float *totals = pass->totals;
     vf input_scales[2 * PER_LINE];
-    UNROLL for (int v = 0; v < 2 * PER_LINE; v++) input_scales[v] = scaled ? load_f32(pass->input_scales + v * LANES) : (vf){0};
+    unrolled_for (int v = 0; v < 2 * PER_LINE; v++)
+        input_scales[v] = scaled ? load_f32(pass->input_scales + v * LANES) : (vf){0};
 
     /* Offsets are found a panel early, so that their stores have retired before they are read. */
     _Alignas(LINE) uint16_t offsets[2][2][2 * PANEL];
@@ -90,24 +93,27 @@ INLINE void look_up(const table_pass *pass, const int opens, const int closes, c
         float scales[PANEL];
         if (scaled) {
             prefetch(stored, 8 * scale_stride);
-            UNROLL for (int v = 0; v < PER_LINE; v++) store(scales + v * LANES, (vi)load_scales(stored, v, w->scale_format));
+            unrolled_for (int v = 0; v < PER_LINE; v++)
+                store(scales + v * LANES, (vi)load_scales(stored, v, w->scale_format));
             stored += scale_stride;
         }
         const uint16_t *at = offsets[panel & 1][0];
         __asm__("" : "+r"(at) : : "memory"); /* plain loads beat extracting lanes */
-        UNROLL for (int r = 0; r < PANEL; r++, sums += LINE) {
+        unrolled_for (int r = 0; r < PANEL; r++, sums += LINE) {
             const char *entries[4];
-            UNROLL for (int j = 0; j < 4; j++) entries[j] = tables + j * TABLE_BYTES + at[j % 2 * 2 * PANEL + 2 * r + j / 2];
-            UNROLL for (int v = 0; v < PER_LINE; v++) {
+            unrolled_for (int j = 0; j < 4; j++)
+                entries[j] = tables + j * TABLE_BYTES + at[j % 2 * 2 * PANEL + 2 * r + j / 2];
+            unrolled_for (int v = 0; v < PER_LINE; v++) {
                 vs sum = opens ? (vs){0} : (vs)load(sums + v * VECTOR_BYTES);
-                UNROLL for (int j = 0; j < 4; j++) sum += (vs)load(entries[j] + v * VECTOR_BYTES);
+                unrolled_for (int j = 0; j < 4; j++) sum += (vs)load(entries[j] + v * VECTOR_BYTES);
                 if (!closes) {
                     store(sums + v * VECTOR_BYTES, (vi)sum);
                     continue;
                 }
-                UNROLL for (int half = 0; half < 2; half++, totals += LANES) {
+                unrolled_for (int half = 0; half < 2; half++, totals += LANES) {
                     vf part = to_floats(half ? high_words(sum) : low_words(sum)), total = load_f32(totals);
-                    store(totals, (vi)(scaled ? fmadd(part, scales[r] * input_scales[2 * v + half], total) : total + part));
+                    total = scaled ? fmadd(part, scales[r] * input_scales[2 * v + half], total) : total + part;
+                    store(totals, (vi)total);
                 }
             }
         }
@@ -123,13 +129,14 @@ INLINE void look_up(const table_pass *pass, const int opens, const int closes, c
 /* to (32, 16) = from (16, 32) transposed. */
 INLINE void transpose(float *to, const float *from) {
     for (int t = 0; t < TABLE_TOKENS; t += 4) {
-        UNROLL for (int r = 0; r < PANEL; r += 4) {
+        unrolled_for (int r = 0; r < PANEL; r += 4) {
             v4 in[4];
-            UNROLL for (int i = 0; i < 4; i++) memcpy(&in[i], from + (r + i) * TABLE_TOKENS + t, sizeof(v4));
+            unrolled_for (int i = 0; i < 4; i++) memcpy(&in[i], from + (r + i) * TABLE_TOKENS + t, sizeof(v4));
             v4 a = SHUFFLE(in[0], in[1], 0, 4, 1, 5), b = SHUFFLE(in[2], in[3], 0, 4, 1, 5);
             v4 c = SHUFFLE(in[0], in[1], 2, 6, 3, 7), d = SHUFFLE(in[2], in[3], 2, 6, 3, 7);
-            v4 out[4] = {SHUFFLE(a, b, 0, 1, 4, 5), SHUFFLE(a, b, 2, 3, 6, 7), SHUFFLE(c, d, 0, 1, 4, 5), SHUFFLE(c, d, 2, 3, 6, 7)};
-            UNROLL for (int i = 0; i < 4; i++) memcpy(to + (t + i) * PANEL + r, &out[i], sizeof(v4));
+            v4 out[4] = {SHUFFLE(a, b, 0, 1, 4, 5), SHUFFLE(a, b, 2, 3, 6, 7), SHUFFLE(c, d, 0, 1, 4, 5),
+                         SHUFFLE(c, d, 2, 3, 6, 7)};
+            unrolled_for (int i = 0; i < 4; i++) memcpy(to + (t + i) * PANEL + r, &out[i], sizeof(v4));
         }
     }
 }
@@ -142,7 +149,8 @@ static void write_totals(const tk_panels *w, const tk_tile *tile, const float *t
         _Alignas(LINE) float by_token[SPAN / PANEL][TABLE_TOKENS][PANEL], scales[SPAN];
         for (int p = 0; first + p * PANEL < end; p++, totals += PANEL * TABLE_TOKENS) {
             const char *stored = tk_panel_scales(w, first / PANEL + p, 0);
-            UNROLL for (int v = 0; v < PER_LINE; v++) store(scales + p * PANEL + v * LANES, (vi)load_scales(stored, v, w->scale_format));
+            unrolled_for (int v = 0; v < PER_LINE; v++)
+                store(scales + p * PANEL + v * LANES, (vi)load_scales(stored, v, w->scale_format));
             transpose(by_token[p][0], totals);
         }
         for (int t = 0; t < tile->end_token - tile->first_token; t++) {
@@ -156,11 +164,13 @@ static void write_totals(const tk_panels *w, const tk_tile *tile, const float *t
     }
 }
 
-static void table(const tk_panels *w, const tk_rounded *x, const void *interleaved, const tk_tile *tile, void *scratch) {
+static void table(const tk_panels *w, const tk_rounded *x, const void *interleaved, const tk_tile *tile,
+                  void *scratch) {
     const char *pairs = interleaved;
     const float *input_scales = (const float *)(pairs + (size_t)x->depth * TABLE_TOKENS);
     const int scaled = x->segments > 1, run = scaled ? x->segment : 256; /* 256 * 127 fits 16 bits */
-    table_pass pass = {.w = w, .tables = scratch, .sums = (char *)scratch + 4 * TABLE_BYTES, .first_panel = tile->first_row / PANEL};
+    table_pass pass = {
+        .w = w, .tables = scratch, .sums = (char *)scratch + 4 * TABLE_BYTES, .first_panel = tile->first_row / PANEL};
     pass.panels = ceil_div(tile->end_row - tile->first_row, PANEL);
     pass.totals = (float *)(pass.sums + pass.panels * PANEL * LINE);
     memset(pass.totals, 0, (size_t)pass.panels * PANEL * TABLE_TOKENS * sizeof(float));

@@ -10,7 +10,10 @@
  *   TABLE_FROM              see tk_tier */
 
 INLINE vf load_as(const void *p, int format) {
-    return format == TK_F32 ? load_f32(p) : format == TK_F16 ? load_f16(p) : format == TK_BF16 ? load_bf16(p) : load_i8(p);
+    return format == TK_F32    ? load_f32(p)
+           : format == TK_F16  ? load_f16(p)
+           : format == TK_BF16 ? load_bf16(p)
+                               : load_i8(p);
 }
 
 /* Loads and stores of at most `left` elements; missing lanes read as zero. */
@@ -43,7 +46,7 @@ typedef float v4 __attribute__((vector_size(16)));
 INLINE float sum_lanes(vf v) {
     v4 parts[LANES / 4];
     memcpy(parts, &v, sizeof v);
-    UNROLL for (int i = 1; i < LANES / 4; i++) parts[0] += parts[i];
+    unrolled_for (int i = 1; i < LANES / 4; i++) parts[0] += parts[i];
     return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
 }
 
@@ -61,7 +64,9 @@ INLINE vf load_scales(const char *scales, int v, int format) {
 
 /* A prefetch may point past the end of an array; pointer arithmetic may not. */
 INLINE void prefetch(const void *p, size_t ahead) { __builtin_prefetch((const void *)((uintptr_t)p + ahead)); }
-INLINE void prefetch_far(const void *p, size_t ahead) { __builtin_prefetch((const void *)((uintptr_t)p + ahead), 0, 2); } /* to L2 */
+INLINE void prefetch_far(const void *p, size_t ahead) {
+    __builtin_prefetch((const void *)((uintptr_t)p + ahead), 0, 2);
+} /* to L2 */
 
 /* How far ahead of a stream from memory to fetch, in bytes. */
 #ifndef AHEAD

@@ -18,13 +18,14 @@ static void encode(uint8_t *codes, const float *latents, int n, float scale, int
 }
 
 INLINE vf square_root(vf x) {
-    UNROLL for (int i = 0; i < LANES; i++) x[i] = sqrtf(x[i]);
+    unrolled_for (int i = 0; i < LANES; i++) x[i] = sqrtf(x[i]);
     return x;
 }
 
 /* A moment in f16 is stored times `factor`. */
 INLINE vf load_moment(const void *array, size_t i, int left, int format, float factor) {
-    return format == TK_F32 ? load_some((const float *)array + i, left) : load_some_as((const uint16_t *)array + i, left, TK_F16) * (1 / factor);
+    return format == TK_F32 ? load_some((const float *)array + i, left)
+                            : load_some_as((const uint16_t *)array + i, left, TK_F16) * (1 / factor);
 }
 
 typedef uint16_t halves __attribute__((vector_size(VECTOR_BYTES / 2)));
@@ -42,7 +43,7 @@ INLINE vf store_moment(void *array, size_t i, int left, int format, float factor
         return x;
     }
     x = round_f16(x * factor);
-    vf size = absolute(x);
+    vf size = absolute(x); /* what follows is to_half, on a value that f16 holds */
     vi bits = choose(size < 0x1p-14f, (vi)(size + 0.5f) - (vi)splat(0.5f), ((vi)size >> 13) - (112 << 10));
     store_halves(array, i, left, (vu)bits | ((vu)x >> 16 & 0x8000));
     return x * (1 / factor);
@@ -51,8 +52,9 @@ INLINE vf store_moment(void *array, size_t i, int left, int format, float factor
 /* AdamWQuant's moments are f16 under a scale per row that bounds them from above. */
 static void rescale_row(const tk_update *u, size_t first, float before[2], float after[2]) {
     vf peaks = {0};
-    for (int i = 0; i < u->cols; i += LANES) peaks = max_f32(peaks, absolute(load_some(u->gradient + first + i, u->cols - i)));
-    const float peak = largest_lane(peaks) * u->schedule[1];
+    for (int i = 0; i < u->cols; i += LANES)
+        peaks = max_f32(peaks, absolute(load_some(u->gradient + first + i, u->cols - i)));
+    const float peak = largest_lane(peaks) * u->schedule->clip;
     for (int m = 0; m < 2; m++) {
         float *scale = (float *)u->moments[2 + m] + first / u->cols, beta = m ? u->beta2 : u->beta1;
         before[m] = 1 / fmaxf(*scale, 1e-24f);
@@ -61,11 +63,13 @@ static void rescale_row(const tk_update *u, size_t first, float before[2], float
     }
 }
 
+/* `narrow` weights are bf16. Muon only leaves its direction in the gradient; optimizers.c goes on from there. */
 INLINE void update_as(const tk_update *job, size_t first, int n, const int optimizer, const int narrow) {
     const tk_update u = *job;
-    const float rate = u.rate * u.schedule[0], unbias[2] = {u.schedule[2], u.schedule[3]};
-    const float clip = optimizer == TK_GIVEN_STEP ? 1 : u.schedule[1];
+    const float rate = u.rate * u.schedule->rate, unbias[2] = {u.schedule->unbias[0], u.schedule->unbias[1]};
+    const float clip = optimizer == TK_GIVEN_STEP ? 1 : u.schedule->clip;
     const uint32_t key = narrow ? dice_key(job) : 0;
+    /* The factors of moments in f16, as they were stored and as they will be. */
     float before[2] = {4096, 4096 * 4096}, after[2] = {4096, 4096 * 4096};
     if (optimizer == TK_ADAMWQUANT) rescale_row(job, first, before, after);
     for (size_t i = first; n > 0; i += LANES, n -= LANES) {
@@ -75,7 +79,8 @@ INLINE void update_as(const tk_update *job, size_t first, int n, const int optim
         vf step = g;
         if (optimizer != TK_SGD && optimizer != TK_GIVEN_STEP) {
             vf m = load_moment(u.moments[0], i, n, u.moment_format, before[0]) * u.beta1;
-            step = store_moment(u.moments[0], i, n, u.moment_format, after[0], m + (optimizer == TK_SGD_MOMENTUM ? g : g * (1 - u.beta1)));
+            m += optimizer == TK_SGD_MOMENTUM ? g : g * (1 - u.beta1);
+            step = store_moment(u.moments[0], i, n, u.moment_format, after[0], m);
         }
         if (optimizer == TK_MUON) {
             store_some(u.gradient + i, step * u.beta1 + g * (1 - u.beta1), n);

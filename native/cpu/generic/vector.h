@@ -1,16 +1,24 @@
-/* Vector types of VECTOR_BYTES bytes, in the vector extension of GCC and Clang. */
+/* Vector types of VECTOR_BYTES bytes, in the vector extension of GCC and Clang. A cast between them keeps the bits,
+ * and a comparison gives -1 in the lanes where it holds. */
 #include "../kernels.h"
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+/* Loops over a tile are unrolled, so that its arrays become registers. Parameters that are marked `const` are
+ * constants wherever an INLINE function is called: each value gets code of its own. */
+#define unrolled_for _Pragma("GCC unroll 16") for
+#define twice_unrolled_for _Pragma("GCC unroll 2") for
 
+/* Floats; signed and unsigned 32-bit integers; signed and unsigned 16-bit ones. */
 typedef float vf __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t vi __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t vu __attribute__((vector_size(VECTOR_BYTES)));
 typedef int16_t vs __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t vw __attribute__((vector_size(VECTOR_BYTES)));
 
-enum { LANES = VECTOR_BYTES / 4, PER_LINE = LINE / VECTOR_BYTES };
+enum {
+    LANES = VECTOR_BYTES / 4,       /* floats in a vector */
+    PER_LINE = LINE / VECTOR_BYTES, /* vectors in a line, which holds 16 floats or one word of each row of a panel */
+};
 
 INLINE vi load(const void *p) {
     vi v;
@@ -20,7 +28,8 @@ INLINE vi load(const void *p) {
 
 INLINE vf load_f32(const void *p) { return (vf)load(p); }
 INLINE void store(void *p, vi v) { memcpy(p, &v, sizeof v); }
-INLINE vf splat(float x) { return x - (vf){0}; }
+INLINE vf splat(float x) { return x - (vf){0}; } /* adding 0 would turn -0 into 0, and so cost an instruction */
+INLINE vi splat_int(int32_t x) { return x + (vi){0}; }
 INLINE vf to_floats(vi v) { return __builtin_convertvector(v, vf); }
 INLINE vi choose(vi mask, vi yes, vi no) { return (mask & yes) | (~mask & no); }
 

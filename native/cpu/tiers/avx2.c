@@ -11,7 +11,8 @@ INLINE vi dot_pairs(vi sum, vi a, vi b) { return sum + (vi)_mm256_madd_epi16((__
 
 /* maddubs wants one unsigned side, so the weight's sign moves to the input. */
 INLINE vi dot_i8(vi sum, vi w, vi x) {
-    return sum + dot_total(dot_add((vd){0}, (vi)_mm256_abs_epi8((__m256i)w), (vi)_mm256_sign_epi8((__m256i)x, (__m256i)w)));
+    __m256i flipped = _mm256_sign_epi8((__m256i)x, (__m256i)w);
+    return sum + dot_total(dot_add((vd){0}, (vi)_mm256_abs_epi8((__m256i)w), (vi)flipped));
 }
 
 #include "../generic/tier.h"

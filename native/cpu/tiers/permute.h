@@ -8,11 +8,11 @@
  * time, a part of the run's tables is built in L1 and all rows stream past it. */
 
 enum {
-    RUN = 256,        /* inputs whose sum fits 16 bits */
-    MOST_LOOKUPS = 74, /* of a run */
-    PART = 37,        /* lookups whose tables are in L1 together */
-    ACROSS = PERMUTE_STEP / 32,
-    DOWN = 4, /* tokens */
+    RUN = 256,                  /* inputs whose sum fits 16 bits */
+    MOST_LOOKUPS = 74,          /* of a run */
+    PART = 37,                  /* lookups whose tables are in L1 together */
+    ACROSS = PERMUTE_STEP / 32, /* a tile's vectors of 32 rows */
+    DOWN = 4,                   /* a tile's tokens */
 };
 
 /* A word of a panel has eight trits in each half. The first seven make two lookups; the eighth of
@@ -22,6 +22,7 @@ typedef struct {
     uint16_t inputs[MOST_LOOKUPS][4];
 } lookups;
 
+/* Up to seven inputs as two lookups, which both have the middle one as their split trit. */
 static void add_septet(lookups *plan, const int *inputs, int count) {
     for (int side = 0; side < (count > 3 ? 2 : 1); side++, plan->count++) {
         for (int i = 0; i < 4; i++) {
@@ -31,12 +32,14 @@ static void add_septet(lookups *plan, const int *inputs, int count) {
     }
 }
 
+/* For a run of `halves` half words. */
 static void plan_lookups(lookups *plan, int halves) {
     int spare[7], spares = 0;
     plan->count = 0;
     for (int half = 0; half < halves; half++) {
         int inputs[8];
-        for (int field = 0; field < 8; field++) inputs[field] = half / 2 * 16 + field % 4 * 4 + half % 2 * 2 + field / 4;
+        for (int field = 0; field < 8; field++)
+            inputs[field] = half / 2 * 16 + field % 4 * 4 + half % 2 * 2 + field / 4;
         add_septet(plan, inputs, 7);
         spare[spares++] = inputs[7];
         if (spares < 7 && half + 1 < halves) continue;
@@ -88,10 +91,10 @@ INLINE void build_part(vs *tables, const lookups *plan, int first, int end, int3
     const vs trits[3] = {{LIST32(TRIT_0, 0)}, {LIST32(TRIT_1, 0)}, {LIST32(TRIT_2, 0)}};
     for (int i = first; i < end; i++) {
         const size_t a = plan->inputs[i][0], b = plan->inputs[i][1], c = plan->inputs[i][2], d = plan->inputs[i][3];
-        UNROLL for (int t = 0; t < DOWN; t++, tables += 2) {
+        unrolled_for (int t = 0; t < DOWN; t++, tables += 2) {
             const int32_t *x = doubled[t];
-            vs sum = (vs)(x[a] + (vi){0}) * trits[0] + (vs)(x[b] + (vi){0}) * trits[1] + (vs)(x[c] + (vi){0}) * trits[2];
-            vs split = (vs)(x[d] + (vi){0});
+            vs sum = (vs)splat_int(x[a]) * trits[0] + (vs)splat_int(x[b]) * trits[1] + (vs)splat_int(x[c]) * trits[2];
+            vs split = (vs)splat_int(x[d]);
             tables[0] = i % 2 ? sum : sum - split;
             tables[1] = i % 2 ? sum + split + split : sum;
         }
@@ -99,12 +102,14 @@ INLINE void build_part(vs *tables, const lookups *plan, int first, int end, int3
 }
 
 /* Meanwhile fetches the DOWN rows of `next`, `stride` bytes apart, where the sums will go. */
-INLINE void look_up_part(vs sums[DOWN][ACROSS], const vs *indices, const vs *tables, int count, const void *next, size_t stride) {
+INLINE void look_up_part(vs sums[DOWN][ACROSS], const vs *indices, const vs *tables, int count, const void *next,
+                         size_t stride) {
     for (size_t i = 0; i < (size_t)count; i++, indices += ACROSS) {
         prefetch(next, i % DOWN * stride + i / DOWN % 8 * LINE);
-        UNROLL for (int t = 0; t < DOWN; t++, tables += 2) {
-            UNROLL for (int r = 0; r < ACROSS; r++) {
-                sums[t][r] += (vs)_mm512_permutex2var_epi16((__m512i)tables[0], (__m512i)indices[r], (__m512i)tables[1]);
+        unrolled_for (int t = 0; t < DOWN; t++, tables += 2) {
+            unrolled_for (int r = 0; r < ACROSS; r++) {
+                __m512i found = _mm512_permutex2var_epi16((__m512i)tables[0], (__m512i)indices[r], (__m512i)tables[1]);
+                sums[t][r] += (vs)found;
                 PIN(sums[t][r]);
             }
         }
@@ -113,15 +118,17 @@ INLINE void look_up_part(vs sums[DOWN][ACROSS], const vs *indices, const vs *tab
 
 /* Adds panel p's half of `sums` to 32-bit totals. */
 INLINE vi widen_onto(vi totals, vs sums, int p) {
-    return (vi)_mm512_dpwssd_epi32((__m512i)totals, (__m512i)sums, (__m512i)((p % 2 ? 0x10000 : 1) + (vi){0}));
+    return (vi)_mm512_dpwssd_epi32((__m512i)totals, (__m512i)sums, (__m512i)splat_int(p % 2 ? 0x10000 : 1));
 }
 
 /* Where all runs share their scales, y holds exact integers until the last. */
 INLINE void carry_run(float *y, size_t rows, vs sums[DOWN][ACROSS], const int first) {
-    UNROLL for (int t = 0; t < DOWN; t++, y += rows)
-        UNROLL for (int p = 0; p < 2 * ACROSS; p++) store(y + p * PANEL, widen_onto(first ? (vi){0} : load(y + p * PANEL), sums[t][p / 2], p));
+    unrolled_for (int t = 0; t < DOWN; t++, y += rows)
+        unrolled_for (int p = 0; p < 2 * ACROSS; p++)
+            store(y + p * PANEL, widen_onto(first ? (vi){0} : load(y + p * PANEL), sums[t][p / 2], p));
 }
 
+/* What turns a run's sums into results. */
 typedef struct {
     const float *input_scales, *bias; /* bias is NULL but in the last run */
     const char *scales;
@@ -130,16 +137,19 @@ typedef struct {
 } run_end;
 
 /* Adds a run's sums to `tokens` by `count` elements of y, scaling them if they are final or have their own scales. */
-INLINE void close_run(const run_end *e, float *y, vs sums[DOWN][ACROSS], int row, int token, const int tokens, const int count) {
+INLINE void close_run(const run_end *e, float *y, vs sums[DOWN][ACROSS], int row, int token, const int tokens,
+                      const int count) {
     const char *stored = e->scales + row / PANEL * e->scale_stride;
     const float *input_scales = e->input_scales + (size_t)token * e->segments;
-    UNROLL for (int p = 0; p < 2 * ACROSS; p++, y += PANEL, stored += e->scale_stride) {
+    unrolled_for (int p = 0; p < 2 * ACROSS; p++, y += PANEL, stored += e->scale_stride) {
         int left = count - p * PANEL;
         if (left <= 0) break;
-        vf scale = load_scales(stored, 0, e->scale_format), bias = e->bias ? load_some(e->bias + row + p * PANEL, left) : (vf){0};
-        UNROLL for (int t = 0; t < DOWN; t++) {
+        vf scale = load_scales(stored, 0, e->scale_format);
+        vf bias = e->bias ? load_some(e->bias + row + p * PANEL, left) : (vf){0};
+        unrolled_for (int t = 0; t < DOWN; t++) {
             if (t == tokens) break;
-            vf total = e->first ? (vf){0} : load_some(y + t * e->rows, left), factor = scale * input_scales[t * e->segments];
+            vf total = e->first ? (vf){0} : load_some(y + t * e->rows, left);
+            vf factor = scale * input_scales[t * e->segments];
             if (e->segments > 1) total = fmadd(to_floats(widen_onto((vi){0}, sums[t][p / 2], p)), factor, total);
             else if (e->last) total = to_floats(widen_onto((vi)total, sums[t][p / 2], p)) * factor;
             else total = (vf)widen_onto((vi)total, sums[t][p / 2], p);
@@ -162,14 +172,24 @@ static void permute(const tk_panels *w, const tk_rounded *x, const tk_tile *tile
         const int length = min_int(run, x->depth - k);
         if (!k || length < run) plan_lookups(&plan, length / 8);
         for (int pair = 0; pair < steps * ACROSS; pair++) {
-            const char *a = lines + min_int(2 * pair, panels - 1) * stride + k * 4, *b = lines + min_int(2 * pair + 1, panels - 1) * stride + k * 4;
+            const char *a = lines + min_int(2 * pair, panels - 1) * stride + k * 4;
+            const char *b = lines + min_int(2 * pair + 1, panels - 1) * stride + k * 4;
             vs *to = indices + pair / ACROSS * plan.count * ACROSS + pair % ACROSS;
             decode_pair(to, a, b, length / 8);
         }
 
         const int last = k + length == x->depth, parts = ceil_div(plan.count, PART);
-        const run_end ending = {x->scales + k / x->segment, last ? tile->bias : NULL, tk_panel_scales(w, 0, k), w->rows,
-                                tk_panel_scales(w, 1, 0) - tk_panel_scales(w, 0, 0), x->segments, w->scale_format, !k, last};
+        const run_end ending = {
+            .input_scales = x->scales + k / x->segment,
+            .bias = last ? tile->bias : NULL,
+            .scales = tk_panel_scales(w, 0, k),
+            .rows = w->rows,
+            .scale_stride = tk_panel_scales(w, 1, 0) - tk_panel_scales(w, 0, 0),
+            .segments = x->segments,
+            .scale_format = w->scale_format,
+            .first = !k,
+            .last = last,
+        };
         /* The next run's weights are fetched a few panels at a time, behind this one's arithmetic. */
         const int quota = ceil_div(panels, ceil_div(tile->end_token - tile->first_token, DOWN) * parts);
         int fetched = last ? panels : 0;
@@ -179,7 +199,7 @@ static void permute(const tk_panels *w, const tk_rounded *x, const tk_tile *tile
             for (int t = 0; t < tokens; t++) {
                 const int8_t *codes = x->codes + (size_t)(token + t) * x->depth + k;
                 for (int i = 0; i < length; i += LANES) {
-                    vu input = (vu)__builtin_convertvector(load_i8(codes + i), vi);
+                    vu input = (vu) __builtin_convertvector(load_i8(codes + i), vi);
                     store(doubled[t] + i, (vi)((input & 0xFFFF) | input << 16));
                     prefetch(codes + i, DOWN * (size_t)x->depth);
                 }
@@ -190,13 +210,18 @@ static void permute(const tk_panels *w, const tk_rounded *x, const tk_tile *tile
                 build_part(tables, &plan, first, first + count, doubled);
                 for (int step = 0, row = tile->first_row; step < steps; step++, row += PERMUTE_STEP) {
                     for (int n = 0; n < each && fetched < stop; n++, fetched++)
-                        for (int at = 0; at < 4 * run; at += LINE) prefetch_far(lines, fetched * stride + (k + run) * 4 + at);
+                        for (int at = 0; at < 4 * run; at += LINE)
+                            prefetch_far(lines, fetched * stride + (k + run) * 4 + at);
                     float *y = tile->y + token * ending.rows + row;
                     vs sums[DOWN][ACROSS], *held = unfinished + step * DOWN * ACROSS;
-                    UNROLL for (int i = 0; i < DOWN * ACROSS; i++) sums[i / ACROSS][i % ACROSS] = first ? held[i] : (vs){0};
-                    look_up_part(sums, indices + (step * plan.count + first) * ACROSS, tables, count, closes ? y : (float *)held, closes ? ending.rows * 4 : 4 * LINE);
-                    if (!closes) UNROLL for (int i = 0; i < DOWN * ACROSS; i++) held[i] = sums[i / ACROSS][i % ACROSS];
-                    else if (tokens < DOWN || row + PERMUTE_STEP > w->rows) close_run(&ending, y, sums, row, token, tokens, w->rows - row);
+                    unrolled_for (int i = 0; i < DOWN * ACROSS; i++)
+                        sums[i / ACROSS][i % ACROSS] = first ? held[i] : (vs){0};
+                    look_up_part(sums, indices + (step * plan.count + first) * ACROSS, tables, count,
+                                 closes ? y : (float *)held, closes ? ending.rows * 4 : 4 * LINE);
+                    if (!closes)
+                        unrolled_for (int i = 0; i < DOWN * ACROSS; i++) held[i] = sums[i / ACROSS][i % ACROSS];
+                    else if (tokens < DOWN || row + PERMUTE_STEP > w->rows)
+                        close_run(&ending, y, sums, row, token, tokens, w->rows - row);
                     else if (last || x->segments > 1) close_run(&ending, y, sums, row, token, DOWN, PERMUTE_STEP);
                     else if (k) carry_run(y, ending.rows, sums, 0);
                     else carry_run(y, ending.rows, sums, 1);
