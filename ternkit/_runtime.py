@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +15,7 @@ from ternkit._networks.specs import Activation, CnnSpec, DecoderSpec, MlpSpec, d
 from ternkit._precision import Precision
 from ternkit._program import Builder, Step
 from ternkit._source import Source
+from ternkit._threads import lazy
 
 ACTIVATIONS = ("int8", "f32")
 CACHE_PRECISIONS = ("f16", "i8", "f32")
@@ -54,11 +54,11 @@ class Runtime:
         network.check(source.profile)
         return compile_on(self.backend, builder.finish(network(builder)))
 
-    @cached_property
+    @lazy
     def _exact(self) -> Executable:
         return self._compile(shortlists=False) if self.shortlists else self._sampling
 
-    @cached_property
+    @lazy
     def _states(self) -> Executable:
         if self.spec.head == "none":
             return self._sampling

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate, pairwise
 
 import numpy as np
 
 from ternkit._errors import TernkitError, require
+from ternkit._threads import lazy
 
 _INTEGERS = [np.dtype(f"{kind}{size}") for size in (1, 2, 4, 8) for kind in "iu"]
 
@@ -103,7 +103,7 @@ class View:
     width: int
     zero: int = 0
 
-    @cached_property
+    @lazy
     def pieces(self) -> Layout:
         piece, (count, rest) = Slot(self.width, zero=self.zero), divmod(self.whole.bits - 1, self.width)
         return Layout.of([*[piece] * count, Slot(rest + 1, self.whole.signed, 0 if self.whole.signed else self.zero)])

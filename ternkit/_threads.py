@@ -1,12 +1,31 @@
-"""How many threads to use."""
+"""How many threads to use, and a value that several may ask for first."""
 
 import math
 import os
+from collections.abc import Callable
+from numbers import Integral
 from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 from ternkit._errors import require
 
 MAX_THREADS = 1024
+_T = TypeVar("_T")
+
+
+class lazy(Generic[_T]):
+    """`functools.cached_property` without its lock of Python 3.11, on which the child of a fork can wait for ever.
+
+    Threads that race may each compute a value, but all get the same one.
+    """
+
+    def __init__(self, compute: Callable[[Any], _T]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: object, owner: type | None = None) -> _T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
 
 
 def thread_count(requested: int | None) -> int:
@@ -16,8 +35,9 @@ def thread_count(requested: int | None) -> int:
         import psutil
 
         return psutil.cpu_count(logical=False) or 1
-    require(1 <= requested <= MAX_THREADS, f"threads must be between 1 and {MAX_THREADS}, not {requested}")
-    return requested
+    allowed = isinstance(requested, Integral) and 1 <= requested <= MAX_THREADS
+    require(allowed, f"threads must be a whole number between 1 and {MAX_THREADS}, not {requested!r}")
+    return int(requested)
 
 
 def usable_cores(cpus: set[int], root: Path) -> int:
