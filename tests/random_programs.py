@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import get_args
 
 import numpy as np
+from ternkit._training.latents import trainable
 
 from ternkit import _ops as ops
 from ternkit._backend import CacheShape
@@ -34,7 +35,6 @@ from ternkit._synthetic import random_matrix, random_weights
 from ternkit._tensor import Scales, Tensor
 from ternkit._training.examples import sequences
 from ternkit._training.gradients import gradient_of
-from ternkit._training.latents import trainable
 from ternkit._training.optimizer import Optimizer
 from ternkit._training.options import Options
 from ternkit._training.trainer import Batch, Trainer

@@ -35,6 +35,10 @@ class Examples(ABC):
     @abstractmethod
     def _arrays(self) -> list[np.ndarray]: ...
 
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self._arrays())
+
     def digest(self) -> str:
         digest = hashlib.sha256()
         for array in self._arrays():

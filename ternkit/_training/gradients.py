@@ -85,7 +85,8 @@ class Backward:
 
     def constant(self, value: float, width: int) -> str:
         name = f"constant:{value}:{width}"
-        self.b.weights = {**self.b.weights, name: Tensor.from_floats(np.full(width, value, np.float32))}
+        if name not in self.b.weights:
+            self.b.weights = {**self.b.weights, name: Tensor.from_floats(np.full(width, value, np.float32))}
         return name
 
 

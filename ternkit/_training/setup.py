@@ -218,7 +218,8 @@ def _trainer(
     frozen = sum(tensor.nbytes for name, tensor in source.weights.items() if name not in sizes)
     # All of a step's batches are held. A token has its inputs, a Step's 4 numbers, and a class and weight a target.
     batches = options.accumulate * tokens * 4 * (sum(x.width for x in trainer.program.inputs) + 4)
-    needed = state_bytes(source, options, latent) + codes + frozen + batches + activation_bytes(trainer.program, tokens)
+    needed = state_bytes(source, options, latent) + codes + frozen + activation_bytes(trainer.program, tokens)
+    needed += batches + sum(part.nbytes for part in data if part)
     require_memory(needed, _SAVINGS)
     notes.info(f"Training {sum(sizes.values()):,} parameters on {data[0]} in about {math.ceil(needed / 1e6):,} MB.")
     return trainer

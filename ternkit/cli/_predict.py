@@ -20,7 +20,7 @@ from ternkit.cli._output import print_json
 @_options.device
 @_options.as_json
 def command(model: str, data: Path, as_json: bool, **options: Any) -> None:
-    """Print a classifier's class for each row of DATA, a .csv or .npz, and its accuracy if DATA has labels."""
+    """Print a classifier's class for each row of DATA, a .csv, .tsv or .npz, and its accuracy if it has labels."""
     loaded = load(model, **options)
     spec = loaded._runtime.source.spec
     if not isinstance(spec, MlpSpec):

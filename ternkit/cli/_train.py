@@ -20,7 +20,7 @@ _PATH = click.Path(path_type=Path)
 @click.command(
     "train", epilog="Example: ternkit train --resume default --data notes.txt --steps 200 --save mine.nnmodel"
 )
-@click.option("--data", type=_PATH, required=True, help="Text, a folder of .txt and .md, chat .jsonl, .csv or .npz.")
+@click.option("--data", type=_PATH, required=True, help="Text, a folder of it, .jsonl, .csv, .tsv or .npz; - is stdin.")
 @click.option("--steps", type=int, required=True, help="Of the whole run, counting any that a checkpoint has made.")
 @click.option("--save", type=_PATH, required=True, help="A packed .nnmodel, or a .nnckpt that can be continued.")
 @click.option("--save-interval", type=int, help="Write the .nnckpt of that name every N steps, as Ctrl-C does.")
