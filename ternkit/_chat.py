@@ -1,32 +1,24 @@
 """A conversation that keeps its cache between turns."""
 
-from collections.abc import Generator, Sequence
+from bisect import bisect_left
+from collections.abc import Generator
+from typing import Any
 
 import numpy as np
 
-from ternkit._errors import TernkitError, notes, require
-from ternkit._model import Model, check_limits
+from ternkit._errors import notes, require
+from ternkit._generation import Continuation, Ending, generate, is_unicode
+from ternkit._language import MAX_PROMPT, ContextError, Language
 from ternkit._sampling import Sampler, Sampling
-from ternkit._text import Tokenizer
-from ternkit._text.template import ChatTemplate, Message
-from ternkit._text.tokenizer import TextStream
 
 DEFAULT_CONTEXT = 8192  # or the model's, if that is less
 
 
-def template_of(model: Model, override: str | None = None) -> ChatTemplate:
-    runtime = model._runtime
-    text, vocabulary = runtime.source.text, runtime.spec.vocabulary
-    source = override or text.chat_template or model.tokenizer._conventions(vocabulary).chat_template
-    if not source:
-        raise TernkitError(
-            "this model has no chat template; name a chat model, give a --template, or use `ternkit generate`"
-        )
-    return ChatTemplate(source, text.special_tokens)
+def template_of(model: Any) -> Any:
+    return model._language.template()
 
 
-def chat_ids(tokenizer: Tokenizer, rendered: str) -> list[int]:
-    """The tokenizer's BOS goes first, unless the template has put it there."""
+def chat_ids(tokenizer: Any, rendered: str) -> list[int]:
     ids, opening = tokenizer.encode(rendered, False), tokenizer._opening()
     return ids if ids[: len(opening)] == opening else opening + ids
 
@@ -34,55 +26,61 @@ def chat_ids(tokenizer: Tokenizer, rendered: str) -> list[int]:
 class Chat:
     def __init__(
         self,
-        model: Model,
+        language: Language,
         sampling: Sampling,
-        max_tokens: int,
+        ending: Ending,
         system: str | None = None,
         template: str | None = None,
         context: int | None = None,
-        stops: Sequence[str] = (),
         speculate: int = 0,
     ) -> None:
-        check_limits(max_tokens, stops, speculate)
-        longest = model._runtime.spec.context
+        runtime, longest = language.runtime, language.runtime.spec.context
+        runtime.require_head()
         require(context is None or 1 <= context <= longest, f"the context must be between 1 and the model's {longest}")
-        self._model, self._template, self._sampler = model, template_of(model, template), Sampler(sampling)
-        self._limits = (max_tokens, list(stops), speculate)
-        self._cache = model._runtime.new_cache(context or DEFAULT_CONTEXT)
-        self._system: list[Message] = [] if system is None else [{"role": "system", "content": system}]
-        self.turns: list[Message] = []
+        require(is_unicode(system or ""), "the system message is not UTF-8")
+        self._language, self._template = language, language.template(template)
+        self._sampler, self._ending, self._speculate = Sampler(sampling), ending, speculate
+        self._context = min(context or DEFAULT_CONTEXT, longest)
+        self._cache = runtime.new_cache(self._context)
+        self._system = [] if system is None else [{"role": "system", "content": system}]
+        self.turns: list[dict[str, str]] = []
 
     def reply(self, message: str) -> Generator[str, None, None]:
         """What was said before an interruption stays in the conversation."""
-        prompt, said = self._fit({"role": "user", "content": message}), ""
+        require(len(message) <= MAX_PROMPT, f"the message has more than {MAX_PROMPT:,} characters; shorten it")
+        require(is_unicode(message), "the message is not UTF-8")
+        prompt, said = self._add({"role": "user", "content": message}), []
+        sequence = Continuation(self._language, prompt, self._sampler, self._ending, self._context, new_turn=True)
         try:
-            for piece in self._model._continue(
-                self._cache, prompt, TextStream(self._model.tokenizer), self._sampler, *self._limits
-            ):
-                said += piece
+            for piece in generate(self._language.runtime, self._cache, sequence, self._speculate):
+                said.append(piece)
                 yield piece
         finally:
-            self.turns.append({"role": "assistant", "content": said})
+            self.turns.append({"role": "assistant", "content": "".join(said)})
 
-    def _ids(self, turns: list[Message]) -> list[int]:
-        return chat_ids(self._model.tokenizer, self._template.render(self._system + turns))
+    def _add(self, message: dict[str, str]) -> np.ndarray:
+        """The prompt with this message. If it leaves no room for a reply, forgets down to half the context."""
+        turns, exchanges, forgotten = [*self.turns, message], len(self.turns) // 2, 0
+        prompt = self._within(turns, self._context - min(self._ending.max_tokens, self._context // 4))
+        if prompt is None:
 
-    def _fit(self, message: Message) -> np.ndarray:
-        """Adds the message. If no room is left for a reply, forgets the oldest turns, down to half the context."""
-        capacity, turns = self._cache.shape.capacity, [*self.turns, message]
-        ids = self._ids(turns)
-        if len(ids) + min(self._limits[0], capacity // 4) > capacity:
-            while len(turns) > 1 and len(ids) > capacity // 2:
-                turns = turns[2:]
-                ids = self._ids(turns)
-            require(
-                len(ids) <= capacity,
-                f"this message takes {len(ids)} tokens, but the context holds {capacity}; shorten it",
-            )
-            if forgotten := (len(self.turns) + 1 - len(turns)) // 2:
-                notes.info(
-                    f"The context is full: forgetting the oldest {forgotten} of {len(self.turns) // 2} exchanges."
-                )
-        checked = self._model._runtime.checked_ids(ids)
-        self.turns = turns
-        return checked
+            def enough(count: int) -> bool:
+                return self._within(turns[2 * count :], self._context // 2) is not None
+
+            forgotten = bisect_left(range(exchanges), True, key=enough)
+            prompt = self._prompt(turns[2 * forgotten :])
+        if forgotten:
+            notes.info(f"The context is full: forgetting the oldest {forgotten} of {exchanges} exchanges.")
+        self.turns = turns[2 * forgotten :]
+        return prompt
+
+    def _prompt(self, turns: list[dict[str, str]]) -> np.ndarray:
+        rendered = self._template.render(self._system + turns)
+        return self._language.checked(rendered, self._language.chat_ids, self._context)
+
+    def _within(self, turns: list[dict[str, str]], tokens: int) -> np.ndarray | None:
+        try:
+            prompt = self._prompt(turns)
+        except ContextError:
+            return None
+        return prompt if len(prompt) <= tokens else None

@@ -1,89 +1,44 @@
-"""From a prompt's ids to tokens, and from tokens to text."""
+"""From logits to text. `Continuation` is the one way there: `generate` and the server's engine only feed it."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from ternkit._cache import KVCache
 from ternkit._errors import notes, require
+from ternkit._language import Language
 from ternkit._runtime import Runtime
-from ternkit._sampling import Sampler
+from ternkit._sampling import Sampler, check_integer
 from ternkit._text.tokenizer import TextStream
 
 MAX_DRAFT = 64
 
 
-class Continuation:
-    """A checked prompt and the tokens chosen after it. `finish` says why it has ended, once it has."""
+@dataclass(frozen=True)
+class Ending:
+    """Where a text ends, if no stop token comes first."""
 
-    def __init__(
-        self, prompt: np.ndarray, sampler: Sampler, limit: int, capacity: int, stop_ids: Collection[int] = ()
-    ) -> None:
-        self._sampler, self._stop_ids = sampler, stop_ids
-        self.end = min(len(prompt) + limit, capacity + 1)  # the last token is never fed
-        self.ids = prompt
-        self.finish: Literal["stop", "length"] | None = None if limit else "length"
+    max_tokens: int
+    stops: Sequence[str] = ()
 
-    def choose(self, logits: np.ndarray) -> int | None:
-        """Appends a token, and returns it unless it is a stop token. Overwrites `logits`."""
-        token = self._sampler(logits, self.ids)
-        self.ids = np.append(self.ids, np.int32(token))
-        if token in self._stop_ids or self._sampler.complete:
-            self.finish = "stop"
-        elif len(self.ids) == self.end:
-            self.finish = "length"
-        return None if token in self._stop_ids else token
+    def __post_init__(self) -> None:
+        check_integer("the number of tokens", self.max_tokens)
+        if not all(isinstance(stop, str) for stop in self.stops):
+            raise TypeError("stop must be a string, or several")
+        require(all(self.stops), "a stop string must not be empty")
+        require(all(map(is_unicode, self.stops)), "a stop string is not valid Unicode")
 
 
-def continue_ids(
-    runtime: Runtime,
-    cache: KVCache,
-    prompt: np.ndarray,
-    sampler: Sampler,
-    limit: int,
-    stop_ids: Collection[int] = (),
-    speculate: int = 0,
-) -> Iterator[int]:
-    """Up to `limit` tokens after a checked prompt, reusing what the cache shares with it.
-
-    Each step also runs up to `speculate` guessed tokens. A guess only saves a step when the sampler
-    picks it anyway, and logits do not depend on the batch, so the result is the same.
-    """
-    sequence = Continuation(prompt, sampler, limit, cache.shape.capacity, stop_ids)
-    while not sequence.finish:
-        ids = sequence.ids
-        draft = guess(ids, min(speculate, sequence.end - len(ids) - 1))
-        fed = np.append(ids[cache.keep_prefix(ids[:-1]) :], np.array(draft, np.int32))
-        parts = runtime.extend(cache, fed, 1 + len(draft), exact=False)
-        for row, guessed in zip([row for part in parts for row in part], [*draft, None], strict=True):
-            if (token := sequence.choose(row)) is not None:
-                yield token
-            if sequence.finish or token != guessed:
-                break
-    if sequence.finish == "length":
-        made = len(sequence.ids) - len(prompt)
-        cause = f"the context of {cache.shape.capacity} tokens is full" if made < limit else "allow more tokens"
-        require(not sampler.grammar, f"the JSON is unfinished after {made} tokens: {cause}")
-        if made < limit:
-            notes.info(f"Stopped: {cause}.")
+def is_unicode(text: str) -> bool:
+    """Python reads a byte of an argument that is not UTF-8 as a lone surrogate."""
+    return text.encode(errors="ignore").decode() == text
 
 
-def guess(history: np.ndarray, count: int) -> list[int]:
-    """Prompt lookup: what followed the latest earlier occurrence of the last 2 to 4 tokens, longest match first."""
-    if not count:
-        return []
-    ends, found = np.flatnonzero(history[:-1] == history[-1]), None
-    for back in range(1, min(4, len(history))):
-        ends = ends[ends >= back]
-        ends = ends[history[ends - back] == history[-1 - back]]
-        found = ends[-1] if len(ends) else found
-    return [] if found is None else np.resize(history[found + 1 :], count).tolist()
-
-
-def as_text(tokens: Iterable[int], stream: TextStream) -> Iterator[str]:
-    yield from map(stream.push, tokens)
-    yield stream.rest()
+def check_draft(speculate: int) -> None:
+    check_integer("speculate", speculate)
+    require(speculate <= MAX_DRAFT, f"speculate must be between 0 and {MAX_DRAFT}")
 
 
 class StopStrings:
@@ -102,13 +57,92 @@ class StopStrings:
         return text[:ready]
 
 
-def until_stop(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
-    """Non-empty pieces before the first stop string."""
-    strings = StopStrings(stops)
-    for piece in pieces:
-        if ready := strings.push(piece):
-            yield ready
-        if strings.found:
-            return
-    if strings.held:
-        yield strings.held
+class Continuation:
+    """A checked prompt and what follows it, within `context` tokens. `finish` says why it has ended, once it has.
+
+    A `new_turn` is a text of its own, so it has no leading space to join it to the prompt.
+    """
+
+    def __init__(
+        self,
+        language: Language,
+        prompt: np.ndarray,
+        sampler: Sampler,
+        ending: Ending,
+        context: int,
+        new_turn: bool = False,
+    ) -> None:
+        self.prompt, self.sampler, self.ending, self._stop_ids = prompt, sampler, ending, language.stop_ids
+        self._text = TextStream(language.tokenizer, [] if new_turn else prompt.tolist())
+        self._stops = StopStrings(ending.stops)
+        end = min(len(prompt) + int(ending.max_tokens), context + 1)  # the last token is never fed
+        self._ids, self.made = np.empty(end, np.int32), 0
+        self._ids[: len(prompt)] = prompt
+        self.finish: Literal["stop", "length"] | None = None if ending.max_tokens else "length"
+
+    @property
+    def ids(self) -> np.ndarray:
+        return self._ids[: len(self.prompt) + self.made]
+
+    @property
+    def room(self) -> int:
+        """For more tokens."""
+        return len(self._ids) - len(self.prompt) - self.made
+
+    def advance(self, logits: np.ndarray) -> tuple[int | None, str]:
+        """The next token, or None for a stop token, and the text that is now certain. Overwrites `logits`."""
+        token = self.sampler(logits, self.ids)
+        self.made += 1
+        self.ids[-1] = token
+        spoken = token not in self._stop_ids
+        if not spoken or self.sampler.complete:
+            self.finish = "stop"
+        elif not self.room:
+            self.finish = "length"
+        text = self._text.push(token) if spoken else ""
+        if self.finish:
+            text += self._text.rest()
+        text = self._stops.push(text)
+        if self.finish:
+            text += self._stops.held  # it has not become a stop string
+        if self._stops.found:
+            self.finish = "stop"
+        return token if spoken else None, text
+
+
+def generate(runtime: Runtime, cache: KVCache, sequence: Continuation, speculate: int = 0) -> Iterator[str]:
+    """Runs a sequence to its end, reusing what the cache shares with its prompt.
+
+    Each step also runs up to `speculate` guessed tokens. A guess only saves a step when the sampler
+    picks it anyway, and logits do not depend on the batch, so the result is the same.
+    """
+    cache.keep_prefix(sequence.prompt[:-1])
+    while not sequence.finish:
+        draft = _guess(sequence.ids, min(int(speculate), sequence.room - 1))
+        fed = np.append(sequence.ids[len(cache.ids()) :], np.array(draft, np.int32))
+        rows = [row for part in runtime.extend(cache, fed, 1 + len(draft), exact=False) for row in part]
+        for row, guessed in zip(rows, [*draft, None], strict=True):
+            token, text = sequence.advance(row)
+            if text:
+                yield text
+            if sequence.finish or token != guessed:
+                break
+        cache.truncate(len(sequence.ids) - 1)  # without the wrong guesses
+    if sequence.finish == "length":
+        full = sequence.made < sequence.ending.max_tokens
+        cause = f"the context of {cache.shape.capacity} tokens is full" if full else "allow more tokens"
+        require(not sequence.sampler.grammar, f"the JSON is unfinished after {sequence.made} tokens: {cause}")
+        if full:
+            notes.info(f"Stopped: {cause}.")
+
+
+def _guess(history: np.ndarray, count: int) -> list[int]:
+    """Prompt lookup: what followed the latest earlier occurrence of the last 2 to 4 tokens, longest match first."""
+    if not count:
+        return []
+    ends, found = np.flatnonzero(history[:-1] == history[-1]), None
+    for back in range(1, min(4, len(history))):
+        ends = ends[ends >= back]
+        ends = ends[history[ends - back] == history[-1 - back]]
+        found = ends[-1] if len(ends) else found
+    return [] if found is None else np.resize(history[found + 1 :], count).tolist()

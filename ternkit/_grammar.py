@@ -3,7 +3,7 @@
 import copy
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import llguidance
@@ -14,42 +14,70 @@ from ternkit._text import Tokenizer
 from ternkit._text.nnvocab import ByteBpe, CharBpe
 
 MAX_CHARACTERS = 500_000
-MAX_DEPTH = 800  # llguidance recurses without a limit, and overflows a stack of 8 MB from about 1,600 levels
+# llguidance's own limits leave these out. On a stack of 8 MB it crashes at 1,600 levels, or before 30,000 properties.
+MAX_DEPTH = 800
+MAX_RULES = 5000  # properties and patterns, in all; compiling takes the square of their number
+MAX_LITERAL = 10_000  # characters of a property's name or a constant, whose time grows likewise
 # With free white space, a weak model may write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # What an error says of the Lark text, which the schema's author has never seen.
 _PLACE = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n *\d+ \|.*|\n<non-verbose.*", re.DOTALL)
+_NAMING = ("properties", "patternProperties", "required")
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+
+
+class SchemaError(TernkitError):
+    """llguidance cannot follow a schema, which may show only in the middle of a reply."""
 
 
 def json_rule(schema: Mapping[str, Any], strict: bool = True) -> str:
     """A Lark expression for one line of JSON. Unless `strict`, keywords that cannot be enforced are passed over."""
     require(isinstance(schema, Mapping), "a JSON schema must be an object")
-    options = _LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}
+    options = _LAYOUT | {"lenient": not strict}
     try:
         text = json.dumps({**schema, "x-guidance": options}, allow_nan=False)
+        plain = json.loads(text)
     except (TypeError, ValueError, RecursionError) as error:
         raise TernkitError(f"the schema is not JSON: {error}") from None
-    require(len(text) <= MAX_CHARACTERS, f"the schema has more than {MAX_CHARACTERS} characters")
-    require(_reference_depth(schema) <= MAX_DEPTH, f"the schema's references can nest more than {MAX_DEPTH} deep")
+    require(len(text) <= MAX_CHARACTERS, f"the schema has more than {MAX_CHARACTERS:,} characters")
+    _check_size(plain)
     return f"%json {text}"
 
 
-def _reference_depth(schema: Mapping[str, Any]) -> int:
-    """A bound on how deep compiling can recurse: it follows a reference once, and from its deepest use at worst."""
-    deepest: dict[tuple[int, str], int] = {}
+def _check_size(schema: dict[str, Any]) -> None:
+    rules, deepest = 0, dict[tuple[int, str], int]()
+    for part, depth, base in _objects(schema):
+        names = {str(name) for key in _NAMING for name in _members(part.get(key))}
+        rules += len(names) + ("pattern" in part)
+        literals = [*names, *map(str, _members(part.get("enum"))), str(part.get("const"))]
+        require(
+            max(map(len, literals)) <= MAX_LITERAL,
+            f"a name or a constant in the schema has more than {MAX_LITERAL:,} characters",
+        )
+        if isinstance(target := part.get("$ref"), str):
+            deepest[base, target] = max(depth, deepest.get((base, target), 0))
+    require(rules <= MAX_RULES, f"the schema has more than {MAX_RULES:,} properties and patterns")
+    # Compiling follows each reference once, and from its deepest use at worst.
+    require(sum(deepest.values()) <= MAX_DEPTH, f"the schema's references can nest more than {MAX_DEPTH} deep")
+
+
+def _objects(schema: dict[str, Any]) -> Iterator[tuple[dict[str, Any], int, int]]:
+    """Each object within, its depth, and which object its references start from."""
     pending: list[tuple[object, int, int]] = [(schema, 1, 0)]
     while pending:
         value, depth, base = pending.pop()
-        if isinstance(value, Mapping):
+        if isinstance(value, dict):
             if any(isinstance(value.get(name), str) for name in ("$id", "id")):
-                base = id(value)  # below here, the same reference means something else
-            if isinstance(target := value.get("$ref"), str):
-                deepest[base, target] = max(depth, deepest.get((base, target), 0))
+                base = id(value)
+            yield value, depth, base
             pending += [(part, depth + 1, base) for part in value.values()]
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, list):
             pending += [(part, depth, base) for part in value]
-    return sum(deepest.values())
+
+
+def _members(value: object) -> list[object]:
+    """A list's items or an object's keys. The schema may be wrong, which is for llguidance to say."""
+    return list(value) if isinstance(value, list | dict) else []
 
 
 class Vocabulary:
@@ -83,7 +111,8 @@ def _pieces(tokenizer: Tokenizer, data: bytes) -> list[bytes]:
     if isinstance(tokenizer, ByteBpe | CharBpe):
         return tokenizer._tokens
     try:
-        reading = llguidance.LLTokenizer(data.decode(), eos_token=0, slices=[])
+        # Unless it begins with a brace, llguidance takes it for a file's name.
+        reading = llguidance.LLTokenizer(data.decode().lstrip(), eos_token=0, slices=[])
     except ValueError as error:
         raise TernkitError(f"this tokenizer's tokens cannot be read as bytes: {error}") from None
     return [reading.decode_bytes([token]) for token in range(reading.vocab_size)]
@@ -119,4 +148,4 @@ class Grammar:
     def _check(self) -> None:
         if self._matcher.is_error():
             cause = " ".join(_PLACE.sub("", self._matcher.get_error()).split())[:300]
-            raise TernkitError(f"the schema cannot be followed: {cause}")
+            raise SchemaError(f"the schema cannot be followed: {cause}")

@@ -1,30 +1,23 @@
 """The Python API: `load` and the model that it returns."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ternkit._cache import KVCache
 from ternkit._choice import open_backend
 from ternkit._convert import Conversion, PathLike, open_source
-from ternkit._errors import about, notes, require
+from ternkit._errors import notes, require
 from ternkit._files.header import MODEL
 from ternkit._files.writer import role_of, write_file
-from ternkit._formats import require_extra
-from ternkit._generation import MAX_DRAFT, as_text, continue_ids, until_stop
+from ternkit._generation import Continuation, Ending, check_draft, generate
+from ternkit._language import Language
 from ternkit._latents import trainable
-from ternkit._networks.specs import DecoderSpec
 from ternkit._runtime import Runtime
 from ternkit._sampling import Sampler, Sampling
-from ternkit._text import Tokenizer, open_tokenizer
-from ternkit._text.tokenizer import TextStream
-
-if TYPE_CHECKING:
-    from ternkit._grammar import Vocabulary
+from ternkit._text import Tokenizer
 
 DEFAULT_TOKENS = 256
 
@@ -33,17 +26,11 @@ class Model:
     """A model ready to run; `ternkit.load` makes one. Several threads may use it, taking turns step by step."""
 
     def __init__(self, runtime: Runtime, trainable: bool = False) -> None:
-        self._runtime, self._trainable = runtime, trainable
+        self._runtime, self._language, self._trainable = runtime, Language(runtime), trainable
 
-    @cached_property
+    @property
     def tokenizer(self) -> Tokenizer:
-        data = self._runtime.source.text.tokenizer
-        require(
-            isinstance(self._runtime.source.spec, DecoderSpec),
-            "this model is a classifier: it takes features, not text",
-        )
-        require(data, "this model has no tokenizer, so it takes no text; convert it from a source that has one")
-        return open_tokenizer(data)
+        return self._language.tokenizer
 
     def logits(self, ids: ArrayLike) -> np.ndarray:
         """float32 (tokens, vocabulary): the scores of the token that follows each of `ids`."""
@@ -60,15 +47,7 @@ class Model:
 
         A text may also be token ids, to which nothing is added.
         """
-        return self._runtime.embed(self._sequences([texts] if isinstance(texts, str) else texts))
-
-    def _sequences(self, texts: Iterable[str | Sequence[int]]) -> list[np.ndarray]:
-        sequences = []
-        for number, text in enumerate(texts, 1):
-            ids = self.tokenizer.encode(text) if isinstance(text, str) else text
-            with about(f"text {number}"):
-                sequences.append(self._runtime.checked_ids(ids))
-        return sequences
+        return self._runtime.embed(self._language.to_embed([texts] if isinstance(texts, str) else texts))
 
     def predict(self, x: ArrayLike) -> np.ndarray:
         """A classifier's float32 scores: (batch, in) to (batch, out)."""
@@ -95,45 +74,30 @@ class Model:
         `speculate` tokens a step are guessed from the text so far, which changes the speed and never the result.
         With a `json_schema`, the text is one value that follows it; running out of tokens first is an error.
         """
-        stops = [stop] if isinstance(stop, str) else list(stop)
-        require(json_schema is None or not stops, "a stop string could cut the JSON short; give it or a schema")
-        grammar = None if json_schema is None else self._vocabulary.grammar(json_schema)
-        sampler = Sampler(Sampling(repetition_penalty, temperature, top_k, top_p, min_p, seed), grammar)
-        check_limits(max_tokens, stops, speculate)
-        self._runtime.require_head()
-        ids = self.tokenizer._prompt(prompt) if isinstance(prompt, str) else prompt
-        require(len(ids), "the prompt is empty, and this model has no token to start from")
-        checked = self._runtime.checked_ids(ids)
-        cache = self._runtime.new_cache(len(checked) + max_tokens)
-        return self._continue(
-            cache, checked, TextStream(self.tokenizer, checked.tolist()), sampler, max_tokens, stops, speculate
-        )
+        runtime, language = self._runtime, self._language
+        sampling = Sampling(repetition_penalty, temperature, top_k, top_p, min_p, seed)
+        ending = Ending(max_tokens, [stop] if isinstance(stop, str) else list(stop))
+        check_draft(speculate)
+        require(json_schema is None or not ending.stops, "a stop string could cut the JSON short; give it or a schema")
+        runtime.require_head()
+        ids = language.checked(prompt, language.prompt_ids)
+        grammar = None if json_schema is None else language.vocabulary.grammar(json_schema)
+        cache = runtime.new_cache(len(ids) + int(max_tokens))
+        sequence = Continuation(language, ids, Sampler(sampling, grammar), ending, cache.shape.capacity)
+        return generate(runtime, cache, sequence, speculate)
+
+    @property
+    def _stop_ids(self) -> list[int]:
+        return self._language.stop_ids
+
+    def _sequences(self, texts: Iterable[str | Sequence[int]]) -> list[np.ndarray]:
+        return self._language.to_embed(texts)
 
     def _continue(
-        self,
-        cache: KVCache,
-        ids: np.ndarray,
-        stream: TextStream,
-        sampler: Sampler,
-        limit: int,
-        stops: list[str],
-        speculate: int,
+        self, cache: Any, ids: np.ndarray, stream: Any, sampler: Sampler, limit: int, stops: list[str], speculate: int
     ) -> Iterator[str]:
-        tokens = continue_ids(self._runtime, cache, ids, sampler, limit, self._stop_ids, speculate)
-        return until_stop(as_text(tokens, stream), stops)
-
-    @cached_property
-    def _stop_ids(self) -> list[int]:
-        runtime = self._runtime
-        return [*runtime.source.text.stop_ids, *self.tokenizer._conventions(runtime.spec.vocabulary).stop_ids]
-
-    @cached_property
-    def _vocabulary(self) -> "Vocabulary":
-        require_extra("serve", "a JSON schema", "llguidance")
-        from ternkit._grammar import Vocabulary
-
-        runtime = self._runtime
-        return Vocabulary(self.tokenizer, runtime.source.text.tokenizer, runtime.spec.vocabulary, self._stop_ids)
+        sequence = Continuation(self._language, ids, sampler, Ending(limit, stops), cache.shape.capacity)
+        return generate(self._runtime, cache, sequence, speculate)
 
     def save(self, path: PathLike) -> None:
         """Writes a packed `.nnmodel` or, from a trainable model, a `.nnckpt` of its latents."""
@@ -146,10 +110,17 @@ class Model:
             write_file(target, source, state={})
 
 
+# `Model` is a front for users, so any name on it is a promise. The rest of ternkit works on its two parts.
+def runtime_of(model: Model) -> Runtime:
+    return model._runtime
+
+
+def language_of(model: Model) -> Language:
+    return model._language
+
+
 def check_limits(max_tokens: int, stops: Sequence[str], speculate: int) -> None:
-    require(max_tokens >= 0, f"the number of tokens must be 0 or more, not {max_tokens}")
-    require(all(stops), "a stop string must not be empty")
-    require(0 <= speculate <= MAX_DRAFT, f"speculate must be between 0 and {MAX_DRAFT}, not {speculate}")
+    Ending(max_tokens, stops)
 
 
 def load(

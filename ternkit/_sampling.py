@@ -1,7 +1,6 @@
 """Choosing a token from logits. Nothing here sorts the whole vocabulary."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -13,6 +12,14 @@ if TYPE_CHECKING:
     from ternkit._grammar import Grammar
 
 _BLOCK = 256
+MAX_PENALTY = 1e9  # and its inverse the least, so that no logit leaves f32's range
+
+
+def check_integer(name: str, value: int) -> None:
+    """A whole number from 0 up. The messages leave it out, since Python refuses to print a huge one."""
+    if not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    require(value >= 0, f"{name} must be 0 or more")
 
 
 @dataclass(frozen=True)
@@ -27,30 +34,35 @@ class Sampling:
     seed: int | None = None
 
     def __post_init__(self) -> None:
+        for name in ("repetition_penalty", "temperature", "top_p", "min_p"):
+            if not isinstance(value := getattr(self, name), int | float | np.integer | np.floating):
+                raise TypeError(f"{name} must be a number, not {type(value).__name__}")
         require(
-            0 < self.repetition_penalty < math.inf,
-            f"the repetition penalty must be positive, not {self.repetition_penalty}",
+            1 / MAX_PENALTY <= self.repetition_penalty <= MAX_PENALTY,
+            f"the repetition penalty must be between {1 / MAX_PENALTY:g} and {MAX_PENALTY:g}",
         )
-        require(0 <= self.temperature < math.inf, f"the temperature must be 0 or more, not {self.temperature}")
-        require(self.top_k >= 0, f"top-k must be 0 or more, not {self.top_k}")
-        require(0 < self.top_p <= 1, f"top-p must be above 0 and at most 1, not {self.top_p}")
-        require(0 <= self.min_p <= 1, f"min-p must be between 0 and 1, not {self.min_p}")
-        require(self.seed is None or self.seed >= 0, f"the seed must be 0 or more, not {self.seed}")
+        require(0 <= self.temperature < math.inf, "the temperature must be finite, and 0 or more")
+        require(0 < self.top_p <= 1, "top-p must be above 0 and at most 1")
+        require(0 <= self.min_p <= 1, "min-p must be between 0 and 1")
+        check_integer("top-k", self.top_k)
+        if self.seed is not None:
+            check_integer("the seed", self.seed)
 
 
 class Bias:
     """OpenAI's additions to the logits: fixed ones, and penalties on the tokens that one reply has used."""
 
-    def __init__(self, fixed: Mapping[int, float], frequency: float, presence: float) -> None:
-        self._totals, self._frequency, self._presence = dict(fixed), frequency, presence
-        self._used: set[int] = set()
+    def __init__(self, fixed: np.ndarray | None, frequency: float, presence: float) -> None:
+        self._fixed, self._frequency, self._presence = fixed, frequency, presence  # `fixed` is (vocabulary,)
+        self._penalties: dict[int, float] = {}
 
     def apply(self, logits: np.ndarray) -> None:
-        logits[list(self._totals)] += list(self._totals.values())
+        if self._fixed is not None:
+            logits += self._fixed
+        logits[list(self._penalties)] -= list(self._penalties.values())
 
     def accept(self, token: int) -> None:
-        self._totals[token] = self._totals.get(token, 0) - self._frequency - self._presence * (token not in self._used)
-        self._used.add(token)
+        self._penalties[token] = self._penalties.get(token, self._presence) + self._frequency
 
 
 class Sampler:
@@ -87,12 +99,12 @@ class Sampler:
 
     def candidates(self, logits: np.ndarray, peak: float) -> tuple[np.ndarray | None, np.ndarray]:
         """The tokens that pass the filters (None for all), and their weights, of which the largest is 1."""
-        options, tokens = self._options, None
-        if 0 < options.top_k < len(logits):
-            tokens = np.argpartition(logits, -options.top_k)[-options.top_k :]
+        options, tokens, top_k = self._options, None, int(self._options.top_k)
+        if 0 < top_k < len(logits):
+            tokens = np.argpartition(logits, -top_k)[-top_k:]
             logits = logits[tokens]
         with np.errstate(over="ignore"):
-            weights = np.exp((logits - peak) / np.float32(max(options.temperature, 1e-30)))
+            weights = np.exp((logits - peak) / np.float32(min(max(options.temperature, 1e-30), 1e30)))
         if options.top_p == 1 and options.min_p == 0:
             return tokens, weights
         kept = _nucleus(weights, options.top_p) if options.top_p < 1 else np.arange(len(weights))

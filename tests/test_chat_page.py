@@ -9,6 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 import ternkit
 from serving import held, serving, until
 from support import need_program
+from ternkit._model import language_of
 from ternkit._sampling import Sampler
 
 MARKUP = '<img src=x onerror="window.ran=1"><b>añ</b>\n<script>window.ran=1</script>&amp;'
@@ -40,7 +41,7 @@ def say(page, text):
 
 
 def test_markup_stays_text(page, model):
-    tokens, requests = [*model.tokenizer.encode(MARKUP, False), *model._stop_ids], []
+    tokens, requests = [*model.tokenizer.encode(MARKUP, False), *language_of(model).stop_ids], []
     page.on("request", lambda request: requests.append(request))
     with serving(model) as server, mock.patch.object(Sampler, "_pick", side_effect=tokens * 2):
         page.goto(server.url)

@@ -1,6 +1,7 @@
 """Sampling, streaming, speculation and chat."""
 
 import functools
+import inspect
 import json
 import os
 import shutil
@@ -22,9 +23,10 @@ import checkpoints
 import ternkit
 from support import COMMAND, python
 from ternkit._chat import Chat
-from ternkit._generation import as_text, continue_ids, until_stop
+from ternkit._generation import Continuation, Ending, generate
+from ternkit._language import MAX_PROMPT
+from ternkit._model import language_of
 from ternkit._sampling import Sampler, Sampling
-from ternkit._text.tokenizer import TextStream
 
 
 @pytest.fixture(scope="module")
@@ -54,16 +56,31 @@ def test_a_seed_repeats(model):
     assert texts[0] == texts[1] != texts[2]
 
 
-@given(st.lists(st.text("abc", max_size=3), max_size=12), st.lists(st.text("abc", min_size=1, max_size=4), max_size=1))
-def test_text_ends_before_a_stop_string(pieces, stops):
-    whole = "".join(pieces)
-    assert "".join(until_stop(pieces, stops)) == (whole.partition(stops[0])[0] if stops else whole)
+def saying(model, text):
+    """Makes the model write `text` and end."""
+    return mock.patch.object(Sampler, "__call__", side_effect=[*model.tokenizer.encode(text, False), 1])
+
+
+@given(st.text("the ", max_size=20), st.text("the ", min_size=1, max_size=4))
+def test_text_ends_before_a_stop_string(model, text, stop):
+    with saying(model, text):
+        assert "".join(model.generate("a", stop=stop)) == text.partition(stop)[0]
 
 
 def test_text_streams_in_whole_characters(model):
-    text = "añ 你好 👩‍👩‍👧 z"
-    pieces = list(as_text(model.tokenizer.encode(text), TextStream(model.tokenizer)))
+    with saying(model, text := "añ 你好 👩‍👩‍👧 z"):
+        pieces = list(model.generate("a"))
     assert "".join(pieces) == text and {"你", "好"} <= set(pieces)
+
+
+@pytest.mark.parametrize("verb", [["generate", "-p", "a"], ["chat"]])
+def test_a_terminal_is_shown_escapes_and_a_pipe_gets_them(verb, model, bitnet_file, run, monkeypatch):
+    text = "a\x1b]52;c;eA==\x07\x9b2J\r\n\tb"
+    with saying(model, text):
+        assert run(*verb, bitnet_file, stdin=b"Hi").out == text + "\n"
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    with saying(model, text):
+        assert run(*verb, bitnet_file, stdin=b"Hi").out == "a\\x1b]52;c;eA==\\x07\\x9b2J\n\tb\n"
 
 
 def test_every_stop_id_stops(bitnet_folder, tmp_path):
@@ -80,11 +97,13 @@ def test_every_stop_id_stops(bitnet_folder, tmp_path):
 def test_speculation_gives_the_same_tokens_in_fewer_steps(temperature, tmp_path):
     checkpoints.save(tmp_path, "llama", "float", tie_word_embeddings=True, num_hidden_layers=1, vocab_size=12)
     runtime, results = ternkit.load(tmp_path)._runtime, []
+    language = mock.Mock(stop_ids=[], **{"tokenizer.decode.return_value": ""})
     for speculate in (0, 1, 5):
         with mock.patch.object(runtime, "step", wraps=runtime.step) as step:
             sampler, prompt = Sampler(Sampling(temperature=temperature, seed=3)), np.array([5, 6, 7], np.int32)
-            tokens = list(continue_ids(runtime, runtime.new_cache(160), prompt, sampler, 200, speculate=speculate))
-        results.append((tokens, step.call_count))
+            sequence = Continuation(language, prompt, sampler, Ending(200), 160)
+            list(generate(runtime, runtime.new_cache(160), sequence, speculate))
+        results.append((sequence.ids[3:].tolist(), step.call_count))
     assert results[0][0] == results[1][0] == results[2][0] and len(results[0][0]) == 158
     assert results[0][1] > results[1][1] >= results[2][1]
 
@@ -102,9 +121,9 @@ def test_the_shortlist_is_exact_where_it_matters(tmp_path):
 
 
 def test_chat_reuses_its_cache_and_survives_a_full_context(model):
-    chat, runtime = Chat(model, Sampling(temperature=0), 6, system="Hi"), model._runtime
+    chat, runtime = Chat(language_of(model), Sampling(temperature=0), Ending(6), system="Hi"), model._runtime
     for turn in range(30):
-        fresh = Chat(model, Sampling(temperature=0), 6, system="Hi")
+        fresh = Chat(language_of(model), Sampling(temperature=0), Ending(6), system="Hi")
         fresh.turns, fed, replies = list(chat.turns), [], []
         for conversation in (chat, fresh):
             with mock.patch.object(runtime, "step", wraps=runtime.step) as step:
@@ -114,6 +133,14 @@ def test_chat_reuses_its_cache_and_survives_a_full_context(model):
     assert len(chat.turns) < 20
 
 
+def test_forgetting_takes_few_renderings(model):
+    chat = Chat(language_of(model), Sampling(temperature=0), Ending(1))
+    chat.turns = [{"role": role, "content": ""} for role in ("user", "assistant") * 500]
+    with mock.patch.object(chat._template, "render", wraps=chat._template.render) as render:
+        list(chat.reply("Hi"))
+    assert render.call_count <= 12 and 2 < len(chat.turns) < 20
+
+
 def test_chat_command(bitnet_file, tmp_path, run, refused):
     options = ["chat", bitnet_file, "--temperature", 0, "-n", 5]
     clean = run(*options, stdin=b"one\ntwo\n").out
@@ -121,7 +148,12 @@ def test_chat_command(bitnet_file, tmp_path, run, refused):
     (tmp_path / "t.jinja").write_text("{{ messages[-1].content }}")
     plain = run("generate", bitnet_file, "--temperature", 0, "-n", 5, "-p", "one").out
     assert run(*options, "--template", tmp_path / "t.jinja", stdin=b"one").out == plain
-    assert "shorten it" in refused(*options, stdin=b"word " * 200)
+    assert "shorten the input" in refused(*options, stdin=b"word " * 200)
+    assert "not UTF-8" in refused(*options, stdin="one".encode("utf-16"))
+    assert "system message is not UTF-8" in refused(*options, "--system", "\udcff")
+    assert run(*options, stdin=b"one\ntwo\n\xff", status=1).out == clean
+    (tmp_path / "t.jinja").write_text("")
+    assert "template is empty" in refused(*options, "--template", tmp_path / "t.jinja")
     (tmp_path / "t.jinja").write_text("{{ messages.__class__.__mro__ }}")
     assert "unsafe" in refused(*options, "--template", tmp_path / "t.jinja", stdin=b"one")
 
@@ -135,6 +167,8 @@ def test_chat_command(bitnet_file, tmp_path, run, refused):
         (["--temperature", "nan"], "temperature"),
         (["--top-p", 0], "top-p"),
         (["--stop", ""], "must not be empty"),
+        (["--stop", "\udcff"], "not valid Unicode"),
+        (["--speculate", 65], "between 0 and 64"),
         (["--threads", 0], "threads"),
         (["--backend", "cuda"], "no backend 'cuda'"),
         (["--backend", "cpu:sse"], "no kernel 'sse'"),
@@ -144,6 +178,39 @@ def test_chat_command(bitnet_file, tmp_path, run, refused):
 )
 def test_bad_requests(options, cause, bitnet_file, refused):
     assert cause in refused("generate", bitnet_file, "-p", "a", *options)
+
+
+def test_a_huge_prompt_is_not_tokenized(model, bitnet_file, refused):
+    text = "word " * 20_000_000
+    with mock.patch.object(type(model.tokenizer), "encode") as encode:
+        for ask in (model.generate, model.embed):
+            with pytest.raises(ternkit.TernkitError, match="100000000 characters do not fit"):
+                ask(text)
+        with pytest.raises(ternkit.TernkitError, match="tokens do not fit"):
+            model.generate(range(10**12))
+        assert "characters do not fit" in refused("generate", bitnet_file, "-p", text)
+        assert "shorten it" in refused("chat", bitnet_file, stdin=text.encode())
+        assert sys.stdin.buffer.tell() < 2 * MAX_PROMPT
+        assert "characters do not fit" in refused("chat", bitnet_file, stdin=text[:6000].encode())
+    assert not encode.called
+
+
+ODD = [None, 0.5, -1, 1e-300, 1e300, np.nan, np.inf, 10**5000, np.uint8(3), b"a", "\ud800", [b"a"], [[]], {}]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", list(inspect.signature(ternkit.Model.generate).parameters)[1:])
+def test_an_odd_argument_works_or_is_refused_by_the_call(name, model):
+    refusals = 0
+    for value in [*ODD, bytearray(b"a")]:
+        try:
+            pieces = model.generate(**{"prompt": "a", "max_tokens": 3, "seed": 0, name: value})
+        except (ternkit.TernkitError, TypeError):
+            refusals += 1
+            continue
+        assert not isinstance(value, bytes | bytearray)
+        next(pieces, None)
+    assert refusals > 8
 
 
 @pytest.mark.parametrize("ids", [[], [-1], [331], [1.5], [[1]], [[1], 2], "text", [2**70], [0] * 161])
@@ -202,16 +269,17 @@ def test_a_step_is_one_native_call_that_lets_python_run(bitnet_file):
     assert len(during) == 30 and any(during)
 
 
-def test_ctrl_c_stops_generation_cleanly(tmp_path):
+@pytest.mark.parametrize("status", [130, 1], ids=["Ctrl-C", "a closed pipe"])
+def test_generation_stops_quietly(status, tmp_path):
     checkpoints.save(tmp_path, "bitnet", "multiplying", max_position_embeddings=100000)
     checkpoints.add_tokenizer(tmp_path)
     command = [*COMMAND, "generate", tmp_path, "-p", "a", "-n", "99000", "--temperature", "0"]
     default = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=default) as process:
         assert os.read(process.stdout.fileno(), 1)
-        process.send_signal(signal.SIGINT)
+        process.send_signal(signal.SIGINT) if status == 130 else process.stdout.close()
         _, errors = process.communicate()
-    assert process.returncode == 130 and not errors.strip()
+    assert process.returncode == status and not errors.strip()
 
 
 def test_a_forked_child_keeps_working_and_nothing_heavy_is_imported(bitnet_file):

@@ -21,12 +21,14 @@ import families
 import ternkit
 from serving import held, serving, until
 from support import BACKENDS, COMMAND
+from ternkit._sampling import Sampler
 from ternkit._serve.exchange import MAX_BODY
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of /v1/completions
 
 ENDLESS = {"0": -100, "1": -100, "2": -100}  # a bias against the special tokens
 USER = [{"role": "user", "content": "Hi"}]
+VALID = {"chat/completions": {"messages": USER}, "completions": {"prompt": "a"}, "embeddings": {"input": "a"}}
 
 
 @pytest.fixture(scope="module")
@@ -241,8 +243,63 @@ def test_a_failed_step_ends_its_requests_and_no_more(live, model):
     assert live.complete().choices == expected
 
 
+def test_a_fault_in_one_reply_spares_those_in_its_step(live, model):
+    expected, pick = live.complete(max_tokens=20).choices, Sampler._pick
+
+    def faulty(sampler, logits, history):
+        return 1 // 0 if history[0] == 300 else pick(sampler, logits, history)
+
+    with ThreadPoolExecutor(2) as pool, mock.patch.object(Sampler, "_pick", faulty):
+        with held(model):
+            sound = pool.submit(live.complete, max_tokens=20)
+            until(lambda: live.metric("running_sequences"))
+            broken = pool.submit(live.complete, [300])
+            until(lambda: live.metric("waiting_sequences"))
+        assert sound.result().choices == expected and isinstance(broken.exception(), openai.InternalServerError)
+
+
+def test_a_client_that_does_not_read_loses_its_place(model):
+    body = {"prompt": "a", "n": 128, "max_tokens": 150, "logprobs": 20, "logit_bias": ENDLESS, "stream": True}
+    with serving(model, slots=8, queue=0) as server, mock.patch("ternkit._serve.app.READ_SECONDS", 0.2):
+        server.server._listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        with closing(server.send("/v1/completions", body)):
+            until(lambda: server.metric("requests_total", outcome="cancelled"))
+            until(lambda: not server.metric("running_sequences"))
+            assert server.metric("waiting_sequences") == 0
+
+
+def test_a_stalled_sender_does_not_spoil_the_exit(model, caplog):
+    with mock.patch("ternkit._serve.server._EXIT_SECONDS", 0.1), serving(model, slots=1, queue=0) as server:
+        stalled = server.send("/v1/completions", b"{", **{"Content-Length": 2})
+        until(lambda: server.fetch("/v1/completions", {})[0] == 429)
+    stalled.close()
+    assert not any(record.exc_info for record in caplog.records)
+
+
+@pytest.mark.parametrize(
+    ("create", "types"),
+    [
+        ("chat/completions", openai.types.chat.completion_create_params.CompletionCreateParamsStreaming),
+        ("completions", openai.types.completion_create_params.CompletionCreateParamsStreaming),
+        ("embeddings", openai.types.EmbeddingCreateParams),
+    ],
+)
+def test_no_field_of_openais_is_passed_over(create, types, live):
+    for name in types.__annotations__:
+        status, body = live.fetch(f"/v1/{create}", VALID[create] | {name: [{"nonsense": 1}]})
+        assert status == 400 and json.loads(body)["error"]["param"].startswith(name)
+
+
+def test_a_service_tier_is_answered(live):
+    assert [live.chat(max_tokens=1, service_tier=tier).service_tier for tier in ("auto", None)] == ["default", None]
+
+
 def tool(**function):
     return [{"type": "function", "function": {"name": "f", **function}}]
+
+
+def called(arguments):
+    return [{"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": arguments}}]}]
 
 
 def schema(**definition):
@@ -273,6 +330,16 @@ def schema(**definition):
         ("chat/completions", {"tools": tool() * 2}, "tools", "same name"),
         ("chat/completions", {"response_format": {"type": "json_schema"}}, "response_format", "go together"),
         ("chat/completions", {"response_format": schema(uniqueItems=True)}, "response_format", "uniqueItems"),
+        ("chat/completions", {"messages": called('"\\ud800"')}, "messages[0].tool_calls", "not JSON"),
+        ("chat/completions", {"messages": called("[" * 900 + "]" * 900)}, "messages[0].tool_calls", "not JSON"),
+        ("chat/completions", {"messages": USER * 10_001}, "messages", "at most 10000"),
+        ("chat/completions", {"tools": tool() * 129}, "tools", "at most 128"),
+        ("completions", {"stop": ["a"] * 17}, "stop", "at most 16"),
+        ("completions", {"stop": "a" * 257}, "stop[0]", "at most 256"),
+        ("completions", {"n": 129}, "n", "128"),
+        ("completions", {"logprobs": 21}, "logprobs", "20"),
+        ("completions", {"a[0]": 1}, "a[0]", "not supported"),
+        ("embeddings", {"input": ["a"] * 2049}, "input", "at most 2048"),
         ("completions", {"suffix": "x"}, "suffix", "not supported"),
         ("completions", {"prompt": [331]}, "prompt", "outside the model's vocabulary"),
         ("completions", {"prompt": [2**70]}, "prompt", "integers"),
@@ -287,8 +354,7 @@ def schema(**definition):
     ],
 )
 def test_bad_parameters(route, fields, param, cause, live):
-    valid = {"chat/completions": {"messages": USER}, "completions": {"prompt": "a"}, "embeddings": {"input": "a"}}
-    status, body = live.fetch(f"/v1/{route}", valid[route] | fields)
+    status, body = live.fetch(f"/v1/{route}", VALID[route] | fields)
     error = json.loads(body)["error"]
     assert (status, error["type"], error["param"]) == (400, "invalid_request_error", param)
     assert error["message"].startswith(param) and cause in error["message"]
@@ -308,7 +374,10 @@ def test_bad_bodies_and_routes(live):
     with mock.patch("ternkit._serve.exchange.BODY_SECONDS", 0.01):
         assert refusal("/v1/completions", b"{", **{"Content-Length": 2}) == 408
     assert (refusal("/v1/completions"), refusal("/v1/files"), refusal("/v1/models/other")) == (405, 404, 404)
-    assert refusal("/v1/models", Host="elsewhere.example") == 403
+    assert {refusal("/v1/models", Host=host) for host in ("elsewhere.example", "[", "a@localhost")} == {403}
+    assert live.fetch("/v1/models", Host="LOCALHOST:80")[0] == 200
+    with mock.patch("ternkit._serve.answers.MAX_LOGPROBS", 59):
+        assert refusal("/v1/completions", {"prompt": "a", "n": 2, "max_tokens": 10, "logprobs": 2}) == 400
     assert live.fetch("/v1/completions", b'\xef\xbb\xbf{"prompt": "a",\r\n "suffix": null, "n": null}')[0] == 200
 
 
@@ -333,6 +402,8 @@ def test_the_command_refuses(bitnet_file, tmp_path, refused, monkeypatch):
     command = ["serve", bitnet_file, "--port", 0]
     assert "the model's 160" in refused(*command, "--context", 161)
     assert "template is invalid" in refused(*command, "--template", tmp_path / "t.jinja")
+    assert "printable" in refused(*command, "--name", "\udcff")
+    assert "no address" in refused(*command, "--host", "\udcff")
     assert "API key" in refused(*command, "--api-key", "")
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert "pip install '.[serve]'" in refused(*command)

@@ -6,6 +6,7 @@ from unittest import mock
 
 import jsonschema
 import numpy as np
+import openai
 import pytest
 import transformers
 from hypothesis import given
@@ -14,13 +15,11 @@ from hypothesis import strategies as st
 import checkpoints
 import ternkit
 from serving import serving
-from ternkit._generation import as_text
 from ternkit._grammar import Vocabulary
 from ternkit._sampling import Sampler, Sampling
 from ternkit._serve.tools import CallReader
 from ternkit._text import nnvocab, open_tokenizer
 from ternkit._text.pieces import sentencepiece_tokenizer
-from ternkit._text.tokenizer import TextStream
 
 SCHEMA = {
     "type": "object",
@@ -99,7 +98,7 @@ def noise_as_json(data, size, stop_ids):
     sampler = Sampler(Sampling(seed=0), Vocabulary(tokenizer, data, size, stop_ids).grammar(SCHEMA))
     while not sampler.complete:
         ids.append(sampler(random.standard_normal(size), np.array(ids, int)))
-    return json.loads("".join(as_text(ids, TextStream(tokenizer))))
+    return json.loads(tokenizer.decode(ids, special_tokens=False))
 
 
 @pytest.mark.parametrize(("kind", "reserved"), [("bpe", (0, 2)), ("char_bpe", (4, 0))])
@@ -128,6 +127,33 @@ def test_references_nest_up_to_a_limit(model):
     for links, levels in [(5000, 0), (30, 110)]:  # these would overflow the stack
         with pytest.raises(ternkit.TernkitError, match="nest more than 800"):
             model.generate("a", json_schema=chain(links, levels))
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"properties": dict.fromkeys(map(str, range(30_000)), True)}, "5,000 properties"),  # it overflowed the stack
+        ({"allOf": [{"required": [str(number)]} for number in range(5001)]}, "5,000 properties"),
+        ({"allOf": [{"pattern": str(number)} for number in range(5001)]}, "5,000 properties and patterns"),
+        ({"items": {"const": "a" * 400_000}}, "10,000 characters"),
+        ({"title": "a" * 500_000}, "500,000 characters"),
+        ({"const": {1, 2}}, "not JSON"),
+    ],
+)
+def test_a_huge_schema_is_refused_before_it_is_compiled(schema, cause, model):
+    with mock.patch("llguidance.LLMatcher") as compiler, pytest.raises(ternkit.TernkitError, match=cause):
+        model.generate("a", json_schema=schema)
+    assert not compiler.called
+
+
+def test_a_schema_that_fails_in_mid_reply_is_the_clients_fault(live):
+    schema = {"type": "object", "properties": dict.fromkeys(map(str, range(600)), True)}
+    with pytest.raises(openai.BadRequestError, match="cannot be followed"):  # the client would repeat after a 500
+        live.chat(response_format={"type": "json_schema", "json_schema": {"name": "s", "schema": schema}})
+
+
+def test_a_schema_on_a_tokenizer_file_that_begins_with_a_blank_line(folder):
+    jsonschema.validate(noise_as_json(b"\r\n" + (folder / "tokenizer.json").read_bytes(), 340, [1]), SCHEMA)
 
 
 def test_the_option(bitnet_file, tmp_path, run, refused):

@@ -6,10 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from ternkit._serve.jobs import Job, Piece
+from ternkit._serve.jobs import Job, Piece, Reply
+from ternkit._serve.requests import check
 from ternkit._serve.served import Served
 
 Json = dict[str, Any]
+MAX_LOGPROBS = 1 << 22  # in one answer; each takes some hundreds of bytes until that is sent
 
 
 class Answer(ABC):
@@ -29,21 +31,28 @@ class Answer(ABC):
 class Generation(Answer):
     """`jobs` are `n` replies to each prompt."""
 
-    def __init__(self, served: Served, n: int, prefix: str, kind: str, chunk_kind: str) -> None:
+    jobs: Sequence[Reply]
+    prefix: str  # of its id
+    kind: str
+    chunk_kind: str
+
+    def __init__(self, served: Served, jobs: Sequence[Reply], n: int) -> None:
+        count = sum(job.most_logprobs for job in jobs)
+        check(count <= MAX_LOGPROBS, "logprobs", f"there could be more than {MAX_LOGPROBS:,}; lower n or max_tokens")
         super().__init__(served)
-        self._n, self._chunk_kind = n, chunk_kind
-        identifier = f"{prefix}-{secrets.token_hex(12)}"
-        self._heading = {"id": identifier, "object": kind, "created": int(time.time()), "model": served.name}
+        self.jobs, self._n = jobs, n
+        identifier = f"{self.prefix}-{secrets.token_hex(12)}"
+        self.heading = {"id": identifier, "object": self.kind, "created": int(time.time()), "model": served.name}
 
     @abstractmethod
     def choice(self, number: int, piece: Piece, streamed: bool) -> Json: ...
 
     def chunk(self, choices: list[Json]) -> Json:
-        return self._heading | {"object": self._chunk_kind, "choices": choices}
+        return self.heading | {"object": self.chunk_kind, "choices": choices}
 
     def whole(self, pieces: Sequence[Piece]) -> Json:
         choices = [self.choice(number, piece, streamed=False) for number, piece in enumerate(pieces)]
-        return self._heading | {"choices": choices, "usage": self.usage()}
+        return self.heading | {"choices": choices, "usage": self.usage()}
 
     def usage(self) -> Json:
         firsts = self.jobs[:: self._n]

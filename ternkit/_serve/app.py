@@ -1,9 +1,11 @@
 """The routes, and who may use them."""
 
 import asyncio
+import re
 import secrets
 import time
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from importlib.resources import files
 from typing import Annotated
 
@@ -11,6 +13,7 @@ import prometheus_client
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.responses import Response
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ternkit._serve.answers import Json
 from ternkit._serve.chat import ChatCompletion
@@ -22,6 +25,7 @@ from ternkit._serve.metrics import Metrics
 from ternkit._serve.requests import ApiError, ChatRequest, CompletionRequest, EmbeddingRequest
 from ternkit._serve.served import Served
 
+READ_SECONDS = 60  # a client that has stopped reading must not keep its place in the queue
 _PAGE = {
     "": ("index.html", "text/html"),
     "chat.css": ("chat.css", "text/css"),
@@ -34,9 +38,14 @@ _PAGE_HEADERS = {
 }
 
 
+def _host(http: Request) -> str:
+    """The name by which the client has called us, without its port or the brackets of IPv6."""
+    return re.sub(r":[0-9]*$", "", http.headers.get("host", "")).strip("[]").lower()
+
+
 def make_app(
     served: Served, engine: Engine, metrics: Metrics, api_key: str | None, local_names: set[str], places: int
-) -> FastAPI:
+) -> ASGIApp:
     """Without a key, requests must be addressed to one of `local_names`, if there are any. `places` may be open."""
     app = FastAPI(openapi_url=None)  # its pages load scripts from the network
     card = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "ternkit"}
@@ -47,7 +56,7 @@ def make_app(
             scheme, _, given = http.headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not secrets.compare_digest(given.strip().encode(), api_key.encode()):
                 raise ApiError("the API key is missing or wrong", None, "invalid_api_key", 401)
-        elif local_names and http.url.hostname not in local_names:  # any site can point a name of its own at us
+        elif local_names and _host(http) not in local_names:  # any site can point a name of its own at us
             raise ApiError("without --api-key, this server answers only as localhost", None, "unknown_host", 403)
 
     async def admit(http: Request) -> AsyncIterator[Exchange]:
@@ -108,4 +117,18 @@ def make_app(
     async def refuse(http: Request, error: Exception) -> Response:
         return error_response(error)
 
-    return app
+    return _without_stragglers(app)
+
+
+def _without_stragglers(app: ASGIApp) -> ASGIApp:
+    """Gives up on a client that does not read, and on those that are left when the server exits."""
+
+    async def run(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_in_time(message: Message) -> None:
+            async with asyncio.timeout(READ_SECONDS):
+                await send(message)
+
+        with suppress(TimeoutError, asyncio.CancelledError):  # uvicorn then closes the connection
+            await app(scope, receive, send_in_time)
+
+    return run

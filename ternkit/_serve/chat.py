@@ -1,38 +1,37 @@
 """/v1/chat/completions"""
 
-import json
 from typing import Any
 
-from ternkit._chat import chat_ids
+import pydantic_core
+
 from ternkit._grammar import Grammar, json_rule
 from ternkit._serve import requests, tools
 from ternkit._serve.answers import Generation, Json, token_text
 from ternkit._serve.jobs import Piece, Reply, Score
 from ternkit._serve.requests import ApiError, ChatRequest, Function, NamedTool, check
-from ternkit._serve.served import Served, blaming
+from ternkit._serve.served import Decoding, Served, blaming
 from ternkit._text.template import Message
-from ternkit._text.tokenizer import TextStream
 
 
 class ChatCompletion(Generation):
-    jobs: list[Reply]
+    prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, served: Served, request: ChatRequest) -> None:
-        super().__init__(served, request.n, "chatcmpl", "chat.completion", "chat.completion.chunk")
         limits = {request.max_tokens, request.max_completion_tokens} - {None}
         check(len(limits) <= 1, "max_tokens", "it differs from max_completion_tokens; give one")
         check(request.logprobs or not request.top_logprobs, "top_logprobs", "it needs logprobs to be true")
+        decoding = Decoding(served, request, next(iter(limits), None) or served.context)
         functions, schema = _callable(request), _schema(request)
         with blaming("messages"):
-            text = served.short(_rendered(served, request, bool(functions)), "messages")
-            prompt = served.checked(chat_ids(served.tokenizer, text), "messages")
+            text = _rendered(served, request, bool(functions))
+        prompt = served.checked(text, served.language.chat_ids, "messages")
         grammar = _grammar(served, request, functions, schema)
         self._spellings = served.spellings() if request.logprobs else None
         alternatives = (request.top_logprobs or 0) if request.logprobs else None
-        self.jobs = [
-            Reply(sequence, TextStream(served.tokenizer), request.stop, alternatives, echo=False)
-            for sequence in served.sequences(request, prompt, next(iter(limits), None) or served.context, grammar)
-        ]
+        replies = [Reply(sequence, alternatives) for sequence in decoding.sequences(prompt, grammar, new_turn=True)]
+        super().__init__(served, replies, request.n)
+        if request.service_tier:
+            self.heading["service_tier"] = "default"
         self._readers = [tools.CallReader(after_text=schema is None) for _ in self.jobs if functions]
         self._begun: set[int] = set()
 
@@ -87,7 +86,7 @@ def _grammar(
     served: Served, request: ChatRequest, functions: list[Function], schema: dict[str, Any] | None
 ) -> Grammar | None:
     with blaming("response_format"):
-        grammar = None if schema is None else served.model._vocabulary.grammar(schema)
+        grammar = None if schema is None else served.language.vocabulary.grammar(schema)
     if not functions:
         return grammar
     several = request.parallel_tool_calls and not isinstance(request.tool_choice, NamedTool)
@@ -95,7 +94,7 @@ def _grammar(
         lark = tools.lark(
             functions, request.tool_choice != "auto", several, None if schema is None else json_rule(schema)
         )
-        return Grammar(served.model._vocabulary, lark)
+        return Grammar(served.language.vocabulary, lark)
 
 
 def _rendered(served: Served, request: ChatRequest, offer: bool) -> str:
@@ -117,8 +116,9 @@ def _for_template(message: requests.Message, param: str) -> Message:
     result["content"] = "\n".join(part.text for part in message.content or [])
     for call in message.tool_calls:
         try:
-            function = {"name": call.function.name, "arguments": json.loads(call.function.arguments or "{}")}
-        except (ValueError, RecursionError) as error:
+            arguments = pydantic_core.from_json(call.function.arguments or "{}")  # it limits nesting
+        except ValueError as error:
             raise ApiError(f"{param}.tool_calls: the arguments are not JSON: {error}", f"{param}.tool_calls") from None
+        function = {"name": call.function.name, "arguments": arguments}
         result.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
     return result

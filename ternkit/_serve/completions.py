@@ -6,29 +6,24 @@ from collections.abc import Sequence
 from ternkit._serve.answers import Generation, Json, token_text
 from ternkit._serve.jobs import Piece, Reply, Score
 from ternkit._serve.requests import MAX_REPLIES, CompletionRequest, check
-from ternkit._serve.served import Served
-from ternkit._text.tokenizer import TextStream
+from ternkit._serve.served import Decoding, Served
 
 
 class Completion(Generation):
-    jobs: list[Reply]
+    prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, served: Served, request: CompletionRequest) -> None:
-        super().__init__(served, request.n, "cmpl", "text_completion", "text_completion")
         check(len(request.prompt) * request.n <= MAX_REPLIES, "prompt", f"prompts times n may be {MAX_REPLIES} at most")
-        tokenizer, self._echo = served.tokenizer, request.echo
-        self._spellings = served.spellings() if request.logprobs is not None else None
-        self.jobs, self._choices = [], list[_Choice]()
+        decoding, language = Decoding(served, request, request.max_tokens), served.language
+        self._echo, self._spellings = request.echo, served.spellings() if request.logprobs is not None else None
+        replies, self._choices = [], list[_Choice]()
         for prompt in request.prompt:
-            given = tokenizer._prompt(served.short(prompt, "prompt")) if isinstance(prompt, str) else prompt
-            ids = served.checked(given, "prompt")
-            text = prompt if isinstance(prompt, str) else tokenizer.decode(ids)
-            added = len(tokenizer._opening()) if isinstance(prompt, str) else 0
-            for sequence in served.sequences(request, ids, request.max_tokens):
-                self.jobs.append(
-                    Reply(sequence, TextStream(tokenizer, given), request.stop, request.logprobs, request.echo)
-                )
-                self._choices.append(_Choice(text, added, request.echo))
+            ids = served.checked(prompt, language.prompt_ids, "prompt")
+            text, added = (prompt, language.opening) if isinstance(prompt, str) else (served.tokenizer.decode(ids), [])
+            for sequence in decoding.sequences(ids):
+                replies.append(Reply(sequence, request.logprobs, request.echo))
+                self._choices.append(_Choice(text, len(added), request.echo))
+        super().__init__(served, replies, request.n)
 
     def choice(self, number: int, piece: Piece, streamed: bool) -> Json:
         choice, first = self._choices[number], int(self.jobs[number].prompt[0])

@@ -20,8 +20,7 @@ class Embeddings(Answer):
         for number, text in enumerate(request.input):
             param = f"input[{number}]"
             check(text, param, "it is empty")
-            ids = served.tokenizer.encode(served.short(text, param)) if isinstance(text, str) else text
-            self.jobs.append(Embedding(served.checked(ids, param)))
+            self.jobs.append(Embedding(served.checked(text, served.tokenizer.encode, param)))
 
     def usage(self) -> Json:
         tokens = sum(len(job.prompt) for job in self.jobs)

@@ -139,15 +139,15 @@ class Engine:
         for entry in sorted(todo, key=lambda entry: entry not in replying):
             if count := min(todo[entry], room):
                 output = entry.job.output
-                plan.setdefault(output if self._runtime.shortlists or output == "states" else "exact", {})[entry] = (
-                    count
-                )
+                if output == "sampling" and not self._runtime.shortlists:
+                    output = "exact"  # the same program, so they can share a step
+                plan.setdefault(output, {})[entry] = count
                 room -= count
         return plan
 
     def _step(self, output: Output, shares: dict[_Running, int]) -> None:
-        spans = [range(self._held(entry.slot), self._held(entry.slot) + count) for entry, count in shares.items()]
-        tokens = [(entry, position) for entry, span in zip(shares, spans, strict=True) for position in span]
+        held = {entry: self._held(entry.slot) for entry in shares}
+        tokens = [(entry, held[entry] + offset) for entry, count in shares.items() for offset in range(count)]
         rows = [index for index, (entry, position) in enumerate(tokens) if position >= entry.job.wanted]
         columns = np.array([(entry.job.ids[position], entry.slot, position) for entry, position in tokens], np.int32)
         ids, slots, positions = np.ascontiguousarray(columns.T)
@@ -168,7 +168,7 @@ class Engine:
         before = len(entry.job.ids)
         try:
             piece = entry.job.take(position, row)
-        except TernkitError as error:  # its grammar or its numbers, which concern no other request
+        except Exception as error:  # of its grammar, its numbers or its text, which concern no other request
             entry.order.fail(error)
             return None
         self._metrics.generated_tokens.inc(len(entry.job.ids) - before)

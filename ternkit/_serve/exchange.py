@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ternkit._errors import TernkitError, notes
+from ternkit._grammar import SchemaError
 from ternkit._serve.answers import Answer, Generation, Json
 from ternkit._serve.engine import Engine, Event, Order, ShutdownError
 from ternkit._serve.jobs import Piece
@@ -20,6 +21,7 @@ from ternkit._serve.served import Served
 
 MAX_BODY = 8 << 20  # bytes
 BODY_SECONDS = 60  # a sender that has stalled must not keep its place in the queue
+_STATUSES = {SchemaError: 400, ShutdownError: 503}
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -30,7 +32,7 @@ def error_object(error: Exception) -> tuple[int, Json]:
     elif isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
     elif isinstance(error, TernkitError):
-        status, message = 503 if isinstance(error, ShutdownError) else 500, str(error)
+        status, message = _STATUSES.get(type(error), 500), str(error)
     else:
         notes.error("A request failed.", exc_info=error)
         status, message = 500, "the server failed; its log says why"
@@ -56,7 +58,7 @@ class Exchange:
 
     async def respond(self, kind: type[AnyRequest], make: Callable[[Served, AnyRequest], Answer]) -> Response:
         try:
-            request = await asyncio.to_thread(parse, kind, await asyncio.wait_for(self._body(), BODY_SECONDS))
+            request = await asyncio.to_thread(parse, kind, await self._body())
             self._served.check_name(request.model)
             self._user = f", for {request.user!r}" if request.user else ""
             answer = await asyncio.to_thread(make, self._served, request)
@@ -71,8 +73,7 @@ class Exchange:
         except ClientDisconnect:
             return Response(status_code=499)  # which nobody reads
         except Exception as error:
-            late = ApiError(f"the body did not arrive within {BODY_SECONDS} s", status=408)
-            response = error_response(late if isinstance(error, TimeoutError) else error)
+            response = error_response(error)
             self._outcome = str(response.status_code)
             return response
 
@@ -94,11 +95,14 @@ class Exchange:
         # A page of another site can post forms and plain text here, but no JSON.
         if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise ApiError("the body must be sent with Content-Type: application/json", status=415)
-        declared = int(headers.get("content-length", 0))
-        async for part in self._http.stream():
-            body += part
-            if max(declared, len(body)) > MAX_BODY:
-                raise ApiError(f"the body is over the limit of {MAX_BODY >> 20} MiB", None, "request_too_large", 413)
+        _check_size(int(headers.get("content-length", 0)))
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                async for part in self._http.stream():
+                    body += part
+                    _check_size(len(body))
+        except TimeoutError:
+            raise ApiError(f"the body did not arrive within {BODY_SECONDS} s", status=408) from None
         return bytes(body)
 
     async def _watch(self) -> None:
@@ -138,6 +142,11 @@ class Exchange:
         if with_usage:
             yield _event(answer.chunk([]) | {"usage": answer.usage()})
         yield "data: [DONE]\n\n"
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY:
+        raise ApiError(f"the body is over the limit of {MAX_BODY >> 20} MiB", None, "request_too_large", 413)
 
 
 def _event(data: Json) -> str:

@@ -8,10 +8,9 @@ from typing import Literal
 import numpy as np
 
 from ternkit._errors import require
-from ternkit._generation import Continuation, StopStrings
+from ternkit._generation import Continuation
 from ternkit._probe import log_softmax
 from ternkit._runtime import unit_length
-from ternkit._text.tokenizer import TextStream
 
 Output = Literal["sampling", "exact", "states"]  # logits by the fast head or by the exact one, or the last norm's rows
 
@@ -81,15 +80,12 @@ class Embedding(Job):
 class Reply(Job):
     """With `alternatives` not None, pieces have scores. With `echo` too, those of the prompt come first."""
 
-    def __init__(
-        self, sequence: Continuation, stream: TextStream, stops: Sequence[str], alternatives: int | None, echo: bool
-    ) -> None:
-        scored = alternatives is not None
-        super().__init__(
-            sequence.ids, "exact" if scored else "sampling", 0 if scored and echo else len(sequence.ids) - 1
-        )
-        self._sequence, self._stream, self._stops = sequence, stream, StopStrings(stops)
-        self._alternatives = alternatives
+    def __init__(self, sequence: Continuation, alternatives: int | None, echo: bool = False) -> None:
+        prompt, scored = sequence.prompt, alternatives is not None
+        super().__init__(prompt, "exact" if scored else "sampling", 0 if scored and echo else len(prompt) - 1)
+        self._sequence, self._alternatives = sequence, alternatives
+        tokens = len(prompt) - 1 - self.wanted + sequence.room
+        self.most_logprobs = 0 if alternatives is None else tokens * (1 + alternatives)
         self._scores: list[Score] = []  # of tokens whose text has not gone out yet
 
     @property
@@ -97,22 +93,19 @@ class Reply(Job):
         return self._sequence.ids
 
     def take(self, position: int, row: np.ndarray) -> Piece | None:
-        sequence, stops = self._sequence, self._stops
+        sequence, text = self._sequence, ""
         logprobs = None if self._alternatives is None else log_softmax(_finite(row))  # the sampler overwrites `row`
         if position < len(self.prompt) - 1:
             self._score(int(self.prompt[position + 1]), logprobs)
             return None
-        text = ""
-        if not sequence.finish and (token := sequence.choose(row)) is not None:
+        if not sequence.finish:  # as it has if no tokens are asked for
+            token, text = sequence.advance(row)
             self._score(token, logprobs)
-            text = self._stream.push(token)
-        text = stops.push(text + self._stream.rest()) + stops.held if sequence.finish else stops.push(text)
-        finish = "stop" if stops.found else sequence.finish
-        if not text and not finish:
+        if not text and not sequence.finish:
             return None
         scores, self._scores = self._scores, []
-        return Piece(text, scores, finish)
+        return Piece(text, scores, sequence.finish)
 
-    def _score(self, token: int, logprobs: np.ndarray | None) -> None:
-        if logprobs is not None:
+    def _score(self, token: int | None, logprobs: np.ndarray | None) -> None:
+        if token is not None and logprobs is not None:
             self._scores.append(Score.of(token, logprobs, self._alternatives or 0))

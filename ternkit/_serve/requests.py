@@ -10,6 +10,10 @@ from ternkit._errors import TernkitError
 
 MAX_REPLIES = 128  # prompts times n
 MAX_TEXTS = 2048  # to embed
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 128
+MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256
+MAX_ALTERNATIVES = 20  # beside each token's log-probability
 
 
 class ApiError(TernkitError):
@@ -47,10 +51,10 @@ def _listed(value: Any) -> Any:
 _Item = TypeVar("_Item")
 Items = Annotated[list[_Item], Field(fail_fast=True)]  # a report of a million faults would fill the memory
 Texts = Annotated[Items[str | Items[int]], BeforeValidator(_listed), Field(min_length=1, max_length=MAX_TEXTS)]
-Stops = Annotated[Items[Annotated[str, Field(min_length=1, max_length=256)]], BeforeValidator(_listed)]
+Stops = Annotated[Items[Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]], BeforeValidator(_listed)]
 TokenId = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Alternatives = Annotated[int, Field(ge=0, le=20)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 
 
 class Request(Body):
@@ -76,7 +80,7 @@ class GenerationRequest(Request):
     presence_penalty: Penalty = 0
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, fail_fast=True)
     seed: int | None = None
-    stop: Stops = Field([], max_length=16)
+    stop: Stops = Field([], max_length=MAX_STOPS)
     n: int = Field(1, ge=1, le=MAX_REPLIES)
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -159,33 +163,41 @@ class ResponseFormat(Body):
 
 
 class ChatRequest(GenerationRequest):
-    messages: Items[Message] = Field(min_length=1, max_length=10_000)
+    messages: Items[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: Alternatives | None = None
     response_format: ResponseFormat = ResponseFormat()
-    tools: Items[Tool] = Field([], max_length=128)
+    tools: Items[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     # Only the values that ask for nothing.
     store: Literal[False] = False
     modalities: Items[Literal["text"]] = ["text"]
-    service_tier: Literal["auto", "default"] = "auto"
+    service_tier: Literal["auto", "default"] | None = None
 
 
 AnyRequest = TypeVar("AnyRequest", bound=Request)
+
+
+def _is_union_member(part: int | str) -> bool:
+    """In a fault's path, Pydantic also names the type that it has tried."""
+    return isinstance(part, str) and ("[" in part or part in ("str", "NamedTool"))
 
 
 def parse(kind: type[AnyRequest], body: bytes) -> AnyRequest:
     try:
         return kind.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
     except ValidationError as error:
-        fault = max(error.errors(include_input=False), key=lambda fault: len(fault["loc"]))  # the most precise
-    # Pydantic also names the member of a union that it tried.
-    path = [part for part in fault["loc"] if isinstance(part, int) or not ("[" in part or part in ("str", "NamedTool"))]
+        faults = error.errors(include_input=False)
+    # The most precise. A field may seem to be missing only because `_without_nulls` has stopped before it.
+    fault = max(faults, key=lambda fault: (len(fault["loc"]), fault["type"] != "missing"))
+    unknown = fault["type"] == "extra_forbidden"
+    path = [part for part in fault["loc"][:-1] if not _is_union_member(part)]
+    path += [part for part in fault["loc"][-1:] if unknown or not _is_union_member(part)]
     param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")[:200]
-    if fault["type"] == "extra_forbidden":
+    if unknown:
         raise ApiError(f"{param}: this parameter is not supported", param, "unsupported_parameter")
     code = "missing_required_parameter" if fault["type"] == "missing" else "invalid_value"
     raise ApiError(f"{param or 'the body'}: {fault['msg']}", param or None, code)

@@ -1,22 +1,19 @@
 """A model as the routes see it: from texts to checked ids, and from a request's options to replies."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
 
-from ternkit._chat import template_of
 from ternkit._errors import TernkitError
-from ternkit._generation import Continuation
+from ternkit._generation import Continuation, Ending
 from ternkit._grammar import Grammar
-from ternkit._model import Model
+from ternkit._language import ContextError, Language, Prompt
 from ternkit._sampling import Bias, Sampler, Sampling
 from ternkit._serve import tools
 from ternkit._serve.requests import ApiError, GenerationRequest, check
 from ternkit._text.template import ChatTemplate
-
-CHARACTERS_A_TOKEN = 32  # no real text averages more, so a longer one is refused without being tokenized
 
 
 @contextmanager
@@ -27,18 +24,20 @@ def blaming(param: str) -> Iterator[None]:
     except ApiError:
         raise
     except TernkitError as error:
-        raise ApiError(f"{param}: {error}", param, "invalid_value") from None
+        code = "context_length_exceeded" if isinstance(error, ContextError) else "invalid_value"
+        raise ApiError(f"{param}: {error}", param, code) from None
 
 
 class Served:
-    def __init__(self, model: Model, name: str, context: int, template: str | None) -> None:
-        self.model, self.name, self.context = model, name, context
-        self.runtime, self.tokenizer = model._runtime, model.tokenizer
-        self._override = template
+    def __init__(self, language: Language, name: str, context: int, template: str | None) -> None:
+        self.language, self.name, self.context = language, name, context
+        self.runtime, self.tokenizer = language.runtime, language.tokenizer
+        self._override = None if template is None else language.template(template)
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return template_of(self.model, self._override)
+        """A model whose own is absent or invalid still serves the other routes."""
+        return self._override or self.language.template()
 
     @cached_property
     def knows_tools(self) -> bool:
@@ -48,39 +47,43 @@ class Served:
         if name not in (None, self.name):
             raise ApiError(f"model: this server has only {self.name!r}", "model", "model_not_found", 404)
 
-    def short(self, text: str, param: str) -> str:
-        message = f"{len(text)} characters do not fit the context of {self.context} tokens"
-        check(len(text) <= CHARACTERS_A_TOKEN * self.context, param, message, "context_length_exceeded")
-        return text
-
-    def checked(self, ids: Sequence[int], param: str) -> np.ndarray:
-        message = f"{len(ids)} tokens do not fit the context of {self.context}"
-        check(len(ids) <= self.context, param, message, "context_length_exceeded")
+    def checked(self, prompt: Prompt, encode: Callable[[str], list[int]], param: str) -> np.ndarray:
         with blaming(param):
-            return self.runtime.checked_ids(ids)
-
-    def sequences(
-        self, request: GenerationRequest, prompt: np.ndarray, limit: int, grammar: Grammar | None = None
-    ) -> list[Continuation]:
-        """`request.n` of them. With a seed, the first is what `generate` gives, and each next has the next seed."""
-        check(request.stream or not request.stream_options, "stream_options", "it needs stream to be true")
-        with blaming("model"):
-            self.runtime.require_head()
-        fixed = {int(token): bias for token, bias in request.logit_bias.items()}
-        with blaming("logit_bias"):
-            self.runtime.known_ids(np.array(list(fixed)))
-        penalties, result = (request.frequency_penalty, request.presence_penalty), []
-        for number in range(request.n):
-            seed = None if request.seed is None else (request.seed + number) % 2**64
-            top_p = max(request.top_p, 1e-9)  # OpenAI's 0 keeps the best token
-            options = Sampling(
-                request.repetition_penalty, request.temperature, request.top_k, top_p, request.min_p, seed
-            )
-            bias = Bias(fixed, *penalties) if fixed or any(penalties) else None
-            sampler = Sampler(options, grammar and grammar.copy(), bias)
-            result.append(Continuation(prompt, sampler, limit, self.context, self.model._stop_ids))
-        return result
+            return self.language.checked(prompt, encode, self.context)
 
     def spellings(self) -> list[bytes]:
         with blaming("logprobs"):
-            return self.model._vocabulary.tokens
+            return self.language.vocabulary.tokens
+
+
+class Decoding:
+    """What a request asks of each of its replies. Making one checks all that needs no prompt."""
+
+    def __init__(self, served: Served, request: GenerationRequest, max_tokens: int) -> None:
+        check(request.stream or not request.stream_options, "stream_options", "it needs stream to be true")
+        with blaming("model"):
+            served.runtime.require_head()
+        self._served, self._request, self._ending = served, request, Ending(max_tokens, request.stop)
+        self._fixed: np.ndarray | None = None
+        if request.logit_bias:
+            with blaming("logit_bias"):
+                tokens = served.runtime.known_ids(np.array([int(token) for token in request.logit_bias]))
+            self._fixed = np.zeros(served.runtime.spec.vocabulary, np.float32)
+            self._fixed[tokens] = list(request.logit_bias.values())
+
+    def sequences(
+        self, prompt: np.ndarray, grammar: Grammar | None = None, new_turn: bool = False
+    ) -> list[Continuation]:
+        """`n` of them. With a seed, the first is what `generate` gives, and each next has the next seed."""
+        language, context = self._served.language, self._served.context
+        samplers = [self._sampler(number, grammar) for number in range(self._request.n)]
+        return [Continuation(language, prompt, sampler, self._ending, context, new_turn) for sampler in samplers]
+
+    def _sampler(self, number: int, grammar: Grammar | None) -> Sampler:
+        request = self._request
+        seed = None if request.seed is None else (request.seed + number) % 2**64
+        top_p = max(request.top_p, 1e-9)  # OpenAI's 0 keeps the best token
+        options = Sampling(request.repetition_penalty, request.temperature, request.top_k, top_p, request.min_p, seed)
+        penalties = (request.frequency_penalty, request.presence_penalty)
+        bias = Bias(self._fixed, *penalties) if request.logit_bias or any(penalties) else None
+        return Sampler(options, grammar and grammar.copy(), bias)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import uvicorn
 
 from ternkit._errors import about, notes, require
-from ternkit._model import Model
+from ternkit._language import Language
 from ternkit._precision import Precision
 from ternkit._serve.app import make_app
 from ternkit._serve.engine import Engine
@@ -16,10 +16,12 @@ from ternkit._serve.metrics import Metrics
 from ternkit._serve.served import Served
 
 DEFAULT_CONTEXT, DEFAULT_SLOTS, DEFAULT_CACHE_BYTES = 4096, 8, 3e9
+_EXIT_SECONDS = 5  # for clients to read that the server is shutting down
 _BYTES = {Precision.I8: 1, Precision.F16: 2, Precision.F32: 4}
 
 
 def listen(host: str, port: int) -> socket.socket:
+    require(host.isascii() and host.isprintable(), f"{host!a} is no address or host name")
     with about(f"cannot listen on {host}, port {port}"):
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # connections inherit it; a piece goes at once
@@ -29,7 +31,7 @@ def listen(host: str, port: int) -> socket.socket:
 class Server(uvicorn.Server):
     def __init__(
         self,
-        model: Model,
+        language: Language,
         listener: socket.socket,
         name: str,
         api_key: str | None = None,
@@ -38,12 +40,10 @@ class Server(uvicorn.Server):
         slots: int | None = None,
         queue: int = 64,
     ) -> None:
-        runtime, spec = model._runtime, model._runtime.spec
+        runtime, spec = language.runtime, language.runtime.spec
         context = context or min(spec.context, DEFAULT_CONTEXT)
         require(context <= spec.context, f"the context must be between 1 and the model's {spec.context}")
-        served = Served(model, name, context, template)
-        if template is not None:
-            require(template.strip() and served.template, "the chat template is empty")
+        served = Served(language, name, context, template)
         slot_bytes = context * 2 * spec.layers * spec.kv_heads * spec.head_dim * _BYTES[runtime.cache_precision]
         slots = slots or max(1, min(DEFAULT_SLOTS, int(DEFAULT_CACHE_BYTES / slot_bytes)))
         size = f"{slots} slots of {context} tokens, in up to {slots * slot_bytes / 1e6:.0f} MB of cache"
@@ -62,7 +62,9 @@ class Server(uvicorn.Server):
         app = make_app(
             served, self._engine, metrics, api_key, {"localhost", address} if local else set(), slots + queue
         )
-        super().__init__(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=5))
+        super().__init__(
+            uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=_EXIT_SECONDS)
+        )
 
     def serve_forever(self) -> None:
         """Until a signal, or until `should_exit` is set."""

@@ -1,18 +1,21 @@
 import sys
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import click
 
+from ternkit._chat import Chat
 from ternkit._convert import BUILT_IN
 from ternkit._errors import TernkitError, notes
 from ternkit._files.text import read_text
-from ternkit._model import load
+from ternkit._generation import Ending, check_draft
+from ternkit._language import MAX_PROMPT
+from ternkit._model import language_of, load
 from ternkit._sampling import Sampling
 from ternkit.cli import _options
-from ternkit.cli._output import print_stream
+from ternkit.cli._stream import print_stream
 
 
 @click.command("chat", epilog='Example: ternkit chat smol.nnmodel --system "Answer briefly."')
@@ -34,11 +37,11 @@ def command(
     **options: Any,
 ) -> None:
     """Talk with a model, one message a line. Ctrl-C stops a reply and Ctrl-D leaves."""
-    from ternkit._chat import Chat  # Jinja would slow every other verb's start
-
-    sampling, source = Sampling(**_options.take_sampling(options)), read_text(template) if template else None
-    chat = Chat(load(model, **options), sampling, max_tokens, system, source, context, stop, speculate)
-    for message in filter(str.strip, _messages()):
+    sampling, ending = Sampling(**_options.take_sampling(options)), Ending(max_tokens, stop)
+    check_draft(speculate)
+    source = read_text(template) if template else None
+    chat = Chat(language_of(load(model, **options)), sampling, ending, system, source, context, speculate)
+    for message in _messages():
         try:
             with closing(chat.reply(message)) as reply:
                 print_stream(reply)
@@ -49,10 +52,13 @@ def command(
 
 
 def _messages() -> Iterator[str]:
-    if not sys.stdin.isatty():
-        yield from (line.rstrip("\n") for line in click.open_file("-", encoding="utf-8-sig"))
-        return
-    with suppress(EOFError):
-        while True:
+    """Lines that are not blank. `Chat` refuses one that is cut off here, or that has bytes which are not text."""
+    typed = sys.stdin.isatty()
+    stream = click.open_file("-", encoding=None if typed else "utf-8-sig", errors="surrogateescape")
+    while True:
+        if typed:
             click.echo("> ", nl=False, err=True)
-            yield input()
+        if not (line := stream.readline(MAX_PROMPT + 1)):
+            return
+        if line.strip():
+            yield line.rstrip("\r\n")

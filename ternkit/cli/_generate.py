@@ -8,10 +8,11 @@ from ternkit._convert import BUILT_IN
 from ternkit._errors import TernkitError, require
 from ternkit._files.text import read_text
 from ternkit._formats import require_extra
-from ternkit._model import DEFAULT_TOKENS, check_limits, load
+from ternkit._generation import Ending, check_draft
+from ternkit._model import DEFAULT_TOKENS, load
 from ternkit._sampling import Sampling
 from ternkit.cli import _options
-from ternkit.cli._output import print_stream
+from ternkit.cli._stream import print_stream
 
 
 @click.command("generate", epilog='Example: ternkit generate smol.nnmodel -p "The capital of France is" -n 20')
@@ -33,7 +34,8 @@ def command(
     """Print the continuation of a prompt, by MODEL or by the small built-in one."""
     sampling = _options.take_sampling(options)
     Sampling(**sampling)  # bad options are refused before a download
-    check_limits(max_tokens, stop, speculate)
+    Ending(max_tokens, stop)
+    check_draft(speculate)
     schema = None if json_schema is None else _read_schema(json_schema)
     opened = load(model, **options)
     print_stream(opened.generate(prompt, max_tokens, **sampling, stop=stop, speculate=speculate, json_schema=schema))

@@ -7,7 +7,7 @@ from ternkit._convert import BUILT_IN
 from ternkit._errors import require
 from ternkit._files.text import read_text
 from ternkit._formats import require_extra
-from ternkit._model import load
+from ternkit._model import language_of, load
 from ternkit.cli import _options
 
 
@@ -45,5 +45,7 @@ def command(
     require(name != "", "the model's name must not be empty")
     path, source = Path(model), read_text(template) if template else None
     name = name or (path.stem if path.is_file() else path.resolve().name if path.is_dir() else model)
+    require(name.isprintable(), f"{name!a} cannot be the model's name; give a --name that is printable")
     with listen(host, port) as listener:  # a port in use is refused before a download
-        Server(load(model, **options), listener, name, api_key, source, context, slots, queue).serve_forever()
+        language = language_of(load(model, **options))
+        Server(language, listener, name, api_key, source, context, slots, queue).serve_forever()

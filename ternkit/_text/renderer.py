@@ -1,0 +1,106 @@
+"""The program that renders chat templates as transformers does. `template.py` runs it, and stops it at a limit.
+
+It writes its process id, and then answers each line of JSON with another. To start quickly, it imports no ternkit.
+"""
+
+import faulthandler
+import functools
+import json
+import os
+import signal
+import sys
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+import jinja2.utils
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """{% generation %} marks the assistant's words for trainers, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012 - as Jinja declares it
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        next(parser.stream)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+class _Namespace(jinja2.utils.Namespace):
+    """Jinja's own takes names such as `__call__`, by which a template could pass it off as another object."""
+
+    def __init__(self, /, *pairs: Any, **named: Any) -> None:
+        super().__init__()
+        for name, value in dict(*pairs, **named).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            _refuse(f"the name {name!r} is unsafe in a namespace")
+        super().__setitem__(name, value)
+
+
+class _Dict:
+    """The class `dict` has methods such as `dict.clear(x)`, which the sandbox forbids as `x.clear()`."""
+
+    __call__, fromkeys = staticmethod(dict), dict.fromkeys
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    x: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own filter escapes HTML."""
+    return json.dumps(x, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+@functools.lru_cache(4)
+def _compiled(source: str) -> jinja2.Template:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(
+        dict=_Dict(),
+        namespace=_Namespace,
+        raise_exception=_refuse,
+        strftime_now=lambda format: datetime.now().strftime(format),
+    )
+    return environment.from_string(source)
+
+
+def _answer(source: str, variables: dict[str, Any] | None, characters: int) -> dict[str, str]:
+    """Without `variables`, it only compiles."""
+    try:
+        template = _compiled(source)
+        text = "" if variables is None else template.render(variables)
+    except RecursionError:
+        return {"limit": "nests too deeply"}
+    except MemoryError:
+        return {"limit": "takes more memory than there is"}
+    except Exception as error:  # a template can provoke any
+        return {"error": str(error)[:300]}
+    return {"text": text} if len(text) <= characters else {"limit": f"writes more than {characters:,} characters"}
+
+
+def _main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process at the terminal
+    print(os.getpid(), flush=True)
+    for line in sys.stdin:
+        request = json.loads(line)
+        # This timer needs no GIL, so it also ends one long operation, and it outlives a parent that is killed.
+        faulthandler.dump_traceback_later(request.pop("seconds"), exit=True)
+        answer = _answer(**request)
+        faulthandler.cancel_dump_traceback_later()
+        print(json.dumps(answer), flush=True)
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,18 @@
+"""A model's words, on stdout."""
+
+import sys
+from collections.abc import Iterable
+
+import click
+
+# A terminal would obey control characters, which can rewrite the screen or fill the clipboard.
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\t\n"}
+_VISIBLE = _CONTROLS | {ord("\r"): ""}
+
+
+def print_stream(pieces: Iterable[str]) -> None:
+    """A pipe or a file gets the exact text."""
+    replacements = _VISIBLE if sys.stdout.isatty() else {}
+    for piece in pieces:
+        click.echo(piece.translate(replacements), nl=False, color=True)  # with color, click takes nothing out
+    click.echo()
