@@ -1,7 +1,6 @@
 """The text side of a model: from texts and conversations to checked ids, and which ids end a reply."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +11,7 @@ from ternkit._networks.specs import DecoderSpec
 from ternkit._runtime import Runtime
 from ternkit._source import Text
 from ternkit._text import Tokenizer, open_tokenizer
+from ternkit._threads import lazy
 
 if TYPE_CHECKING:
     from ternkit._grammar import Vocabulary
@@ -34,7 +34,7 @@ class Language:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime, self._text = runtime, runtime.source.text
 
-    @cached_property
+    @lazy
     def tokenizer(self) -> Tokenizer:
         require(
             isinstance(self.runtime.source.spec, DecoderSpec), "this model is a classifier: it takes features, not text"
@@ -45,20 +45,20 @@ class Language:
         )
         return open_tokenizer(self._text.tokenizer)
 
-    @cached_property
+    @lazy
     def _conventions(self) -> Text:
         return self.tokenizer._conventions(self.runtime.spec.vocabulary)
 
-    @cached_property
+    @lazy
     def opening(self) -> list[int]:
         """What goes before a prompt: a BOS, or nothing."""
         return self.tokenizer._opening()
 
-    @cached_property
+    @lazy
     def stop_ids(self) -> list[int]:
         return [*self._text.stop_ids, *self._conventions.stop_ids]
 
-    @cached_property
+    @lazy
     def vocabulary(self) -> "Vocabulary":
         require_extra("serve", "a JSON schema", "llguidance")
         from ternkit._grammar import Vocabulary

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from ternkit._sampling import Bias, Sampler, Sampling
 from ternkit._serve import tools
 from ternkit._serve.requests import ApiError, GenerationRequest, check
 from ternkit._text.template import ChatTemplate
+from ternkit._threads import lazy
 
 
 @contextmanager
@@ -34,12 +34,12 @@ class Served:
         self.runtime, self.tokenizer = language.runtime, language.tokenizer
         self._override = None if template is None else language.template(template)
 
-    @cached_property
+    @lazy
     def template(self) -> ChatTemplate:
         """A model whose own is absent or invalid still serves the other routes."""
         return self._override or self.language.template()
 
-    @cached_property
+    @lazy
     def knows_tools(self) -> bool:
         return tools.is_native(self.template)
 
