@@ -14,6 +14,7 @@ from ternkit import _ops as ops
 from ternkit._backend import CacheShape
 from ternkit._choice import open_backend
 from ternkit._convert import Conversion
+from ternkit._latents import trainable
 from ternkit._model import Model
 from ternkit._networks import parameters_of
 from ternkit._networks.specs import (
@@ -258,10 +259,8 @@ def windows(dice, backend):
 
 
 def random_decoder(dice):
-    positions, (kv_heads, sharing, size) = (
-        dice.pick(["rope", "learned", "sinusoidal", "alibi"]),
-        dice.sizes(40, 3, 4, 33),
-    )
+    positions = dice.pick(["rope", "learned", "sinusoidal", "alibi"])
+    kv_heads, sharing, size = dice.sizes(40, 3, 4, 33)
     switches = ("sub_norms", "attention_bias", "ffn_bias", "int8_inputs", "head_norms", "post_norms")
     return DecoderSpec(
         *(dice.size(most) for most in (260, 100, 70, 200, 3)),
@@ -356,7 +355,7 @@ def updates(dice, backend):
     weights = random_weights(dice, parameters_of(spec), precision)
     weights["layers.0.weight"] = dice.matrix(spec.widths[::-1], precision)
     source = Source(spec, weights, Profile(precision), converted=True)
-    source, optimizer, _ = start_training(dice, source, lr=0.01, weight_decay=0.1)
+    source, optimizer, options = start_training(dice, source, lr=0.01, weight_decay=0.1)
     b = Builder({**source.weights, **optimizer.state})
     for name in optimizer.parameters:
         b.emit(ops.SumSquares, 0, gradient_of(name), f"{name}:squares")
@@ -370,7 +369,7 @@ def updates(dice, backend):
         yield np.array([optimizer.gradient_norm()]), TIGHT
     for name, tensor in source.weights.items():
         # Dice that fall on an edge move a bf16 weight, or an 8-bit moment, by one step.
-        rough = tensor.precision is Precision.BF16 or optimizer._options.optimizer in get_args(ops.BlockOptimizer)
+        rough = tensor.precision is Precision.BF16 or options.optimizer in get_args(ops.BlockOptimizer)
         yield tensor.floats() - weights[name].floats(), 2**-7 if rough else 1e-4
     yield np.array([optimizer.flip_rate()]), OWN
 
