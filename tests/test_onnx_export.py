@@ -2,6 +2,7 @@
 
 import lzma
 import sys
+import zlib
 
 import numpy as np
 import onnx
@@ -146,16 +147,17 @@ def test_a_tied_table_is_stored_once(precision, tmp_path, monkeypatch):
 
 
 def test_weights_past_the_limit_go_beside_the_file(run, refused, bitnet_file, tmp_path, monkeypatch):
-    monkeypatch.setattr(_graph, "_LARGEST_FILE", 100_000)
+    monkeypatch.setattr(_graph, "MAX_FILE", 100_000)
     monkeypatch.setattr(_graph, "_ALIGNED_FROM", 50_000)
-    assert "m.onnx.data" in run("convert", bitnet_file, tmp_path / "m.onnx", "--to", "onnx:f32").err
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["m.onnx", "m.onnx.data"]
+    note = run("convert", bitnet_file, tmp_path / "m.onnx", "--to", "onnx:f32").err
+    main, side = sorted(tmp_path.iterdir())
+    assert main.name == "m.onnx" and side.name == f"m.onnx.{zlib.crc32(side.read_bytes()):08x}.data" in note
     onnx.checker.check_model(tmp_path / "m.onnx")
     expected = ternkit.load(bitnet_file, activations="f32").logits(checkpoints.IDS)
     assert error(decode(tmp_path / "m.onnx", checkpoints.IDS), expected) < 1e-4
     assert run("verify", tmp_path / "m.onnx", bitnet_file).out.count("logits         same") == 2
-    (tmp_path / "m.onnx.data").unlink()
-    assert "m.onnx.data" in refused("convert", tmp_path / "m.onnx", tmp_path / "back.nnmodel")
+    side.unlink()
+    assert side.name in refused("convert", tmp_path / "m.onnx", tmp_path / "back.nnmodel")
 
 
 def test_verify_runs_the_graph(run, refused, bitnet_file, tmp_path):

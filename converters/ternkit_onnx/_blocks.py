@@ -48,7 +48,9 @@ def from_blocks(packed: np.ndarray, scales: np.ndarray, precision: Precision, co
     (rows, blocks), bits, (lowest, highest) = scales.shape, BITS[precision], _RANGES[precision]
     block = packed.shape[2] * 8 // bits
     require(block and -(-cols // block) == blocks, f"its blocks do not hold {cols} inputs")
-    codes = np.concatenate([unpack(packed[run], bits)[:, :cols] for run in row_blocks(rows, cols)])
+    codes = np.empty((rows, cols), np.int8)
+    for run in row_blocks(rows, cols):
+        codes[run] = unpack(packed[run], bits)[:, :cols]
     require(lowest <= codes.min() and codes.max() <= highest, f"it holds a code that {precision} lacks")
     changes = np.flatnonzero((scales[:, 1:] != scales[:, :-1]).any(axis=0)) + 1
     step = math.gcd(*changes.tolist()) or blocks

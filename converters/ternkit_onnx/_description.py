@@ -48,6 +48,8 @@ def description_of(model: onnx.ModelProto) -> tuple[Description, Text] | None:
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     if _KEY not in metadata:
         return None
+    texts = (metadata.get(key, "") for key in (_KEY, _JSON_TOKENIZER))
+    require(all(isinstance(text, str) for text in texts), "damaged: its description or its tokenizer is not UTF-8")
     try:
         described = msgspec.json.decode(metadata[_KEY], type=Description)
     except (msgspec.DecodeError, RecursionError) as error:

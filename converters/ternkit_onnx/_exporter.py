@@ -41,9 +41,10 @@ def write_model(source: Source, path: Path, activations: str | None) -> None:
             g("Identity", walk.names[program.output], out=output)
         rounds = walk.integers or any(isinstance(op, ops.Round) for op in program.ops)
         require(rounds or activations != "int8", "float weights take no int8 activations")
-        external = g.save(path, describe(source, g.proto, walk.integers))
-    if external:
-        notes.info(f"ONNX files end at 2 GB, so the weights are in {side_file.name}; keep the two together.")
+        location = g.save(path, describe(source, g.proto, walk.integers))
+    if location:
+        side_file.rename(path.with_name(location))
+        notes.info(f"ONNX files end at 2 GB, so the weights are in {location}; keep the two together.")
     else:
         side_file.unlink()
     if Precision.F16 in (source.profile.compute, source.profile.stable):

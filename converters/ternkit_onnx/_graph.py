@@ -1,6 +1,7 @@
 """Builds a graph whose weights go to disk as they come, and saves it without loading them again."""
 
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -9,10 +10,12 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from ternkit_onnx._file import make_external
+from ternkit_onnx._wire import MAX_FILE, field_head
+
 Value = str | float | Sequence[int] | np.ndarray  # a name, or a constant: f32, a list of int64, or as it is
 MICROSOFT = "com.microsoft"
 _OPSETS, _IR_VERSION = {"": 21, MICROSOFT: 1}, 10
-_LARGEST_FILE = 2**31 - 1  # protobuf's limit
 _ALIGNMENT, _ALIGNED_FROM = 1 << 16, 1 << 20  # onnxruntime maps large weights at such offsets
 _COPIED = 1 << 24  # bytes at a time
 
@@ -22,7 +25,7 @@ class Graph:
         """`data` is the side file, open for reading and writing."""
         self.proto, self._data = onnx.GraphProto(name="ternkit"), data
         self._known: dict[bytes, str] = {}
-        self._weights: dict[str, tuple[onnx.TensorProto, int, int]] = {}  # with offset and length
+        self._weights: list[tuple[onnx.TensorProto, int, int]] = []  # with offset and length
 
     def __call__(self, op: str, *inputs: Value, out: str | None = None, **attributes: Any) -> str:
         """The name of a node's result. The same node is never added twice."""
@@ -47,7 +50,7 @@ class Graph:
         offset = self._data.seek(-self._data.tell() % _ALIGNMENT if values.nbytes >= _ALIGNED_FROM else 0, 1)
         self._data.write(values.reshape(-1).view(np.uint8).data)
         kind = helper.np_dtype_to_tensor_dtype(values.dtype)
-        self._weights[name] = onnx.TensorProto(name=name, data_type=kind, dims=values.shape), offset, values.nbytes
+        self._weights.append((onnx.TensorProto(name=name, data_type=kind, dims=values.shape), offset, values.nbytes))
         return name
 
     def input(self, name: str, kind: int, *shape: str | int) -> str:
@@ -58,8 +61,8 @@ class Graph:
         self.proto.output.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
         return name
 
-    def save(self, path: Path, metadata: Mapping[str, str]) -> bool:
-        """Whether the model needs its side file."""
+    def save(self, path: Path, metadata: Mapping[str, str]) -> str | None:
+        """If the weights do not fit into the file, this gives the name that the side file must get."""
         domains = {"", *(node.domain for node in self.proto.node)}
         model = onnx.ModelProto(ir_version=_IR_VERSION, producer_name="ternkit", producer_version=version("ternkit"))
         model.opset_import.extend(helper.make_opsetid(name, n) for name, n in _OPSETS.items() if name in domains)
@@ -67,35 +70,34 @@ class Graph:
 
         # A message's fields may come in any order, so each weight's bytes can follow all else that it holds.
         heads = []
-        for tensor, _, length in self._weights.values():
-            head = tensor.SerializeToString() + _field(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, length)
-            heads.append(_field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(head) + length) + head)
-        weights = sum(map(len, heads)) + sum(length for _, _, length in self._weights.values())
+        for tensor, _, length in self._weights:
+            head = tensor.SerializeToString() + field_head(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, length)
+            heads.append(field_head(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(head) + length) + head)
+        weights = sum(map(len, heads)) + sum(length for _, _, length in self._weights)
         graph = self.proto.SerializeToString()
-        start = model.SerializeToString() + _field(onnx.ModelProto.GRAPH_FIELD_NUMBER, len(graph) + weights) + graph
-        if len(start) + weights > _LARGEST_FILE:
-            self._save_beside(path, model)
-            return True
+        start = model.SerializeToString() + field_head(onnx.ModelProto.GRAPH_FIELD_NUMBER, len(graph) + weights) + graph
+        if len(start) + weights > MAX_FILE:
+            return self._save_beside(path, model)
         with path.open("wb") as stream:
             stream.write(start)
-            for head, (_, offset, length) in zip(heads, self._weights.values(), strict=True):
+            for head, (_, offset, length) in zip(heads, self._weights, strict=True):
                 stream.write(head)
-                self._data.seek(offset)
-                for done in range(0, length, _COPIED):
-                    stream.write(self._data.read(min(_COPIED, length - done)))
-        return False
+                stream.writelines(self._pieces(offset, length))
+        return None
 
-    def _save_beside(self, path: Path, model: onnx.ModelProto) -> None:
+    def _save_beside(self, path: Path, model: onnx.ModelProto) -> str:
+        """The side file is named by its content, so an older model at `path` keeps its own until it is replaced."""
+        checksum = 0
+        for piece in self._pieces(0, self._data.tell()):
+            checksum = zlib.crc32(piece, checksum)
+        location = f"{path.name}.{checksum:08x}.data"
         model.graph.CopyFrom(self.proto)
-        for tensor, offset, length in self._weights.values():
-            tensor.data_location = onnx.TensorProto.EXTERNAL
-            for key, value in {"location": Path(self._data.name).name, "offset": offset, "length": length}.items():
-                tensor.external_data.add(key=key, value=str(value))
+        for tensor, offset, length in self._weights:
+            make_external(tensor, location, offset, length)
             model.graph.initializer.append(tensor)
         path.write_bytes(model.SerializeToString())
+        return location
 
-
-def _field(number: int, length: int) -> bytes:
-    """What protobuf puts before the `length` bytes of a field: a tag, then the length in base 128."""
-    digits = [length >> shift & 127 | 128 for shift in range(0, max(length.bit_length(), 1), 7)]
-    return bytes([number << 3 | 2, *digits[:-1], digits[-1] & 127])
+    def _pieces(self, offset: int, length: int) -> Iterator[bytes]:
+        self._data.seek(offset)
+        return (self._data.read(min(_COPIED, length - done)) for done in range(0, length, _COPIED))

@@ -5,15 +5,17 @@ from itertools import count
 import numpy as np
 
 from ternkit.plugin import MlpSpec, Tensor, about, find_ternary, parameters_of, require, validated
+from ternkit_onnx._file import Allowance
 from ternkit_onnx._patterns import Step, activation, norm
 
 _NARROWEST_TERNARY = 4  # a shorter row is trits times a scale by chance
-_NO_EPSILON = 1e-30
 _PLAIN_EPSILON = 1e-5
+_NORM_PARTS = {"rms": ["gain"], "layer": ["gain", "shift"], "batch": ["gain", "shift", "mean", "variance"]}
 
 
 class Network:
-    def __init__(self) -> None:
+    def __init__(self, allowance: Allowance) -> None:
+        self._allowance = allowance
         self._widths: list[int] = []
         self._steps: list[list[Step]] = [[]]
         self._arrays: dict[str, np.ndarray] = {}
@@ -22,6 +24,10 @@ class Network:
         self.results: dict[str, str] = {}  # each linear layer's value in the graph
         self.output = ""  # and the whole network's
         self.left_out: str | None = None  # the op from which on the graph only picks a class
+
+    def equals(self, other: "Network") -> bool:
+        same_values = (values.tobytes() == other._arrays[name].tobytes() for name, values in self._arrays.items())
+        return (self._widths, self._steps) == (other._widths, other._steps) and all(same_values)
 
     @property
     def last_step(self) -> Step | None:
@@ -35,25 +41,32 @@ class Network:
 
     def linear(self, weight: np.ndarray) -> None:
         """`weight` is (out, in)."""
-        self._widths = [*(self._widths or [weight.shape[1]]), len(weight)]
+        self._widths += [len(weight)] if self._widths else weight.shape[::-1]
         self._last = f"layers.{len(self._steps) - 1}"
-        self._arrays |= {f"{self._last}.weight": weight, f"{self._last}.bias": np.zeros(len(weight), np.float32)}
         self._steps.append([])
+        self._store(f"{self._last}.weight", weight)
+        self._store(f"{self._last}.bias", np.zeros(len(weight), np.float32))
 
-    def add(self, step: Step, width: int, **vectors: np.ndarray) -> None:
+    def add(self, step: Step, width: int = 0, **vectors: np.ndarray) -> None:
+        """An activation, or a norm of this width."""
         self._steps[-1].append(step)
         self._last = f"norms.{next(self._norms)}" if step["type"] == "norm" else None
-        if self._last:
-            ones, zeros = np.ones(width, np.float32), np.zeros(width, np.float32)
-            parts = {"gain": ones, "shift": zeros, "mean": zeros, "variance": ones} | vectors
-            used = {"rms": 1, "layer": 2, "batch": 4}[step["kind"]]
-            self._arrays |= {f"{self._last}.{part}": parts[part] for part in list(parts)[:used]}
+        for part in _NORM_PARTS[step["kind"]] if self._last else ():
+            neutral = np.broadcast_to(np.float32(part in ("gain", "variance")), width)
+            self._store(f"{self._last}.{part}", vectors.get(part, neutral))
+
+    def _store(self, name: str, values: np.ndarray) -> None:
+        self._allowance.spend(values.size)
+        self._arrays[name] = values
 
     def flatten(self, rows: int) -> bool:
         """Joins this many rows of features into one, if nothing so far has mixed a row's."""
-        if rows > 1 and (self._widths or any(step.get("kind") in ("layer", "rms") for step in self._steps[0])):
+        if rows == 1:
+            return True
+        if self._widths or any(step.get("kind") in ("layer", "rms") for step in self._steps[0]):
             return False
-        self._arrays = {name: values if rows == 1 else np.tile(values, rows) for name, values in self._arrays.items()}
+        self._allowance.spend(rows * sum(values.size for values in self._arrays.values()))
+        self._arrays = {name: np.tile(values, rows) for name, values in self._arrays.items()}
         return True
 
     def square(self) -> bool:
@@ -66,18 +79,18 @@ class Network:
         if (factors == 1).all():
             return
         if not self._last:
-            self.add(norm("batch", _NO_EPSILON), len(factors))
+            self.add(norm("batch", 0), len(factors))
         for part in ("weight", "bias", "gain", "shift"):
             if (name := f"{self._last}.{part}") in self._arrays:
-                self._arrays[name] = (self._arrays[name].T * factors).T
+                self._store(name, (self._arrays[name].T * factors).T)
 
     def shift(self, terms: np.ndarray) -> None:
         if not terms.any():
             return
         if not {f"{self._last}.bias", f"{self._last}.shift"} & self._arrays.keys():
-            self.add(norm("batch", _NO_EPSILON), len(terms))
+            self.add(norm("batch", 0), len(terms))
         name = f"{self._last}.{'shift' if self.last_step else 'bias'}"
-        self._arrays[name] = self._arrays[name] + terms
+        self._store(name, self._arrays[name] + terms)
 
     def finish(self) -> tuple[MlpSpec, dict[str, Tensor]]:
         require(self._widths, "it has no Gemm or MatMul, so it is no feed-forward network")

@@ -12,7 +12,7 @@ from ternkit.plugin import DecoderSpec, OwnRuntime, Trace, parameters_of
 from ternkit_onnx._attention import IDS, MASK, PAST, POSITIONS, PRESENT
 from ternkit_onnx._description import description_of
 from ternkit_onnx._feed_forward import input_of, read_network
-from ternkit_onnx._file import ModelFile, asking
+from ternkit_onnx._file import ModelFile, asking, make_external
 
 _DECODED = 3  # the last tokens go one by one, through the cache
 
@@ -25,6 +25,14 @@ def _stop_rounding(graph: onnx.GraphProto, own: bool) -> None:
         for attribute in node.attribute:
             if attribute.name == "accuracy_level":
                 attribute.i = 0
+
+
+def _contents(file: ModelFile) -> dict[str, np.ndarray]:
+    """Makes the tensors that are on disk external, and maps their files. onnxruntime then looks for no path itself."""
+    names: dict[Path, str] = {}
+    for name, (path, offset, length) in file.extents.items():
+        make_external(file.tensors[name], names.setdefault(path, f"file{len(names)}"), offset, length)
+    return {location: np.memmap(path, np.uint8, "r") for path, location in names.items()}
 
 
 class OnnxRuntime(OwnRuntime):
@@ -43,13 +51,15 @@ class OnnxRuntime(OwnRuntime):
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 4
-        folder = str(path.absolute().parent)
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         if not own:  # it would fuse DequantizeLinear and MatMul into a product that rounds its inputs
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         inner = {self._output, *self._layers.values()} - {value.name for value in graph.output}
-        graph.output.extend(map(helper.make_empty_tensor_value_info, sorted(inner)))
         with asking("onnxruntime cannot load it"):
+            graph.output.extend(map(helper.make_empty_tensor_value_info, sorted(inner)))
+            contents = _contents(file)
+            options.add_external_initializers_from_files_in_memory(
+                list(contents), list(contents.values()), list(map(len, contents.values()))
+            )
             self._session = onnxruntime.InferenceSession(
                 file.model.SerializeToString(), options, ["CPUExecutionProvider"]
             )
