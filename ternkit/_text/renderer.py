@@ -47,7 +47,10 @@ class _Namespace(jinja2.utils.Namespace):
 class _Dict:
     """The class `dict` has methods such as `dict.clear(x)`, which the sandbox forbids as `x.clear()`."""
 
-    __call__, fromkeys = staticmethod(dict), dict.fromkeys
+    fromkeys = dict.fromkeys
+
+    def __call__(self, /, *pairs: Any, **named: Any) -> dict[Any, Any]:
+        return dict(*pairs, **named)
 
 
 def _refuse(message: str) -> NoReturn:
