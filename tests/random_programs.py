@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import get_args
 
 import numpy as np
-from ternkit._training.latents import trainable
 
 from ternkit import _ops as ops
 from ternkit._backend import CacheShape
