@@ -7,7 +7,7 @@ import transformers
 
 import ternkit
 from support import SMOL, outside_file
-from ternkit._chat import template_of
+from ternkit._model import language_of
 
 TRANSFORMERS_PERPLEXITY = 15.64
 
@@ -27,7 +27,7 @@ def test_prompt(smol_file):
         messages, add_generation_prompt=True
     )
     model = ternkit.load(smol_file)
-    assert model.tokenizer.encode(template_of(model).render(messages)) == expected["input_ids"]
+    assert model.tokenizer.encode(language_of(model).template().render(messages)) == expected["input_ids"]
 
 
 def test_perplexity(smol_file, tmp_path, run):

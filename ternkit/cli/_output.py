@@ -1,7 +1,7 @@
 """Results, on stdout."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import click
 
@@ -21,12 +21,6 @@ def print_records(records: Sequence[Mapping[str, object]], columns: Sequence[str
     """Leaves out columns that no record has."""
     present = [column for column in columns if any(record.get(column) is not None for record in records)]
     print_table([present, *([record.get(column) for column in present] for record in records)])
-
-
-def print_stream(pieces: Iterable[str]) -> None:
-    for piece in pieces:
-        click.echo(piece, nl=False, color=True)  # with color, click passes the text through untouched
-    click.echo()
 
 
 def file_size(size: int) -> str:
