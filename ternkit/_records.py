@@ -35,12 +35,22 @@ class Cursor:
 
     def section(self, name: str) -> bytes:
         data = self.sized("Q")
-        require(len(data) <= MAX_SECTION, f"its {name} is larger than {MAX_SECTION >> 20} MiB")
+        _check_section(name, len(data))
         return bytes(data)
 
 
 def sized(length: str, data: bytes) -> bytes:
     return struct.pack(f"<{length}", len(data)) + data
+
+
+def section(name: str, data: bytes) -> bytes:
+    """What `Cursor.section` reads."""
+    _check_section(name, len(data))
+    return sized("Q", data)
+
+
+def _check_section(name: str, size: int) -> None:
+    require(size <= MAX_SECTION, f"the model's {name} takes {size:,} bytes, and the limit is {MAX_SECTION >> 20} MiB")
 
 
 class Record:
@@ -50,7 +60,7 @@ class Record:
         self._fields: dict[tuple[bytes, int], bytes] = {}
         cursor = Cursor(image, start)
         (count,) = cursor.unpack("I")
-        require(count <= MAX_FIELDS, f"damaged: a record claims {count} fields")
+        require(count <= MAX_FIELDS, f"damaged: a record claims {count:,} fields, and the limit is {MAX_FIELDS:,}")
         for index in range(count):
             key, (kind,) = bytes(cursor.sized("I")), cursor.unpack("B")
             self._fields.setdefault((key, kind), bytes(cursor.sized("I")))
@@ -73,7 +83,8 @@ class Record:
         return self._fields.get((key.encode(), _STRING), b"")
 
     def string(self, key: str) -> str:
-        return self.blob(key).decode(errors="replace")
+        """For a short name, which a message may quote."""
+        return self.blob(key)[:80].decode(errors="replace")
 
     def array(self, key: str) -> list[int]:
         value = self._fields.get((key.encode(), _ARRAY), b"")

@@ -1,16 +1,13 @@
 """A stored parameter: what layers, files, converters and backends hand each other."""
 
-import mmap
-import os
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from ternkit import _codecs
 from ternkit._errors import require
+from ternkit._mapping import MappedFile
 from ternkit._precision import Precision
 
 GROUP_STEP = 16  # a group of inputs is a whole row or a multiple of this
@@ -27,20 +24,6 @@ def row_bytes(precision: Precision, cols: int) -> int:
     if precision.is_float:
         return cols * precision.dtype.itemsize
     return -(-cols // {Precision.T1_58: 5, Precision.I4: 2, Precision.I8: 1}[precision])
-
-
-class MappedFile:
-    """A read-only mapping, and a descriptor for reads that should leave no page resident."""
-
-    def __init__(self, path: Path) -> None:
-        self.descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor)
-        require(os.fstat(self.descriptor).st_size, "the file is empty")
-        self.mapping = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
-
-    def read(self, offset: int, size: int) -> bytes:
-        """Leaves no page resident, except on Windows."""
-        return self.mapping[offset : offset + size] if os.name == "nt" else os.pread(self.descriptor, size, offset)
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,6 +104,7 @@ class Tensor:
         unpack = _codecs.unpack_base3 if self.precision is Precision.T1_58 else _codecs.unpack_nibbles
         return unpack(self.data[rows], self.shape[1])
 
+    @np.errstate(over="ignore")
     def floats(self, rows: slice | np.ndarray = slice(None)) -> np.ndarray:
         """The values of some rows as f32."""
         if self.precision.is_float or not self.scales:
@@ -136,9 +120,8 @@ class Tensor:
 
     def release(self) -> None:
         """Drops mapped pages from memory. They come back if `data` is read again."""
-        if self.file and os.name != "nt":  # which has no madvise
-            start = self.offset - self.offset % mmap.PAGESIZE
-            self.file.mapping.madvise(mmap.MADV_DONTNEED, start, self.offset + self.data.nbytes - start)
+        if self.file:
+            self.file.release(self.offset, self.data.nbytes)
 
 
 def pack_codes(precision: Precision, codes: np.ndarray) -> np.ndarray:

@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
 
 from ternkit._errors import require
-from ternkit._tensor import MappedFile
+from ternkit._mapping import MappedFile
 
-MARK = b"TKCS"
+MAX_ENTRIES = 1 << 18  # tensors and optimiser moments in one file
+_MARK = b"TKCS"
 _ROW = struct.Struct("<QI")  # where a section ends, and its CRC32
 _FOOTER_MARK = b"NNEND"
 _FOOTER_BYTES = 32 + len(_FOOTER_MARK)
-_MAX_SECTIONS = 1 << 20
 _READ_BYTES = 256 << 10  # stays in cache between the read and the checksum
 
 
@@ -39,7 +39,7 @@ class SectionWriter:
         self._rows += _ROW.pack(self.position, crc)
 
     def finish(self) -> None:
-        self._write(MARK + self._rows + struct.pack("<I", len(self._rows) // _ROW.size) + MARK)
+        self._write(_MARK + self._rows + struct.pack("<I", len(self._rows) // _ROW.size) + _MARK)
         if self._digest:
             self._stream.write(self._digest.digest() + _FOOTER_MARK)
 
@@ -59,26 +59,46 @@ def verify_footer(file: MappedFile) -> int:
     return end
 
 
+def _table_bytes(sections: int) -> int:
+    return 2 * len(_MARK) + sections * _ROW.size + 4
+
+
 def verify_sections(file: MappedFile, end: int, threads: int) -> int | None:
     """Checks the table that stops at `end` and returns where it begins; None if there is no table."""
     data = file.mapping
-    if end < 12 or data[end - 4 : end] != MARK:
+    if end < _table_bytes(0) or data[end - 4 : end] != _MARK:
         return None
     (count,) = struct.unpack("<I", data[end - 8 : end - 4])
-    start = end - 12 - count * _ROW.size
+    start = end - _table_bytes(count)
     broken = "truncated or damaged: its table of checksums is broken"
-    require(0 < count <= _MAX_SECTIONS and start > 0 and data[start : start + 4] == MARK, broken)
+    require(count and start > 0 and data[start : start + 4] == _MARK, broken)
+    require(count - 2 <= MAX_ENTRIES, f"it has {count - 2:,} tensors, and the limit is {MAX_ENTRIES:,}")
     rows = list(_ROW.iter_unpack(data[start + 4 : end - 8]))
     bounds = [0, *(section_end for section_end, _ in rows)]
     require(bounds == sorted(bounds) and bounds[-1] == start, broken)
 
-    def check(index: int) -> None:
-        crc = 0
-        for chunk in _chunks(file, bounds[index], bounds[index + 1]):
-            crc = zlib.crc32(chunk, crc)
-        what = "the header" if index == 0 else "the tokenizer" if index == count - 1 else f"tensor {index}"
-        require(crc == rows[index][1], f"damaged: the checksum of {what} does not match; fetch or convert it again")
+    def check(indexes: Iterator[int]) -> None:
+        for index in indexes:
+            crc = 0
+            for chunk in _chunks(file, bounds[index], bounds[index + 1]):
+                crc = zlib.crc32(chunk, crc)
+            what = "the header" if index == 0 else "the tokenizer" if index == count - 1 else f"tensor {index}"
+            require(crc == rows[index][1], f"damaged: the checksum of {what} does not match; fetch or convert it again")
 
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(check, range(count)))
+    with ThreadPoolExecutor(threads) as pool:  # they share one iterator, so each takes the next section that is left
+        list(pool.map(check, [iter(range(count))] * min(threads, count)))
     return start
+
+
+def refuse_remains(data: memoryview, position: int, entries: int) -> None:
+    """For a file in which no table was found, and whose tokenizer ends at `position`.
+
+    Other programs may append what they like, but not the start of a table, or anything of just a table's size.
+    The tokenizer's length may be damaged too, so the start is also sought where the file's end puts it.
+    """
+    after, size = data[position:], _table_bytes(entries + 2)
+    begins = len(after) > 0 and _MARK.startswith(after[:4].tobytes())
+    require(
+        not (begins or len(after) == size or data[-size:][:4] == _MARK),
+        "truncated or damaged: its checksums are cut off",
+    )

@@ -7,10 +7,11 @@ import numpy as np
 
 from ternkit import _codecs
 from ternkit._errors import require
+from ternkit._mapping import MappedFile
 from ternkit._precision import Precision
 from ternkit._quantize import absmean_scales
 from ternkit._records import Cursor, sized
-from ternkit._tensor import MappedFile, Scales, Tensor, row_bytes
+from ternkit._tensor import Scales, Tensor, row_bytes
 
 DENSE, LATENT, TWO_BIT, BASE3 = range(4)
 OUR_DENSE, OUR_LATENT, OUR_PACKED, OUR_BF16_LATENT = range(16, 20)
@@ -63,7 +64,7 @@ def read_plain_entry(file: MappedFile, cursor: Cursor, ternary: bool) -> Tensor:
     require((kind != DENSE) == ternary, f"kind {kind} does not fit a {'ternary' if ternary else 'float'} parameter")
     require(rows and cols, "it is empty")
     aux = cursor.take(aux_bytes)
-    if kind in (DENSE, LATENT):
+    if kind in (DENSE, LATENT):  # as in neuralnet.cpp, any other tag means f32
         precision = Precision.F16 if tag == _TAGS[Precision.F16] else Precision.F32
         require(size == rows * row_bytes(precision, cols), "its size does not match its shape")
         tensor = _payload(file, cursor, precision, rows, cols, None)
@@ -94,9 +95,8 @@ def read_our_entry(file: MappedFile, cursor: Cursor, name: str) -> Tensor:
         tag, divide, grid_rows, group = aux.unpack(_GRID)
         require(grid_rows and group and cols, "its scale grid is empty")
         stored = _precision(tag, floats_only=True)
-        scales = _scales(
-            aux.take(grid_rows * row_bytes(stored, -(-cols // group))), stored, grid_rows, group, bool(divide)
-        )
+        grid = aux.take(grid_rows * row_bytes(stored, -(-cols // group)))
+        scales = _scales(grid, stored, grid_rows, group, bool(divide))
     require(size == rows * row_bytes(precision, cols), "its size does not match its shape")
     tensor = _payload(file, cursor, precision, rows, cols, scales)
     return replace(tensor, rounds_to=declared) if kind in _LATENTS else tensor
@@ -108,7 +108,7 @@ def fits_plain_entry(tensor: Tensor, ternary: bool) -> bool:
         return tensor.precision in (Precision.F32, Precision.F16) and not scales
     return (
         tensor.effective is Precision.T1_58
-        and tensor.precision is not Precision.BF16
+        and tensor.precision in (Precision.T1_58, Precision.F32)
         and scales is not None
         and scales.values.shape == (tensor.shape[0], 1)
         and not scales.divide
@@ -131,10 +131,9 @@ def our_entry_head(tensor: Tensor, name: str, position: int) -> bytes:
     """All of an entry but its payload, padded so that the payload is aligned if the entry starts at `position`."""
     kind, aux = OUR_DENSE, sized("H", name.encode())
     if scales := tensor.scales:
+        require(tensor.precision is not Precision.F16, f"tensor {name}: a file holds latents in f32 or bf16, not f16")
         kind = next((kind for kind, held in _LATENTS.items() if held is tensor.precision), OUR_PACKED)
-        aux += struct.pack(
-            f"<{_GRID}", _TAGS[Precision.of(scales.values)], scales.divide, len(scales.values), scales.group
-        )
-        aux += scales.values.tobytes()
+        grid = (_TAGS[Precision.of(scales.values)], scales.divide, len(scales.values), scales.group)
+        aux += struct.pack(f"<{_GRID}", *grid) + scales.values.tobytes()
     aux += bytes(-(position + struct.calcsize(f"<{_HEAD}") + len(aux)) % ALIGNMENT)
     return _head(kind, _TAGS[tensor.effective], tensor, aux)

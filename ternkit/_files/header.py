@@ -1,7 +1,7 @@
 """The spec record, in neuralnet.cpp's plain form and in ours."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TypeVar
 
 import msgspec
 
@@ -10,6 +10,7 @@ from ternkit._networks.specs import DecoderSpec, MlpSpec, Spec, from_json, valid
 from ternkit._precision import Precision, Profile
 from ternkit._records import Field, Record, write_record
 from ternkit._source import Text
+from ternkit._text import nnvocab
 
 MAGIC = b"NNNN"
 MODEL, CHECKPOINT = 0, 1
@@ -21,6 +22,7 @@ _TYPES = {1: "MLP", 2: "Transformer", 3: "GPT", 4: "GPT", 5: "CNN", 7: "RAPT"}
 _POSITIONS = ("learned", "sinusoidal", "alibi", "rope")
 _ACTIVATIONS = ("gelu", "silu", "relu2")
 _NORMS = ("layer", "rms", "batch")
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Header:
     spec: Spec
     profile: Profile
     plain: bool
-    text: Text = field(default_factory=Text)  # without the tokenizer, which has a section of its own
+    text: Text = field(default_factory=Text)  # its tokenizer is read later, from a section of its own
     derived: tuple[str, ...] = ()  # tensors that follow the parameters
 
 
@@ -62,7 +64,7 @@ def read_header(record: Record, version: int) -> Header:
     return Header(spec, Profile(param, compute, stable), plain=True)
 
 
-def _choice(record: Record, key: str, choices: tuple[Any, ...]) -> Any:
+def _choice(record: Record, key: str, choices: tuple[_T, ...]) -> _T:
     require(record.number(key) < len(choices), f"unknown {key} {record.number(key)}")
     return choices[record.number(key)]
 
@@ -142,9 +144,10 @@ def header_fields(header: Header) -> dict[str, Field]:
 
 
 def has_plain_form(header: Header) -> bool:
-    """Whether the plain record says all that `header` does."""
+    """Whether neuralnet.cpp reads its tokenizer, and the plain record says all else that `header` does."""
     spec = header.spec
-    if header.derived or replace(header.text, tokenizer=b"") != Text():
+    tokenizer = header.text.tokenizer
+    if header.derived or header.text != Text(tokenizer) or (tokenizer and not nnvocab.is_image(tokenizer)):
         return False
     if isinstance(spec, MlpSpec):
         return not spec.steps

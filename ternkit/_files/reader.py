@@ -5,17 +5,16 @@ from pathlib import Path
 
 from ternkit._errors import about, require
 from ternkit._files import checksums, entries
-from ternkit._files.header import CHECKPOINT, MAGIC, Header, read_header
-from ternkit._networks import parameters_of
+from ternkit._files.header import CHECKPOINT, MAGIC, MODEL, Header, read_header
+from ternkit._mapping import MappedFile
+from ternkit._networks import parameters_of, shortlist
 from ternkit._networks.layers import Parameter
 from ternkit._networks.specs import from_json
-from ternkit._precision import Precision
+from ternkit._precision import Precision, Profile
 from ternkit._records import Cursor, Record
 from ternkit._source import Source
-from ternkit._tensor import MappedFile, Tensor
+from ternkit._tensor import Tensor
 from ternkit._text import nnvocab
-
-_MAX_OPTIMIZER_ENTRIES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -46,65 +45,72 @@ def _read(file: MappedFile, threads: int) -> ModelFile:
     require(scalar == 0, "files of f64 values are not supported")
 
     cursor = Cursor(memoryview(file.mapping)[: table or end], 9)
-    role = cursor.unpack("B")[0] if version >= 7 else 0
-    require(role <= CHECKPOINT, f"unknown role {role}")
+    role = cursor.unpack("B")[0] if version >= 7 else MODEL
+    require(role in (MODEL, CHECKPOINT), f"unknown role {role}")
     header = read_header(Record(cursor.section("spec")), version)
     require(header.plain or (table and version >= 7), "truncated or damaged: its checksums are missing")
-
-    state_record = cursor.section("training state") if version == 8 else b""
-    state = Record(state_record) if state_record else None
-    count = state.number("optimizer_blob_count") if state else 0
-    require(count <= _MAX_OPTIMIZER_ENTRIES, f"damaged: it claims {count} optimiser entries")
-    moments = [entries.read_plain_entry(file, cursor, ternary=False) for _ in range(count)]
-
-    weights = {}
-    for parameter in [*parameters_of(header.spec), *_derived(header)]:
-        with about(f"tensor {parameter.name}"):
-            weights[parameter.name] = tensor = _read_tensor(file, cursor, header, version, parameter)
-            parameter.check(tensor)
-            tensor.release()
-
+    parameters = _parameters(header)
+    state, moments = _read_state(file, cursor) if version == 8 else (None, [])
+    weights = {parameter.name: _read_tensor(file, cursor, header, version, parameter) for parameter in parameters}
     tokenizer = cursor.section("tokenizer")
+    if not table and version == 7:  # version 8 has its footer, and earlier ones never had a table
+        checksums.refuse_remains(cursor.data, cursor.position, len(weights))
     if tokenizer and version < 6:
         tokenizer = nnvocab.from_json(tokenizer)
-    # Other programs may append what they like, but the start of a table means that its end was lost.
-    after = bytes(cursor.data[cursor.position : cursor.position + len(checksums.MARK)])
-    require(
-        table or not after or not checksums.MARK.startswith(after), "truncated or damaged: its checksums are cut off"
-    )
 
-    profile = header.profile
-    if header.plain and all(
-        weights[p.name].precision is Precision.F16 for p in parameters_of(header.spec) if p.role == "linear"
-    ):
-        profile = replace(profile, param=profile.param if profile.param is Precision.T1_58 else Precision.F16)
     origin = {
         "format": "nnckpt" if role == CHECKPOINT else "nnmodel",
         "version": version,
         "form": "plain" if header.plain else "ternkit",
         "checksums": bool(table) or version == 8,
     }
-    text = replace(header.text, tokenizer=tokenizer)
-    stored_as = from_json((state and state.blob("ternkit_stored_as")) or b"{}", dict[str, Precision])
     if state:
         origin["step"] = state.number("global_step")
-    return ModelFile(Source(header.spec, weights, profile, text, origin, True, stored_as), state, moments)
+    profile, text = _profile(header, parameters, weights), replace(header.text, tokenizer=tokenizer)
+    source = Source(header.spec, weights, profile, text, origin, converted=True, stored_as=_stored_as(state))
+    return ModelFile(source, state, moments)
 
 
-def _derived(header: Header) -> list[Parameter]:
-    spec = header.spec
-    known = parameters_of(spec, derived=True)[len(parameters_of(spec)) :] if header.derived else []
-    require(
-        header.derived == tuple(p.name for p in known),
-        "it holds derived tensors that this ternkit does not know: upgrade it",
-    )
-    return known
+def _parameters(header: Header) -> list[Parameter]:
+    """With any derived ones."""
+    parameters = parameters_of(header.spec, derived=bool(header.derived))
+    known = tuple(parameter.name for parameter in parameters if parameter.name in shortlist.NAMES)
+    require(header.derived == known, "it holds derived tensors that this ternkit does not know: upgrade it")
+    return parameters
+
+
+def _read_state(file: MappedFile, cursor: Cursor) -> tuple[Record | None, list[Tensor]]:
+    if not (image := cursor.section("training state")):
+        return None, []
+    state = Record(image)
+    count = state.number("optimizer_blob_count")
+    require(count <= checksums.MAX_ENTRIES, f"it has {count:,} tensors, and the limit is {checksums.MAX_ENTRIES:,}")
+    with about("its optimiser's state"):
+        return state, [entries.read_plain_entry(file, cursor, ternary=False) for _ in range(count)]
 
 
 def _read_tensor(file: MappedFile, cursor: Cursor, header: Header, version: int, parameter: Parameter) -> Tensor:
-    if not header.plain:
-        return entries.read_our_entry(file, cursor, parameter.name)
     ternary = parameter.role == "linear" and header.profile.param is Precision.T1_58
-    if version < 7:
-        return entries.read_matrix(file, cursor, version, latent=ternary)
-    return entries.read_plain_entry(file, cursor, ternary)
+    with about(f"tensor {parameter.name}"):
+        if not header.plain:
+            tensor = entries.read_our_entry(file, cursor, parameter.name)
+        elif version >= 7:
+            tensor = entries.read_plain_entry(file, cursor, ternary)
+        else:
+            tensor = entries.read_matrix(file, cursor, version, latent=ternary)
+        parameter.check(tensor)
+    tensor.release()
+    return tensor
+
+
+def _profile(header: Header, parameters: list[Parameter], weights: dict[str, Tensor]) -> Profile:
+    """The plain form says only whether weights are ternary. That they are f16 shows in its entries."""
+    linear = (weights[parameter.name] for parameter in parameters if parameter.role == "linear")
+    if header.plain and all(tensor.effective is Precision.F16 for tensor in linear):
+        return replace(header.profile, param=Precision.F16)
+    return header.profile
+
+
+def _stored_as(state: Record | None) -> dict[str, Precision]:
+    with about("its training state is invalid"):
+        return from_json((state and state.blob("ternkit_stored_as")) or b"{}", dict[str, Precision])

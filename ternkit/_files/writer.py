@@ -15,10 +15,9 @@ from ternkit._files.checksums import SectionWriter
 from ternkit._files.header import CHECKPOINT, MAGIC, MODEL, SUFFIXES, Header, has_plain_form, header_fields
 from ternkit._networks import parameters_of
 from ternkit._precision import Precision
-from ternkit._records import MAX_SECTION, Field, sized, write_record
+from ternkit._records import Field, section, write_record
 from ternkit._source import Source
 from ternkit._tensor import Tensor
-from ternkit._text import nnvocab
 
 
 def role_of(path: Path) -> int:
@@ -33,34 +32,23 @@ def write_file(
     moments: Sequence[Tensor] = (),
     written: Callable[[str], None] = lambda name: None,
 ) -> None:
-    """With a training `state`, the file is a checkpoint."""
+    """With a training `state`, the file is a checkpoint. `written` hears of each tensor that is done."""
     parameters = {parameter.name: parameter for parameter in parameters_of(source.spec)}
     derived = tuple(name for name in source.weights if name not in parameters)
-    header, weights, tokenizer = (
-        Header(source.spec, source.profile, False, source.text, derived),
-        source.weights,
-        source.text.tokenizer,
-    )
-    if has_plain_form(header) and (not tokenizer or nnvocab.is_image(tokenizer)):
+    header, weights = Header(source.spec, source.profile, False, source.text, derived), source.weights
+    if has_plain_form(header):
         weights = dict(weights)  # every tensor decides the form; neuralnet.cpp's models are small
         ternary = source.profile.param is Precision.T1_58
-        plain = all(
-            entries.fits_plain_entry(weights[name], ternary and p.role == "linear") for name, p in parameters.items()
-        )
-        header = replace(header, plain=plain)
+        fits = (entries.fits_plain_entry(weights[p.name], ternary and p.role == "linear") for p in parameters.values())
+        header = replace(header, plain=all(fits))
 
-    spec = write_record(header_fields(header))
-    require(
-        max(len(spec), len(tokenizer)) <= MAX_SECTION,
-        f"a tokenizer or template may take {MAX_SECTION >> 20} MiB at most",
-    )
-    start = struct.pack("<4sIBB", MAGIC, *((7, 0, MODEL) if state is None else (8, 0, CHECKPOINT))) + sized("Q", spec)
+    version, role = (7, MODEL) if state is None else (8, CHECKPOINT)
+    start = struct.pack("<4sIBB", MAGIC, version, 0, role) + section("spec", write_record(header_fields(header)))
     if state is not None:
-        own: dict[str, Field] = {
-            "optimizer_blob_count": len(moments),
-            "ternkit_stored_as": msgspec.json.encode(source.stored_as),
-        }
-        start += sized("Q", write_record({"state_version": 1, "state_kind": "text", **state, **own}))
+        fields: dict[str, Field] = {"state_version": 1, "state_kind": "text", **state}
+        fields |= {"optimizer_blob_count": len(moments), "ternkit_stored_as": msgspec.json.encode(source.stored_as)}
+        start += section("training state", write_record(fields))
+    tokenizer = section("tokenizer", source.text.tokenizer)
 
     with replacing(path) as stream:
         out = SectionWriter(stream, footer=state is not None)
@@ -76,5 +64,5 @@ def write_file(
         for name in [*parameters, *derived]:
             write(name, weights[name], header.plain)
             written(name)
-        out.section(sized("Q", tokenizer))
+        out.section(tokenizer)
         out.finish()
