@@ -1,6 +1,8 @@
 """`ternkit.convert`: opens a source, writes it in another precision or format, and reports what was lost."""
 
+import glob
 import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -11,7 +13,7 @@ from ternkit._calibration.request import Calibration
 from ternkit._conversion import Conversion
 from ternkit._errors import notes, require
 from ternkit._export import choose_exporter, streamed
-from ternkit._files.atomic import check_destination, staging
+from ternkit._files.atomic import check_destination, side_files, staging
 from ternkit._files.writer import write_file
 from ternkit._formats import Exporter
 from ternkit._networks import parameters_of, shortlist
@@ -27,6 +29,7 @@ from ternkit._tensor import LazyWeights
 __all__ = ["BUILT_IN", "DEFAULT_MODEL", "Conversion", "PathLike", "open_source"]  # until their importers have moved
 
 Measure = Callable[[Source], float]  # the KL divergence of a result from its source
+_SHARD = re.compile(r"-\d+-of-\d+")  # in the names of a checkpoint's files
 
 
 @dataclass(frozen=True)
@@ -82,12 +85,12 @@ def convert_with(
         calibration.budget is None or not exporter, "--budget counts the bytes of a .nnmodel, and of no other format"
     )
     check_destination(path, folder=bool(exporter and not exporter.suffix))
-    require(not _holds_source(path, Path(src)), f"{path} is the source; choose another name")
     table_precision = Precision.parse(embedding) if embedding else None
     original = open_source(src)
+    require(not _is_part(path, Path(src), original), f"{path} is the source, or part of it; choose another name")
     conversion = Conversion(_as_stored(original) if exporter else original, changes, table_precision)
-    plainly = (table_precision, None if calibration.calibrate else changes.get("param"))
-    if Precision.T1_58 in plainly and original.profile.param is not Precision.T1_58:
+    uncalibrated = (table_precision, None if calibration.calibrate else changes.get("param"))
+    if Precision.T1_58 in uncalibrated and original.profile.param is not Precision.T1_58:
         notes.warning("Warning: this model was not trained to be ternary, and plain rounding ruins it.")
     measure: Measure = partial(divergence, conversion.before())
     if calibration.calibrate:
@@ -121,14 +124,21 @@ def _export(conversion: Conversion, path: Path, exporter: Exporter, variant: str
         return _report(conversion, lambda: measure(replace(result, weights=held)))
 
 
-def _holds_source(path: Path, src: Path) -> bool:
-    if not (path.exists() and src.exists()):
+def _is_part(path: Path, src: Path, source: Source) -> bool:
+    """Whether replacing `path` would change the model at `src`, which may be several files."""
+    src = BUILT_IN if src == Path(DEFAULT_MODEL) and not src.exists() else src
+    if not (path.is_file() and src.exists()):
         return False
-    return path.samefile(src) or (path.suffix.lower() == ".safetensors" and path.parent.samefile(src))
+    if src.is_dir():
+        parts = list(src.glob(f"*.{source.origin.get('format')}"))
+    else:
+        parts = [src, *src.parent.glob(_SHARD.sub("-*-of-*", glob.escape(src.name)))]
+    shares_side_file = set(side_files(path)) & set(side_files(path, named_by=src))
+    return bool(shares_side_file) or any(part.exists() and path.samefile(part) for part in parts)
 
 
 def _as_stored(source: Source) -> Source:
-    """A float checkpoint that is not meant to be rounded."""
+    """A float checkpoint's profile asks for i8, which suits a `.nnmodel`. An export keeps its floats."""
     if source.converted or source.profile.param is Precision.T1_58:
         return source
     first = next(parameter for parameter in parameters_of(source.spec) if parameter.role == "linear")

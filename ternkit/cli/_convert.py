@@ -8,6 +8,7 @@ import click
 
 from ternkit._calibration.request import DEFAULT_TOKENS, Calibration
 from ternkit._convert import convert_with
+from ternkit._files.atomic import side_files
 from ternkit.cli import _options
 from ternkit.cli._output import file_size, print_table
 
@@ -58,6 +59,6 @@ def _plan_rows(plan: dict[str, str]) -> list[tuple[str, str, str]]:
 
 
 def _bytes(path: Path) -> int:
-    """Of a folder, or of a file with its side file."""
-    files = path.rglob("*") if path.is_dir() else [path, path.with_name(f"{path.name}.data")]
+    """Of a folder, or of a file with its side files."""
+    files = path.rglob("*") if path.is_dir() else [path, *side_files(path)]
     return sum(file.stat().st_size for file in files if file.is_file())
