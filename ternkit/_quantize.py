@@ -13,6 +13,8 @@ CODE_RANGES = {Precision.T1_58: (-1, 1), Precision.I4: (-8, 7), Precision.I8: (-
 INTEGER_GROUP = 32
 # Codes are chosen against the rounded scale, so a scale needs range more than digits.
 _INTEGER_SCALES = Precision.BF16.dtype
+# Absurd weights overflow on the way. The checks of values and scales report that, so numpy need not.
+_quietly = np.errstate(all="ignore")
 
 
 def in_groups(values: np.ndarray, group: int) -> np.ndarray:
@@ -21,6 +23,7 @@ def in_groups(values: np.ndarray, group: int) -> np.ndarray:
     return (np.pad(values, ((0, 0), (0, padding))) if padding else values).reshape(len(values), -1, group)
 
 
+@_quietly
 def quantize(tensor: Tensor, precision: Precision, group: int = INTEGER_GROUP) -> Tensor:
     """`tensor` in another precision. Ternary scales are per row; `group` is for i4 and i8."""
     rows, cols = tensor.shape
@@ -31,8 +34,7 @@ def quantize(tensor: Tensor, precision: Precision, group: int = INTEGER_GROUP) -
     if precision.is_float:
         data = np.empty(tensor.shape, precision.dtype)
         for block in row_blocks(rows, cols):
-            with np.errstate(over="ignore"):
-                data[block] = _finite(tensor, block)
+            data[block] = _finite(tensor, block)
             require(np.isfinite(data[block]).all(), f"its values overflow {precision}; use f32")
         return Tensor.from_floats(data)
     if tensor.scales and tensor.precision in (Precision.T1_58, Precision.I4):
@@ -45,12 +47,15 @@ def quantize(tensor: Tensor, precision: Precision, group: int = INTEGER_GROUP) -
     def codes(block: slice) -> np.ndarray:
         groups = in_groups(_finite(tensor, block), group)
         scales[block] = choose(groups)
-        rounded = _rounded(groups, scales[block].astype(np.float32), *CODE_RANGES[precision])
+        rounded = _rounded(groups, scales[block].astype(np.float32)[..., None], *CODE_RANGES[precision])
         return rounded.astype(np.int8).reshape(len(groups), -1)[:, :cols]
 
-    return _packed(tensor.shape, precision, codes, Scales(scales, group))
+    result = _packed(tensor.shape, precision, codes, Scales(scales, group))
+    require(np.isfinite(scales).all(), f"its values overflow the scales of {precision}; use f32")
+    return result
 
 
+@_quietly
 def absmean_scales(latent: Tensor, like: Scales | None = None) -> Scales:
     """The mean magnitude of each cell, on the grid and in the stored form of `like`; by default f32 per row."""
     rows, cols = latent.shape
@@ -76,6 +81,7 @@ def ternarize(latent: Tensor, scales: Scales) -> Tensor:
     return _packed(latent.shape, Precision.T1_58, trits, scales)
 
 
+@_quietly
 def from_latent(tensor: Tensor) -> Tensor:
     """The packed weight that latents stand for, with a copy of their scales. Other tensors stay as they are."""
     if not tensor.is_latent or not tensor.scales:
@@ -86,13 +92,12 @@ def from_latent(tensor: Tensor) -> Tensor:
 
     def codes(block: slice) -> np.ndarray:
         factors = scales.spread(block, tensor.shape[1])
-        return _rounded(tensor.floats(block)[..., None], factors, *CODE_RANGES[tensor.rounds_to])[..., 0].astype(
-            np.int8
-        )
+        return _rounded(tensor.floats(block), factors, *CODE_RANGES[tensor.rounds_to]).astype(np.int8)
 
     return _packed(tensor.shape, tensor.rounds_to, codes, scales)
 
 
+@_quietly
 def to_latent(tensor: Tensor) -> Tensor:
     """A writable f32 copy for training, which computes exactly as `tensor` does.
 
@@ -145,13 +150,14 @@ def find_ternary(values: np.ndarray) -> Tensor | None:
     return _packed((rows, cols), Precision.T1_58, trits, scales)
 
 
+@_quietly
 def relative_error(original: Tensor, rounded: Tensor) -> float:
     """The root mean square of the difference, over that of the original."""
     error = total = 0.0
     for block in row_blocks(*original.shape):
-        values = original.floats(block)
-        error += np.square(values - rounded.floats(block)).sum(dtype=np.float64)
-        total += np.square(values).sum(dtype=np.float64)
+        values = original.floats(block).astype(np.float64)  # the square of an f32 may not be one
+        error += np.square(values - rounded.floats(block)).sum()
+        total += np.square(values).sum()
     return float(np.sqrt(error / total)) if total else 0.0
 
 
@@ -177,8 +183,8 @@ def _single_magnitudes(magnitudes: np.ndarray, group: int) -> np.ndarray | None:
     return peaks if ((groups == peaks[..., None]) | (groups == 0)).all() else None
 
 
-def _rounded(groups: np.ndarray, scales: np.ndarray, lowest: int, highest: int) -> np.ndarray:
-    codes = groups / np.where(scales == 0, 1, scales)[..., None]
+def _rounded(values: np.ndarray, scales: np.ndarray, lowest: int, highest: int) -> np.ndarray:
+    codes = values / np.where(scales == 0, 1, scales)
     return np.clip(np.rint(codes, out=codes), lowest, highest, out=codes)
 
 
@@ -191,7 +197,7 @@ def _i4_scales(groups: np.ndarray) -> np.ndarray:
     extreme = np.take_along_axis(groups, np.abs(groups).argmax(axis=2, keepdims=True), axis=2)[..., 0]
     best, best_gain = np.zeros_like(extreme), np.zeros_like(extreme)
     for reach in (7.4, 8.0, 8.6, 9.4):
-        codes = _rounded(groups, extreme / -reach, -8, 7)
+        codes = _rounded(groups, extreme[..., None] / -reach, -8, 7)
         overlap = np.einsum("rgk,rgk->rg", codes, groups)
         scale = overlap / np.maximum(np.einsum("rgk,rgk->rg", codes, codes), 1)
         gain = scale * overlap  # the fall in squared error

@@ -29,16 +29,20 @@ def summarize(source: Source) -> dict[str, Any]:
 
 
 def _describe(name: str, tensor: Tensor) -> dict[str, Any]:
-    grid = None
-    if scales := tensor.scales:
-        grid = (
-            f"group {scales.group}" if scales.group < tensor.shape[1] else "row" if len(scales.values) > 1 else "tensor"
-        )
     return {
         "name": name,
         "shape": list(tensor.shape),
         "precision": tensor.precision,
         "latent": tensor.is_latent,
-        "scales": grid,
+        "scales": _grid(tensor),
         "bytes": tensor.nbytes,
     }
+
+
+def _grid(tensor: Tensor) -> str | None:
+    """What each scale covers."""
+    if not tensor.scales:
+        return None
+    if tensor.scales.group < tensor.shape[1]:
+        return f"group {tensor.scales.group}"
+    return "row" if len(tensor.scales.values) > 1 else "tensor"

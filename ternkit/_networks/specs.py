@@ -21,6 +21,7 @@ Side = Annotated[int, msgspec.Meta(ge=1, le=_MAX_SIDE)]
 Kernel = Annotated[int, msgspec.Meta(ge=1, le=15)]
 Image = tuple[Side, Side, Width]  # height, width, channels
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
+_Base = Annotated[float, msgspec.Meta(gt=1, le=1e30)]
 _T = TypeVar("_T")
 
 
@@ -154,7 +155,7 @@ class DecoderSpec(_Fields, frozen=True, tag="decoder"):
     kv_heads: Width
     head_dim: Width
     positions: Literal["rope", "learned", "sinusoidal", "alibi"] = "rope"
-    rope_base: Annotated[float, msgspec.Meta(gt=1, le=1e30)] = 10000.0
+    rope_base: _Base = 10000.0
     rope_scaling: LinearScaling | Llama3Scaling | YarnScaling | DividedScaling | None = None
     activation: Literal["gelu", "silu", "relu2", "gelu_tanh"] = "silu"  # `gelu` is x * sigmoid(1.702 x)
     # `fused` keeps the gate's and the up projection's rows in one matrix, gate first.
@@ -169,7 +170,7 @@ class DecoderSpec(_Fields, frozen=True, tag="decoder"):
     head: Literal["tied", "table", "linear", "none"] = "table"
     # Trained with inputs rounded to int8 per token, in all linear layers but those named.
     int8_inputs: bool = False
-    float_inputs: tuple[str, ...] = ("head",)
+    float_inputs: Annotated[tuple[str, ...], msgspec.Meta(max_length=8 * MAX_LAYERS)] = ("head",)
     input_norm_epsilon: Positive | None = None  # of an RMSNorm in each layer that rounds its inputs
     head_norms: bool = False  # an RMSNorm on each head's query and key, before RoPE
     post_norms: bool = False  # on what attention and the feed-forward add to the residual
@@ -179,8 +180,8 @@ class DecoderSpec(_Fields, frozen=True, tag="decoder"):
     branch_scale: Positive = 1.0
     head_scale: Positive = 1.0
     # Gemma's sliding-window layers, whose window is the whole context here. Their RoPE is never scaled.
-    local_layers: tuple[int, ...] = ()
-    local_rope_base: Annotated[float, msgspec.Meta(gt=1, le=1e30)] = 10000.0
+    local_layers: Annotated[tuple[int, ...], msgspec.Meta(max_length=MAX_LAYERS)] = ()
+    local_rope_base: _Base = 10000.0
 
     def __post_init__(self) -> None:
         require(self.heads % self.kv_heads == 0, f"{self.kv_heads} key-value heads do not divide {self.heads} heads")
@@ -206,6 +207,7 @@ def validated(fields: Any, kind: type[_T]) -> _T:
 
 
 def from_json(data: bytes | str, kind: type[_T]) -> _T:
+    """JSON as a checked `kind`."""
     try:
         return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -8,14 +8,15 @@ from typing import Annotated
 
 import msgspec
 
-from ternkit._errors import TernkitError, require
+from ternkit._errors import TernkitError, about, require
+from ternkit._networks import specs
 from ternkit._records import Cursor, Field, Record, sized, write_addressed_record
 from ternkit._source import Text
 from ternkit._text.tokenizer import Tokenizer
 
 _MAGIC = b"NNVC" + struct.pack("<I", 1)
 _ABSENT = 2**64 - 1
-_MAX_TOKENS = 1 << 22
+MAX_TOKENS = 1 << 22
 _ROLES = ("system", "user", "assistant")
 _MARKERS = [*(f"<|{end}{role}|>" for role in _ROLES for end in ("", "end_of_")), "<think>", "</think>"]
 _RESERVED = [f"<|{name}|>" for name in ("end_of_turn", "sep", "tool", "tool_result", "image", "audio", "video", "file")]
@@ -44,13 +45,12 @@ def open_image(image: bytes) -> Tokenizer:
     require(kind in _KINDS, f"tokenizers of type {kind!r} are not supported, only bpe and char_bpe")
     cursor = Cursor(record.blob("vocab"))
     (count,) = cursor.unpack("Q")
-    require(count <= _MAX_TOKENS, f"damaged: the tokenizer claims {count} tokens")
-    return _KINDS[kind](
-        [bytes(cursor.sized("Q")) for _ in range(count)], record.array("merges"), record.array("markers")
-    )
+    require(count <= MAX_TOKENS, f"the tokenizer claims {count:,} tokens, and the limit is {MAX_TOKENS:,}")
+    tokens = [bytes(cursor.sized("Q")) for _ in range(count)]
+    return _KINDS[kind](tokens, record.array("merges"), record.array("markers"))
 
 
-_Id = Annotated[int, msgspec.Meta(ge=0, lt=_MAX_TOKENS)]
+_Id = Annotated[int, msgspec.Meta(ge=0, lt=MAX_TOKENS)]
 
 
 class _Json(msgspec.Struct):
@@ -61,15 +61,18 @@ class _Json(msgspec.Struct):
 
 def from_json(data: bytes) -> bytes:
     """The image of a tokenizer as files of versions 4 and 5 hold it."""
-    try:
-        old = msgspec.json.decode(data, type=_Json)
+    with about("the tokenizer cannot be read"):
+        old = specs.from_json(data, _Json)
         kind = old.type.removesuffix("_tokenizer")
-        require(kind in _KINDS, f"tokenizers of type {old.type!r} are not supported, only bpe and char_bpe")
-        plain = len(CharBpe.silent) if kind == "char_bpe" else 0
-        texts = (old.vocab.get(token, "") for token in range(max(old.vocab, default=-1) + 1))
-        tokens = [text.encode() if token < plain else bytes.fromhex(text) for token, text in enumerate(texts)]
-    except ValueError as error:
-        raise TernkitError(f"the tokenizer cannot be read: {error}") from None
+        require(kind in _KINDS, f"type {old.type[:80]!r} is not supported, only bpe and char_bpe")
+        count = max(old.vocab, default=-1) + 1
+        require(count <= 2 * len(old.vocab), "most of its ids have no token")
+        plain = len(CharBpe.silent) if kind == "char_bpe" else 0  # the others are in hexadecimal
+        texts = (old.vocab.get(token, "") for token in range(count))
+        try:
+            tokens = [text.encode() if token < plain else bytes.fromhex(text) for token, text in enumerate(texts)]
+        except ValueError as error:
+            raise TernkitError(str(error)) from None
     return write_image(kind, tokens, [token for merge in old.merges for token in merge])
 
 
@@ -82,12 +85,14 @@ class _Bpe(Tokenizer):
     def __init__(self, tokens: list[bytes], merges: list[int], markers: list[int]) -> None:
         require(len(tokens) >= max(self.first_byte + 256, self.bos + 2), "damaged: the tokenizer lacks its byte tokens")
         require(len(merges) % 3 == 0 and max(merges, default=0) < len(tokens), "damaged: a merge names no token")
+        require(all(m < len(tokens) or m == _ABSENT for m in markers), "damaged: a marker names no token")
         self._tokens = tokens
         self._ids = {token: index for index, token in reversed(list(enumerate(tokens)))}
         self._merges: dict[tuple[int, int], tuple[int, int]] = {}  # pair to rank and result
         for rank in range(0, len(merges), 3):
             self._merges.setdefault((merges[rank], merges[rank + 1]), (rank, merges[rank + 2]))
 
+        # As on loading in neuralnet.cpp, special tokens that it lacks are appended.
         self._special = {name: token for name, token in zip(_MARKERS, markers, strict=False) if token != _ABSENT}
         for name in _RESERVED if markers else _MARKERS + _RESERVED:
             self._special[name] = self._ids.get(name.encode(), len(tokens))
@@ -95,7 +100,8 @@ class _Bpe(Tokenizer):
                 tokens.append(name.encode())
         if _MARKERS[0] not in self._special:
             self._special = {}
-        self._cuts = re.compile(f"({'|'.join(map(re.escape, self._special or self.whole_chunks())) or '(?!)'})")
+        whole = "|".join(map(re.escape, self._special or self.whole_chunks()))
+        self._cuts = re.compile(f"({whole or '(?!)'})")  # with no such strings, it matches nowhere
 
     def whole_chunks(self) -> list[str]:
         """Strings that are chunks of their own even where they are no single tokens."""

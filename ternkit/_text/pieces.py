@@ -1,17 +1,20 @@
 """Building Hugging Face tokenizers, for formats that store only the pieces of one."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from ternkit._errors import require
+from ternkit._records import MAX_SECTION
+from ternkit._text.tokenizer import from_library
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER, _UNUSED, _BYTE = range(1, 7)
 _SPACE = "\u2581"
-_LONGEST_PIECE = 1024  # characters; finding a piece's merges takes the square of its length
+MAX_PIECE = 1024  # characters; finding a piece's merges takes the square of its length
 
 
 def sentencepiece_tokenizer(
@@ -29,7 +32,11 @@ def sentencepiece_tokenizer(
     from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
     require(len(pieces) == len(scores) == len(kinds), "the tokenizer's pieces, scores and types differ in number")
-    require(pieces and all(0 < len(piece) <= _LONGEST_PIECE for piece in pieces), "a piece is empty or far too long")
+    require(
+        pieces and all(0 < len(piece) <= MAX_PIECE for piece in pieces),
+        f"a piece is empty, or longer than the limit of {MAX_PIECE:,} characters",
+    )
+    require(not any(map(math.isnan, scores)), "a piece's score is NaN")
     ids = {piece: number for number, piece in enumerate(pieces)}
     require(len(ids) == len(pieces), "the tokenizer lists a piece twice")
 
@@ -39,9 +46,10 @@ def sentencepiece_tokenizer(
     unknown, whole, has_bytes = next(iter(of_kind(_UNKNOWN)), None), of_kind(_USER), _BYTE in kinds
     if unigram:
         require(unknown, "the tokenizer has no piece for unknown text")
+        require(all(map(math.isfinite, scores)), "a piece's score is infinite")  # which JSON cannot hold
         tokenizer = Tokenizer(models.Unigram(list(zip(pieces, scores, strict=True)), ids[str(unknown)], has_bytes))
     else:
-        merges = _merges({piece: scores[ids[piece]] for piece in of_kind(_NORMAL)})
+        merges = list(_merges({piece: scores[ids[piece]] for piece in of_kind(_NORMAL)}))
         settings = {"fuse_unk": True, "byte_fallback": has_bytes, "ignore_merges": bool(whole)}
         tokenizer = Tokenizer(models.BPE(ids, merges, **settings, **({"unk_token": unknown} if unknown else {})))
 
@@ -49,7 +57,8 @@ def sentencepiece_tokenizer(
     tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
     if whole:  # as added tokens they would be followed by another dummy prefix
         pattern = "|".join(map(re.escape, sorted(whole, key=len, reverse=True)))
-        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(pattern), "isolated")
+        splitter = from_library("the tokenizer's own pieces make no pattern", lambda: Regex(pattern))
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(splitter, "isolated")
     strip = [decoders.Strip(" ", 1, 0)] if dummy_prefix else []
     tokenizer.decoder = decoders.Sequence(
         [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
@@ -58,14 +67,15 @@ def sentencepiece_tokenizer(
     return tokenizer
 
 
-def _merges(scores: dict[str, float]) -> list[tuple[str, str]]:
+def _merges(scores: dict[str, float]) -> Iterator[tuple[str, str]]:
     """SentencePiece joins the two neighbours that make the piece with the best score."""
-    return [
-        (piece[:cut], piece[cut:])
-        for piece in sorted(scores, key=lambda piece: -scores[piece])
-        for cut in range(len(piece) - 1, 0, -1)
-        if piece[:cut] in scores and piece[cut:] in scores
-    ]
+    size = 0
+    for piece in sorted(scores, key=lambda piece: -scores[piece]):
+        halves = ((piece[:cut], piece[cut:]) for cut in range(len(piece) - 1, 0, -1))
+        merges = [(left, right) for left, right in halves if left in scores and right in scores]
+        size += len(piece) * len(merges)
+        require(size <= MAX_SECTION, f"the tokenizer's merges pass the limit of {MAX_SECTION >> 20} MiB")
+        yield from merges
 
 
 def frame_tokenizer(tokenizer: "Tokenizer", first: int | None, last: int | None) -> None:

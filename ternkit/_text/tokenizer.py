@@ -1,10 +1,14 @@
 """The tokenizer interface, Hugging Face's tokenizers behind it, and streaming in whole characters."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 from ternkit._errors import TernkitError, require
 from ternkit._source import Text
+
+_UNFINISHED = "\ufffd"  # what bytes decode to that are no whole character
+_T = TypeVar("_T")
 
 
 class Tokenizer(ABC):
@@ -35,56 +39,69 @@ class Tokenizer(ABC):
     def _opening(self) -> list[int]:
         """What `_prompt` puts before a text: a BOS, or nothing."""
         plain, framed = self.encode("a", False), self._prompt("a")
-        return framed[: framed.index(plain[0])] if plain else []
+        return framed[: framed.index(plain[0])] if plain and plain[0] in framed else []
 
     def _conventions(self, vocabulary: int) -> Text:
         """The chat template and stop ids that go with this kind of tokenizer, whatever the file says."""
         return Text()
 
 
+def from_library(complaint: str, call: Callable[[], _T]) -> _T:
+    """Calls `tokenizers`, which raises plain Exception and, for a panic in Rust, a class that no module exports."""
+    try:
+        return call()
+    except BaseException as error:
+        if type(error) not in (Exception, ValueError) and type(error).__name__ != "PanicException":
+            raise
+        reason = str(error).partition("\n")[0][:200]
+        raise TernkitError(f"{complaint}: {reason}") from None
+
+
 class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, data: bytes) -> None:
         import tokenizers
 
-        try:
-            self._inner = tokenizers.Tokenizer.from_buffer(data)
-        except Exception as error:  # the library raises nothing narrower
-            raise TernkitError(f"the tokenizer cannot be read: {error}") from None
+        self._inner = from_library("the tokenizer cannot be read", lambda: tokenizers.Tokenizer.from_buffer(data))
         self._inner.no_truncation()
         self._inner.no_padding()
 
     def _encode(self, text: str, special_tokens: bool) -> list[int]:
-        return self._inner.encode(text, add_special_tokens=special_tokens).ids
+        complaint = "the model's tokenizer fails on this text"
+        return from_library(complaint, lambda: self._inner.encode(text, add_special_tokens=special_tokens).ids)
 
     def _decode(self, ids: list[int], special_tokens: bool) -> str:
-        return self._inner.decode(ids, skip_special_tokens=not special_tokens)
+        complaint = "the model's tokenizer fails on these ids"
+        return from_library(complaint, lambda: self._inner.decode(ids, skip_special_tokens=not special_tokens))
 
 
 class TextStream:
     """Turns tokens into text as they come, holding back the bytes of an unfinished character."""
 
-    _LONGEST_WAIT = 8  # tokens; bytes that make no character by then never will
+    _LONGEST_WAIT = 8  # bytes that are no character, or tokens that give no text; a character has four bytes at most
 
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
         # A token's text can depend on those before it, by a leading space for one.
         self._shown = [int(token) for token in before[-self._LONGEST_WAIT :]]
         self._waiting: list[int] = []
+        while self._shown and self._text(self._shown).startswith(_UNFINISHED):
+            del self._shown[0]  # the end of a character would spoil all byte tokens after it
 
     def push(self, token: int) -> str:
         self._waiting.append(token)
         text = self.rest()
-        if not text or (text.endswith("\ufffd") and len(self._waiting) % self._LONGEST_WAIT):
+        if not text:
+            del self._waiting[self._LONGEST_WAIT :]  # or a long run of special tokens would take quadratic time
+            return ""
+        if text.endswith(_UNFINISHED) and text.count(_UNFINISHED) < self._LONGEST_WAIT:
             return ""
         self._shown, self._waiting = self._waiting, []
         return text
 
     def rest(self) -> str:
-        shown, whole = (
-            self._tokenizer.decode(ids, special_tokens=False) for ids in (self._shown, self._shown + self._waiting)
-        )
-        return (
-            whole[len(shown) :]
-            if whole.startswith(shown)
-            else self._tokenizer.decode(self._waiting, special_tokens=False)
-        )
+        """The text of the tokens that are held back."""
+        shown, whole = self._text(self._shown), self._text(self._shown + self._waiting)
+        return whole[len(shown) :] if whole.startswith(shown) else self._text(self._waiting)
+
+    def _text(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, special_tokens=False)
