@@ -1,6 +1,5 @@
 """Files from the Hugging Face hub, by way of its cache."""
 
-import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,7 +10,7 @@ from ternkit._errors import TernkitError, notes, require
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 _NOT_FOUND = f"no such file or folder, and the hub shows no such model; check the name or, if it is private, {_LOG_IN}"
 _BY_STATUS = {
-    401: f"the hub did not accept the login (401); {_LOG_IN}",
+    401: f"the hub asks for a valid login (401); check the model's name, and {_LOG_IN}",
     403: "the hub refused access (403); check that your token may read this model",
     404: _NOT_FOUND,
     429: "the hub has had too many requests (429); wait a few minutes and try again",
@@ -25,14 +24,14 @@ class HubModel:
         import huggingface_hub as hub
 
         self._repository, self._revision = repository, revision
-        self._cached: Path | None = None
+        self._cached: Path | None = None  # the folder that stands in for the hub
         try:
             # Of the library's ways to list files, only this one has a timeout.
             with _asking():
                 info = hub.HfApi().model_info(
                     repository, revision=revision, timeout=hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
                 )
-                self.files = [file.rfilename for file in info.siblings or ()]
+                self.files, self._commit = [file.rfilename for file in info.siblings or ()], info.sha
         except TernkitError as failure:
             with suppress(OSError, ValueError):  # it is not in the cache, or no valid name
                 found = hub.snapshot_download(repository, revision=revision, local_files_only=True, allow_patterns=[])
@@ -58,22 +57,26 @@ class HubModel:
             path = Path(hub.hf_hub_download(self._repository, name, revision=self._revision))
         # The first file goes by the branch's name, which the cache then knows. The others come from the same commit.
         self._revision = path.parents[name.count("/")].name
+        if self._revision != self._commit:  # the library has fallen back on it
+            notes.info(f"Using the cached copy of {self._repository}: the hub did not supply its newest commit.")
+            self._commit = self._revision
         return path
 
 
 @contextmanager
 def _asking() -> Iterator[None]:
     """Gives the library's errors one line. Its reports of each retry, like progress bars, are for a terminal."""
-    logger = logging.getLogger("huggingface_hub")
-    level = logger.level
+    from huggingface_hub.utils import logging
+
+    level = logging.get_verbosity()
     if level == logging.WARNING and not sys.stderr.isatty():
-        logger.setLevel(logging.ERROR)
+        logging.set_verbosity(logging.ERROR)
     try:
         yield
     except Exception as error:  # of the hub, of its HTTP and Xet clients, or of the disk
         raise TernkitError(_reason(error)) from None
     finally:
-        logger.setLevel(level)
+        logging.set_verbosity(level)
 
 
 def _reason(error: BaseException) -> str:

@@ -74,7 +74,7 @@ def test_missing_shard(folder, refused):
     (folder / "model.safetensors.index.json").write_text(
         json.dumps({"weight_map": {"x": "a.safetensors", "y": "b.safetensors"}})
     )
-    assert "the shard b.safetensors is missing" in refused("convert", folder, folder / "m.nnmodel")
+    assert "b.safetensors is missing" in refused("convert", folder, folder / "m.nnmodel")
 
 
 class _MakesAFolder:

@@ -247,7 +247,7 @@ def test_a_state_dict_of_the_first_format_opens(tmp_path):
         ("norm.gain", lambda x: None, "has no norm.gain"),
         ("norm.gain", lambda x: x[1:], "its shape is (71,)"),
         ("norm.gain", lambda x: x / 0, "NaN or infinity"),
-        ("norm.gain", lambda x: x.int(), "has the type I32"),
+        ("norm.gain", lambda x: x.int(), "must hold f32"),
         ("blocks.0.ffn.up.scales", lambda x: x.repeat(2, 3), "scales do not match"),
         ("ternkit._extra_state", lambda x: x[:-5], "description is damaged"),
     ],

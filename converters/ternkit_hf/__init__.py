@@ -9,8 +9,8 @@ from ternkit.plugin import Exporter, Importer, Oracle, OwnRuntime, Source, Tenso
 
 INTERFACE_VERSION = 2
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_FILE_SUFFIXES = (".safetensors", ".json", ".gguf", ".onnx", ".bin", ".pt")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", re.ASCII)  # owner/name, and a revision
+_FILE_SUFFIXES = (".safetensors", ".json", ".gguf", ".onnx", ".bin", ".pt", ".pth")
 
 
 def _accepts(location: str) -> bool:
@@ -42,11 +42,12 @@ def _write_single(source: Source, path: Path, variant: str | None) -> Mapping[st
 
 
 def _has_config(location: str) -> bool:
+    from ternkit_hf._folder import CONFIG, Folder
     from ternkit_hf._single import is_single
 
-    path = Path(location)
-    described = not path.exists() or ((path if path.is_dir() else path.parent) / "config.json").exists()
-    return _accepts(location) and described and not is_single(location)
+    return (
+        _accepts(location) and not is_single(location) and (not Path(location).exists() or CONFIG in Folder(location))
+    )
 
 
 def _open_transformers(location: str, threads: int) -> OwnRuntime:

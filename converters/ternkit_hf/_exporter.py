@@ -1,5 +1,6 @@
 """Writes a folder that transformers loads without any code of ours: float weights, or BitNet's packed ones."""
 
+import json
 import math
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from ternkit.plugin import (
     Source,
     Tensor,
     TernkitError,
+    Text,
     about,
     notes,
     parameters_of,
@@ -21,11 +23,12 @@ from ternkit.plugin import (
     row_blocks,
 )
 from ternkit_hf import _ternary
-from ternkit_hf._config import INT8_INPUTS, Config, Names, Quantization, projections
+from ternkit_hf._config import Config, Names, projections
 from ternkit_hf._families import WRITTEN, Family
-from ternkit_hf._folder import CONFIG, WEIGHTS, write_json
-from ternkit_hf._safetensors import Writer
-from ternkit_hf._text import write_text_parts
+from ternkit_hf._folder import CONFIG, GENERATION, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS, Fields
+from ternkit_hf._quantization import INT8_INPUTS, Quantization
+from ternkit_hf._text import parse_tokenizer
+from ternkit_hf._writer import Writer
 
 _HEADER_ROOM = 384  # bytes for each parameter, with its scale
 _STORAGE_FIELDS = ("int8_inputs", "float_inputs", "input_norm_epsilon")
@@ -48,9 +51,35 @@ def write_checkpoint(source: Source, folder: Path, packed: bool) -> dict[str, Te
         out.finish({"format": "pt"})
     # transformers loads every tensor in the config's type.
     dtype = "float32" if len(out.float_types) > 1 else out.float_types.pop()
-    text = write_text_parts(folder, source.text, spec)
-    write_json(folder / CONFIG, family.write(spec) | weights.config() | text | {"dtype": dtype, "torch_dtype": dtype})
+    text = _write_text_parts(folder, source.text, spec)
+    _write_json(folder / CONFIG, family.write(spec) | weights.config() | text | {"dtype": dtype, "torch_dtype": dtype})
     return weights.changed
+
+
+def _write_json(path: Path, content: Fields) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _write_text_parts(folder: Path, text: Text, spec: DecoderSpec) -> Fields:
+    """Returns the keys that config.json repeats."""
+    stops = list(text.stop_ids)
+    ids = {"bos_token_id": None, "eos_token_id": stops[0] if len(stops) == 1 else stops or None, "pad_token_id": None}
+    if text.tokenizer.lstrip().startswith(b"{"):
+        tokenizer = parse_tokenizer(text.tokenizer)
+        for name in ("bos_token", "pad_token"):
+            token = tokenizer.token_to_id(text.special_tokens.get(name, ""))
+            ids[f"{name}_id"] = token if token is not None and token < spec.vocabulary else None
+        (folder / TOKENIZER).write_bytes(text.tokenizer)
+        # This class takes tokenizer.json as it is. Those of single models rebuild parts of it.
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+        _write_json(folder / TOKENIZER_CONFIG, {**settings, "model_max_length": spec.context, **text.special_tokens})
+    elif text.tokenizer:
+        notes.info("transformers cannot read neuralnet.cpp's tokenizers, so the folder has none.")
+    if text.chat_template is not None:
+        (folder / TEMPLATE).write_bytes(text.chat_template.encode())
+    if spec.head != "none":
+        _write_json(folder / GENERATION, ids)
+    return ids
 
 
 def _family_for(spec: DecoderSpec) -> Family:
@@ -79,7 +108,7 @@ class _Weights:
 
     def __init__(self, spec: DecoderSpec, names: Names, out: Writer, packed: bool) -> None:
         self._spec, self._names, self._out, self._packed = spec, names, out, packed
-        self._rounding = {layer for layer in projections(spec) if spec.int8_inputs and layer not in spec.float_inputs}
+        self._rounding = set(projections(spec)) - set(spec.float_inputs) if spec.int8_inputs else set()
         require(
             not (spec.head == "tied" and "head" in self._rounding),
             f"transformers cannot round the inputs of a tied head; {_ELSEWHERE}",
@@ -133,7 +162,7 @@ class _Weights:
         if not np.array_equal(computed := redo(values.astype(np.float32), number), wanted):
             self.changed[name] = Tensor.from_floats(computed)
 
-    def config(self) -> dict[str, Any]:
+    def config(self) -> Fields:
         spec = self._spec
         require(self._scales or not self._packed, "hf-packed holds ternary weights, and it has none; use --to hf")
         special = self._scales or self._rounding

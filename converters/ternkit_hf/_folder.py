@@ -1,130 +1,163 @@
-"""A checkpoint's files: its JSON, its safetensors shards, and fetching them from the hub."""
+"""A checkpoint's files, on disk or on the hub. All that is read of one enters here."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
-import safetensors
+from ternkit.plugin import HubModel, Shards, TernkitError, about, require, validated
 
-from ternkit.plugin import TernkitError, about, require, validated
+MAX_TEXT = 16 << 20  # bytes of a config, an index or a template
+MAX_TOKENIZER = 128 << 20
+MAX_NESTING = 32
+MAX_SHARDS = 1000
 
-CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
-ROTATION = "hadamard.json"
-POOLING, DENSE = "1_Pooling/config.json", "2_Dense/config.json"  # as sentence-transformers saves them
-_TEXT_FILES = [
-    "tokenizer.json",
-    "tokenizer.model",
-    "added_tokens.json",
-    "*_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-]
-_FLOATS = ("F32", "F16", "BF16")
-_DTYPES = (*_FLOATS, "U8", "U32")
+CONFIG, GENERATION = "config.json", "generation_config.json"
+WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+TOKENIZER, SENTENCEPIECE, TEMPLATE = "tokenizer.json", "tokenizer.model", "chat_template.jinja"
+TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+POOLING = "1_Pooling/config.json"  # as sentence-transformers saves it
+_SMALL = (
+    CONFIG,
+    GENERATION,
+    TOKENIZER,
+    SENTENCEPIECE,
+    TEMPLATE,
+    TOKENIZER_CONFIG,
+    SPECIAL_TOKENS,
+    ADDED_TOKENS,
+    POOLING,
+)
+
+# Keys whose value is one of a few names.
+_CHOICES = {"model_type", "hidden_act", "hidden_activation", "layer_types", "rope_type", "type", "pooling_mode"}
+_CHOICES |= {"quant_method", "linear_class", "quantization_mode", "mode"}
+
+Fields = dict[str, Any]  # of a JSON object, or of a DecoderSpec
+_T = TypeVar("_T")
 
 
-def read_text(path: Path) -> str:
+class Folder:
+    """`location` is a folder, a file in one, or a hub id. A file's name may have any letter case."""
+
+    def __init__(self, location: str) -> None:
+        path = Path(location)
+        self._chosen = path.name if path.is_file() else None
+        self._locate: Callable[[str], Path]
+        if path.exists():
+            root = path.parent if self._chosen else _snapshot_in(path)
+            names = [file.relative_to(root).as_posix() for file in (*root.iterdir(), *root.glob("[12]_*/*"))]
+            self._locate = root.joinpath
+        else:
+            repository, _, revision = location.partition("@")
+            model = HubModel(repository, revision or "main")
+            names, self._locate = model.files, model.fetch
+        self._names = defaultdict[str, list[str]](list)  # by their lower case
+        for name in sorted(names):
+            self._names[name.lower()].append(name)
+
+    def __contains__(self, name: str) -> bool:
+        return name.lower() in self._names
+
+    def path(self, name: str) -> Path:
+        """Downloads the file, if need be."""
+        spellings = self._names.get(name.lower(), [name])
+        require(name in spellings or len(spellings) == 1, f"{' and '.join(spellings)} differ only in case; keep one")
+        path = self._locate(name if name in spellings else spellings[0])
+        require(path.exists() or not path.is_symlink(), f"{name} links to a file that is gone; download it again")
+        require(path.is_file(), f"{name} is missing")
+        return path
+
+    def bytes(self, name: str) -> bytes:
+        path, limit = self.path(name), MAX_TOKENIZER if name in (TOKENIZER, SENTENCEPIECE) else MAX_TEXT
+        with about(name):
+            require(path.stat().st_size <= limit, f"it is larger than {limit >> 20} MiB")
+            data = path.read_bytes()
+            require(not data.startswith(b"version https://git-lfs"), "it is a Git LFS pointer; run `git lfs pull`")
+        return data
+
+    def text(self, name: str) -> str:
+        try:
+            return self.bytes(name).decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+        except UnicodeDecodeError as error:
+            raise TernkitError(f"{name}: byte {error.start} is not UTF-8; save the file as UTF-8") from None
+
+    def json(self, name: str, kind: type[_T]) -> _T:
+        text = self.text(name)
+        with about(name):
+            return validated(_parse(text), kind)
+
+    def settings(self, name: str) -> Fields:
+        """A JSON object with its keys and choices in lower case. Empty if there is no such file."""
+        return _folded(self.json(name, Fields)) if name in self else {}
+
+    def shards(self) -> Shards:
+        """The small files come first, so that a cached copy that has its weights is whole."""
+        names = self._shard_names()
+        require(len(names) <= MAX_SHARDS, f"it has {len(names):,} shards; ternkit reads {MAX_SHARDS:,} at most")
+        for name in filter(self.__contains__, _SMALL):
+            self.path(name)
+        return Shards(map(self.path, names))
+
+    def _shard_names(self) -> list[str]:
+        """As in transformers, model.safetensors goes before an index."""
+        if self._chosen in (None, WEIGHTS) and WEIGHTS in self:
+            return [WEIGHTS]
+        if _INDEX in self:
+            index = self.json(_INDEX, Fields)
+            with about(_INDEX):
+                names = sorted(set(validated(index.get("weight_map"), dict[str, str]).values()))
+                require(all(name == Path(name).name for name in names), "it names a shard outside the folder")
+                require(all(map(_is_shard, names)), "it names a shard that is no .safetensors file")
+            if not self._chosen or self._chosen.lower() in map(str.lower, names):
+                return names
+        if self._chosen:
+            return [self._chosen]
+        found = [name for spellings in self._names.values() for name in spellings if _is_shard(name)]
+        pickled = any(name.endswith((".bin", ".pt", ".pth")) for name in self._names)
+        require(found or not pickled, "it holds no .safetensors file; pickled checkpoints (.bin, .pt) are never opened")
+        return found or [WEIGHTS]
+
+
+def _is_shard(name: str) -> bool:
+    """macOS keeps a file's attributes beside it, as ._NAME."""
+    return name.lower().endswith(".safetensors") and "/" not in name and not name.startswith("._")
+
+
+def _snapshot_in(folder: Path) -> Path:
+    """A model's folder in the hub's cache stands for its main branch, or for its only snapshot."""
+    snapshots = {path.name: path for path in folder.glob("snapshots/*") if path.is_dir()}
+    if not snapshots or (not (folder / "refs").is_dir() and not folder.name.startswith("models--")):
+        return folder
+    main = folder / "refs" / "main"
+    if main.is_file() and (commit := main.read_text("ascii", "replace").strip()) in snapshots:
+        return snapshots[commit]
+    require(len(snapshots) == 1, f"it holds {len(snapshots)} revisions; name one of the folders in its snapshots")
+    return snapshots.popitem()[1]
+
+
+def _parse(text: str) -> Any:
+    too_deep = f"its JSON is nested more than {MAX_NESTING} deep"
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise TernkitError(f"{path.name}: {getattr(error, 'strerror', error)}") from None
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise TernkitError(f"{path.name} is not valid JSON: {error}") from None
-    require(isinstance(content, dict), f"{path.name} does not hold a JSON object")
+        content = json.loads(text)
+        json.dumps(content, ensure_ascii=False).encode()  # an escape can make half a character
+    except RecursionError:
+        raise TernkitError(too_deep) from None
+    except ValueError as error:
+        raise TernkitError(f"it is not valid JSON: {error}") from None
+    level = [content]
+    for _ in range(MAX_NESTING):
+        members = (node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list))
+        level = [value for values in members for value in values if isinstance(value, dict | list)]
+    require(not level, too_deep)
     return content
 
 
-def read_optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
-
-
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")
-
-
-def fetch(repository: str, config_only: bool) -> Path:
-    """The folder in the hub's cache. Nothing but safetensors, JSON, the tokenizer and the template is downloaded."""
-    import huggingface_hub
-
-    try:
-        if config_only:
-            return Path(huggingface_hub.hf_hub_download(repository, CONFIG)).parent
-        patterns = [CONFIG, WEIGHTS, _INDEX, "model-*.safetensors", ROTATION, POOLING, DENSE, *_TEXT_FILES]
-        return Path(huggingface_hub.snapshot_download(repository, allow_patterns=patterns))
-    except Exception as error:  # of the hub, of its HTTP client, or of the disk
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        if huggingface_hub.constants.HF_HUB_OFFLINE:  # the hub would blame the connection
-            reason = "HF_HUB_OFFLINE is set, and the cache does not have it"
-        raise TernkitError(f"no such file or folder, and the hub did not supply it: {reason}") from None
-
-
-class Shards:
-    """The tensors of one file or of a folder, read one at a time."""
-
-    def __init__(self, path: Path) -> None:
-        self._files: dict[str, tuple[str, Any]] = {}  # by tensor
-        for shard in _shard_paths(path):
-            require(shard.is_file(), f"the shard {shard.name} is missing; download it again")
-            with _reading(shard.name):
-                # Mapped pages would count as resident until the whole conversion ends.
-                handle = safetensors.safe_open(shard, "numpy", backend="pread")
-            for name in handle.keys():  # noqa: SIM118 - it is no mapping
-                require(name not in self._files, f"tensor {name} is in two shards")
-                self._files[name] = shard.name, handle
-
-    @property
-    def names(self) -> list[str]:
-        return list(self._files)
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self._files[name][1].get_slice(name).get_shape())
-
-    def holds_floats(self, name: str) -> bool:
-        return self._files[name][1].get_slice(name).get_dtype() in _FLOATS
-
-    def read(self, name: str) -> np.ndarray:
-        shard, handle = self._files[name]
-        dtype = handle.get_slice(name).get_dtype()
-        require(dtype in _DTYPES, f"values of type {dtype} are not supported, only {', '.join(_DTYPES)}")
-        with _reading(shard):
-            return handle.get_tensor(name)
-
-
-def metadata_of(path: Path) -> dict[str, str]:
-    with _reading(path.name):
-        return safetensors.safe_open(path, "numpy", backend="pread").metadata() or {}
-
-
-def _shard_paths(path: Path) -> list[Path]:
-    folder = path if path.is_dir() else path.parent
-    if (folder / _INDEX).exists():
-        index = read_json(folder / _INDEX)
-        with about(_INDEX):
-            names = sorted(set(validated(index.get("weight_map"), dict[str, str]).values()))
-            require(all(name == Path(name).name for name in names), "it names a shard outside the folder")
-        if path.name in names or (path.is_dir() and not (folder / WEIGHTS).exists()):
-            return [folder / name for name in names]
-    if not path.is_dir():
-        return [path]
-    found = [folder / WEIGHTS] if (folder / WEIGHTS).exists() else sorted(folder.glob("*.safetensors"))
-    require(found, "it holds no .safetensors file; pickled checkpoints (.bin, .pt) are never opened")
-    return found
-
-
-@contextmanager
-def _reading(shard: str) -> Iterator[None]:
-    with about(shard):
-        try:
-            yield
-        except safetensors.SafetensorError as error:
-            raise TernkitError(f"truncated or damaged ({error}); download it again") from None
+def _folded(value: Any, is_choice: bool = False) -> Any:
+    if isinstance(value, dict):  # of two spellings of a key, transformers reads the lower case one
+        keys = (key for key in value if key == key.lower() or key.lower() not in value)
+        return {key.lower(): _folded(value[key], key.lower() in _CHOICES) for key in keys}
+    if isinstance(value, list):
+        return [_folded(member, is_choice) for member in value]
+    return value.lower() if is_choice and isinstance(value, str) else value

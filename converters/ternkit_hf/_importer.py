@@ -1,6 +1,6 @@
 """Maps a checkpoint's tensors to a decoder's parameters, and accounts for every one of them."""
 
-from pathlib import Path
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from ternkit.plugin import (
     LazyWeights,
     Precision,
     Profile,
+    Shards,
     Source,
     Tensor,
     TernkitError,
@@ -20,12 +21,13 @@ from ternkit.plugin import (
 from ternkit_hf import _ternary
 from ternkit_hf._config import Config, Layout
 from ternkit_hf._families import embedding, refuse_rotation
-from ternkit_hf._folder import CONFIG, Shards, fetch, read_json
+from ternkit_hf._folder import CONFIG, GENERATION, Folder
 from ternkit_hf._mlx import from_mlx
-from ternkit_hf._text import read_text_parts
+from ternkit_hf._text import read_text_parts, with_end_token
 
 _DERIVED = ".rotary_emb.inv_freq"  # old checkpoints store RoPE's frequencies
-_PROBED_PROJECTIONS = 15
+_ADAPTER = "adapter_config.json"
+_PROBED_PROJECTIONS, _PROBED_ROWS = 15, 64
 _PERHAPS_LATENT = (
     "The config says is_bitnet_config, but the weights are not ternary, so they count as floats. If they are latents,"
     ' add "quantization_config": {"quant_method": "bitnet", "linear_class": "autobitlinear",'
@@ -35,108 +37,118 @@ _PERHAPS_LATENT = (
 
 def read_checkpoint(location: str) -> Source:
     with about(location):
-        path = Path(location)
-        remote = not path.exists()
-        folder = fetch(location, config_only=True) if remote else path if path.is_dir() else path.parent
-        require((folder / CONFIG).exists(), f"there is no {CONFIG} beside the weights")
-        fields = read_json(folder / CONFIG)
+        folder = Folder(location)
+        folder.path(CONFIG)  # which must be there
+        fields = folder.settings(CONFIG)
         with about(CONFIG):
             config = Config(fields)
-        if remote:  # only now that the model is known to be supported
-            path = folder = fetch(location, config_only=False)
         refuse_rotation(folder)
-        shards = Shards(path)
+        shards = folder.shards()  # downloaded only now that the model is known to be supported
         layout = config.layout(shards.names)
         if layout.spec.head == "none":
             embedding.check_pooling(folder)
         checkpoint = _Checkpoint(layout, shards)
-        if checkpoint.storage == "float" and fields.get("is_bitnet_config"):
-            notes.info(_PERHAPS_LATENT)
-        profile = Profile(Precision.I8 if checkpoint.storage == "float" else Precision.T1_58)
-        weights = LazyWeights(checkpoint.parameters, checkpoint.tensor)
-        text = read_text_parts(folder, fields, embedding.is_bitnet_embedding(shards.names), config.family.text_end)
-        return Source(layout.spec, weights, profile, text, {"format": "safetensors", "weights": checkpoint.storage})
+        text = read_text_parts(
+            folder, fields if GENERATION in folder else {"eos_token_id": config.family.eos_id} | fields
+        )
+        if embedding.is_bitnet_embedding(shards.names):
+            text = with_end_token(text, config.family.text_end)
+    if checkpoint.storage == "float" and fields.get("is_bitnet_config"):
+        notes.info(_PERHAPS_LATENT)
+    if _ADAPTER in folder:
+        notes.warning(
+            f"Warning: the adapter that {_ADAPTER} describes is left out; merge it into the weights to use it."
+        )
+    profile = Profile(Precision.I8 if checkpoint.storage == "float" else Precision.T1_58)
+    weights = LazyWeights(checkpoint.parameters, checkpoint.tensor)
+    return Source(layout.spec, weights, profile, text, {"format": "safetensors", "weights": checkpoint.storage})
 
 
 class _Checkpoint:
+    """A name is a parameter's, unless it is called `stored`."""
+
     def __init__(self, layout: Layout, shards: Shards) -> None:
         self._layout, self._stored, self._shards = layout, layout.names, shards
         self.parameters = {parameter.name: parameter for parameter in parameters_of(layout.spec)}
-        quantization, present = layout.quantization, set(shards.names)
+        quantization = layout.quantization
+        self._divides = bool(quantization and quantization.divides)
+        latent = quantization and quantization.is_latent
+
         matrices = [name for name, parameter in self.parameters.items() if parameter.is_matrix]
-        self._mlx = {name for name in matrices if self._mlx_names(name)[1] in present}
-        offline = layout.quantized if quantization and not quantization.is_latent else ()
-        self._scaled = {f"{layer}.weight" for layer in offline}  # those that have a weight_scale
+        self._mlx = {name for name in matrices if self._mlx_names(name)[1] in shards.names}
+        self._scaled = set() if latent else {f"{layer}.weight" for layer in layout.quantized}  # by a weight_scale
         # The class of layer that multiplies also takes its weights as floats.
-        multiplies = quantization and not quantization.divides
-        self._packed = {
-            name
-            for name in self._scaled
-            if not (multiplies and self._stored(name) in present and shards.holds_floats(self._stored(name)))
-        }
-        self._check_names()
+        self._packed = {name for name in self._scaled if self._divides or not self._holds_floats(name)}
+        self._check_tensors()
         if self._mlx or self._packed:
             self.storage = "mlx" if self._mlx else "packed"
-        elif quantization and quantization.is_latent:
+        elif latent:
             self.storage = "latent"
         else:
             self.storage = "baked" if self._looks_baked() else "float"
 
+    def _holds_floats(self, name: str) -> bool:
+        stored = self._stored(name)
+        return stored in self._shards.names and self._shards.holds_floats(stored)
+
     def _mlx_names(self, name: str) -> list[str]:
         return [f"{self._stored(name).removesuffix('.weight')}.{part}" for part in ("weight", "scales", "biases")]
 
-    def _check_names(self) -> None:
-        shapes: dict[str, tuple[int, ...]] = {}  # empty where it is checked on reading
+    def _expected_shapes(self) -> dict[str, tuple[int, ...] | None]:
+        """By stored name. None where the shape is checked on reading."""
+        shapes: dict[str, tuple[int, ...] | None] = {}
         for name, parameter in self.parameters.items():
             (rows, cols), stored = parameter.shape, self._stored(name)
             shapes[stored] = (-(-rows // 4) if name in self._packed else rows, cols) if parameter.is_matrix else (rows,)
             if name in self._scaled:
-                shapes[f"{stored}_scale"] = ()
+                shapes[f"{stored}_scale"] = None
             if name in self._mlx:
-                shapes |= dict.fromkeys(self._mlx_names(name), ())
-        present = dict.fromkeys(name for name in self._shards.names if not name.endswith(_DERIVED))
-        _require_none([name for name in shapes if name not in present], "is missing")
-        if "head.weight" not in self.parameters:
-            for head, table in zip(self._mlx_names("head.weight"), self._mlx_names("embedding"), strict=True):
-                if head in present and table in present:
+                shapes |= dict.fromkeys(self._mlx_names(name))
+        return shapes
+
+    def _check_tensors(self) -> None:
+        shapes, present = self._expected_shapes(), self._shards.names
+        _require_none((stored for stored in shapes if stored not in present), "is missing")
+        spare = dict.fromkeys(stored for stored in present if stored not in shapes and not stored.endswith(_DERIVED))
+        for head, table in zip(self._mlx_names("head.weight"), self._mlx_names("embedding"), strict=True):
+            if head in spare and table in present:  # a tied head may be stored as a copy
+                with about(f"tensor {head}"):
                     same = np.array_equal(self._shards.read(head), self._shards.read(table))
-                    require(same, f"the config ties {head} to the embedding, but they differ")
-                    del present[head]
-        _require_none(
-            [name for name in present if name not in shapes], "would be left unused: the config does not describe it"
-        )
-        for name, shape in shapes.items():
-            found = self._shards.shape(name)
-            require(found == shape or not shape, f"tensor {name} has shape {found}, but the config implies {shape}")
+                require(same, f"the config ties {head} to the embedding, but they differ")
+                del spare[head]
+        _require_none(spare, "would be left unused: the config does not describe it")
+        for stored, shape in shapes.items():
+            found = self._shards.shape(stored)
+            require(shape in (None, found), f"tensor {stored} has shape {found}, but the config implies {shape}")
 
     def _looks_baked(self) -> bool:
         """Baked and ordinary models share one config, so a sample of the projections decides."""
         names = [name for name, parameter in self.parameters.items() if parameter.role == "linear"]
         sample, found = names[:: max(1, len(names) // _PROBED_PROJECTIONS) | 1], 0
         for name in sample:
-            with about(f"tensor {self._stored(name)}"):
-                found += find_ternary(self._floats(name)[:64]) is not None
+            with about(f"tensor {self._stored(name)}"), np.errstate(all="ignore"):
+                found += find_ternary(self._floats(name)[:_PROBED_ROWS]) is not None
         return 2 * found > len(sample)
 
     def _floats(self, name: str) -> np.ndarray:
         stored, weight = self._stored(name), f"{name.rpartition('.')[0]}.weight"
-        values, quantization = self._shards.read(stored), self._layout.quantization
+        values = self._shards.read(stored)
         require(self._shards.holds_floats(stored), "it holds integers, but the config does not say that it is packed")
-        if weight in self._scaled and quantization and not quantization.divides:
+        if weight in self._scaled and not self._divides:
             # This class of layer scales its bias along with the product.
             scale = _ternary.single_scale(self._shards.read(f"{self._stored(weight)}_scale"))
             return values if scale == 1 else values.astype(np.float32) * scale
         return values.astype(np.float32) + 1 if self._stored.family.is_offset(name) else values
 
     def tensor(self, name: str) -> Tensor:
-        stored, parameter, quantization = self._stored(name), self.parameters[name], self._layout.quantization
-        with about(f"tensor {stored}"):
+        stored, parameter = self._stored(name), self.parameters[name]
+        with about(f"tensor {stored}"), np.errstate(all="ignore"):  # what is not finite is refused
             if name in self._mlx:
                 words, scales, biases = map(self._shards.read, self._mlx_names(name))
                 return from_mlx(words, scales, biases, parameter.shape)
-            if quantization and name in self._packed:
+            if name in self._packed:
                 packed, scale = self._shards.read(stored), self._shards.read(f"{stored}_scale")
-                return _ternary.from_packed(packed, scale, parameter.shape[0], quantization.divides)
+                return _ternary.from_packed(packed, scale, parameter.shape[0], self._divides)
             values = self._floats(name)
             if self.storage == "latent" and name.removesuffix(".weight") in self._layout.quantized:
                 return _ternary.from_latent(values)
@@ -150,7 +162,7 @@ class _Checkpoint:
             return tensor
 
 
-def _require_none(names: list[str], complaint: str) -> None:
-    if names:
+def _require_none(offenders: Iterable[str], complaint: str) -> None:
+    if names := list(offenders):
         others = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
         raise TernkitError(f"tensor {names[0]}{others} {complaint}")

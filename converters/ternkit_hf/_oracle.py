@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -17,7 +16,7 @@ import transformers
 from transformers.integrations import bitnet
 
 from ternkit.plugin import OwnRuntime, TernkitError, Trace, notes, require
-from ternkit_hf._folder import Shards, fetch
+from ternkit_hf._folder import CONFIG, SENTENCEPIECE, TOKENIZER, Folder
 
 _PROJECTION = re.compile(r"layers\.(\d+)\.(self_attn|mlp)\.(\w+)_proj$")
 _PARTS = {"self_attn": "attention", "mlp": "ffn"}
@@ -38,22 +37,21 @@ def _asking() -> Iterator[None]:
 
 class Transformers(OwnRuntime):
     def __init__(self, location: str, threads: int) -> None:
-        path = Path(location)
-        with _asking():
-            self._folder = path if path.is_dir() else path.parent if path.exists() else fetch(location, False)
+        self._files = Folder(location)
+        self._shards, self._folder = self._files.shards(), self._files.path(CONFIG).parent
         self._noted = False
         torch.set_num_threads(threads)
 
     @cached_property
     def _tokenizer(self) -> Any:
         # Without its files, transformers makes up an empty one.
-        require(any((self._folder / f"tokenizer.{end}").exists() for end in ("json", "model")), "it has no tokenizer")
+        require(TOKENIZER in self._files or SENTENCEPIECE in self._files, "it has no tokenizer")
         return transformers.AutoTokenizer.from_pretrained(self._folder, **_SAFELY)
 
     @cached_property
     def _saved_tokenizer(self) -> Any:
         """A model's own class replaces parts of tokenizer.json, such as SmolLM2's rule for digits."""
-        if not (self._folder / "tokenizer.json").exists():
+        if TOKENIZER not in self._files:
             return self._tokenizer
         return transformers.PreTrainedTokenizerFast.from_pretrained(self._folder, **_SAFELY)
 
@@ -101,7 +99,7 @@ class Transformers(OwnRuntime):
         return torch.nn.Module.float(model)  # a quantised checkpoint keeps its own type whatever is asked
 
     def _check_memory(self) -> None:
-        shards = Shards(self._folder)
+        shards = self._shards
         scaled = {name.removesuffix("_scale") for name in shards.names if name.endswith("_scale")}  # 4 trits a byte
         needed = 4 * sum(math.prod(shards.shape(name)) * (4 if name in scaled else 1) for name in shards.names)
         free = psutil.virtual_memory().available

@@ -1,12 +1,16 @@
 """RoPE's keys in config.json, to a spec's fields and back."""
 
 import math
-from typing import Any
+from typing import Annotated
 
 import msgspec
 
 from ternkit.plugin import DecoderSpec, notes, require, validated
+from ternkit_hf._folder import Fields
 
+_Positive = Annotated[float, msgspec.Meta(gt=0)]
+_Weight = Annotated[float, msgspec.Meta(ge=0)]  # 0 stands for none
+_Context = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
 _KINDS = ("default", "dynamic", "linear", "llama3", "longrope", "yarn")
 # A scaling's fields, by their names in the config.
 _KEYS = {
@@ -21,15 +25,15 @@ _KEYS = {
 class _Rope(msgspec.Struct):
     rope_type: str | None = None
     type: str = "default"
-    rope_theta: float | None = None
+    rope_theta: _Positive | None = None
     partial_rotary_factor: float = 1.0
-    factor: float | None = None
-    original_max_position_embeddings: int | None = None
+    factor: _Positive | None = None
+    original_max_position_embeddings: _Context | None = None
     low_freq_factor: float | None = None
     high_freq_factor: float | None = None
-    attention_factor: float | None = None
-    mscale: float | None = None
-    mscale_all_dim: float | None = None
+    attention_factor: _Positive | None = None
+    mscale: _Weight | None = None
+    mscale_all_dim: _Weight | None = None
     beta_fast: float | None = None
     beta_slow: float | None = None
     truncate: bool = True
@@ -39,22 +43,25 @@ class _Rope(msgspec.Struct):
 
 class _Config(msgspec.Struct):
     rope_theta: float = 10000.0
-    rope_scaling: _Rope | None = None
-    rope_parameters: _Rope | None = None
+    rope_scaling: Fields = {}
+    rope_parameters: Fields = {}
+    original_max_position_embeddings: _Context | None = None  # goes before the RoPE's own
     rope_interleaved: bool = False
     partial_rotary_factor: float = 1.0
 
 
-def read(fields: dict[str, Any], context: int) -> dict[str, Any]:
+def read(fields: Fields, context: int) -> Fields:
     config = validated(fields, _Config)
-    rope = config.rope_scaling or config.rope_parameters or _Rope()
+    keys = config.rope_scaling or config.rope_parameters
+    require(not any(isinstance(value, dict) for value in keys.values()), "RoPE by type of layer is not supported here")
+    rope = validated(keys, _Rope)
     whole = rope.partial_rotary_factor == config.partial_rotary_factor == 1
     require(whole and not config.rope_interleaved, "partial and interleaved RoPE are not supported")
-    kind, original = rope.rope_type or rope.type, rope.original_max_position_embeddings or context
+    kind = rope.rope_type or rope.type
     require(kind in _KINDS, f"RoPE type {kind!r} is not supported, only {', '.join(_KINDS)}")
-    require(min(context, original) > 0, "the context must be positive")
+    original = config.original_max_position_embeddings or rope.original_max_position_embeddings or context
 
-    scaling: dict[str, Any] | None = None  # dynamic scaling only begins past the context, where ternkit stops
+    scaling: Fields | None = None  # dynamic scaling only begins past the context, where ternkit stops
     factor = rope.factor or context / original
     if kind == "linear":
         scaling = {"type": kind, "factor": rope.factor}
@@ -72,9 +79,9 @@ def read(fields: dict[str, Any], context: int) -> dict[str, Any]:
     return {"context": context, "rope_base": rope.rope_theta or config.rope_theta, "rope_scaling": scaling}
 
 
-def _yarn(rope: _Rope, factor: float) -> dict[str, Any]:
+def _yarn(rope: _Rope, factor: float) -> Fields:
     def growth(weight: float) -> float:
-        return 1 + 0.1 * abs(weight) * math.log(max(factor, 1))
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
 
     amplitude = growth(rope.mscale) / growth(rope.mscale_all_dim) if rope.mscale and rope.mscale_all_dim else growth(1)
     return {
@@ -92,7 +99,7 @@ def shortened(context: int, limit: int, reason: str) -> int:
     return min(context, limit)
 
 
-def write(spec: DecoderSpec) -> dict[str, Any]:
+def write(spec: DecoderSpec) -> Fields:
     if not spec.rope_scaling:
         return {"rope_theta": spec.rope_base}
     fields = msgspec.to_builtins(spec.rope_scaling)

@@ -14,6 +14,7 @@ from ternkit.plugin import (
     Precision,
     Profile,
     Scales,
+    Shards,
     Source,
     Tensor,
     TernkitError,
@@ -22,8 +23,7 @@ from ternkit.plugin import (
     parameters_of,
     require,
 )
-from ternkit_hf._folder import Shards, metadata_of
-from ternkit_hf._safetensors import Writer
+from ternkit_hf._writer import Writer
 
 _KEY, _VERSION = "ternkit", 1
 _TOKENIZER = "tokenizer"
@@ -67,12 +67,13 @@ def write_single(source: Source, path: Path) -> None:
 
 def is_single(location: str) -> bool:
     with about(location):
-        return Path(location).is_file() and _KEY in metadata_of(Path(location))
+        return Path(location).is_file() and _KEY in Shards([Path(location)]).metadata
 
 
 def read_single(location: str) -> Source:
     with about(location):
-        described, shards = _description(metadata_of(Path(location))[_KEY]), Shards(Path(location))
+        shards = Shards([Path(location)])
+        described = _description(shards.metadata[_KEY])
         present, own = set(shards.names), parameters_of(described.spec)
         every = parameters_of(described.spec, derived=True)
         parameters = {p.name: p for p in (every if every[-1].name in present else own)}

@@ -1,22 +1,48 @@
-"""A checkpoint's tokenizer, chat template and stop ids, read and written."""
+"""A checkpoint's tokenizer, chat template and stop ids."""
 
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
+from typing import Annotated
 
 import msgspec
-import tokenizers
+from tokenizers import AddedToken, Tokenizer
 
-from ternkit.plugin import DecoderSpec, TernkitError, Text, about, frame_tokenizer, notes, require, validated
-from ternkit_hf import _sentencepiece
-from ternkit_hf._folder import read_optional_json, read_text, write_json
+from ternkit.plugin import TernkitError, Text, about, frame_tokenizer, open_tokenizer, require, validated
+from ternkit_hf._folder import (
+    ADDED_TOKENS,
+    CONFIG,
+    GENERATION,
+    SENTENCEPIECE,
+    SPECIAL_TOKENS,
+    TEMPLATE,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    Fields,
+    Folder,
+)
+from ternkit_hf._sentencepiece import read_sentencepiece
 
-_TOKENIZER = "tokenizer.json"
 # Configs often leave these out although the template ends its turns with them.
 _TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>")
+_Id = Annotated[int, msgspec.Meta(lt=1 << 31)]  # a negative one stands for none
 
 
 class _Token(msgspec.Struct):
     content: str
+    special: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    single_word: bool = False
+    normalized: bool | None = None
+
+    def added(self, normalized: bool) -> AddedToken:
+        return AddedToken(**msgspec.structs.asdict(self) | {"normalized": normalized})
+
+
+class _SpecialTokens(msgspec.Struct):
+    bos_token: str | _Token | None = None
+    eos_token: str | _Token | None = None
+    unk_token: str | _Token | None = None
+    pad_token: str | _Token | None = None
 
 
 class _Template(msgspec.Struct):
@@ -26,101 +52,123 @@ class _Template(msgspec.Struct):
 
 class _Settings(msgspec.Struct):
     chat_template: str | list[_Template] | None = None
-    bos_token: str | _Token | None = None
-    eos_token: str | _Token | None = None
-    unk_token: str | _Token | None = None
-    pad_token: str | _Token | None = None
+    added_tokens_decoder: dict[str, _Token] | None = None  # by id
+    # A tokenizer.json has these built in.
+    add_bos_token: bool | None = None
+    add_eos_token: bool | None = None
+    add_prefix_space: bool | None = None
+    legacy: bool | None = None
 
 
 class _Stops(msgspec.Struct):
-    eos_token_id: int | list[int] | None = None
+    eos_token_id: _Id | list[_Id] | None = None
 
 
-def read_text_parts(folder: Path, config: dict[str, Any], pooled: bool, end_token: str | None) -> Text:
-    """If the model is `pooled`, its tokenizer ends each text: with `end_token` where it has that, else with the EOS."""
-    stops: list[int] = []
-    for name, fields in (
-        ("config.json", config),
-        ("generation_config.json", read_optional_json(folder / "generation_config.json")),
-    ):
-        with about(name):
-            ids = validated(fields, _Stops).eos_token_id
-        stops += [ids] if isinstance(ids, int) else ids or []
-
-    fields = read_optional_json(folder / "special_tokens_map.json") | read_optional_json(
-        folder / "tokenizer_config.json"
-    )
-    with about("tokenizer_config.json"):
+def read_text_parts(folder: Folder, config: Fields) -> Text:
+    fields = folder.settings(TOKENIZER_CONFIG)
+    with about(TOKENIZER_CONFIG):
         settings = validated(fields, _Settings)
-    tokens = {name: getattr(settings, name) for name in ("bos_token", "eos_token", "unk_token", "pad_token")}
-    special = {name: token if isinstance(token, str) else token.content for name, token in tokens.items() if token}
-    template = _template(folder, settings)
-
-    if (folder / _TOKENIZER).exists():
-        tokenizer = _parsed(read_text(folder / _TOKENIZER))
-    elif (folder / _sentencepiece.MODEL).exists():
-        tokenizer = _sentencepiece.read_sentencepiece(folder, fields, special)
+    special, template = _special_tokens(folder, fields), _template(folder, settings)
+    stops = [*_stops(CONFIG, config), *_stops(GENERATION, folder.settings(GENERATION))]
+    if TOKENIZER in folder:
+        tokenizer = _from_json(folder, settings, special)
+    elif SENTENCEPIECE in folder:
+        tokenizer = _from_sentencepiece(folder, settings, special)
     else:
         return Text(b"", template, special, tuple(dict.fromkeys(stops)))
     ends = [special.get("eos_token", ""), *(end for end in _TURN_ENDS if end in (template or ""))]
     stops += [token for end in ends if (token := tokenizer.token_to_id(end)) is not None]
-    if pooled:
-        _end_texts(tokenizer, tokenizer.token_to_id(end_token or ""), stops)
     # Compact, and the same however the file was saved.
     return Text(tokenizer.to_str().encode(), template, special, tuple(dict.fromkeys(stops)))
 
 
-def _parsed(data: str) -> tokenizers.Tokenizer:
-    try:
-        return tokenizers.Tokenizer.from_str(data)
-    except Exception as error:  # the library raises nothing narrower
-        raise TernkitError(f"{_TOKENIZER} cannot be read: {error}") from None
+def _stops(file: str, fields: Fields) -> list[int]:
+    with about(file):
+        ids = validated(fields, _Stops).eos_token_id
+    return [token for token in ([ids] if isinstance(ids, int) else ids or []) if token >= 0]
 
 
-def _frame(tokenizer: tokenizers.Tokenizer) -> tuple[int | None, int | None]:
-    """The tokens that it puts before and after a text."""
-    tokenizer = _parsed(tokenizer.to_str()) if tokenizer.padding else tokenizer
-    tokenizer.no_padding()
-    framed = tokenizer.encode("a")
-    first, last = (framed.ids[at] if framed.ids and framed.special_tokens_mask[at] else None for at in (0, -1))
-    return first, last
+def _special_tokens(folder: Folder, settings: Fields) -> dict[str, str]:
+    """As in transformers, special_tokens_map.json overrules a tokenizer config that does not list its added tokens."""
+    mapped = folder.settings(SPECIAL_TOKENS)
+    with about(f"{TOKENIZER_CONFIG} or {SPECIAL_TOKENS}"):
+        tokens = validated(
+            mapped | settings if "added_tokens_decoder" in settings else settings | mapped, _SpecialTokens
+        )
+    named = msgspec.structs.asdict(tokens).items()
+    return {name: token if isinstance(token, str) else token.content for name, token in named if token}
 
 
-def _end_texts(tokenizer: tokenizers.Tokenizer, wanted: int | None, stops: list[int]) -> None:
-    first, last = _frame(tokenizer)
-    end = next((token for token in (wanted, last, *stops) if token is not None), None)
-    require(end is not None, "this embedding model pools an EOS token, but its config names none")
-    if end != last:
-        frame_tokenizer(tokenizer, first, end)
-
-
-def _template(folder: Path, settings: _Settings) -> str | None:
-    if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja")
+def _template(folder: Folder, settings: _Settings) -> str | None:
+    if TEMPLATE in folder:
+        return folder.text(TEMPLATE)
     if isinstance(settings.chat_template, list):
         return next((entry.template for entry in settings.chat_template if entry.name == "default"), None)
     return settings.chat_template
 
 
-def write_text_parts(folder: Path, text: Text, spec: DecoderSpec) -> dict[str, Any]:
-    """Returns the keys that config.json repeats."""
-    stops = list(text.stop_ids)
-    ids = {"bos_token_id": None, "eos_token_id": stops[0] if len(stops) == 1 else stops or None, "pad_token_id": None}
-    if text.tokenizer.lstrip().startswith(b"{"):
-        tokenizer = _parsed(text.tokenizer.decode())
-        for name in ("bos_token", "pad_token"):
-            token = tokenizer.token_to_id(text.special_tokens.get(name, ""))
-            ids[f"{name}_id"] = token if token is not None and token < spec.vocabulary else None
-        (folder / _TOKENIZER).write_bytes(text.tokenizer)
-        # This class takes tokenizer.json as it is. Those of single models rebuild parts of it.
-        settings = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-        write_json(
-            folder / "tokenizer_config.json", {**settings, "model_max_length": spec.context, **text.special_tokens}
+def _added_tokens(folder: Folder, settings: _Settings, special: dict[str, str]) -> dict[str, _Token]:
+    """By id, in the order of the ids."""
+    listed = folder.json(ADDED_TOKENS, dict[str, int]) if ADDED_TOKENS in folder else {}
+    added = {str(number): _Token(text, text in special.values()) for text, number in listed.items()}
+    added |= settings.added_tokens_decoder or {}
+    return {number: added[number] for number in sorted(added, key=lambda number: (len(number), number))}
+
+
+def _from_json(folder: Folder, settings: _Settings, special: dict[str, str]) -> Tokenizer:
+    """With the tokens that only the files beside it list, which transformers adds too."""
+    data = folder.text(TOKENIZER).encode()
+    with about(TOKENIZER):
+        tokenizer = parse_tokenizer(data)
+    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    tokens = {token.content: token for token in _added_tokens(folder, settings, special).values()}
+    for text in special.values():
+        if tokenizer.token_to_id(text) is not None:
+            tokens.setdefault(text, _Token(text, special=True))
+    new = [token for token in tokens.values() if token.content not in known]
+    tokenizer.add_tokens(
+        [token.added(not token.special if token.normalized is None else token.normalized) for token in new]
+    )
+    return tokenizer
+
+
+def _from_sentencepiece(folder: Folder, settings: _Settings, special: dict[str, str]) -> Tokenizer:
+    data, added = folder.bytes(SENTENCEPIECE), _added_tokens(folder, settings, special)
+    with about(SENTENCEPIECE):
+        tokenizer, ids = read_sentencepiece(data, settings.add_prefix_space is not False, settings.legacy is not False)
+    tokenizer.add_tokens([token.added(normalized=False) for token in added.values()])
+    for number, token in added.items():
+        given = tokenizer.token_to_id(token.content)
+        require(
+            str(given) == number,
+            f"the added token {token.content!r} has id {number}, but {SENTENCEPIECE} implies {given}",
         )
-    elif text.tokenizer:
-        notes.info("transformers cannot read neuralnet.cpp's tokenizers, so the folder has none.")
-    if text.chat_template is not None:
-        (folder / "chat_template.jinja").write_bytes(text.chat_template.encode())
-    if spec.head != "none":
-        write_json(folder / "generation_config.json", ids)
-    return ids
+    ids |= {name: tokenizer.token_to_id(text) for name, text in special.items()}
+    first = None if settings.add_bos_token is False else ids["bos_token"]
+    frame_tokenizer(tokenizer, first, ids["eos_token"] if settings.add_eos_token else None)
+    return tokenizer
+
+
+def parse_tokenizer(data: bytes) -> Tokenizer:
+    open_tokenizer(data)  # which refuses what the library cannot read
+    tokenizer = Tokenizer.from_buffer(data)
+    # To save a vocabulary, the library walks every id up to the largest.
+    ids = tokenizer.get_vocab(with_added_tokens=False).values()
+    require(max(ids, default=0) <= 2 * len(ids), "most ids below its largest one have no token")
+    return tokenizer
+
+
+def with_end_token(text: Text, wanted: str | None) -> Text:
+    """For a model that pools its last token. Every text ends with `wanted` where there is that, else with the EOS."""
+    if not text.tokenizer:
+        return text
+    tokenizer, opened = parse_tokenizer(text.tokenizer), open_tokenizer(text.tokenizer)
+    plain, framed = opened.encode("a", special_tokens=False), opened.encode("a")
+    first, last = (framed[at] if framed and framed[at] not in plain else None for at in (0, -1))
+    choices = (tokenizer.token_to_id(wanted or ""), last, *text.stop_ids)
+    end = next((token for token in choices if token is not None), None)
+    if end is None:
+        raise TernkitError("this embedding model pools an EOS token, but its config names none")
+    if end != last:
+        frame_tokenizer(tokenizer, first, end)
+    return replace(text, tokenizer=tokenizer.to_str().encode())

@@ -4,7 +4,7 @@ from os import PathLike
 from typing import TYPE_CHECKING
 
 from ternkit.plugin import Importer, hookimpl, read_trainable, require, require_extra
-from ternkit_torch import _state
+from ternkit_torch._state import is_state_dict, read_state_dict
 
 if TYPE_CHECKING:
     from ternkit_torch._layers import BitLinear
@@ -39,4 +39,4 @@ def __getattr__(name: str) -> type:
 
 @hookimpl
 def ternkit_importers() -> list[Importer]:
-    return [Importer("state dicts of ternkit_torch in safetensors", _state.is_state_dict, _state.read, priority=1)]
+    return [Importer("state dicts of ternkit_torch in safetensors", is_state_dict, read_state_dict, priority=1)]

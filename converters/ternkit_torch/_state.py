@@ -1,9 +1,8 @@
 """A module's state dict as a model. It carries a description, so it opens by itself and without PyTorch."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
@@ -16,6 +15,7 @@ from ternkit.plugin import (
     Precision,
     Profile,
     Scales,
+    Shards,
     Source,
     Tensor,
     TernkitError,
@@ -24,9 +24,10 @@ from ternkit.plugin import (
     parameters_of,
     require,
     rescaled,
+    validated,
 )
 
-DESCRIPTION = "ternkit._extra_state"  # its key
+_DESCRIPTION = "ternkit._extra_state"  # its key
 _IN_FOLDER = "model.safetensors"  # as transformers' Trainer and Accelerate name it
 
 
@@ -35,8 +36,13 @@ class Grid(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     codes: Literal["t1_58", "i4", "i8"]
     scales: Literal["f32", "f16", "bf16"]
-    group: int
+    group: Annotated[int, msgspec.Meta(gt=0)]
     divide: bool
+
+    @classmethod
+    def of(cls, codes: Precision, scales: Scales) -> "Grid":
+        precisions = {"codes": codes.value, "scales": Precision.of(scales.values).value}
+        return validated(precisions | {"group": scales.group, "divide": scales.divide}, cls)
 
 
 class Description(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -49,18 +55,14 @@ class Description(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @classmethod
     def of(cls, source: Source) -> "Description":
-        grids = {
-            name: Grid(t.effective.value, Precision.of(t.scales.values).value, t.scales.group, t.scales.divide)  # type: ignore[arg-type]
-            for name, t in source.weights.items()
-            if t.scales
-        }
+        grids = {name: Grid.of(t.effective, t.scales) for name, t in source.weights.items() if t.scales}
         return cls(1, source.spec, source.profile, source.text, grids, dict(source.stored_as))
 
     @classmethod
     def decode(cls, data: np.ndarray) -> "Description":
         try:
             return msgspec.msgpack.decode(data.tobytes(), type=cls)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise TernkitError(f"its description is damaged, or from a newer ternkit: {error}") from None
 
     def encode(self) -> np.ndarray:
@@ -79,7 +81,7 @@ def source_of(description: Description, array: Callable[[str], np.ndarray]) -> S
 
     def tensor(name: str) -> Tensor:
         module, attribute = place(name)
-        with about(f"tensor {name}"):
+        with about(f"tensor {name}"), np.errstate(all="ignore"):  # what is not finite is refused
             values, shape = array(f"{module}.{attribute}"), parameters[name].shape
             wanted = shape if parameters[name].is_matrix else shape[:1]
             require(values.shape == wanted, f"its shape is {values.shape}, but the model needs {wanted}")
@@ -87,54 +89,50 @@ def source_of(description: Description, array: Callable[[str], np.ndarray]) -> S
             floats.check_finite()
             if not (grid := description.grids.get(name)):
                 return floats
-            stored = array(f"{module}.scales").astype(Precision(grid.scales).dtype)
-            scales = Scales(stored, grid.group, grid.divide)
-            return rescaled(Tensor(Precision.F32, shape, floats.data, scales, rounds_to=Precision(grid.codes)))
+            scales = Scales(array(f"{module}.scales").astype(Precision(grid.scales).dtype), grid.group, grid.divide)
+            latents = Tensor(Precision.F32, shape, floats.data, scales, rounds_to=Precision(grid.codes))
+            require(
+                np.isfinite(scales.values).all() and np.isfinite(scales.factors()).all(), "a scale is NaN or infinite"
+            )
+            return rescaled(latents)
 
     weights, origin = LazyWeights(parameters, tensor), {"format": "state dict", "version": description.version}
     return Source(description.spec, weights, description.profile, description.text, origin, True, description.stored_as)
 
 
-@contextmanager
-def _reading() -> Iterator[None]:
-    import safetensors
-
-    try:
-        yield
-    except safetensors.SafetensorError as error:
-        raise TernkitError(f"truncated or damaged ({error})") from None
+def _file_at(location: str) -> Path:
+    return Path(location, _IN_FOLDER) if Path(location).is_dir() else Path(location)
 
 
-def _open(location: str) -> tuple[Any, Mapping[str, str]]:
-    """The file, and its keys without the prefix that a wrapper such as DDP gives them. None without a description."""
-    import safetensors
-
-    path = Path(location) / _IN_FOLDER if Path(location).is_dir() else Path(location)
-    with _reading():
-        file = safetensors.safe_open(path, "numpy", backend="pread")
-    keys = file.keys()
-    prefixes = [key.removesuffix(DESCRIPTION) for key in keys if key.endswith(DESCRIPTION)]
-    return file, {key.removeprefix(prefixes[0]): key for key in keys} if prefixes else {}
+def _prefix_in(file: Shards) -> str | None:
+    """What a wrapper such as DDP puts before every key. None without a description."""
+    return min((key.removesuffix(_DESCRIPTION) for key in file.names if key.endswith(_DESCRIPTION)), default=None)
 
 
 def is_state_dict(location: str) -> bool:
-    path = Path(location)
-    if not (path / _IN_FOLDER).is_file() and not (path.suffix.lower() == ".safetensors" and path.is_file()):
-        return False
+    path = _file_at(location)
     try:
-        return bool(_open(location)[1])
-    except (TernkitError, OSError):  # the importer of all other safetensors files says why
+        return path.suffix.lower() == ".safetensors" and path.is_file() and _prefix_in(Shards([path])) is not None
+    except TernkitError:  # the importer of all other safetensors files says why
         return False
 
 
-def read(location: str) -> Source:
+def read_state_dict(location: str) -> Source:
     def array(key: str) -> np.ndarray:
-        require(key in keys, f"the state dict has no {key}")
-        dtype = file.get_slice(keys[key]).get_dtype()
-        require(dtype in (["U8"] if key == DESCRIPTION else ["F32", "F16", "BF16"]), f"{key} has the type {dtype}")
-        with _reading():
-            return file.get_tensor(keys[key])
+        require(prefix + key in file.names, f"the state dict has no {key}")
+        require(file.holds_floats(prefix + key), f"{key} must hold f32, f16 or bf16")
+        return file.read(prefix + key)
 
     with about(location):
-        file, keys = _open(location)
-        return source_of(Description.decode(array(DESCRIPTION)), array)
+        file = Shards([_file_at(location)])
+        prefix = _prefix_in(file) or ""
+        description = Description.decode(file.read(prefix + _DESCRIPTION))
+        if unused := set(file.names) - {prefix + key for key in _keys(description)}:
+            raise TernkitError(f"tensor {min(unused)} would be left unused: the model has no such parameter")
+        return source_of(description, array)
+
+
+def _keys(description: Description) -> list[str]:
+    """Of the state dict of a module with this description."""
+    parameters = [".".join(place(parameter.name)) for parameter in parameters_of(description.spec)]
+    return [_DESCRIPTION, *parameters, *(f"{place(name)[0]}.scales" for name in description.grids)]

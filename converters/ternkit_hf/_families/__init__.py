@@ -1,20 +1,20 @@
 """Which family a config belongs to. Each module holds what sets one apart from Llama."""
 
 import re
-from pathlib import Path
 
 from ternkit.plugin import TernkitError, require, validated
 from ternkit_hf._families.bitnet import BitNet, OneBitLlm
 from ternkit_hf._families.gemma3 import Gemma3
-from ternkit_hf._families.llama import Fields, Llama
+from ternkit_hf._families.llama import Llama
 from ternkit_hf._families.minicpm import Granite, MiniCpm
 from ternkit_hf._families.qwen3 import Qwen3
-from ternkit_hf._folder import ROTATION
+from ternkit_hf._folder import WEIGHTS, Fields, Folder
 
 Family = Llama
 WRITTEN = (Llama(), BitNet(), Qwen3(), Granite(), Gemma3())  # those that transformers itself has
 _READ = (*WRITTEN, OneBitLlm(), MiniCpm())
 
+_ROTATION = "hadamard.json"
 _ROTATED = "weights in a rotated basis (Hadamard transform)"
 # Patterns for the config's keys, architectures and layer types.
 _REFUSED = {
@@ -24,13 +24,22 @@ _REFUSED = {
     ),
     "mixtures of experts": r"moe|^(num|n)_\w*experts$|^maple",
 }
+# Keys that transformers heeds in every family: the value that changes nothing, and what another one asks for.
+_UNSUPPORTED = {
+    "is_causal": (True, "bidirectional attention"),
+    "per_layer_config": ({}, "layers with settings of their own"),
+    "transformers_weights": (WEIGHTS, "another name for the weights"),
+}
 
 
 def family_of(config: Fields) -> tuple[Family, bool]:
     """And whether the architecture has a head."""
-    model_type = str(config.get("model_type", "unnamed")).lower()
+    model_type = validated(config.get("model_type", ""), str)
     name = validated(config.get("architectures") or [""], list[str])[0]
+    require(name or model_type, "it names neither architectures nor a model_type")
     _refuse_by_kind(config, name or model_type)
+    for key, (usual, meaning) in _UNSUPPORTED.items():
+        require(config.get(key, usual) == usual, f"{key} is not supported: it asks for {meaning}")
     matches = [
         family
         for family in _READ
@@ -41,6 +50,11 @@ def family_of(config: Fields) -> tuple[Family, bool]:
         known = ", ".join(dict.fromkeys(family.name for family in _READ))
         raise TernkitError(f"architecture {name or model_type} is not supported, only {known}")
     family = next((family for family in matches if family.model_type == model_type), matches[0])
+    # transformers goes by the model_type, unless the checkpoint brings its own code.
+    require(
+        model_type in ("", family.model_type) or "auto_map" in config,
+        f"architecture {name} has model_type {family.model_type}, not {model_type}; correct the one that is wrong",
+    )
     return family, name.lower() != family.base_model.lower()
 
 
@@ -55,5 +69,5 @@ def _refuse_by_kind(config: Fields, name: str) -> None:
             raise TernkitError(f"architecture {name} is not supported: {kind} cannot be read ({sign})")
 
 
-def refuse_rotation(folder: Path) -> None:
-    require(not (folder / ROTATION).exists(), f"{_ROTATED} are not supported, and {ROTATION} declares them")
+def refuse_rotation(folder: Folder) -> None:
+    require(_ROTATION not in folder, f"{_ROTATED} are not supported, and {_ROTATION} declares them")

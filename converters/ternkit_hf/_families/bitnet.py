@@ -3,12 +3,19 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ternkit_hf._families.llama import Fields, Llama, Renames
+from ternkit_hf._families.llama import Llama, Renames
+from ternkit_hf._folder import Fields
 
 
 class BitNet(Llama):
     name, model_type = "BitNet", "bitnet"
-    defaults: Mapping[str, Any] = {"hidden_act": "relu2", "rms_norm_eps": 1e-5, "rope_theta": 500000.0}
+    defaults: Mapping[str, Any] = {
+        "hidden_act": "relu2",
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 500000.0,
+        "num_key_value_heads": 5,
+    }
+    eos_id: int | None = 128001
     renames: Renames = ((r"attention\.sub_norm", "self_attn.attn_sub_norm"), (r"ffn\.sub_norm", "mlp.ffn_sub_norm"))
 
     def read(self, config: Fields) -> Fields:
@@ -21,5 +28,5 @@ class BitNet(Llama):
 class OneBitLlm(BitNet):
     """It has BitNet's architecture name in another letter case, but Llama's model_type and defaults."""
 
-    model_type, defaults = "llama", Llama.defaults
+    model_type, defaults, eos_id = "llama", Llama.defaults, Llama.eos_id
     renames: Renames = ((r"attention\.sub_norm", "self_attn.inner_attn_ln"), (r"ffn\.sub_norm", "mlp.ffn_layernorm"))

@@ -1,10 +1,11 @@
 """Embedding models: a decoder without its head. BitNet's have a norm in every projection, and latent weights."""
 
 from collections.abc import Iterable
-from pathlib import Path
 
 from ternkit.plugin import about, require
-from ternkit_hf._folder import DENSE, POOLING, read_json
+from ternkit_hf._folder import POOLING, Folder
+
+_DENSE = "2_Dense/config.json"
 
 
 def is_bitnet_embedding(tensors: Iterable[str]) -> bool:
@@ -12,10 +13,9 @@ def is_bitnet_embedding(tensors: Iterable[str]) -> bool:
     return any(name.endswith("_proj.norm.weight") for name in tensors)
 
 
-def check_pooling(folder: Path) -> None:
-    require(not (folder / DENSE).exists(), f"layers after the pooling ({DENSE}) are not supported")
-    if (folder / POOLING).exists():
-        settings = read_json(folder / POOLING)
+def check_pooling(folder: Folder) -> None:
+    require(_DENSE not in folder, f"layers after the pooling ({_DENSE}) are not supported")
+    if settings := folder.settings(POOLING):
         modes = [str(settings["pooling_mode"])] if "pooling_mode" in settings else []
         modes += [key.removeprefix("pooling_mode_") for key, on in settings.items() if "_mode_" in key and on]
         with about(POOLING):

@@ -1,13 +1,14 @@
 """Gemma 3, under BitNet-embedding-270M: four norms a layer, gains stored minus 1, and layers that slide."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from ternkit.plugin import DecoderSpec, require, validated
-from ternkit_hf._families.llama import Fields, Llama, Renames
-from ternkit_hf._rope import shortened
+from ternkit_hf import _rope
+from ternkit_hf._families.llama import Llama, Renames, Size
+from ternkit_hf._folder import Fields
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
@@ -16,10 +17,11 @@ _UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidire
 class _Config(msgspec.Struct):
     hidden_activation: str = "gelu_pytorch_tanh"
     query_pre_attn_scalar: Annotated[float, msgspec.Meta(gt=0)] = 256
-    sliding_window: int = 4096
-    sliding_window_pattern: Annotated[int, msgspec.Meta(gt=0)] = 6
-    layer_types: list[str] | None = None
+    sliding_window: Size | None = 4096
+    sliding_window_pattern: Size = 6
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
     rope_parameters: dict[str, Fields | None] = {}  # by type of layer
+    rope_scaling: Fields = {}  # of the full layers
     rope_local_base_freq: float = 10000.0
 
 
@@ -32,6 +34,7 @@ class Gemma3(Llama):
         "rope_theta": 1e6,
         "tie_word_embeddings": True,
     }
+    eos_id = 1
     renames: Renames = (
         (r"\.attention_post_norm\.", ".post_attention_layernorm."),
         (r"\.ffn_norm\.", ".pre_feedforward_layernorm."),
@@ -46,20 +49,26 @@ class Gemma3(Llama):
         for key in _UNSUPPORTED:
             require(not config.get(key), f"{key} is not supported")
         own = validated(config, _Config)
-        as_llama = {"hidden_act": own.hidden_activation, "rope_parameters": own.rope_parameters.get(_FULL)}
-        fields = super().read(config | as_llama)
+        full = (own.rope_parameters.get(_FULL) or {}) | own.rope_scaling
+        # Unlike Llama, it takes no original context from outside the RoPE's own keys.
+        as_llama = {"hidden_act": own.hidden_activation, "rope_scaling": full, "rope_parameters": {}}
+        fields = super().read(config | as_llama | {"original_max_position_embeddings": None})
         sizes = validated(fields, DecoderSpec)
         kinds = own.layer_types or [
             _SLIDING if (index + 1) % own.sliding_window_pattern else _FULL for index in range(sizes.layers)
         ]
         require(len(kinds) == sizes.layers, f"layer_types has {len(kinds)} entries for {sizes.layers} layers")
         if _SLIDING in kinds:
-            rope = own.rope_parameters.get(_SLIDING) or {}
-            require(rope.get("rope_type", "default") == "default", "scaled RoPE in sliding layers is not supported")
+            sliding = {
+                "rope_parameters": own.rope_parameters.get(_SLIDING) or {},
+                "rope_theta": own.rope_local_base_freq,
+            }
+            rope = _rope.read(sliding, sizes.context)
+            require(not rope["rope_scaling"], "scaled RoPE in sliding layers is not supported")
             fields |= {
-                "context": shortened(sizes.context, own.sliding_window, "attention slides"),
+                "context": _rope.shortened(sizes.context, own.sliding_window or sizes.context, "attention slides"),
                 "local_layers": [index for index, kind in enumerate(kinds) if kind == _SLIDING],
-                "local_rope_base": rope.get("rope_theta", own.rope_local_base_freq),
+                "local_rope_base": rope["rope_base"],
             }
         return fields | {
             "head_norms": True,

@@ -1,14 +1,15 @@
 """Llama, which the other families depart from. Llama3-8B-1.58, Falcon3, Falcon-E and TriLM are plain Llamas."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from ternkit.plugin import DecoderSpec, require, validated
 from ternkit_hf import _rope
+from ternkit_hf._folder import Fields
 
-Fields = dict[str, Any]  # of a config.json, or of a DecoderSpec
+Size = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
 Renames = Sequence[tuple[str, str]]  # patterns and their replacements, applied in order
 
 _ACTIVATIONS = {
@@ -22,14 +23,14 @@ _ACTIVATIONS = {
 
 
 class _Config(msgspec.Struct, kw_only=True):
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    num_key_value_heads: int | None = None
-    head_dim: int | None = None
-    max_position_embeddings: int = 2048
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Size
+    num_attention_heads: Size
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    max_position_embeddings: Size = 2048
     hidden_act: str = "silu"
     rms_norm_eps: float = 1e-6
     attention_bias: bool = False
@@ -41,6 +42,7 @@ class Llama:
     name = "Llama"  # the architecture, without ForCausalLM
     model_type = "llama"
     defaults: Mapping[str, Any] = {}  # what its own code assumes of a missing key, where that is not as in Llama
+    eos_id: int | None = 2  # what it assumes if no file names one
     renames: Renames = ()  # on a parameter's name, before Llama's
     text_end: str | None = None  # the token that its embedding models pool, if that is not the EOS
 
@@ -51,13 +53,11 @@ class Llama:
 
     def read(self, config: Fields) -> Fields:
         """The spec's fields, but for those that depend on how the projections are stored."""
-        config = {**self.defaults, **config}
         known = validated(config, _Config)
         activation, heads = known.hidden_act, known.num_attention_heads
         require(
             activation in _ACTIVATIONS, f"activation {activation!r} is not supported, only {', '.join(_ACTIVATIONS)}"
         )
-        require(heads > 0, "num_attention_heads must be positive")
         return {
             "vocabulary": known.vocab_size,
             "width": known.hidden_size,

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import msgspec
 
 from ternkit.plugin import DecoderSpec, require, validated
-from ternkit_hf._families.llama import Fields, Llama
+from ternkit_hf._families.llama import Llama
+from ternkit_hf._folder import Fields
 
 _Factor = Annotated[float, msgspec.Meta(gt=0)]
 

@@ -1,10 +1,10 @@
 """Writes a safetensors file one tensor at a time; the library needs all of them in memory at once."""
 
-import json
 import struct
 from collections.abc import Iterable, Sequence
 from typing import Any, BinaryIO
 
+import msgspec
 import numpy as np
 
 _DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "uint8": "U8"}
@@ -49,7 +49,7 @@ class Writer:
     def finish(self, metadata: dict[str, str]) -> None:
         for name, values in sorted(self._odd, key=lambda item: -item[1].itemsize):
             self._write(name, values.dtype, values.shape, [values])
-        header = json.dumps({"__metadata__": metadata, **self._entries}, separators=(",", ":")).encode()
+        header = msgspec.json.encode({"__metadata__": metadata, **self._entries})
         assert len(header) <= self._room
         self._stream.seek(0)
         self._stream.write(struct.pack("<Q", self._room) + header.ljust(self._room))
