@@ -12,15 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from ternkit._chat import chat_ids, template_of
 from ternkit._convert import PathLike
 from ternkit._errors import TernkitError, require
 from ternkit._formats import require_extra
-from ternkit._model import Model, check_limits, load
+from ternkit._generation import Continuation, Ending, generate
+from ternkit._model import Model, language_of, load
 from ternkit._probe import log_softmax
 from ternkit._progress import progress_bar
 from ternkit._sampling import Sampler, Sampling
-from ternkit._text.tokenizer import TextStream
 
 try:
     require_extra("eval", "ternkit.harness", "lm_eval")
@@ -48,8 +47,9 @@ class TernkitLM(TemplateLM):
         unknown = ", ".join(sorted(set(options) - set(_LOADING)))
         require(not unknown, f"the model takes no {unknown}, only pretrained, max_length, {', '.join(_LOADING)}")
         require(not (isinstance(pretrained, Model) and options), "a loaded model keeps its backend and its rounding")
-        self._model = pretrained if isinstance(pretrained, Model) else load(pretrained, **options, exact_head=True)
-        self._runtime, self._tokenizer = self._model._runtime, self._model.tokenizer
+        model = pretrained if isinstance(pretrained, Model) else load(pretrained, **options, exact_head=True)
+        self._language = language_of(model)
+        self._runtime, self._tokenizer = self._language.runtime, model.tokenizer
         longest = self._runtime.spec.context
         self._runtime.require_head()
         self.max_length = longest if max_length is None else max_length
@@ -79,17 +79,17 @@ class TernkitLM(TemplateLM):
 
     @cached_property
     def eot_token_id(self) -> int:
-        known = [*self._special("eos_token"), *self._model._stop_ids]
+        known = [*self._special("eos_token"), *self._language.stop_ids]
         require(known, "this model has no token that begins or ends a text, so it cannot score a first token")
         return known[0]
 
     @cached_property
     def prefix_token_id(self) -> int:
-        return (self._special("bos_token") or self._tokenizer._opening() or [self.eot_token_id])[0]
+        return (self._special("bos_token") or self._language.opening or [self.eot_token_id])[0]
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         if add_special_tokens is None:
-            return chat_ids(self._tokenizer, string)  # one BOS, even if a template has put it there
+            return self._language.chat_ids(string)  # one BOS, even if a template has put it there
         return self._tokenizer.encode(string, add_special_tokens)
 
     def _make_room(self, tokens: int) -> None:
@@ -141,14 +141,14 @@ class TernkitLM(TemplateLM):
         del settings["do_sample"]  # the temperature says the same
         unknown = ", ".join(sorted(set(settings) - set(Sampling.__dataclass_fields__)))
         require(not unknown, f"generation takes no {unknown}")
-        check_limits(limit, stops, 0)
+        ending = Ending(limit, stops)
         require(limit < self.max_length, f"{limit} new tokens leave no room in {self.max_length}; lower max_gen_toks")
         # The harness seeds numpy's global generator.
         sampler = Sampler(Sampling(**{"temperature": 0.0, "seed": np.random.randint(1 << 31), **settings}))
         ids = (self.tok_encode(prompt) or [self.prefix_token_id])[limit - self.max_length :]
         self._make_room(len(ids) + limit)
-        checked, stream = self._runtime.checked_ids(ids), TextStream(self._tokenizer, ids)
-        return "".join(self._model._continue(self._cache, checked, stream, sampler, limit, stops, 0))
+        sequence = Continuation(self._language, self._runtime.checked_ids(ids), sampler, ending, self.max_length)
+        return "".join(generate(self._runtime, self._cache, sequence))
 
     @property
     def tokenizer_name(self) -> str:
@@ -161,7 +161,7 @@ class TernkitLM(TemplateLM):
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
         """Without a generation prompt, the last message is left open for the model to continue."""
-        text = template_of(self._model).render(chat_history, add_generation_prompt)
+        text = self._language.template().render(chat_history, add_generation_prompt)
         if add_generation_prompt:
             return text
         last = chat_history[-1]["content"]

@@ -14,6 +14,7 @@ import transformers
 from hypothesis import strategies
 
 import ternkit
+from ternkit._model import language_of
 
 LLAMA = {"model_type": "bpe", "byte_fallback": True, "split_digits": True, "allow_whitespace_only_pieces": True}
 LLAMA |= {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
@@ -75,7 +76,7 @@ def test_added_tokens_and_settings_are_read_as_transformers_does(folder):
     ours, theirs = ternkit.load(folder), transformers.LlamaTokenizer.from_pretrained(folder)
     for text in ["the option", "<|im_start|>user\nthe option 12<|im_end|>\n<|im_start|>assistant\n"]:
         assert ours.tokenizer.encode(text) == theirs.encode(text)
-    assert 600 in ours._stop_ids
+    assert 600 in language_of(ours).stop_ids
 
 
 def test_added_tokens_json(folder, refused):

@@ -11,8 +11,8 @@ import checkpoints
 import ternkit
 from checkpoints import IDS
 from support import BACKENDS, error, outside_file
-from ternkit._chat import chat_ids, template_of
 from ternkit._convert import open_source
+from ternkit._model import language_of
 
 
 def rope(kind, **fields):
@@ -165,10 +165,10 @@ def test_token_ids(bitnet_folder, bitnet_file):
 def test_chat_prompt(bitnet_folder, bitnet_file):
     theirs, model = transformers.AutoTokenizer.from_pretrained(bitnet_folder), ternkit.load(bitnet_file)
     messages = [{"role": "system", "content": " Be {{ brief }} "}, {"role": "user", "content": "<b>你好</b>"}]
-    rendered = template_of(model).render(messages)
+    rendered = language_of(model).template().render(messages)
     assert rendered == theirs.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     assert (
-        chat_ids(model.tokenizer, rendered)
+        language_of(model).chat_ids(rendered)
         == theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     )
 
