@@ -96,6 +96,7 @@ REFUSED = {
     "eos_token_id": with_keys(FILES, eos_token_id=1 << 64),
     "most ids below its largest one have no token": FILES
     | {"tokenizer.json": FILES["tokenizer.json"].replace(b": 7", b": 4000000000")},
+    "the same id": FILES | {"tokenizer.json": FILES["tokenizer.json"].replace(b": 7", b": 6")},
     "a shard that is no .safetensors file": index("pytorch_model.bin"),
     "is in two shards": index("a.safetensors", "b.safetensors")
     | dict.fromkeys(["a.safetensors", "b.safetensors"], FILES[WEIGHTS]),

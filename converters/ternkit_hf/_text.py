@@ -152,9 +152,10 @@ def _from_sentencepiece(folder: Folder, settings: _Settings, special: dict[str, 
 def parse_tokenizer(data: bytes) -> Tokenizer:
     open_tokenizer(data)  # which refuses what the library cannot read
     tokenizer = Tokenizer.from_buffer(data)
-    # To save a vocabulary, the library walks every id up to the largest.
+    # To save a vocabulary, the library walks every id up to the largest, and keeps one token of each.
     ids = tokenizer.get_vocab(with_added_tokens=False).values()
     require(max(ids, default=0) <= 2 * len(ids), "most ids below its largest one have no token")
+    require(len(set(ids)) == len(ids), "two of its tokens have the same id")
     return tokenizer
 
 

@@ -15,7 +15,7 @@ import ternkit
 from mutations import changed, damaged
 from small_checkpoints import as_json, checkpoint
 
-_FILE = re.compile(rb"\n==> ((?:1_Pooling/)?\w[\w.-]{0,40}) <==\n")
+_FILE = re.compile(rb"\n==> ((?:1_Pooling/)?[a-zA-Z][\w.-]{0,40}) <==\n")
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8, "mscale": 1, "mscale_all_dim": 2}
 _LONGROPE = {"type": "longrope", "short_factor": [1, 2, 3, 4], "long_factor": [2, 3, 4, 5]}
 _LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
