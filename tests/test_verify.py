@@ -3,17 +3,23 @@
 import json
 import shutil
 import sys
+import textwrap
 from dataclasses import replace
 
 import gguf
+import msgspec
 import numpy as np
 import pytest
 
 import checkpoints
 import families
+import ggufs
 import ternkit
 from ternkit import _convert
-from ternkit.plugin import Precision, Tensor
+from ternkit._files.writer import write_file
+from ternkit._synthetic import random_weights
+from ternkit.plugin import Precision, Profile, Tensor, parameters_of
+from ternkit_gguf._exporter import write_model
 
 
 def invert_a_scale(folder):
@@ -143,7 +149,7 @@ def test_rounding_hides_no_fault(verify, floats, tmp_path):
     source = _convert.open_source(floats)
     name = "blocks.2.attention.v.weight"
     weights = dict(source.weights) | {name: Tensor.from_floats(source.weights[name].floats() * np.float32(1.2))}
-    _convert.write_file(tmp_path / "m.nnmodel", _convert.Conversion(replace(source, weights=weights), {}).after())
+    write_file(tmp_path / "m.nnmodel", _convert.Conversion(replace(source, weights=weights), {}).after())
     places = {"weights": name, "logits": "first in blocks.2.attention.v;"}
     expect_faults(verify(tmp_path / "m.nnmodel", floats, "--no-runtime", status=1)[0], places)
 
@@ -154,13 +160,65 @@ def test_a_table_in_a_type_that_ternkit_lacks_is_close(verify, floats, tmp_path)
     noisy = gguf.dequantize(gguf.quantize(np.resize(table, (len(table) * 3, 32)), kind), kind).ravel()[: table.size]
     for values, status, result in ((noisy.reshape(table.shape), 0, "close"), (table * np.float32(1.05), 1, "differs")):
         weights = source.weights | {"embedding": Tensor.from_floats(values)}
-        _convert.write_file(tmp_path / "m.nnmodel", replace(source, weights=weights))
+        write_file(tmp_path / "m.nnmodel", replace(source, weights=weights))
         assert verify(tmp_path / "m.nnmodel", floats, "--no-runtime", status=status)[0]["weights"][0] == result
 
 
 def test_ruinous_rounding_fails(verify, floats, tmp_path):
     ternkit.convert(floats, tmp_path / "m.nnmodel", precision="t1_58")
     expect_faults(verify(tmp_path / "m.nnmodel", floats, "--no-runtime", status=1)[0], {"logits": "ruined"})
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """The built-in model, moved off its trits, as f32."""
+    source, random = _convert.Conversion(_convert.open_source("default")).before(), np.random.default_rng(0)
+    spec = msgspec.structs.replace(source.spec, layers=1)
+    weights = {}
+    for parameter in parameters_of(spec):
+        values = source.weights[parameter.name].floats()
+        noise = random.normal(0, 0.2 * values.std(), values.shape) if parameter.role == "linear" else 0
+        weights[parameter.name] = Tensor.from_floats(np.float32(values + noise))
+    path = tmp_path_factory.mktemp("trained") / "f32.nnmodel"
+    write_file(path, replace(source, spec=spec, weights=weights, profile=Profile(Precision.F32)))
+    return path
+
+
+@pytest.mark.parametrize("options", [{"precision": "t1_58", "distil_tokens": 1024}, {"budget": "1.4MB"}], ids=str)
+def test_a_calibrated_model_is_close(options, verify, trained, tmp_path):
+    path = tmp_path / "m.nnmodel"
+    ternkit.convert(trained, path, calibrate=textwrap.__file__, calibrate_tokens=1024, threads=1, **options)
+    (findings,) = verify(path, trained)
+    assert findings["weights"][0] == findings["logits"][0] == "close" and "calibrated" in findings["weights"][1]
+
+    source, name = _convert.open_source(path), "blocks.0.ffn.down.weight"
+    tensor, spoiled = source.weights[name], tmp_path / "spoiled.nnmodel"
+    reversed_rows = replace(tensor, data=tensor.data[::-1].copy(), file=None)
+    write_file(spoiled, replace(source, weights={**source.weights, name: reversed_rows}))
+    assert name in verify(spoiled, trained, status=1)[0]["weights"][1]
+
+
+def test_a_fault_in_all_layers_is_no_calibration(verify, trained, tmp_path):
+    source = _convert.Conversion(_convert.open_source(trained), {"param": Precision.I4}).in_memory()
+    weights = {
+        name: replace(tensor, scales=replace(tensor.scales, values=tensor.scales.factors() * np.float32(1.25)))
+        for name, tensor in source.weights.items()
+        if tensor.precision is Precision.I4
+    }
+    write_file(tmp_path / "m.nnmodel", replace(source, weights=source.weights | weights))
+    expect_faults(verify(tmp_path / "m.nnmodel", trained, status=1)[0], {"logits": "plain rounding gives"})
+
+
+def test_a_network_that_amplifies_llama_cpps_rounding_raises_no_alarm(verify, tmp_path):
+    """It is deep and random, with sharp attention. `test_verify_asks_llama_cpp` shows that a fault still does."""
+    ggufs.need_llama("results")
+    source = _convert.open_source("default")
+    spec = msgspec.structs.replace(source.spec, layers=8, ffn_width=256)
+    weights = random_weights(np.random.default_rng(0), parameters_of(spec), Precision.T1_58)
+    weights |= {name: Tensor.from_floats(weights[name].data * 3) for name in weights if "attention_norm" in name}
+    write_model(replace(source, spec=spec, weights=weights), path := tmp_path / "m.gguf", None)
+    result, detail = verify(path, path)[1]["logits"]
+    assert result == "not checked" and "so much noise" in detail
 
 
 def test_unrelated_models_differ(verify, bitnet_file):

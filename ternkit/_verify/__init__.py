@@ -44,14 +44,14 @@ def verify(
 
 def _against_source(model: Source, source: Source, outputs: Outputs) -> Iterator[Finding]:
     yield compare_architectures(model, source)
-    finding, rounded = compare_weights(model, source)
+    finding, changes = compare_weights(model, source)
     yield finding
     if isinstance(model.spec, DecoderSpec) and isinstance(source.spec, DecoderSpec):
         ours, theirs = Reading(model), Reading(source)
         yield compare_ids(ours, theirs, "the source", theirs.texts(None))
         yield compare_templates(ours, theirs, "the source")
         yield compare_stops(model, source)
-    yield outputs.compare_model(model, rounded)
+    yield outputs.compare_model(model, changes)
 
 
 def _against_runtime(

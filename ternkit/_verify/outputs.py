@@ -1,5 +1,6 @@
 """Compares what models compute, and finds the first layer that differs."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -7,56 +8,22 @@ import numpy as np
 from ternkit._backend import Backend
 from ternkit._errors import TernkitError
 from ternkit._formats import OwnRuntime, Trace
+from ternkit._logits import mean_kl
+from ternkit._networks import parameters_of
 from ternkit._networks.specs import DecoderSpec
-from ternkit._probe import mean_kl, probe_inputs, results, weights_of
+from ternkit._probe import probe_inputs, results, weights_of
+from ternkit._quantize import quantize
 from ternkit._source import Source
 from ternkit._synthetic import relative_difference
-from ternkit._tensor import LazyWeights
+from ternkit._tensor import LazyWeights, Tensor
 from ternkit._verify.findings import Finding
+from ternkit._verify.weights import Changes
 
 _EXACT = 1e-3  # relative error; two programs' f32 sums differ by about 1e-5
 # Shares of the output's information that may be lost. Each is about the square of a relative error.
 _ROUNDED_INPUTS, _ROUNDED_WEIGHTS = 0.01, 0.5
-
-
-def _trace(source: Source, inputs: np.ndarray, backend: Backend) -> Trace:
-    layers: dict[str, np.ndarray] = {}
-    for op, values in results(source, inputs, backend):
-        if names := weights_of(op, source):
-            layers.setdefault(names[0].rpartition(".")[0] or names[0], values)  # a tied head is no second embedding
-    return Trace(values, layers)
-
-
-def _compare(actual: Trace, expected: Trace, logits: bool, name: str) -> Finding:
-    check, theirs = "logits" if logits else "outputs", expected.output
-    ours = actual.output[-len(theirs) :]
-    if ours.shape != theirs.shape:
-        return Finding(check, "differs", f"their shape is {ours.shape}, but {theirs.shape} in {name}")
-    if expected.exact:
-        error = relative_difference(ours, theirs)
-        passed, detail, limit = error <= _EXACT, f"relative error {error:.2g}", _EXACT
-    else:
-        share, detail = _lost(ours, theirs, logits)
-        passed, detail, limit = share <= _ROUNDED_INPUTS, f"{detail}; {name} rounds activations", _ROUNDED_INPUTS**0.5
-    if passed and not expected.exact:
-        return Finding(check, "close", detail)
-    # Right logits do not prove right layers: a norm cancels a wrong scale before it.
-    for layer, values in actual.layers.items():
-        other = expected.layers.get(layer)
-        if other is not None and not (other.shape == values.shape and relative_difference(values, other) <= limit):
-            return Finding(check, "differs", f"first in {layer}; at the end, {detail}")
-    if passed:
-        return Finding(check, "same", detail)
-    return Finding(check, "differs", f"{'after the last layer that both have; ' if expected.layers else ''}{detail}")
-
-
-def _lost(actual: np.ndarray, expected: np.ndarray, logits: bool) -> tuple[float, str]:
-    """The share of the information in `expected` that `actual` has lost, and a figure to show."""
-    if not logits:
-        error = relative_difference(actual, expected)
-        return error**2, f"relative error {error:.2g}"
-    kl = mean_kl(expected, actual)
-    return kl / max(mean_kl(expected, np.zeros_like(expected)), 1e-30), f"KL divergence {kl:.3g} nats a token"
+_WORSE_THAN_PLAIN = 2  # by which calibration may lose to plain rounding, on a text unlike its own
+_INPUT_NOISE = 0.03  # relative; about twice what rounding all of a layer's inputs to int8 adds
 
 
 class Outputs:
@@ -66,16 +33,29 @@ class Outputs:
         self._source, self._backend, self._inputs = source, backend, probe_inputs(source)
         self._logits = isinstance(source.spec, DecoderSpec) and source.spec.head != "none"
         self._check = "logits" if self._logits else "outputs"
-        self._trace = _trace(source, self._inputs, backend)
+        self._layers: dict[str, np.ndarray] = {}
+        self._output = self._run(source, self._layers.__setitem__)
 
     def compare_runtime(self, runtime: OwnRuntime, name: str) -> Finding:
         try:
-            return _compare(self._trace, runtime.run(self._inputs), self._logits, name)
+            theirs = runtime.run(self._inputs)
         except TernkitError as error:
             return Finding(self._check, "not checked", f"{name}: {error}")
+        ours = self._output[-len(theirs.output) :]
+        if theirs.exact or ours.shape != theirs.output.shape:
+            return self._exactly(ours, theirs, self._parting_from(theirs, _EXACT), name)
 
-    def compare_model(self, model: Source, rounded: set[str]) -> Finding:
-        """Rounding would hide a fault, so the `rounded` tensors are the source's at first."""
+        share, detail = self._lost(ours, theirs.output)
+        detail += f"; {name} rounds activations"
+        if share <= _ROUNDED_INPUTS:
+            return Finding(self._check, "close", detail)
+        # Some networks, such as deep random ones, amplify that rounding. This one shows how much it does.
+        if share <= self._lost(self._run(_with_noise(self._source)), self._output)[0]:
+            return Finding(self._check, "not checked", f"{detail}, and so much noise moves this model as far")
+        return self._differs(self._parting_from(theirs, _ROUNDED_INPUTS**0.5), theirs, detail)
+
+    def compare_model(self, model: Source, changes: Changes) -> Finding:
+        """Rounding would hide a fault, so the tensors that it changed are the source's at first."""
         spec, inputs, source = model.spec, self._inputs, self._source
         if isinstance(spec, DecoderSpec):
             fits = inputs.ndim == 1 and len(inputs) <= spec.context and inputs.max() < spec.vocabulary
@@ -83,12 +63,91 @@ class Outputs:
             fits = inputs.shape[1:] == spec.widths[:1]
         if not fits:
             return Finding(self._check, "not checked", "the two take different inputs")
-        restored = LazyWeights(model.weights, lambda name: (source if name in rounded else model).weights[name])
-        actual = _trace(replace(model, weights=restored), inputs, self._backend)
-        finding = _compare(actual, self._trace, self._logits, "the source")
-        if finding.result == "differs" or not rounded:
-            return finding
-        share, detail = _lost(_trace(model, inputs, self._backend).output, self._trace.output, self._logits)
-        if share <= _ROUNDED_WEIGHTS:
+
+        parted: list[str] = []
+
+        def compare(layer: str, values: np.ndarray) -> None:
+            if not parted and _is_far(values, self._layers.get(layer), _EXACT):
+                parted.append(layer)
+
+        changed = {*changes.rounded, *changes.calibrated}
+        restored = _with(model, lambda name: (source if name in changed else model).weights[name])
+        output = self._run(restored, compare)
+        finding = self._exactly(output, Trace(self._output, self._layers), next(iter(parted), None), "the source")
+        return self._cost_of_rounding(model, changes) if changed and finding.result == "same" else finding
+
+    def _cost_of_rounding(self, model: Source, changes: Changes) -> Finding:
+        def plainly_rounded(name: str) -> Tensor:
+            tensor = model.weights[name]
+            return quantize(self._source.weights[name], tensor.precision) if name in changes.calibrated else tensor
+
+        share, detail = self._lost(self._run(model), self._output)
+        if not share <= _ROUNDED_WEIGHTS:
+            return Finding(self._check, "differs", f"rounding the weights has ruined them: {detail}")
+        if not changes.calibrated:
             return Finding(self._check, "close", detail)
-        return Finding(self._check, "differs", f"rounding the weights has ruined them: {detail}")
+        plain_share, plain_detail = self._lost(self._run(_with(model, plainly_rounded)), self._output)
+        detail += f"; plain rounding gives {plain_detail}"
+        return Finding(self._check, "close" if share <= _WORSE_THAN_PLAIN * plain_share else "differs", detail)
+
+    def _run(self, model: Source, seen: Callable[[str, np.ndarray], None] = lambda layer, values: None) -> np.ndarray:
+        """Its output. `seen` gets the result of each layer that has weights."""
+        layers = set()
+        for op, values in results(model, self._inputs, self._backend):
+            for name in weights_of(op, model)[:1]:
+                if (layer := name.rpartition(".")[0] or name) not in layers:  # a tied head is no second embedding
+                    layers.add(layer)
+                    seen(layer, values)
+        return values
+
+    def _parting_from(self, theirs: Trace, limit: float) -> str | None:
+        far = (layer for layer, values in self._layers.items() if _is_far(values, theirs.layers.get(layer), limit))
+        return next(far, None)
+
+    def _exactly(self, output: np.ndarray, theirs: Trace, layer: str | None, name: str) -> Finding:
+        """`layer` is the first that differs. Right logits do not prove it right: a norm cancels a wrong scale."""
+        if output.shape != theirs.output.shape:
+            shapes = f"their shape is {output.shape}, but {theirs.output.shape} in {name}"
+            return Finding(self._check, "differs", shapes)
+        error = relative_difference(output, theirs.output)
+        detail = f"relative error {error:.2g}"
+        if error <= _EXACT and not layer:
+            return Finding(self._check, "same", detail)
+        return self._differs(layer, theirs, detail)
+
+    def _differs(self, layer: str | None, theirs: Trace, detail: str) -> Finding:
+        place = f"first in {layer}; at the end, " if layer else "after the last layer that both have; "
+        return Finding(self._check, "differs", place + detail if theirs.layers else detail)
+
+    def _lost(self, actual: np.ndarray, expected: np.ndarray) -> tuple[float, str]:
+        """The share of the information in `expected` that `actual` has lost, and a figure to show."""
+        if not self._logits:
+            error = relative_difference(actual, expected)
+            return error**2, f"relative error {error:.2g}"
+        kl, uniform = mean_kl(expected, actual), np.broadcast_to(np.float32(0), expected.shape)
+        return kl / max(mean_kl(expected, uniform), 1e-30), f"KL divergence {kl:.3g} nats a token"
+
+
+def _is_far(values: np.ndarray, expected: np.ndarray | None, limit: float) -> bool:
+    """A layer that only one side has is not."""
+    if expected is None:
+        return False
+    return values.shape != expected.shape or not relative_difference(values, expected) <= limit
+
+
+def _with(model: Source, tensor: Callable[[str], Tensor]) -> Source:
+    return replace(model, weights=LazyWeights(model.weights, tensor))
+
+
+def _with_noise(model: Source) -> Source:
+    """Noise in the norms' gains is noise in the layers' inputs."""
+    gains = {parameter.name for parameter in parameters_of(model.spec) if parameter.role == "gain"}
+    random = np.random.default_rng(0)
+
+    def noisy(name: str) -> Tensor:
+        tensor = model.weights[name]
+        if name not in gains:
+            return tensor
+        return Tensor.from_floats(tensor.floats() * random.normal(1, _INPUT_NOISE, tensor.shape).astype(np.float32))
+
+    return _with(model, noisy)

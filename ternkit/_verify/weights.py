@@ -1,6 +1,7 @@
 """Compares two models' architectures and tensors."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -9,8 +10,9 @@ import numpy as np
 from ternkit import _ops as ops
 from ternkit._export import program_of
 from ternkit._networks import parameters_of
+from ternkit._networks.layers import Parameter
 from ternkit._precision import Precision
-from ternkit._quantize import quantize, relative_error
+from ternkit._quantize import CODE_RANGES, quantize, relative_error
 from ternkit._source import Source
 from ternkit._tensor import Tensor, row_blocks
 from ternkit._verify.findings import Finding, and_more
@@ -21,6 +23,9 @@ _WORSE_QUANTISER = 1.3  # another program's error, over ours at the same precisi
 _LARGEST_BIAS = 0.02  # by which 4-bit rounding shrinks a tensor
 _COARSEST_FIRST = (Precision.T1_58, Precision.I4, Precision.I8)
 _SAMPLE_VALUES = 1 << 20
+_CALIBRATED = (Precision.T1_58, Precision.I4)
+_MOVED_CODES = 0.02  # the share that calibration takes past their nearest value, at least
+_LEAST_COSINE = 0.15  # to the source. Calibrated trits have 0.5 to 0.8 in early layers, and reordered rows or bits 0
 
 
 def compare_architectures(model: Source, source: Source) -> Finding:
@@ -52,32 +57,87 @@ def _equal(a: Any, b: Any) -> bool:
     return math.isclose(a, b, rel_tol=1e-6) if isinstance(a, float) and isinstance(b, float) else a == b
 
 
-def compare_weights(model: Source, source: Source) -> tuple[Finding, set[str]]:
-    """Also gives the tensors that differ only by rounding."""
-    faults = [f"{name} is missing" for name in source.weights if name not in model.weights]
-    rounded: dict[str, float] = {}
-    tables = {parameter.name for parameter in parameters_of(model.spec) if parameter.role == "table"}
-    for name in model.weights:
-        if name not in source.weights:
-            faults.append(f"{name} is not in the source")
-            continue
-        ours, theirs = model.weights[name], source.weights[name]
+@dataclass(frozen=True)
+class Changes:
+    """The tensors that differ from the source's for a good reason, with their relative errors."""
+
+    rounded: dict[str, float]
+    calibrated: dict[str, float]  # further off than rounding takes them, to make up for other tensors' errors
+
+
+@dataclass(frozen=True)
+class _Difference:
+    error: float
+    symptom: str = ""  # if rounding does not explain it
+    alike: bool = False  # whether calibration could
+    is_coarse: bool = False  # a linear layer that was rounded to a precision that can be calibrated
+    compensates: Precision | None = None  # that precision, if its codes are not the nearest
+
+
+def compare_weights(model: Source, source: Source) -> tuple[Finding, Changes]:
+    parameters = {parameter.name: parameter for parameter in parameters_of(model.spec)}
+    faults = [f"{name} is missing" for name in source.weights if name not in parameters]
+    faults += [f"{name} is not in the source" for name in parameters if name not in source.weights]
+    found = {name: _difference(parameters[name], model, source) for name in parameters if name in source.weights}
+
+    # A file does not say that it was calibrated. That shows in most of its coarse layers, unlike a fault in some.
+    coarse = [found[name].compensates for name in found if found[name].is_coarse]
+    calibrated = 2 * sum(map(bool, coarse)) > len(coarse)
+    distilled = calibrated and Precision.T1_58 in coarse  # which trains gains and biases too
+    changes = Changes({}, {})
+    for name, difference in found.items():
+        fitted = calibrated and difference.compensates if parameters[name].is_matrix else distilled
+        if fitted and difference.alike:
+            changes.calibrated[name] = difference.error
+        elif difference.symptom:
+            faults.append(f"{name} {difference.symptom}")
+        elif difference.error:
+            changes.rounded[name] = difference.error
+
+    errors = changes.rounded | changes.calibrated
+    if faults:
+        return Finding("weights", "differs", and_more(faults[0], len(faults))), changes
+    if not errors:
+        return Finding("weights", "same", f"{len(found)} tensors"), changes
+    worst, note = max(errors, key=errors.__getitem__), f" ({len(changes.calibrated)} calibrated)" * calibrated
+    detail = f"{len(errors)} of {len(found)} tensors are rounded{note}, at worst {worst} by {errors[worst]:.2%}"
+    return Finding("weights", "close", detail), changes
+
+
+def _difference(parameter: Parameter, model: Source, source: Source) -> _Difference:
+    ours, theirs = model.weights[parameter.name], source.weights[parameter.name]
+    try:
         if ours.shape != theirs.shape:
-            faults.append(f"{name} has shape {ours.shape}, but {theirs.shape} in the source")
-        elif not _identical(ours, theirs) and (error := _error(ours, theirs)):
-            if _is_rounding(ours, theirs) or (name in tables and _was_quantised(ours, theirs, error)):
-                rounded[name] = error
-            else:
-                faults.append(f"{name} {_symptom(ours, theirs, error)}")
+            return _Difference(math.inf, f"has shape {ours.shape}, but {theirs.shape} in the source")
+        if _identical(ours, theirs) or not (error := _error(ours, theirs)):
+            return _Difference(0)
+        rounded = _is_rounding(ours, theirs) or (parameter.role == "table" and _was_quantised(ours, theirs, error))
+        narrowed = ours.precision in _CALIBRATED and theirs.precision not in (ours.precision, Precision.T1_58)
+        is_coarse = narrowed and parameter.role == "linear"
+        return _Difference(
+            error,
+            "" if rounded else _symptom(ours, theirs, error),
+            _are_alike(ours, theirs),
+            is_coarse,
+            ours.precision if is_coarse and _compensates(ours, theirs) else None,
+        )
+    finally:
         ours.release()
         theirs.release()
-    if faults:
-        return Finding("weights", "differs", and_more(faults[0], len(faults))), set(rounded)
-    if not rounded:
-        return Finding("weights", "same", f"{len(model.weights)} tensors"), set()
-    worst = max(rounded, key=rounded.__getitem__)
-    detail = f"{len(rounded)} of {len(model.weights)} tensors are rounded, at worst {worst} by {rounded[worst]:.2%}"
-    return Finding("weights", "close", detail), set(rounded)
+
+
+def _compensates(coarse: Tensor, fine: Tensor) -> bool:
+    """Plain rounding takes the nearest code, whatever its scales are."""
+    assert coarse.scales
+    rows = _sampled_rows(coarse)
+    steps = coarse.scales.spread(rows, coarse.shape[1])
+    nearest = np.clip(np.rint(fine.floats(rows) / np.where(steps, steps, 1)), *CODE_RANGES[coarse.precision])
+    return bool(np.mean((nearest != coarse.codes(rows)) & (steps != 0)) > _MOVED_CODES)
+
+
+def _are_alike(a: Tensor, b: Tensor) -> bool:
+    x, y = (_sample(tensor).data.astype(np.float64) for tensor in (a, b))
+    return bool(np.vdot(x, y) >= _LEAST_COSINE * np.linalg.norm(x) * np.linalg.norm(y))
 
 
 def _identical(a: Tensor, b: Tensor) -> bool:
@@ -121,7 +181,11 @@ def _was_quantised(a: Tensor, b: Tensor, error: float) -> bool:
 
 def _sample(tensor: Tensor) -> Tensor:
     """Quantising is slow, and some rows show how much error it causes."""
-    return Tensor.from_floats(tensor.floats(slice(None, None, max(1, math.prod(tensor.shape) // _SAMPLE_VALUES))))
+    return Tensor.from_floats(tensor.floats(_sampled_rows(tensor)))
+
+
+def _sampled_rows(tensor: Tensor) -> slice:
+    return slice(None, None, max(1, math.prod(tensor.shape) // _SAMPLE_VALUES))
 
 
 def _symptom(ours: Tensor, theirs: Tensor, error: float) -> str:

@@ -91,7 +91,7 @@ def mutate(data, dice):
         model = onnx.ModelProto.FromString(data)
         for _ in range(dice.choice([1, 1, 3])):
             dice.choice([change_a_node, change_a_node, add_a_node, change_a_tensor, change_the_frame])(model, dice)
-    except (DecodeError, IndexError, TypeError, ValueError):  # earlier damage took what was to be changed
+    except (DecodeError, LookupError, NotImplementedError, TypeError, ValueError):  # earlier damage is in the way
         return data
     return model.SerializeToString()
 
