@@ -136,7 +136,12 @@ def test_memory_does_not_grow_with_steps(tmp_path, before_step):
     turns = ([{"role": "user", "content": "a " * i}, {"role": "assistant", "content": "b"}] for i in range(25))
     (path := tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"messages": messages}) for messages in turns))
     counts = []
-    before_step |= dict.fromkeys([100, 500], lambda: gc.collect() * 0 or counts.append(sys.getallocatedblocks()))
+
+    def count():
+        gc.collect()
+        counts.append(sys.getallocatedblocks())
+
+    before_step |= {100: count, 500: count}
     ternkit.train(path, 500, layers=1, width=16, heads=1, context=64, batch=3, threads=1)
     assert counts[1] - counts[0] < 400
 

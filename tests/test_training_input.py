@@ -116,6 +116,7 @@ def test_what_pandas_adds_is_pointed_out(content, doubt, tmp_path, run):
         ("a.csv", CSV.encode("utf-16-be"), [], "UTF-16"),
         pytest.param("a.txt", b"word\n" * 20000 + b"caf\xe9", [], "line 20001 is not UTF-8", id="latin-1"),
         ("a.txt", "words", ["--accumulate", 1 << 20], "accumulate"),
+        pytest.param("a.txt", "words", ["--freeze", "*.gain"] * 16385, "freeze", id="patterns"),
         ("a.txt", "words", ["--steps", 10**400], "--steps"),
         ("a.txt", "words", ["--freeze", "nothing"], "no tensor matches"),
         ("a.txt", "words", ["--freeze", "*"], "every tensor is frozen"),
@@ -198,17 +199,13 @@ def test_endless_lines_and_pipes_are_refused(tmp_path, refused, monkeypatch):
             "train", "--data", path, "--steps", 1, "--save", tmp_path / "a.nnckpt"
         )
     assert "is longer than" in refused("chat", "--template", path)
-    assert "without the end of a word" in refused("perplexity", "default", path_of_one_word(tmp_path), "--context", 8)
+    (word := tmp_path / "word.txt").write_text("a" * (text.MAX_LINE + 1))
+    assert "without the end of a word" in refused("perplexity", "default", word, "--context", 8)
     monkeypatch.setattr(text, "MAX_PIPED", 100)
     train = ["train", "--data", "-", "--steps", 1, "--save", tmp_path / "a.nnckpt"]
     assert "save it as a file" in refused(*train, stdin=b"word " * 21)
     monkeypatch.setattr("ternkit._corpus.MAX_LINE", 50_000)
-    assert "without the end of a word" in refused(*train, "--data", tmp_path / "word.txt")
-
-
-def path_of_one_word(folder):
-    (path := folder / "word.txt").write_text("a" * (text.MAX_LINE + 1))
-    return path
+    assert "without the end of a word" in refused(*train, "--data", word)
 
 
 def test_a_text_larger_than_memory_is_refused_unread(tmp_path, refused, monkeypatch):

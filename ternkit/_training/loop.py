@@ -95,7 +95,7 @@ def train_with(request: Request, outputs: Outputs) -> Model:
                 advance(1)
                 if outputs.interval and progress.step % outputs.interval == 0 and not (is_last or stopped()):
                     saver.save_midway()
-        except TernkitError:
+        except (TernkitError, MemoryError):
             saver.save_after_failure()
             raise
         if path := outputs.save if progress.step == steps else outputs.checkpoint:

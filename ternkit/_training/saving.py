@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from os.path import realpath
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +58,8 @@ class Outputs:
             others = [*inputs.values(), request.resume, self.save, self.checkpoint]
             require(not any(_same(log, other) for other in others), f"--log {log} is one of the run's other files")
             require(
-                log.suffix.lower() not in TEXT_SUFFIXES or request.data.resolve() not in log.resolve().parents,
+                log.suffix.lower() not in TEXT_SUFFIXES
+                or not any(_same(request.data, up) for up in log.absolute().parents),
                 f"--log {log} would become part of the data; name it .jsonl",
             )
 
@@ -69,7 +71,7 @@ def _same(path: Path, location: Any) -> bool:
     if not location or isinstance(location, Model):
         return False
     other = Path(location)
-    return path.samefile(other) if path.exists() and other.exists() else path.absolute() == other.absolute()
+    return path.samefile(other) if path.exists() and other.exists() else realpath(path) == realpath(other)
 
 
 @contextmanager
@@ -131,7 +133,7 @@ class Saver:
         """Keeps the steps before one that failed, beside the last checkpoint: the model may be worse than that."""
         path, step = self._outputs.checkpoint, self._run.progress.step
         if path and step > self._saved_step:
-            with suppress(TernkitError):  # the failure itself is what to report
+            with suppress(TernkitError, MemoryError):  # the failure itself is what to report
                 self._require_sound()
                 self._write(beside := path.with_stem(f"{path.stem}-step{step}"))
                 notes.warning(f"The run up to step {step} is in {beside}.")
