@@ -30,8 +30,25 @@ for case in sys.argv[3:]:
 """
 
 
+@pytest.fixture
+def used_memory(monkeypatch):
+    """A GPU's new memory holds anything, where lavapipe's is mostly zeros. This makes it NaN."""
+    import vulkan as vk
+
+    allocate = vk.vkAllocateMemory
+
+    def filled(device, info, allocator):
+        memory = allocate(device, info, allocator)
+        np.frombuffer(vk.vkMapMemory(device, memory, 0, info.allocationSize, 0), np.uint8)[:] = 255
+        vk.vkUnmapMemory(device, memory)
+        return memory
+
+    if VULKAN["device_type"] == "software":  # all of whose memory can be mapped
+        monkeypatch.setattr(vk, "vkAllocateMemory", filled)
+
+
 @pytest.mark.parametrize("case", conformance.cases(interface=2))
-def test_conforms(case):
+def test_conforms(case, used_memory):
     conformance.check(case, "vulkan")
 
 

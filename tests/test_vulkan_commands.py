@@ -137,6 +137,18 @@ def test_a_decode_step_is_one_submission_and_records_nothing(recorded, monkeypat
     assert len(submissions) == 10 and not recorded
 
 
+def test_a_long_step_is_cut_into_submissions(monkeypatch):
+    import vulkan as vk
+
+    step, submissions, submit = Step.of_sequence(np.array([1, 2]), 0, 1), [], vk.vkQueueSubmit
+    whole, cut = one_block(), one_block()
+    expected = whole.step(step, whole.new_cache(2))
+    cut.step(Step.of_sequence(np.array([3]), 0, 1), cut.new_cache(2))  # which uploads the rest
+    monkeypatch.setattr("ternkit_vulkan._commands._SUBMISSION_GROUPS", 20)
+    monkeypatch.setattr(vk, "vkQueueSubmit", lambda *arguments: submissions.append(submit(*arguments)))
+    assert np.array_equal(cut.step(step, cut.new_cache(2)), expected) and 2 < len(submissions) < 10
+
+
 def test_training_moves_no_weight(recorded, bitnet_file, tmp_path, monkeypatch):
     """Only the gradient's norm and the count of flips come back, four bytes for each tensor."""
     from ternkit._training import loop

@@ -4,13 +4,16 @@ import gc
 import json
 import os
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import ternkit
 from support import COMMAND, VULKAN, python
+from ternkit import _ops as ops
 from ternkit._choice import open_backend
+from ternkit._program import Builder, Step
 
 pytestmark = pytest.mark.usefixtures("vulkan")
 GENERATE = ["generate", "-p", "In the", "-n", "1"]
@@ -67,6 +70,10 @@ def test_benchmarks_name_the_device_and_the_kernel(run, bitnet_file):
         ({"memory": 3 << 20}, "too little memory"),
         ({"bindings": 4}, "binds 4 buffers at a time"),
         ({"subgroup_sums": False}, "lacks subgroup arithmetic"),
+        ({"family": None}, "runs no compute shaders"),
+        ({"allocations": 2}, "allows 2 allocations"),
+        ({"memory_types": ()}, "has no memory for buffers"),
+        ({"groups": 4}, "too large for"),
     ],
 )
 def test_a_device_that_is_too_small(facts, reason, vulkan, refused):
@@ -79,6 +86,57 @@ def test_auto_says_when_it_passes_over_a_gpu(vulkan, run):
     assert f"Not using {VULKAN['device']}" in run(*GENERATE).err
 
 
+def test_a_gpu_that_lacks_the_named_kernel_is_not_passed_over_in_silence(vulkan, run):
+    vulkan({"name": "Old GPU", "kind": "discrete", "int8_dot": False}, {"name": "Soft", "kind": "software"})
+    assert "Not using Old GPU" in run(*GENERATE, "--backend", "vulkan:int8-dot").err
+
+
+def test_the_queues_priority_outlives_the_call_that_reads_it(vulkan, monkeypatch):
+    import vulkan as vk
+
+    priorities, create = [], vk.vkCreateDevice
+
+    def crowded(gpu, info, allocator):
+        reused = [vk.ffi.new("float[]", [7]) for _ in range(10_000)]  # whatever memory has been freed
+        priorities.append(info.pQueueCreateInfos[0].pQueuePriorities[0])
+        del reused
+        return create(gpu, info, allocator)
+
+    monkeypatch.setattr(vk, "vkCreateDevice", crowded)
+    vulkan({"name": "Not yet open"})
+    open_backend("vulkan")
+    assert priorities == [1]
+
+
+def test_memory_is_chosen_as_a_discrete_gpu_lists_it():
+    from ternkit_vulkan._gpus import MemoryType, gpus
+    from ternkit_vulkan._memory import DEVICE_FLAGS, HOST_FLAGS, memory_type
+
+    local, mapped, cached = 1, 2 | 4, 8  # VkMemoryPropertyFlagBits
+    listed = [(0, 32), (local, 1), (local, 8), (local | mapped, 1), (mapped, 32), (mapped | cached, 32), (local, 8)]
+    gpu = replace(gpus()[0], memory_types=tuple(MemoryType(flags, size << 30) for flags, size in listed))
+    assert [memory_type(gpu, allowed, DEVICE_FLAGS) for allowed in (0b1111111, 0b1111011)] == [2, 6]
+    assert [memory_type(gpu, allowed, HOST_FLAGS) for allowed in (0b1111111, 0b1011111)] == [5, 4]
+
+
+@pytest.mark.parametrize(
+    ("facts", "tokens", "reason"),
+    [
+        ({}, 32769, "up to 32768 tokens"),
+        ({"binding_bytes": 1 << 16}, 600, "above the 65,536 that"),
+        ({"cuts_loops": True}, 32768, "cuts long loops short"),
+    ],
+)
+def test_a_step_past_a_limit_is_refused_before_it_runs(facts, tokens, reason, vulkan, monkeypatch):
+    vulkan(facts)
+    b, backend = Builder({}), open_backend("vulkan")
+    queries, keys = b.input(32), b.input(4)
+    program = backend.compile(b.finish(b.emit(ops.AttentionGradient, 40, queries, keys, keys, queries, 4, None)))
+    monkeypatch.delattr("vulkan.vkQueueSubmit")
+    with pytest.raises(ternkit.TernkitError, match=reason):
+        program.run(Step.of_rows(np.zeros((tokens, 32)), np.zeros((tokens, 4))), None)
+
+
 def test_wrong_sums_are_found_on_opening(monkeypatch, refused):
     from ternkit_vulkan._executable import VulkanExecutable
 
@@ -88,19 +146,24 @@ def test_wrong_sums_are_found_on_opening(monkeypatch, refused):
 
 
 @pytest.mark.parametrize(
-    ("call", "failure", "reason"),
-    [("vkQueueSubmit", "DeviceLost", "was lost"), ("vkAllocateMemory", "OutOfDeviceMemory", "too little free memory")],
+    ("call", "result", "reason"),
+    [
+        ("vkQueueSubmit", -4, "was lost"),
+        ("vkAllocateMemory", -2, "too little free memory"),
+        ("vkBindBufferMemory", -1, "out of memory in the Vulkan driver"),
+        ("vkAllocateDescriptorSets", -1000069000, "OutOfPoolMemory"),
+    ],
 )
-def test_a_driver_that_fails(call, failure, reason, monkeypatch, bitnet_file):
+def test_a_driver_that_fails_once(call, result, reason, monkeypatch, bitnet_file):
+    """`result` is a VkResult, as the specification numbers them."""
     import vulkan as vk
 
-    def fail(*arguments):
-        raise getattr(vk, f"VkError{failure}")
-
-    model = ternkit.load(bitnet_file, "vulkan")
-    monkeypatch.setattr(vk, call, fail)
-    with pytest.raises(ternkit.TernkitError, match=reason):
+    failing, real = getattr(vk.lib, call), vk._vulkan._callApi
+    model, expected = ternkit.load(bitnet_file, "vulkan"), ternkit.load(bitnet_file, "vulkan").logits([1, 2])
+    with monkeypatch.context() as patch, pytest.raises(ternkit.TernkitError, match=reason):
+        patch.setattr(vk._vulkan, "_callApi", lambda f, *arguments: result if f == failing else real(f, *arguments))
         model.logits([1, 2])
+    assert np.array_equal(model.logits([1, 2]), expected)
 
 
 def test_memory_is_given_back(bitnet_file):
@@ -132,16 +195,21 @@ def test_no_loader(tmp_path):
     assert "there is no Vulkan loader" in listing and listing.split()[-1].startswith("cpu")
 
 
-def test_compiled_pipelines_are_kept_and_damage_is_ignored(tmp_path):
-    code = """
-import vulkan as vk
-from ternkit._choice import open_backend
-create = vk.vkCreatePipelineCache
-vk.vkCreatePipelineCache = lambda device, info, _: print(info.initialDataSize) or create(device, info, None)
-open_backend("vulkan")
-"""
-    env = {"XDG_CACHE_HOME": str(tmp_path)}
-    assert int(python(code, env=env)) == 0 < int(python(code, env=env))
+def test_compiled_pipelines_are_kept_and_damage_is_ignored(tmp_path, monkeypatch, vulkan):
+    import vulkan as vk
+
+    sizes, create = [], vk.vkCreatePipelineCache
+
+    def watched(device, info, allocator):
+        sizes.append(info.initialDataSize)
+        return create(device, info, allocator)
+
+    monkeypatch.setattr(vk, "vkCreatePipelineCache", watched)
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / name)
+    vulkan(*({"name": name} for name in ("first", "second", "third")))
+    open_backend("vulkan", device="first")
+    open_backend("vulkan", device="second")
     (saved,) = (tmp_path / "ternkit").iterdir()
     saved.write_bytes(saved.read_bytes()[:-1])
-    assert int(python(code, env=env)) == 0
+    open_backend("vulkan", device="third")
+    assert [size > 0 for size in sizes] == [False, True, False]

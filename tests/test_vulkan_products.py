@@ -69,15 +69,6 @@ def test_a_tensor_past_the_binding_limit(precision, vulkan):
             assert error(ours(x), reference(x)) < 2e-5
 
 
-def test_int8_inputs_equal_the_cpus():
-    """The GPU's own division would round some inputs to the neighbouring code."""
-    b = Builder({})
-    program = b.finish(b.rounded(b.input(50), Precision.I8))
-    random = np.random.default_rng(0)
-    step = Step.of_rows(random.standard_normal((500, 50)) * 10 ** random.uniform(-8, 30, (500, 1)))
-    assert np.array_equal(*(open_backend(name).compile(program).run(step, None) for name in ("vulkan", "cpu")))
-
-
 def test_waves_far_into_a_context():
     """Vulkan promises its own sine only up to pi."""
     from ternkit._networks.positions import sinusoids

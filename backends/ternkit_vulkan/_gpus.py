@@ -133,7 +133,7 @@ def _probe(handle: Any) -> Gpu:
         subgroup_size=subgroups.subgroupSize,
         subgroup_sums=bool(subgroups.supportedOperations & vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT),
         cuts_loops=name.startswith("llvmpipe"),
-        memory=max(kind.heap_bytes for kind in types if kind.flags & vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT),
+        memory=max((t.heap_bytes for t in types if t.flags & vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT), default=0),
         memory_types=types,
         allocations=limits.maxMemoryAllocationCount,
         binding_bytes=min(limits.maxStorageBufferRange, _LARGEST_BINDING),

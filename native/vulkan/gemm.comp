@@ -62,10 +62,11 @@ void main() {
     barrier();
   }
   bool adds = PRODUCT == GRADIENT || first_row != 0;
-  EACH_RESULT(i, j) {
+  float results[8][4] = totals;
+  EACH_RESULT_IN_TURN(i, j) {
     uint across = gl_WorkGroupID.x * TILE + ACROSS(i), down = gl_WorkGroupID.y * TILE + DOWN(j);
     uint at = down * cols + across;
-    if (PRODUCT == FORWARD) finish(down, across, totals[i][j]);
-    else if (across < size.x && down < size.y) y[at] = (adds ? y[at] : 0) + totals[i][j];
+    if (PRODUCT == FORWARD) finish(down, across, results[i][j]);
+    else if (across < size.x && down < size.y) y[at] = (adds ? y[at] : 0) + results[i][j];
   }
 }

@@ -50,15 +50,18 @@ void main() {
       EACH_DOWN(j) step[j] = factors[1][run][DOWN(j)];
       EACH_ACROSS(i) {
         float scale = factors[0][run][ACROSS(i)];
-        EACH_DOWN(j) sums[i][j] = add_scaled(sums[i][j], dots[i][j], scale, step[j]), dots[i][j] = 0;
+        EACH_DOWN(j) sums[i][j] = add_scaled(sums[i][j], sum_of(dots[i][j]), scale, step[j]), dots[i][j] = 0;
       }
     }
     if (RUNS != 0 && unit + LANES >= units) EACH_RESULT(i, j) totals[i][j] += sums[i][j], sums[i][j] = 0;
     barrier();
   }
-  EACH_RESULT(i, j) {
+  float results[8][4];
+  EACH_RESULT(i, j) results[i][j] = RUNS == 0 ? sum_of(dots[i][j]) : totals[i][j];
+  EACH_RESULT_IN_TURN(i, j) {
     uint row = gl_WorkGroupID.x * TILE + ACROSS(i), token = gl_WorkGroupID.y * TILE + DOWN(j);
-    if (RUNS == 0) totals[i][j] = add_scaled(0, dots[i][j], scales[min(row, rows - 1)], steps[min(token, live - 1)]);
-    finish(token, row, totals[i][j]);
+    float sum = results[i][j];
+    if (RUNS == 0) sum = add_scaled(0, sum, scales[min(row, rows - 1)], steps[min(token, live - 1)]);
+    finish(token, row, sum);
   }
 }

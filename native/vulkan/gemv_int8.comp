@@ -40,7 +40,8 @@ void main() {
       if (!ends_segment(run)) continue;
       float step = input_step(token, unit, run);
       EACH_ROW(r) {
-        sums[n][r] = add_scaled(sums[n][r], dots[n][r], weight_scale(min(FIRST_ROW + r, rows - 1), unit, run), step);
+        float scale = weight_scale(min(FIRST_ROW + r, rows - 1), unit, run);
+        sums[n][r] = add_scaled(sums[n][r], sum_of(dots[n][r]), scale, step);
         dots[n][r] = 0;
       }
     }
@@ -48,6 +49,6 @@ void main() {
   uint token = FIRST_TOKEN + LANE / ROWS, row = FIRST_ROW + LANE % ROWS;
   float sum;
   if (RUNS != 0) sum = team_sum(sums);
-  else sum = add_scaled(0, team_dot(dots), scales[min(row, rows - 1)], steps[min(token, live - 1)]);
+  else sum = add_scaled(0, sum_of(team_dot(dots)), scales[min(row, rows - 1)], steps[min(token, live - 1)]);
   if (LANE < ROWS * TOKENS) finish(token, row, sum);
 }

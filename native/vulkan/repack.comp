@@ -23,6 +23,6 @@ int code_at(uint row, uint k) {
 void main() {
   uint at = FLAT_GROUP * 128 + THREAD, row = at / row_words(cols), start = at % row_words(cols) * (32 / BITS), word = 0;
   if (row >= rows) return;
-  [[unroll]] for (uint i = 0; i < 32 / BITS; i++) if (start + i < cols) word |= placed(code_at(row, start + i), i);
+  [[loop]] for (uint i = 0; i < 32 / BITS; i++) if (start + i < cols) word |= placed(code_at(row, start + i), i);
   words[at] = word;
 }

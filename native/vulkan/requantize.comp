@@ -38,7 +38,7 @@ void main() {
     scale = divide != 0 ? divided(1, scale) : scale;
     if (start % group == 0) scales[row * groups + start / group] = scale;
     uint old = words[at];
-    [[unroll]] for (uint i = 0; i < 32 / BITS; i++) {
+    [[loop]] for (uint i = 0; i < 32 / BITS; i++) {
       if (start + i < cols) word |= placed(code_of(latent_at(row * cols + start + i), scale), i);
       changed += uint(((word ^ old) & placed(-1, i)) != 0);
     }

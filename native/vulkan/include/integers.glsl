@@ -52,7 +52,9 @@ float input_step(uint token, uint unit, uint run) {
   return steps[token * ceiling(cols, block) + min(unit * UNIT + 16 * run, cols - 1) / block];
 }
 
-float add_scaled(float sum, int dot, float scale, float step) {
-  precise float result = fma(float(dot >> 8 - BITS), scale * step, sum);
+float sum_of(int dot) { return float(dot >> 8 - BITS); }  // undoes run_dot's factor
+
+float add_scaled(float sum, float dot, float scale, float step) {
+  precise float result = fma(dot, scale * step, sum);
   return result;
 }
