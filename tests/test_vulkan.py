@@ -2,13 +2,16 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 from msgspec.structs import replace as changed
 
+import random_programs
 import ternkit
-from support import VULKAN, error, outside_file, python
+from support import ROOT, VULKAN, error, outside_file, python
 from ternkit import conformance
 from ternkit._choice import open_backend
 from ternkit._conformance.models import random_source
@@ -79,6 +82,23 @@ def test_every_case_on_every_subgroup_size(size, kernel):
 def test_the_least_that_vulkan_promises(case, vulkan):
     vulkan({"threads": 128, "groups": 65535, "int8_dot": False})
     conformance.check(case, "vulkan")
+
+
+def random_seeds(count):
+    """Without the trial in which the host writes gradients, as a GPU keeps its own."""
+    trials = random_programs.TRIALS
+    return [seed for seed in range(count) if trials[seed % len(trials)] is not random_programs.updates]
+
+
+@pytest.mark.parametrize("seeds", [[0, 3, 4, 5], pytest.param(random_seeds(240), marks=pytest.mark.exhaustive)])
+def test_random_programs(seeds, used_memory):
+    for seed in seeds:
+        random_programs.check(seed, "vulkan")
+
+
+@pytest.mark.parametrize("seeds", [[4], pytest.param(random_seeds(24), marks=pytest.mark.exhaustive)])
+def test_no_shader_reaches_past_a_binding(seeds):
+    subprocess.run([sys.executable, ROOT / "tests" / "vulkan_bounds.py", *map(str, seeds)], check=True)
 
 
 def test_a_validation_message_is_an_error():
