@@ -3,16 +3,19 @@
 import json
 import lzma
 import os
+import subprocess
 import tracemalloc
 
 import numpy as np
 import pytest
 
+import mock_hub
 import ternkit
-from fuzz_targets.gguf_file import FAMILIES, PIECES, file_of, filled, model
-from support import ROOT, error
+from fuzz_targets.gguf_file import BETWEEN_PARTS, FAMILIES, PIECES, file_of, filled, model, seeds
+from support import COMMAND, ROOT, error
 from ternkit._convert import open_source
 from ternkit_gguf._container import MAX_ENTRIES, MAX_HEADER, MAX_ITEMS, MAX_NAME
+from ternkit_gguf._tensors import MAX_VECTOR
 
 
 @pytest.fixture
@@ -120,6 +123,12 @@ def test_two_kinds_of_rope_factors_are_refused(written, refused):
     assert "two kinds of RoPE factors" in refused("inspect", path)
 
 
+def test_a_vector_has_a_limit(written, refused):
+    assert "no vector of up to" in refused(
+        "inspect", written(tensors={"rope_freqs.weight": filled((2 * MAX_VECTOR,), 41)})
+    )
+
+
 def test_other_spellings_of_one_model(written):
     """Sizes for each layer, and dimensions of length 1, more or fewer."""
     expected = logits(written(tensors={"blk.0.attn_v.scale": filled((1,), 1)}))
@@ -160,6 +169,23 @@ def test_a_linked_model_among_other_files(written, tmp_path):
     for name in ("._模型 Q2.GGUF", "mmproj-F16.gguf", "mtp-m.gguf", "imatrix.gguf", "m.imatrix.gguf"):
         (folder / name).write_bytes(b"other")
     assert np.array_equal(logits(folder), logits(blob))
+
+
+def test_a_split_model_on_a_hub_that_then_fails(tmp_path):
+    *_, split = seeds(tmp_path)
+    files = dict(zip(["Q4/m-00001-of-00002.gguf", "Q4/m-00002-of-00002.gguf"], split.split(BETWEEN_PARTS), strict=True))
+    with mock_hub.running() as hub:
+
+        def inspect(location):
+            environment = hub.environment(tmp_path) | {"HF_HUB_DOWNLOAD_TIMEOUT": "1"}
+            return subprocess.run([*COMMAND, "inspect", location], env=environment, capture_output=True, text=True)
+
+        hub.models["a/b-GGUF"] = files | {"mmproj.gguf": b"other"}
+        assert not inspect("a/b-GGUF").returncode and [name for _, name in hub.downloads] == list(files)
+        hub.faults |= {"a/b-GGUF": "silent", "a/other": (403, {})}
+        cached, refusal = inspect("a/b-GGUF"), inspect("a/other:Q4_0")
+    assert not cached.returncode and "Using the cached copy" in cached.stderr
+    assert refusal.returncode and refusal.stderr.count("\n") == 1 and "refused access (403)" in refusal.stderr
 
 
 def test_an_export_of_the_first_release_opens(tmp_path):

@@ -15,8 +15,8 @@ import ggufs
 import ternkit
 from ggufs import HARD_TEXT, SIZES, Type, llama
 from support import error
-from ternkit._chat import template_of
 from ternkit._convert import open_source
+from ternkit._model import language_of
 from ternkit_gguf import _codecs
 
 IDS = checkpoints.IDS[:24]
@@ -280,7 +280,7 @@ def test_published_bitnet_file_is_repaired(edited, tmp_path):
     assert model.tokenizer.encode(HARD_TEXT) == [0, *original.encode(HARD_TEXT).ids]
     assert model.tokenizer.decode(original.encode(HARD_TEXT).ids) == HARD_TEXT
     turns = [{"role": "system", "content": "Be brief. "}, {"role": "user", "content": "Hi"}]
-    assert template_of(model).render(turns) == "System: Be brief.<|eot_id|>User: Hi<|eot_id|>Assistant: "
+    assert language_of(model).template().render(turns) == "System: Be brief.<|eot_id|>User: Hi<|eot_id|>Assistant: "
     assert open_source(path).text.stop_ids == (1, 2)
 
 

@@ -3,6 +3,7 @@
 import lzma
 import sys
 import zlib
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -158,6 +159,27 @@ def test_weights_past_the_limit_go_beside_the_file(run, refused, bitnet_file, tm
     assert run("verify", tmp_path / "m.onnx", bitnet_file).out.count("logits         same") == 2
     side.unlink()
     assert side.name in refused("convert", tmp_path / "m.onnx", tmp_path / "back.nnmodel")
+
+
+def test_exporting_again_leaves_a_whole_model_at_every_moment(tmp_path, monkeypatch):
+    (folder := tmp_path / "out").mkdir()
+    path, x, replace, states = folder / "m.onnx", np.ones((1, 13)), Path.replace, []
+
+    def watched(old, new):
+        replace(old, new)
+        if new.parent == folder:
+            states.append(ternkit.load(path).predict(x) if path.exists() else None)
+
+    expected = []
+    for name, limit in (("mlp", 100), ("mlp-batch-norm", 100), ("mlp", 1 << 30)):
+        write_file(source := tmp_path / "m.nnmodel", random_source(name))
+        monkeypatch.setattr(_graph, "MAX_FILE", limit)
+        ternkit.convert(source, path)
+        monkeypatch.setattr(Path, "replace", watched)
+        expected.append(ternkit.load(source).predict(x))
+        assert len(list(folder.iterdir())) == (2 if limit == 100 else 1)
+    # After the second side file's move, after its model's, and after the third model's.
+    assert len(states) == 3 and all(error(*pair) < 1e-5 for pair in zip(states, expected, strict=True))
 
 
 def test_verify_runs_the_graph(run, refused, bitnet_file, tmp_path):

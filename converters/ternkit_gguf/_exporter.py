@@ -24,7 +24,7 @@ from ternkit.plugin import (
     require,
 )
 from ternkit_gguf._architectures import BITNET_B158, nearest_architecture, reordered, stored_name
-from ternkit_gguf._encoding import TERNARY_TYPES, encode, natural_type, obstacle
+from ternkit_gguf._encoding import TERNARY_TYPES, Encoded, encode, natural_type, obstacle
 from ternkit_gguf._importer import ModelFile
 from ternkit_gguf._spec import ROPE_DIVISORS
 from ternkit_gguf._spec_keys import REMEDY, spec_keys
@@ -38,31 +38,36 @@ _READERS = {
 }
 
 
+class _Written(np.ndarray):
+    """numpy's own `tofile`, which the library calls, misses a full disk under small arrays, and names none."""
+
+    def tofile(self, stream: Any) -> None:  # type: ignore[override]
+        stream.write(np.ascontiguousarray(self).data)
+
+
 def write_model(source: Source, path: Path, variant: str | None) -> Mapping[str, Tensor]:
     spec = source.spec
     if not isinstance(spec, DecoderSpec):
         raise TernkitError(f"GGUF holds language models, not a classifier; {REMEDY}")
     architecture = nearest_architecture(spec)
     metadata, divisors = spec_keys(spec, architecture)
-    chooser = _TypeChooser(source, spec, variant, forks_only=_fork_reason(spec))
+    chooser = _TypeChooser(spec, source.profile.param is Precision.T1_58, variant)
     metadata |= text_keys(source.text, spec.vocabulary)
 
     # The header names each tensor's type, so the library holds the tensors in a file until that is written.
     writer, changed = gguf.GGUFWriter(path, architecture.name, use_temp_file=True), []
     with closing(writer), tempfile.SpooledTemporaryFile(1, dir=str(path.parent)) as writer.temp_file:
         if divisors:
-            writer.add_tensor(ROPE_DIVISORS, np.array(divisors, np.float32))
+            writer.add_tensor(ROPE_DIVISORS, np.array(divisors, np.float32).view(_Written))
         for parameter in parameters_of(spec):
-            tensor = reordered(
-                source.weights[parameter.name], parameter.name, architecture, spec.head_dim, to_file=True
-            )
-            with about(f"tensor {parameter.name}"):
+            name = parameter.name
+            tensor = reordered(source.weights[name], name, architecture, spec.head_dim, to_file=True)
+            with about(f"tensor {name}"):
                 encoded = encode(tensor, chooser.choose(parameter, tensor))
-            # As int8 the library takes the shape as given, and so any type's number.
-            data, shape = encoded.data.view(np.int8), tensor.shape if parameter.is_matrix else tensor.shape[:1]
-            writer.add_tensor(stored_name(parameter.name), data, shape, encoded.type)  # type: ignore[arg-type]
-            changed += [] if encoded.exact else [parameter.name]
-            del tensor, encoded, data
+            _add_tensor(writer, parameter, encoded)
+            if not encoded.exact:
+                changed.append(name)
+            del tensor, encoded  # before the next is read
         writer.add_file_type(_FILE_TYPES[chooser.projections.most_common(1)[0][0]])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _add_keys(writer, metadata)
@@ -72,6 +77,12 @@ def write_model(source: Source, path: Path, variant: str | None) -> Mapping[str,
     for remark in chooser.remarks():
         notes.info(remark)
     return LazyWeights(changed, ModelFile(path).tensor) if changed else {}
+
+
+def _add_tensor(writer: gguf.GGUFWriter, parameter: Parameter, encoded: Encoded) -> None:
+    """Given int8, the library takes the shape as it is, and so any type's number."""
+    data, shape = encoded.data.view(np.int8, _Written), parameter.shape[: 2 if parameter.is_matrix else 1]
+    writer.add_tensor(stored_name(parameter.name), data, shape, encoded.type)  # type: ignore[arg-type]
 
 
 def _add_keys(writer: gguf.GGUFWriter, metadata: Mapping[str, Any]) -> None:
@@ -91,10 +102,9 @@ def _fork_reason(spec: DecoderSpec) -> str | None:
 class _TypeChooser:
     """The variant is the type of the projections, and of ternary tables. Other tensors stay as they are."""
 
-    def __init__(self, source: Source, spec: DecoderSpec, variant: str | None, forks_only: str | None) -> None:
-        self._spec, self._variant, self._forks_only = spec, variant, forks_only
-        ternary = source.profile.param is Precision.T1_58
-        if forks_only:
+    def __init__(self, spec: DecoderSpec, ternary: bool, variant: str | None) -> None:
+        self._spec, self._variant, self._forks_only = spec, variant, _fork_reason(spec)
+        if forks_only := self._forks_only:
             require(ternary, f"{forks_only}, and the forks' I2_S holds only ternary weights; {REMEDY}")
             require(variant in (None, "I2_S"), f"{forks_only}; --to gguf:I2_S writes it for the forks that can")
             self._variant = "I2_S"

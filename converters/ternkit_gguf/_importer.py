@@ -76,14 +76,15 @@ class ModelFile:
 
     def _usual_precision(self) -> Precision:
         """Types do not tell: floats may be trits times scales. So a sample of the projections decides."""
-        names = self.projections[:: max(1, len(self.projections) // _PROBED_PROJECTIONS) | 1]
-        sample = [
-            Precision.T1_58
-            if self.tensors.entries[name].type == I2_S
-            else _as_ternary(self.tensors.read(name, _PROBED_ROWS)).precision
-            for name in names
-        ]
-        usual = Counter(sample).most_common(1)[0][0]
+
+        def precision_of(name: str) -> Precision:
+            if self.tensors.entries[name].type == I2_S:  # which can only be read whole
+                return Precision.T1_58
+            return _as_ternary(self.tensors.read(name, _PROBED_ROWS)).precision
+
+        step = len(self.projections) // _PROBED_PROJECTIONS | 1
+        sample = Counter(map(precision_of, self.projections[::step]))
+        usual = sample.most_common(1)[0][0]
         return usual if usual is Precision.T1_58 or not any(found.is_float for found in sample) else Precision.F32
 
     def _check_names(self) -> None:

@@ -12,6 +12,7 @@ from ternkit_gguf import _codecs
 from ternkit_gguf._codecs import FLOATS, I2_S, I2_S_TAIL, Q2_0, Q2_0_G128, Codec
 from ternkit_gguf._container import Entry
 
+MAX_VECTOR = 1 << 17  # values, as many as the widest layer has
 _LAYOUT_VARIABLE = "TERNKIT_I2_S_LAYOUT"
 _LIBRARY_TYPES = {kind.value: kind for kind in gguf.GGMLQuantizationType}
 
@@ -56,7 +57,8 @@ class Tensors:
 
     def vector(self, name: str) -> np.ndarray:
         """Floats (n,), of the stored type if that is a float."""
-        require(self.entries[name].shape[:-1] == (1,), f"tensor {name} is no vector")
+        *rows, length = self.entries[name].shape
+        require(rows == [1] and length <= MAX_VECTOR, f"tensor {name} is no vector of up to {MAX_VECTOR:,} values")
         tensor = self.read(name)
         return (tensor.floats() if tensor.scales else tensor.data)[0]
 

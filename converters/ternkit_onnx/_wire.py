@@ -6,7 +6,7 @@ from typing import BinaryIO, NamedTuple
 from ternkit.plugin import require
 
 MAX_FILE = 2**31 - 1  # bytes: protobuf's limit
-MAX_FIELDS = 1 << 19  # nodes, tensors and their parts; an export of 1,024 layers has about a third of this
+MAX_FIELDS = 1 << 19  # nodes, tensors and their parts; an export of 1,024 layers has less than half as many
 DAMAGED = "truncated, damaged or not ONNX"
 _VARINT, _SIZED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
