@@ -10,7 +10,7 @@ from ternkit._corpus import encoded
 from ternkit._errors import require
 from ternkit._files.text import Input
 from ternkit._logits import log_softmax
-from ternkit._model import Model
+from ternkit._model import Model, runtime_of
 from ternkit._progress import progress_bar
 
 
@@ -24,7 +24,8 @@ class Perplexity:
 
 def perplexity(model: Model, text: Input, context: int, chunks: int | None = None) -> Perplexity:
     """Cuts the text into windows of `context` tokens, and scores every token of a window but the first."""
-    runtime, ids, longest = model._runtime, array("I"), model._runtime.spec.context
+    runtime, ids = runtime_of(model), array("I")
+    longest = runtime.spec.context
     require(2 <= context <= longest, f"--context must be between 2 and the model's {longest}, not {context}")
     for part in encoded(model.tokenizer, text.blocks(), text):
         ids.extend(part)

@@ -183,6 +183,7 @@ def test_the_golden_file_opens_whole(tmp_path):
 
 def test_vulkan_sums_a_gradient_whole_or_refuses(vulkan):
     """Lavapipe silently ends a shader's loops after 65,535 turns."""
+    vulkan({"cuts_loops": True})
     w, gradient = ops.Window((128, 128, 1), (1, 1), (1, 1)), Tensor.from_floats(np.zeros((1, 1), np.float32))
     b, backend = Builder({"gradient": gradient}), open_backend("vulkan")
     x = b.input(128 * 128)

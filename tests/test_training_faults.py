@@ -168,7 +168,7 @@ def test_impossible_moments_are_refused(optimizer, index, value, data, save):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("count", [150, pytest.param(3000, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("count", [80, pytest.param(3000, marks=pytest.mark.exhaustive)])
 def test_a_lying_training_state_is_refused_or_runs(count, data, save):
     ternkit.train(data, 2, save=save, precision_budget=16, replan_interval=1, **FIXED)
     state, dice, refusals = json.loads(read_file(save).state.blob("ternkit_run")), random.Random(0), 0

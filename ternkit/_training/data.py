@@ -6,7 +6,7 @@ from ternkit import _corpus
 from ternkit._errors import about, notes, require
 from ternkit._files.text import STDIN, Input
 from ternkit._memory import require_memory
-from ternkit._model import Model
+from ternkit._model import Model, runtime_of
 from ternkit._networks.specs import MlpSpec, Spec
 from ternkit._training import tables, texts
 from ternkit._training.examples import Examples, Rows
@@ -33,7 +33,7 @@ def split_examples(
     data: Data, validation: Data | None, model: Model, context: int | None
 ) -> tuple[Examples, Examples | None]:
     """Those to train on, and any that are held out."""
-    examples, spec = _examples(data, model, context), model._runtime.source.spec
+    examples, spec = _examples(data, model, context), runtime_of(model).source.spec
     held_out = _examples(validation, model, context) if validation else None
     require(
         not held_out or isinstance(examples, Pairs) == isinstance(held_out, Pairs),
@@ -46,7 +46,7 @@ def split_examples(
 
 def _examples(data: Data, model: Model, context: int | None) -> Examples:
     if isinstance(data, Table):
-        spec = model._runtime.source.spec
+        spec = runtime_of(model).source.spec
         assert isinstance(spec, MlpSpec)
         features, labels = data.rows_for(spec)
         rows, classes = Rows(features, data.required(labels)), spec.widths[-1]
@@ -56,4 +56,4 @@ def _examples(data: Data, model: Model, context: int | None) -> Examples:
     assert context
     if not _corpus.is_jsonl(data):
         return texts.read_windows(data, model, context)
-    return (read_pairs if model._runtime.spec.head == "none" else texts.read_conversations)(data, model, context)
+    return (read_pairs if runtime_of(model).spec.head == "none" else texts.read_conversations)(data, model, context)

@@ -103,7 +103,7 @@ def train_with(request: Request, outputs: Outputs) -> Model:
             if progress.step < steps:
                 notes.warning(f"Stopped after step {progress.step}; continue with --resume {path}")
         else:
-            run.model._runtime.backend.fetch(run.model._runtime.source.weights.values())
+            run.runtime.backend.fetch(run.runtime.source.weights.values())
     return run.model
 
 

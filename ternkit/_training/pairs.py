@@ -12,7 +12,7 @@ from ternkit._corpus import records
 from ternkit._errors import about, notes, require
 from ternkit._files.text import Input
 from ternkit._logits import log_softmax
-from ternkit._model import Model
+from ternkit._model import Model, runtime_of
 from ternkit._networks.decoder import Decoder
 from ternkit._program import Program, Step
 from ternkit._runtime import Runtime
@@ -79,7 +79,7 @@ def read_pairs(data: Input, model: Model, context: int) -> Pairs:
             texts = [model.tokenizer.encode(text) for text in (line.query, line.positive, *negatives)]
             cut += sum(len(ids) > context for ids in texts)
             # The last token is the one that is pooled.
-            parts.append([model._runtime.checked_ids([*ids[:-1][: context - 1], *ids[-1:]]) for ids in texts])
+            parts.append([runtime_of(model).checked_ids([*ids[:-1][: context - 1], *ids[-1:]]) for ids in texts])
     require(sum(map(len, parts)) > 2, f"{data} needs two pairs of texts, or one with a negative")
     if cut:
         notes.warning(f"{cut} texts are cut to {context} tokens; --context sets that.")

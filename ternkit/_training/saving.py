@@ -57,9 +57,9 @@ class Outputs:
                 check_destination(log)
             others = [*inputs.values(), request.resume, self.save, self.checkpoint]
             require(not any(_same(log, other) for other in others), f"--log {log} is one of the run's other files")
+            is_among_data = any(_same(folder, request.data) for folder in log.absolute().parents)
             require(
-                log.suffix.lower() not in TEXT_SUFFIXES
-                or not any(_same(request.data, up) for up in log.absolute().parents),
+                log.suffix.lower() not in TEXT_SUFFIXES or not is_among_data,
                 f"--log {log} would become part of the data; name it .jsonl",
             )
 
@@ -150,7 +150,7 @@ class Saver:
 
     def _require_sound(self) -> None:
         """The last update may have broken the model, and that must not replace a good file."""
-        run, runtime = self._run, self._run.model._runtime
+        run, runtime = self._run, self._run.runtime
         runtime.backend.fetch(runtime.source.weights.values())
         if run.progress.step:
             loss = run.trainer.evaluate([run.examples.batch([0], [0])])
@@ -160,7 +160,7 @@ class Saver:
                     runtime.source.weights[name].check_finite()
 
     def _write(self, path: Path) -> None:
-        run, runtime = self._run, self._run.model._runtime
+        run, runtime = self._run, self._run.runtime
         if role_of(path) == MODEL:
             run.model.save(path)
         else:

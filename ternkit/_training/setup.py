@@ -12,7 +12,7 @@ from ternkit._files.reader import ModelFile, is_model_file, read_file
 from ternkit._files.text import read_text
 from ternkit._latents import conversion_to, trainable
 from ternkit._memory import require_memory
-from ternkit._model import Model, load
+from ternkit._model import Model, load, runtime_of
 from ternkit._networks import parameters_of
 from ternkit._networks.specs import MlpSpec
 from ternkit._open import open_source
@@ -41,6 +41,7 @@ _SAVINGS = "try --optimizer adamw8bit, --latents bf16, --eager-updates, --recomp
 @dataclass(frozen=True)
 class Run:
     model: Model
+    runtime: Runtime
     trainer: Trainer
     optimizer: Optimizer
     progress: Progress
@@ -64,7 +65,8 @@ def prepare(request: Request) -> Run:
         model, options = request.resume, _for_loaded(request.resume, request, options)
     else:
         model = _trainable_model(source, request, options, earlier)
-    runtime, source = model._runtime, model._runtime.source
+    runtime = runtime_of(model)
+    source = runtime.source
 
     validation = open_data(request.validation, source.spec) if request.validation else None
     examples, held_out = split_examples(data, validation, model, options.context)
@@ -84,7 +86,7 @@ def prepare(request: Request) -> Run:
         progress.levels = scheduler.levels
     teacher = Teacher(teaching, source, options.context, options.teacher_weight) if teaching else None
     trainer = _trainer(runtime, optimizer, options, [examples, held_out], teacher, scheduler)
-    return Run(model, trainer, optimizer, progress, examples, held_out, teacher, scheduler)
+    return Run(model, runtime, trainer, optimizer, progress, examples, held_out, teacher, scheduler)
 
 
 def _resumed(request: Request) -> tuple[Source | None, ModelFile | None]:
@@ -93,7 +95,7 @@ def _resumed(request: Request) -> tuple[Source | None, ModelFile | None]:
     if resume is None:
         return None, None
     if isinstance(resume, Model):
-        return resume._runtime.source, None
+        return runtime_of(resume).source, None
     if not is_model_file(Path(resume)):
         return open_source(resume, request.threads), None
     file = read_file(Path(resume), thread_count(request.threads))
@@ -115,7 +117,7 @@ def _earlier_run(request: Request, file: ModelFile | None) -> Progress | None:
 def _teaching(request: Request) -> Runtime | None:
     if not request.teacher:
         return None
-    return load(request.teacher, request.backend, request.threads, exact_head=True, device=request.device)._runtime
+    return runtime_of(load(request.teacher, request.backend, request.threads, exact_head=True, device=request.device))
 
 
 def _with_context(options: Options, source: Source) -> Options:
@@ -138,12 +140,12 @@ def _for_loaded(model: Model, request: Request, options: Options) -> Options:
         where == ("auto", None, None) and not (request.precisions or request.activations or request.template),
         "a loaded model keeps its backend, precisions and template",
     )
-    weights = model._runtime.source.weights
+    weights = runtime_of(model).source.weights
     held = "bf16" if any(t.is_latent and t.precision is Precision.BF16 for t in weights.values()) else "f32"
     require(
         request.given.get("latents", held) == held, f"a loaded model keeps its {held} latents; resume from its file"
     )
-    trained = (weights[parameter.name] for parameter in options.trained(model._runtime.source.spec))
+    trained = (weights[parameter.name] for parameter in options.trained(runtime_of(model).source.spec))
     require(
         all(tensor.is_latent or tensor.precision is Precision.F32 for tensor in trained),
         "this model was loaded with frozen tensors; load it again",

@@ -9,7 +9,8 @@ import numpy as np
 from ternkit import _corpus
 from ternkit._errors import about, notes, require
 from ternkit._files.text import BLOCK, Input
-from ternkit._model import Model
+from ternkit._language import Language
+from ternkit._model import Model, language_of
 from ternkit._training.examples import Conversations, Windows
 
 # A piece ends with its first line beyond this many characters. The ids depend on it, and checkpoints on them.
@@ -32,21 +33,20 @@ def pieces(blocks: Iterable[str]) -> Iterator[str]:
 
 def read_windows(data: Input, model: Model, context: int) -> Windows:
     """The documents in a row, each between the model's opening and its stop token."""
-    tokenizer, ids = model.tokenizer, array("i")
-    opening = tokenizer._opening()
+    language, ids = language_of(model), array("i")
 
     def append(more: list[int]) -> None:
         with about(data):
-            ids.frombytes(model._runtime.known_ids(np.array(more, np.int64)).tobytes())
+            ids.frombytes(language.runtime.known_ids(np.array(more, np.int64)).tobytes())
 
     for file in _corpus.files(data):
         start, is_blank = len(ids), True
-        append(opening)
+        append(language.opening)
         for piece in pieces(file.blocks()):
             is_blank &= piece.isspace()
-            for part in _corpus.encoded(tokenizer, _in_blocks(piece), file):
+            for part in _corpus.encoded(language.tokenizer, _in_blocks(piece), file):
                 append(part)
-        append(model._stop_ids[:1])
+        append(language.stop_ids[:1])
         if is_blank:
             del ids[start:]
     with about(data):
@@ -60,11 +60,12 @@ def _in_blocks(piece: str) -> Iterator[str]:
 
 
 def read_conversations(data: Input, model: Model, context: int) -> Conversations:
-    marker, parts, cut = _Marker(model, context), [], 0
+    language = language_of(model)
+    marker, parts, cut = _Marker(language, context), [], 0
     for place, messages in _corpus.conversations(data):
         with about(place):
             ids, counted = marker.marked(messages)
-            parts.append((model._runtime.known_ids(np.array(ids[: len(counted)])), counted))
+            parts.append((language.runtime.known_ids(np.array(ids[: len(counted)])), counted))
         cut += len(ids) > len(counted)
     require(parts, f"{data} holds no conversation")
     if cut:
@@ -75,11 +76,9 @@ def read_conversations(data: Input, model: Model, context: int) -> Conversations
 class _Marker:
     """Finds the assistant's tokens by rendering a conversation's beginnings, which works with any template."""
 
-    def __init__(self, model: Model, context: int) -> None:
-        from ternkit._chat import template_of  # Jinja would slow every start
-
-        self._template, self._context = template_of(model), context
-        self._tokenizer, self._stops = model.tokenizer, model._stop_ids
+    def __init__(self, language: Language, context: int) -> None:
+        self._language, self._context = language, context
+        self._template, self._stops = language.template(), language.stop_ids
 
     def marked(self, messages: list[dict[str, str]]) -> tuple[list[int], np.ndarray]:
         """The ids up to the end of the last reply and, as far as the context reaches, which of them count."""
@@ -105,9 +104,7 @@ class _Marker:
         return ids, counted
 
     def _ids(self, messages: list[dict[str, str]], reply: bool) -> list[int]:
-        from ternkit._chat import chat_ids
-
-        return chat_ids(self._tokenizer, self._template.render(messages, reply))
+        return self._language.chat_ids(self._template.render(messages, reply))
 
 
 def _common_length(first: list[int], second: list[int]) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from ternkit._errors import require
 from ternkit._files.atomic import check_destination, replacing
 from ternkit._files.text import STDIN, Input
-from ternkit._model import load
+from ternkit._model import language_of, load
 from ternkit._progress import progress_bar
 from ternkit.cli import _options
 from ternkit.cli._output import print_json
@@ -38,11 +38,11 @@ def command(
         texts = tuple(line.removesuffix("\n") for line in data.lines() if line.strip())
         require(texts, f"{data} holds no text")
 
-    loaded, parts = load(model, **options), []
-    sequences = loaded._sequences(texts)
+    language, parts = language_of(load(model, **options)), []
+    sequences = language.to_embed(texts)
     with progress_bar("Embedding", len(sequences)) as advance:
         for start in range(0, len(sequences), _TEXTS_AT_A_TIME):
-            parts.append(loaded._runtime.embed(sequences[start : start + _TEXTS_AT_A_TIME]))
+            parts.append(language.runtime.embed(sequences[start : start + _TEXTS_AT_A_TIME]))
             advance(len(parts[-1]))
     vectors = np.concatenate(parts)
     if output:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ternkit._errors import TernkitError, notes, require
 from ternkit._files.text import Input
-from ternkit._model import load
+from ternkit._model import load, runtime_of
 from ternkit._networks.specs import MlpSpec
 from ternkit._training.tables import read_table
 from ternkit.cli import _options
@@ -22,7 +22,7 @@ from ternkit.cli._output import print_json
 def command(model: str, data: Path, as_json: bool, **options: Any) -> None:
     """Print a classifier's class for each row of DATA, a .csv, .tsv or .npz, and its accuracy if it has labels."""
     loaded = load(model, **options)
-    spec = loaded._runtime.source.spec
+    spec = runtime_of(loaded).source.spec
     if not isinstance(spec, MlpSpec):
         raise TernkitError(f"{model} is a language model; use `ternkit generate`")
     features, labels = read_table(Input(data)).rows_for(spec)
