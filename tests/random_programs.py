@@ -198,6 +198,25 @@ def rescoring(dice, backend):
     yield run(dice, backend, b, [scores], tokens), TIGHT
 
 
+def losses(dice, backend):
+    """A head, its loss and their gradients, on the output rows a chunk at a time."""
+    (classes, width, tokens), count = dice.sizes(300_000, 1100, 100, 200), dice.size(5)
+    gradient = dice.floats(classes, width)
+    head = dice.weight(gradient.shape, dice.pick(FLOATS + INTEGERS))
+    b = Builder({"head": head, "gradient": Tensor.from_floats(gradient)})
+    x, targets = (b.emit(ops.Select, size, b.input(size)) for size in (width, 2 * count))
+    logits = b.emit(ops.MatMul, classes, x, "head", None, 0 if head.effective.is_float else dice.pick([0, width]))
+    loss = b.emit(ops.CrossEntropy, 2, logits, targets)
+    dy = b.emit(ops.CrossEntropyGradient, classes, logits, targets, loss)
+    b.emit(ops.MatMulGradient, 0, dy, x, "gradient")
+    dx = b.emit(ops.MatMulTransposed, width, dy, "head")
+    both = b.emit(ops.Add, width + 2, b.emit(ops.Pad, width + 2, dx, 0), b.emit(ops.Pad, width + 2, loss, width))
+    program = b.finish(b.emit(ops.Unselect, both.width, both), chunk=dice.size(tokens + 1))
+    wanted = np.hstack([dice.integers(classes, size=(tokens, count)), dice.random((tokens, count))])
+    yield backend.compile(program).run(Step.of_rows(dice.floats(tokens, width), wanted), None), TIGHT
+    yield gradient, TIGHT
+
+
 def attention_inputs(dice, b):
     kv_heads, sharing, size = dice.sizes(400, 5, 30, 130)
     slopes = dice.pick([None, dice.random(kv_heads * sharing, np.float32)])
@@ -374,7 +393,7 @@ def updates(dice, backend):
 
 
 TRIALS = [products, lookups, backward_products, row_ops, rescoring, attention, attention_gradient, windows]
-TRIALS += [products, models, training, updates]
+TRIALS += [products, losses, models, training, updates]
 
 
 def check(seed, backend):

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parent.parent
 SANITIZERS = {"address": ("address,undefined,float-cast-overflow", "libasan.so"), "thread": ("thread", "libtsan.so")}
 ENVIRONMENT = {
     # New memory is all NaN, so that reading it before writing spoils a result. Python itself leaks.
-    "ASAN_OPTIONS": "detect_leaks=0:malloc_fill_byte=255:max_malloc_fill_size=4000000:max_redzone=2048:redzone=256",
+    "ASAN_OPTIONS": "detect_leaks=0:malloc_fill_byte=255:max_malloc_fill_size=4000000:redzone=256",
     "UBSAN_OPTIONS": "print_stacktrace=1",
     "TSAN_OPTIONS": "halt_on_error=1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -45,7 +45,7 @@ def allocate_apart(sizes, purpose, sparse=False):
     return arrays
 
 
-def check(seeds):
+def check(seeds, tiers):
     """In the sanitized process."""
     from ternkit_cpu import _memory
 
@@ -55,7 +55,7 @@ def check(seeds):
     from ternkit_cpu import _cache, _executable, _native, _weights
 
     assert _cache.allocate is _executable.allocate is _weights.allocate is allocate_apart
-    for tier in _native.tiers():
+    for tier in tiers or _native.tiers():
         for seed in seeds:
             print(f"\r{tier}: seed {seed}", end=" ", file=sys.stderr, flush=True)
             random_programs.check(seed, f"cpu:{tier}")
@@ -67,18 +67,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sanitizer", choices=SANITIZERS)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--count", type=int, default=600, help="how many seeds, on each tier that this processor runs")
+    parser.add_argument("--count", type=int, default=600, help="how many seeds")
+    parser.add_argument("--tier", action="append", help="only this one, of those that the processor runs")
     parser.add_argument("--portable-only", action="store_true", help="build one tier, which is much quicker")
     parser.add_argument("--folder", type=Path, help="where to build")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.inside:
-        return check(range(given.first, given.first + given.count))
+        return check(range(given.first, given.first + given.count), given.tier)
     library = build(given.sanitizer, given.folder or ROOT / "build" / given.sanitizer, given.portable_only)
     runtime = subprocess.check_output(["gcc", f"-print-file-name={SANITIZERS[given.sanitizer][1]}"], text=True).strip()
     environment = os.environ | ENVIRONMENT | {"LD_PRELOAD": runtime, "TERNKIT_CPU_LIBRARY": str(library)}
-    return subprocess.run([sys.executable, *sys.argv, "--inside"], env=environment, check=False).returncode
+    return os.execve(sys.executable, [sys.executable, *sys.argv, "--inside"], environment)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

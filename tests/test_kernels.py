@@ -18,7 +18,7 @@ from ternkit._backend import CacheShape
 from ternkit._choice import open_backend
 from ternkit._model import Model
 from ternkit._networks import parameters_of
-from ternkit._networks.specs import MAX_COUNT, MAX_WIDTH, DecoderSpec
+from ternkit._networks.specs import MAX_COUNT, MAX_WIDTH, DecoderSpec, MlpSpec
 from ternkit._precision import Precision, Profile
 from ternkit._program import Builder, Step
 from ternkit._runtime import Runtime
@@ -119,19 +119,30 @@ def test_a_cache_of_more_than_2_to_the_32_values():
     assert np.allclose(attend(CacheShape(17, 1, 16, 1, MAX_COUNT, Precision.I8), 0, 3, 5), 4)
 
 
-def decoder(layers, context):
-    spec = DecoderSpec(50, context, 16, 32, layers, 2, 1, 8)
+def runtime_of(spec):
     weights = random_weights(np.random.default_rng(0), parameters_of(spec), Precision.T1_58)
     return Runtime(Source(spec, weights, Profile(Precision.T1_58), converted=True), open_backend("cpu", 1))
 
 
-def test_layers_share_their_buffers():
-    def buffers(layers):
-        runtime = decoder(layers, 8)
-        Model(runtime).logits([1] * 8)
-        return len(runtime._exact._room.pointers)
+def decoder(layers, context):
+    return runtime_of(DecoderSpec(50, context, 16, 32, layers, 2, 1, 8))
 
-    assert buffers(40) == buffers(4)
+
+def buffer_bytes(runtime):
+    return sum(map(len, runtime._exact._room.arrays))
+
+
+def test_a_decoders_layers_share_their_buffers():
+    few, many = decoder(4, 8), decoder(40, 8)
+    for runtime in (few, many):
+        Model(runtime).logits([1] * 8)
+    assert buffer_bytes(many) == buffer_bytes(few) > 0
+
+
+def test_layers_of_different_widths_share_their_buffers():
+    runtime = runtime_of(MlpSpec(tuple(range(60, 100))))
+    runtime.predict(np.ones((1, 60)))
+    assert 0 < buffer_bytes(runtime) <= 4 * 4 * 100
 
 
 @linux

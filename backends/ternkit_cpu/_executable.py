@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import partial
+from itertools import count
 
 import numpy as np
 
@@ -18,22 +19,27 @@ from ternkit_cpu._weights import PanelStore
 def _number_buffers(instructions: Sequence[Instruction], outside: Collection[ops.Buffer]) -> dict[ops.Buffer, int]:
     """The caller's buffers come first. The others share a number when their lives do not overlap.
 
-    Only buffers of one shape share: threads take rows through several ops at their own pace, so rows must coincide.
+    Threads take rows through a run of row ops at their own pace, so within one only buffers of one width may share.
+    After an op on whole buffers, a width that will not come again leaves its numbers to any other.
     """
     numbers = {buffer: number for number, buffer in enumerate(outside)}
-    last_use = {
-        buffer: i for i, instruction in enumerate(instructions) for buffer in instruction.ins + instruction.outs
-    }
-    free: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
-    count = len(numbers)
+    last_use = {buffer: i for i, each in enumerate(instructions) for buffer in each.ins + each.outs}
+    last_made = {(buffer.selected, buffer.width): i for i, each in enumerate(instructions) for buffer in each.outs}
+    free: dict[bool, defaultdict[int, list[int]]] = {False: defaultdict(list), True: defaultdict(list)}  # by width
+    spare: dict[bool, list[int]] = {False: [], True: []}
+    unused = count(len(numbers))
     for i, instruction in enumerate(instructions):
         for buffer in instruction.outs:
             if buffer not in numbers:
-                pool = free[buffer.width, buffer.selected]
-                numbers[buffer], count = (pool.pop(), count) if pool else (count, count + 1)
+                pool = free[buffer.selected][buffer.width] or spare[buffer.selected]
+                numbers[buffer] = pool.pop() if pool else next(unused)
         for buffer in dict.fromkeys(instruction.ins + instruction.outs):
             if last_use[buffer] == i and buffer not in outside:
-                free[buffer.width, buffer.selected].append(numbers[buffer])
+                free[buffer.selected][buffer.width].append(numbers[buffer])
+        if instruction.kind >= lib.TK_ATTEND:
+            selected = instruction.selected
+            for width in [width for width in free[selected] if last_made[selected, width] <= i]:
+                spare[selected] += free[selected].pop(width)
     return numbers
 
 
@@ -43,19 +49,20 @@ class _Room:
     def __init__(self, inner: Sequence[ops.Buffer], outside: int, tokens: int, outputs: int) -> None:
         self.tokens, self.outputs = tokens, outputs
         sizes = [4 * buffer.width * (outputs if buffer.selected else tokens) for buffer in inner]
-        self._arrays = allocate(sizes, "a step's activations")
-        self.pointers = ffi.new("float *[]", [*[ffi.NULL] * outside, *map(address, self._arrays)])
+        self.arrays = allocate(sizes, "a step's activations")
+        self.pointers = ffi.new("float *[]", [*[ffi.NULL] * outside, *map(address, self.arrays)])
 
 
 class CpuExecutable(Executable):
     def __init__(self, program: Program, engine: Engine, store: PanelStore) -> None:
+        assert not (program.chunk and program.output.selected), "each chunk would overwrite the last"
         self._engine, self._output, self._chunk = engine, program.output, program.chunk
         self._lowering = Lowering(program, store)
         outside = [*program.inputs, program.output]
         numbers = _number_buffers(self._lowering.instructions, outside)
         self._ops = ffi.new("tk_op[]", [instruction.as_fields(numbers) for instruction in self._lowering.instructions])
-        by_number = {number: buffer for buffer, number in numbers.items()}
-        self._new_room = partial(_Room, list(by_number.values())[len(outside) :], len(outside))
+        widest = {numbers[buffer]: buffer for buffer in sorted(numbers, key=lambda buffer: buffer.width)}
+        self._new_room = partial(_Room, [widest[n] for n in range(len(outside), len(widest))], len(outside))
         self._room = self._new_room(0, 0)
 
     def _room_for(self, tokens: int, outputs: int) -> _Room:

@@ -26,11 +26,16 @@ class Instruction:
     fields: dict[str, Any]
     targets: list[dict[str, Any]] = field(default_factory=list)  # one for each of `outs`
 
+    @property
+    def selected(self) -> bool:
+        """Whether it runs on the output rows, and not on every token."""
+        return any(buffer.selected for buffer in self.outs + self.ins)
+
     def as_fields(self, numbers: dict[ops.Buffer, int]) -> dict[str, Any]:
         out = self.outs[0]
         return self.fields | {
             "kind": self.kind,
-            "selected": any(buffer.selected for buffer in [out, *self.ins]),
+            "selected": self.selected,
             "out": numbers[out],
             "width": out.width,
             "in": [numbers[buffer] for buffer in self.ins] + [-1] * (4 - len(self.ins)),

@@ -45,21 +45,24 @@ def _start(
 
 
 def _gradients(name: str, opener: Opener) -> None:
-    def measure(backend: Backend, activations: str | None, recompute: bool = False) -> np.ndarray:
+    def measure(backend: Backend, activations: str | None, recompute: bool = False) -> list[np.ndarray]:
+        """Each parameter's gradient, and last the loss with the norm of them all."""
         trainer, optimizer, runtime = _start(name, backend, activations, recompute=recompute)
         loss = trainer.gradients([_batch(runtime.source.spec)] * 2)
         backend.fetch(optimizer.state.values())
         arrays = [optimizer.state[gradient_of(parameter)].data.ravel() for parameter in optimizer.parameters]
-        sizes.extend([] if sizes else [float(np.linalg.norm(array)) + 1e-3 for array in arrays])
-        # Every tensor counts alike, however small its gradient.
-        parts = [array / size for array, size in zip(arrays, sizes, strict=True)]
-        return np.concatenate([*parts, [loss, optimizer.gradient_norm()]], dtype=np.float32)
+        return [*arrays, np.array([loss, optimizer.gradient_norm()])]
 
-    sizes: list[float] = []
+    def joined(parts: list[np.ndarray]) -> np.ndarray:
+        return np.concatenate([part / size for part, size in zip(parts, sizes, strict=True)], dtype=np.float32)
+
+    expected = {activations: measure(ReferenceBackend(), activations) for activations in ("f32", None)}
+    # Every tensor counts alike, however small its gradient.
+    sizes = [*(float(np.linalg.norm(part)) + 1e-3 for part in expected["f32"][:-1]), 1]
     for activations, tolerance in (("f32", 1e-4), (None, 0.05)):
-        expected, actual = measure(ReferenceBackend(), activations), measure(opener(3), activations)
-        expect_close(actual, expected, tolerance, f"activations {activations}")
-        expect_close(measure(opener(1), activations, recompute=True), actual, 0, "recomputed on one thread")
+        actual = joined(measure(opener(3), activations))
+        expect_close(actual, joined(expected[activations]), tolerance, f"activations {activations}")
+        expect_close(joined(measure(opener(1), activations, recompute=True)), actual, 0, "recomputed on one thread")
 
 
 def _updates(name: str, kind: ops.Optimizer, moments: Precision, opener: Opener) -> None:
