@@ -184,6 +184,47 @@ def test_a_float_model_becomes_ternary(tmp_path):
     assert len(trits(packed)) and error(result_in_ternkit(packed, IDS, "f32"), result(module, IDS)) < 1e-4
 
 
+def test_a_cnn_is_pytorchs_own_layers(tmp_path):
+    """In its scores and gradients. Its stages are those of MODELS["cnn"]."""
+    path, nn = stored("cnn", tmp_path), torch.nn
+    module = ternkit_torch.load(path, activations="f32")
+    first, second, last = nn.Conv2d(3, 5, 3, 1, 1), nn.Conv2d(5, 7, 3, 2, 2), nn.Linear(28, 7)
+    stages = nn.Sequential(first, nn.Tanh(), nn.MaxPool2d(2), second, nn.AvgPool2d(2, 1))
+    theirs = [*stages.parameters(), *last.parameters()]
+
+    def channels_last(values):
+        return values.permute(0, 2, 3, 1) if values.ndim == 4 else values
+
+    for parameter, tensor in zip(theirs, ternkit.load(path)._runtime.source.weights.values(), strict=True):
+        channels_last(parameter.data).copy_(torch.tensor(tensor.floats()).view_as(channels_last(parameter)))
+    torch.manual_seed(0)
+    images, labels = torch.randn(9, 3, 6, 8), torch.arange(9) % 7
+    expected, actual = last(channels_last(stages(0.5 * images)).flatten(1)), module(channels_last(images), labels)
+    assert error(actual["logits"].detach().numpy(), expected.detach().numpy()) < 1e-5
+    (actual["loss"] + nn.functional.cross_entropy(expected, labels)).backward()
+    for ours, parameter in zip(module.parameters(), theirs, strict=True):
+        assert error(ours.grad.numpy().ravel(), channels_last(parameter.grad).numpy().ravel()) < 1e-5
+    with pytest.raises(ternkit.TernkitError, match="height, width and then channels"):
+        module(images)
+
+
+def test_a_cnn_trains_and_its_state_dict_opens(tmp_path, run):
+    path, golden = unpack("v1-cnn.nnmodel", tmp_path)
+    module, images = ternkit_torch.load(path, activations="f32"), torch.tensor(golden["images"]).float()
+    assert error(result(module, images), np.array(golden["scores"])) < 1e-5
+    optimizer, labels = torch.optim.AdamW(module.parameter_groups(0.02, 0.3)), module(images)["logits"].argmin(1)
+    for _ in range(30):
+        module(images, labels)["loss"].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    save_file(module.state_dict() | {"probe.weight": torch.ones(2)}, tmp_path / "a.safetensors")
+    packed = tmp_path / "a.nnmodel"
+    assert "probe.weight" in run("convert", tmp_path / "a.safetensors", packed).err
+    scores = result_in_ternkit(packed, images, "f32")
+    assert error(scores, result(module, images)) < 1e-4 and scores.argmax(1).tolist() == labels.tolist()
+    assert (trits(packed) != trits(path)).any()
+
+
 @pytest.fixture(scope="module")
 def two_processes(bitnet_file, tmp_path_factory):
     folder = tmp_path_factory.mktemp("torchrun")
@@ -249,6 +290,9 @@ def test_a_state_dict_of_the_first_format_opens(tmp_path):
         ("norm.gain", lambda x: x / 0, "NaN or infinity"),
         ("norm.gain", lambda x: x.int(), "must hold f32"),
         ("blocks.0.ffn.up.scales", lambda x: x.repeat(2, 3), "scales do not match"),
+        ("blocks.0.ffn.up.scales", lambda x: x * torch.nan, "a scale is NaN"),
+        ("norm.gain", lambda x: x[:0], "values of shape (0,)"),
+        ("ternkit._extra_state", lambda x: x.masked_fill(x == ord("A"), 255), "description is damaged"),
         ("ternkit._extra_state", lambda x: x[:-5], "description is damaged"),
     ],
 )
@@ -266,6 +310,7 @@ def test_misuse_is_refused(bitnet_file, tmp_path):
     for message, action in {
         "context of 160": lambda: module(torch.zeros(1, 161, dtype=torch.long)),
         r"\(batch, tokens\)": lambda: module(IDS[0]),
+        "must be positive": lambda: module.activation_checkpointing_enable(every_n_layers=0),
         "must end in": lambda: module.save(tmp_path / "a.pt"),
         "other settings": lambda: module.load_state_dict(other),
         "activations must": lambda: ternkit_torch.load(bitnet_file, activations="f16"),

@@ -1,6 +1,6 @@
 """The modules that hold parameters. Each computes with the values that packing would store."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import partial
 
 import torch
@@ -37,7 +37,9 @@ class Layer(torch.nn.Module):
 class Norm(Layer):
     """RMSNorm; with a `shift`, LayerNorm; with a `mean` too, BatchNorm on its stored statistics."""
 
-    epsilon: float
+    def __init__(self, epsilon: float) -> None:
+        super().__init__()
+        self.epsilon = epsilon
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         gain, shift, mean, variance = map(self._value, ("gain", "shift", "mean", "variance"))
@@ -84,7 +86,9 @@ class BitLinear(Linear):
 class Conv2d(Linear):
     """Its `weight` has a row (kernel height, kernel width, channels) for each new channel, of floats or latents."""
 
-    window: ops.Window
+    def __init__(self, window: ops.Window) -> None:
+        super().__init__()
+        self.window = window
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         w, (weight, bias) = self.window, map(self._value, ("weight", "bias"))
@@ -100,11 +104,16 @@ class Embedding(Linear):
         return super().forward(x) if x.is_floating_point() else F.embedding(x, self._value("weight"))
 
 
-def layer_for(parameter: Parameter, tensor: Tensor) -> Callable[[], Layer]:
-    """The kind of layer whose first parameter this is."""
-    if parameter.role == "table" and "." not in parameter.name:
-        return Embedding
-    return BitLinear if tensor.scales else Linear if parameter.is_matrix else Norm
+def layer_for(op: ops.Op, weights: Mapping[str, Tensor]) -> Layer:
+    """An empty layer that computes an op with parameters."""
+    if isinstance(op, ops.Gather):
+        return Embedding()
+    if isinstance(op, ops.Conv):
+        return Conv2d(op.window)
+    if isinstance(op, ops.MatMul):
+        return (BitLinear if weights[op.weight].scales else Linear)()
+    assert isinstance(op, ops.Norm | ops.HeadNorm | ops.RunningNorm)
+    return Norm(op.epsilon)
 
 
 class Described(torch.nn.Module):

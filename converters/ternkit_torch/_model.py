@@ -10,7 +10,9 @@ import torch.distributed as distributed
 import torch.nn.functional as F
 
 from ternkit.plugin import (
+    CnnSpec,
     DecoderSpec,
+    MlpSpec,
     Source,
     TernkitError,
     Tokenizer,
@@ -21,7 +23,7 @@ from ternkit.plugin import (
     require,
     write_trained,
 )
-from ternkit_torch._layers import Conv2d, Described, Layer, Linear, layer_for
+from ternkit_torch._layers import Described, Linear, layer_for
 from ternkit_torch._rules import Tokens, visibility
 from ternkit_torch._stages import Block, Part, cut, layer_of
 from ternkit_torch._state import Description, place, source_of
@@ -34,30 +36,31 @@ class Model(torch.nn.Module):
         super().__init__()
         program, description = program_of(source, rounding), Description.of(source)
         self.spec, self._rounding, self._program = source.spec, rounding, cut(program)
-        blocks = {part.path: Block(part) for part in self._program.steps if isinstance(part, Part)}
-        convolutions = {op.weight for op in program.ops if isinstance(op, ops.Conv)}
-        for parameter in parameters_of(source.spec):
-            (path, attribute), tensor = place(parameter.name), source.weights[parameter.name]
-            kind = Conv2d if parameter.name in convolutions else layer_for(parameter, tensor)
-            self._layer(path, kind(), blocks).adopt(attribute, parameter, tensor, description)
+        modules: dict[str, torch.nn.Module] = {
+            part.path: Block(part) for part in self._program.steps if isinstance(part, Part)
+        }
         for op in program.ops:
-            if isinstance(op, ops.MatMul):
-                self.get_submodule(layer_of(op)).block = op.block
-            elif isinstance(op, ops.Conv):
-                self.get_submodule(layer_of(op)).window = op.window
-            elif isinstance(op, ops.Norm | ops.HeadNorm | ops.RunningNorm):
-                self.get_submodule(layer_of(op)).epsilon = op.epsilon
+            if path := layer_of(op):
+                layer = modules.setdefault(path, layer_for(op, source.weights))  # a tied head's is the embedding
+                if isinstance(op, ops.MatMul):
+                    layer.block = op.block
+        for parameter in parameters_of(source.spec):  # in the file's order, which an optimiser's saved state follows
+            path, attribute = place(parameter.name)
+            self._attach(path, modules).adopt(attribute, parameter, source.weights[parameter.name], description)
         self.ternkit = Described(description)
 
-    def _layer(self, path: str, new: Layer, blocks: Mapping[str, Block]) -> Layer:
-        """The layer at `path`, which is `new` if there is none yet."""
-        module, names = self, path.split(".")
-        for depth, name in enumerate(names, 1):
-            if not hasattr(module, name):
-                holder = torch.nn.ModuleList if names[depth:] and names[depth].isdigit() else torch.nn.Module
-                module.add_module(name, blocks.get(".".join(names[:depth]), holder()) if names[depth:] else new)
-            module = getattr(module, name)
-        return module
+    def _attach(self, path: str, modules: Mapping[str, torch.nn.Module]) -> torch.nn.Module:
+        """Puts `modules[path]` in its place, with the modules above it. Those not in `modules` only hold others."""
+        parent, names = self, path.split(".")
+        for depth, name in enumerate(names):
+            if not hasattr(parent, name):
+                here = ".".join(names[: depth + 1])
+                if here in modules:
+                    parent.add_module(name, modules[here])
+                else:
+                    parent.add_module(name, torch.nn.ModuleList() if names[depth + 1].isdigit() else torch.nn.Module())
+            parent = getattr(parent, name)
+        return parent
 
     def parameter_groups(self, lr: float = 3e-4, latent_lr: float = 0.03) -> list[dict[str, Any]]:
         """For an optimiser, with the rates of `ternkit train`: at a usual rate no trit would ever flip."""
@@ -95,8 +98,20 @@ def _loss(logits: torch.Tensor, labels: torch.Tensor, total: torch.Tensor | int 
 
 
 class Classifier(Model):
+    spec: MlpSpec
+
     def forward(self, features: torch.Tensor, labels: torch.Tensor | None = None) -> dict[str, torch.Tensor]:
-        """`logits` (batch, out) for features (batch, in), and with labels (batch,) the mean `loss`."""
+        """`logits` (batch, out) for features (batch, in), and with labels (batch,) the mean `loss`.
+
+        A CNN also takes images (batch, height, width, channels).
+        """
+        width, image = self.spec.widths[0], self.spec.image if isinstance(self.spec, CnnSpec) else None
+        features = features.flatten(1) if features.shape[1:] == image else features
+        wanted = f"(batch, {width})" + (f" or images of {image}: height, width and then channels" if image else "")
+        require(
+            features.ndim > 1 and features.shape[-1] == width and not (image and features.ndim > 2),
+            f"the features are {tuple(features.shape)}, but the model takes {wanted}",
+        )
         (logits,) = self._program.run(self, None, features)
         return {"logits": logits} if labels is None else {"loss": _loss(logits, labels, None), "logits": logits}
 
@@ -154,6 +169,7 @@ class Decoder(Model):
     ) -> None:
         """Keeps only the input of every nth block, and runs the block again for the backward pass."""
         require(not activation_checkpointing_kwargs and not offload, "recomputation takes only every_n_layers")
+        require(every_n_layers > 0, "every_n_layers must be positive")
         for number, block in enumerate(module for module in self.modules() if isinstance(module, Block)):
             block.recompute = number % every_n_layers == 0
 

@@ -49,19 +49,22 @@ class Part:
 
 def cut(program: Program) -> Part:
     """The whole program, with a part for each block. An op without parameters stays with the one before it."""
-    paths = [""]
+    path, path_of = "", {}  # by op: its block's, or "" outside the blocks
     for op in program.ops:
-        layer = layer_of(op)
-        paths.append("".join(re.findall(r"^blocks\.\d+", layer)) if layer else paths[-1])
-    path_of = dict(zip(program.ops, paths[1:], strict=True))
-    needed = {buffer: path_of[op] for op in program.ops for buffer in op.reads} | {program.output: ""}  # where last
+        if layer := layer_of(op):
+            path = block[0] if (block := re.match(r"blocks\.\d+", layer)) else ""
+        path_of[op] = path
+    last_reader = {buffer: path_of[op] for op in program.ops for buffer in op.reads} | {program.output: ""}
 
     steps: list[ops.Op | Part] = []
     for path, group in groupby(program.ops, path_of.__getitem__):
         run = list(group)
+        if not path:
+            steps += run
+            continue
         made = [op.out for op in run]
         reads = dict.fromkeys(buffer for op in run for buffer in op.reads if buffer not in made)
-        steps += [Part(path, run, list(reads), [buffer for buffer in made if needed[buffer] != path])] if path else run
+        steps.append(Part(path, run, list(reads), [buffer for buffer in made if last_reader[buffer] != path]))
     return Part("", steps, program.inputs, [program.output])
 
 

@@ -21,6 +21,7 @@ from ternkit.plugin import (
     TernkitError,
     Text,
     about,
+    notes,
     parameters_of,
     require,
     rescaled,
@@ -128,7 +129,9 @@ def read_state_dict(location: str) -> Source:
         prefix = _prefix_in(file) or ""
         description = Description.decode(file.read(prefix + _DESCRIPTION))
         if unused := set(file.names) - {prefix + key for key in _keys(description)}:
-            raise TernkitError(f"tensor {min(unused)} would be left unused: the model has no such parameter")
+            notes.warning(
+                f"Warning: {len(unused)} tensors, such as {min(unused)}, are not the model's, and are left out."
+            )
         return source_of(description, array)
 
 
