@@ -39,6 +39,8 @@ wrapped = model if options.shard else torch.nn.parallel.DistributedDataParallel(
 optimizer = torch.optim.AdamW(model.parameter_groups(), weight_decay=0)
 
 ids = torch.tensor(model.tokenizer.encode(options.text.read_text("utf-8-sig")))
+if len(ids) < options.context:
+    parser.error(f"the text has {len(ids)} tokens, fewer than --context")
 windows, random = ids.unfold(0, options.context, 1), torch.Generator().manual_seed(0)
 for step in range(1, options.steps + 1):
     starts = torch.randint(len(windows), [options.batch], generator=random)  # the same in every process
