@@ -122,7 +122,7 @@ BLOCKED = ("DequantizeLinear trits w v", {"block_size": 1 << 40})
         (lambda: model_of(["Add row column v", "MatMul x v y"], **LONG), GROWTH),
         (lambda: model_of(["Gather table places v", "MatMul x v y"], **LONG), GROWTH),
         (lambda: model_of([BLOCKED, "MatMul x v y"]), GROWTH),
-        (lambda: model_of(["Add x half a", "MatMul a w y"], (1, 1 << 27)), GROWTH),
+        (lambda: model_of(["Add x half a", "MatMul a w y"], (1, 1 << 24)), "more than 131,072 features"),
         (lambda: claiming([1 << 20, 1 << 20], onnx.TensorProto.INT4), GROWTH),
         (lambda: claiming([1] * (_file.MAX_RANK + 1), 1), "more than 8 dimensions"),
         (lambda: model_of(["MatMul x w y"], (2,) * 30 + (4,)), "2 to 8 axes"),

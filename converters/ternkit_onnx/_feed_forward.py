@@ -16,6 +16,7 @@ from ternkit_onnx._network import Network
 from ternkit_onnx._patterns import SMOOTH, activation, norm, recognise
 
 MAX_NODES = 1 << 15
+MAX_FEATURES = 1 << 17  # as many as the widest layer takes
 MAX_INPUT_VALUES = 1 << 28  # of a batch whose length the graph fixes
 _DOMAINS = {"Scaler": "ai.onnx.ml", "MatMulNBits": "com.microsoft"}
 _CURVES = {"Relu": "relu", "LeakyRelu": "relu", "Elu": "elu", "Tanh": "tanh", "Sigmoid": "sigmoid"}
@@ -225,6 +226,7 @@ class _Reader:
 
     def _width(self) -> int:
         require(self._features, "the graph's input must state its number of features")
+        require(self._features <= MAX_FEATURES, f"it has more than {MAX_FEATURES:,} features")
         return self._features
 
     def _last_width(self) -> int:
