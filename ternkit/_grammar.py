@@ -10,19 +10,19 @@ import llguidance
 import numpy as np
 
 from ternkit._errors import TernkitError, require
+from ternkit._isolated import ask
 from ternkit._text import Tokenizer
 from ternkit._text.nnvocab import ByteBpe, CharBpe
 
 MAX_CHARACTERS = 500_000
 # llguidance's own limits leave these out. On a stack of 8 MB it crashes at 1,600 levels, or before 30,000 properties.
 MAX_DEPTH = 800
-MAX_RULES = 5000  # properties and patterns, in all; compiling takes the square of their number
-MAX_LITERAL = 10_000  # characters of a property's name or a constant, whose time grows likewise
+MAX_PROPERTIES = 5000  # in all
+_LONGEST_FORCED = 100  # characters of a name, a constant or a pattern, or items of an array
 # With free white space, a weak model may write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # What an error says of the Lark text, which the schema's author has never seen.
 _PLACE = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n *\d+ \|.*|\n<non-verbose.*", re.DOTALL)
-_NAMING = ("properties", "patternProperties", "required")
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 
@@ -36,48 +36,61 @@ def json_rule(schema: Mapping[str, Any], strict: bool = True) -> str:
     options = _LAYOUT | {"lenient": not strict}
     try:
         text = json.dumps({**schema, "x-guidance": options}, allow_nan=False)
-        plain = json.loads(text)
     except (TypeError, ValueError, RecursionError) as error:
         raise TernkitError(f"the schema is not JSON: {error}") from None
     require(len(text) <= MAX_CHARACTERS, f"the schema has more than {MAX_CHARACTERS:,} characters")
-    _check_size(plain)
+    _check_size(schema)
     return f"%json {text}"
 
 
-def _check_size(schema: dict[str, Any]) -> None:
-    rules, deepest = 0, dict[tuple[int, str], int]()
+def _check_size(schema: object) -> None:
+    properties, deepest = 0, dict[tuple[int, str], int]()
     for part, depth, base in _objects(schema):
-        names = {str(name) for key in _NAMING for name in _members(part.get(key))}
-        rules += len(names) + ("pattern" in part)
-        literals = [*names, *map(str, _members(part.get("enum"))), str(part.get("const"))]
-        require(
-            max(map(len, literals)) <= MAX_LITERAL,
-            f"a name or a constant in the schema has more than {MAX_LITERAL:,} characters",
-        )
+        properties += len(_names(part))
         if isinstance(target := part.get("$ref"), str):
             deepest[base, target] = max(depth, deepest.get((base, target), 0))
-    require(rules <= MAX_RULES, f"the schema has more than {MAX_RULES:,} properties and patterns")
+    require(properties <= MAX_PROPERTIES, f"the schema has more than {MAX_PROPERTIES:,} properties")
     # Compiling follows each reference once, and from its deepest use at worst.
     require(sum(deepest.values()) <= MAX_DEPTH, f"the schema's references can nest more than {MAX_DEPTH} deep")
 
 
-def _objects(schema: dict[str, Any]) -> Iterator[tuple[dict[str, Any], int, int]]:
+def _can_force_much(schema: object) -> bool:
+    """llguidance works out at once all the text that must come next, up to 50,000 parts of any length."""
+    for part, _, _ in _objects(schema):
+        literals = [*_names(part), *_patterns(part), *_members(part.get("enum")), str(part.get("const"))]
+        if max(map(len, literals)) > _LONGEST_FORCED or any("{" in pattern for pattern in _patterns(part)):
+            return True
+        if isinstance(count := part.get("minItems"), int | float) and count > _LONGEST_FORCED:
+            return True
+    return False
+
+
+def _objects(schema: object) -> Iterator[tuple[Mapping[str, Any], int, int]]:
     """Each object within, its depth, and which object its references start from."""
     pending: list[tuple[object, int, int]] = [(schema, 1, 0)]
     while pending:
         value, depth, base = pending.pop()
-        if isinstance(value, dict):
+        if isinstance(value, Mapping):
             if any(isinstance(value.get(name), str) for name in ("$id", "id")):
                 base = id(value)
             yield value, depth, base
             pending += [(part, depth + 1, base) for part in value.values()]
-        elif isinstance(value, list):
+        elif isinstance(value, list | tuple):
             pending += [(part, depth, base) for part in value]
 
 
-def _members(value: object) -> list[object]:
+def _names(part: Mapping[str, Any]) -> set[str]:
+    return {*_members(part.get("properties")), *_members(part.get("required"))}
+
+
+def _patterns(part: Mapping[str, Any]) -> list[str]:
+    own = part.get("pattern")
+    return _members(part.get("patternProperties")) + ([own] if isinstance(own, str) else [])
+
+
+def _members(value: object) -> list[str]:
     """A list's items or an object's keys. The schema may be wrong, which is for llguidance to say."""
-    return list(value) if isinstance(value, list | dict) else []
+    return list(map(str, value)) if isinstance(value, list | tuple | Mapping) else []
 
 
 class Vocabulary:
@@ -104,7 +117,7 @@ class Vocabulary:
         return ids if spelled == text.encode() else self.tree.greedy_tokenize(text)
 
     def grammar(self, schema: Mapping[str, Any]) -> "Grammar":
-        return Grammar(self, f"start: {json_rule(schema)}")
+        return Grammar(self, f"start: {json_rule(schema)}", [schema])
 
 
 def _pieces(tokenizer: Tokenizer, data: bytes) -> list[bytes]:
@@ -119,9 +132,12 @@ def _pieces(tokenizer: Tokenizer, data: bytes) -> list[bytes]:
 
 
 class Grammar:
-    """The state of one text in a Lark grammar."""
+    """The state of one text in a Lark grammar, which holds the rules of these `schemas`."""
 
-    def __init__(self, vocabulary: Vocabulary, lark: str) -> None:
+    def __init__(self, vocabulary: Vocabulary, lark: str, schemas: Sequence[object]) -> None:
+        if _can_force_much(schemas):  # the model then chooses how that text is cut into tokens
+            lark = f'%llguidance {{"no_forcing": true}}\n{lark}'
+        ask("try_grammar", "the schema", lark=lark)  # a few lines of one can take any time and memory
         self._matcher = llguidance.LLMatcher(vocabulary.tree, lark, log_level=0, limits=_LIMITS)
         self._matcher.compute_bitmask()  # some faults show only now
         self._check()

@@ -134,8 +134,6 @@ def test_references_nest_up_to_a_limit(model):
     [
         ({"properties": dict.fromkeys(map(str, range(30_000)), True)}, "5,000 properties"),  # it overflowed the stack
         ({"allOf": [{"required": [str(number)]} for number in range(5001)]}, "5,000 properties"),
-        ({"allOf": [{"pattern": str(number)} for number in range(5001)]}, "5,000 properties and patterns"),
-        ({"items": {"const": "a" * 400_000}}, "10,000 characters"),
         ({"title": "a" * 500_000}, "500,000 characters"),
         ({"const": {1, 2}}, "not JSON"),
     ],
@@ -144,6 +142,20 @@ def test_a_huge_schema_is_refused_before_it_is_compiled(schema, cause, model):
     with mock.patch("llguidance.LLMatcher") as compiler, pytest.raises(ternkit.TernkitError, match=cause):
         model.generate("a", json_schema=schema)
     assert not compiler.called
+
+
+@pytest.mark.parametrize("item", [{"const": "a" * 120}, {"type": "string", "pattern": "^(a{4}){30}$"}])
+def test_a_schema_that_forces_gigabytes_is_followed_token_by_token(item, model, live):
+    endless = {"type": "array", "minItems": 10**8, "items": item}
+    assert json.loads("".join(model.generate("a", 200, json_schema=item))) == "a" * 120
+    reply = live.chat(response_format={"type": "json_schema", "json_schema": {"schema": endless}}, max_tokens=9)
+    assert reply.choices[0].message.content.startswith('["aaa')
+
+
+def test_a_schema_that_compiles_for_ever(model, monkeypatch):
+    monkeypatch.setattr("ternkit._isolated.MAX_SECONDS", 0.3)
+    with pytest.raises(ternkit.TernkitError, match="the schema takes more than"):
+        model.generate("a", json_schema={"allOf": [{"type": "string", "pattern": f"a{i}"} for i in range(24)]})
 
 
 def test_a_schema_that_fails_in_mid_reply_is_the_clients_fault(live):

@@ -11,9 +11,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from serving import until
 from support import python
-from ternkit import TernkitError
-from ternkit._text import template
-from ternkit._text.template import ChatTemplate, TemplateLimitError
+from ternkit import TernkitError, _isolated
+from ternkit._text.template import ChatTemplate
 
 CALL = {"type": "function", "function": {"name": "f", "arguments": {"b": [1.5, None], "a": "<é>"}}}
 MESSAGES = [{"role": "user", "content": " 你好 👩\r\n"}, {"role": "assistant", "content": "", "tool_calls": [CALL]}]
@@ -27,7 +26,7 @@ def render(source):
 
 def renderer():
     assert render("{{ 1 }}") == "1"
-    return template._renderer(os.getpid())._child._process
+    return _isolated._worker("render", os.getpid())._child._process
 
 
 @pytest.mark.parametrize(
@@ -91,12 +90,12 @@ def long(*values):
     ],
 )
 def test_limits(source, cause, monkeypatch):
-    monkeypatch.setattr(template, "MAX_MEMORY", 128 << 20)
-    monkeypatch.setattr(template, "MAX_SECONDS", 0.5 if cause.endswith("|s") or cause == "s" else 30)
+    monkeypatch.setattr(_isolated, "MAX_MEMORY", 128 << 20)
+    monkeypatch.setattr(_isolated, "MAX_SECONDS", 0.5 if cause.endswith("|s") or cause == "s" else 30)
     with ThreadPoolExecutor(1) as pool:
         error = pool.submit(render, source).exception()
     causes = ["more than 0.5 s" if each == "s" else each for each in cause.split("|")]
-    assert isinstance(error, TemplateLimitError) and any(each in str(error) for each in causes), error
+    assert isinstance(error, _isolated.LimitError) and any(each in str(error) for each in causes), error
 
 
 def test_a_templates_refusal_is_one_short_line():

@@ -94,7 +94,7 @@ def _grammar(
         lark = tools.lark(
             functions, request.tool_choice != "auto", several, None if schema is None else json_rule(schema)
         )
-        return Grammar(served.language.vocabulary, lark)
+        return Grammar(served.language.vocabulary, lark, [schema, *(function.parameters for function in functions)])
 
 
 def _rendered(served: Served, request: ChatRequest, offer: bool) -> str:

@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 
 from mutations import changed
-from ternkit import TernkitError
+from ternkit import TernkitError, _isolated
 from ternkit._choice import open_backend
 from ternkit._language import Language
 from ternkit._networks import parameters_of
@@ -142,7 +142,7 @@ def check(data, folder):
     if kind == CALLS:
         assert all(read_calls([text], mode) == read_calls([*text, ""], mode) for mode in (False, True))
     elif kind == TEMPLATE:
-        with mock.patch.object(template, "MAX_SECONDS", 2):
+        with mock.patch.object(_isolated, "MAX_SECONDS", 2):
             compiled = template.ChatTemplate(text, {})
             compiled.render([USER])
             tools.is_native(compiled)

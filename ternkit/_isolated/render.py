@@ -1,14 +1,7 @@
-"""The program that renders chat templates as transformers does. `template.py` runs it, and stops it at a limit.
+"""Renders chat templates as transformers does, in Jinja's sandbox, which keeps them from files and modules."""
 
-It writes its process id, and then answers each line of JSON with another. To start quickly, it imports no ternkit.
-"""
-
-import faulthandler
 import functools
 import json
-import os
-import signal
-import sys
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -79,7 +72,7 @@ def _compiled(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
-def _answer(source: str, variables: dict[str, Any] | None, characters: int) -> dict[str, str]:
+def answer(source: str, variables: dict[str, Any] | None, characters: int) -> dict[str, str]:
     """Without `variables`, it only compiles."""
     try:
         template = _compiled(source)
@@ -91,19 +84,3 @@ def _answer(source: str, variables: dict[str, Any] | None, characters: int) -> d
     except Exception as error:  # a template can provoke any
         return {"error": str(error)[:300]}
     return {"text": text} if len(text) <= characters else {"limit": f"writes more than {characters:,} characters"}
-
-
-def _main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches every process at the terminal
-    print(os.getpid(), flush=True)
-    for line in sys.stdin:
-        request = json.loads(line)
-        # This timer needs no GIL, so it also ends one long operation, and it outlives a parent that is killed.
-        faulthandler.dump_traceback_later(request.pop("seconds"), exit=True)
-        answer = _answer(**request)
-        faulthandler.cancel_dump_traceback_later()
-        print(json.dumps(answer), flush=True)
-
-
-if __name__ == "__main__":
-    _main()
