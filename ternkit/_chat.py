@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Generator
-from typing import Any
 
 import numpy as np
 
@@ -12,15 +11,6 @@ from ternkit._language import MAX_PROMPT, ContextError, Language
 from ternkit._sampling import Sampler, Sampling
 
 DEFAULT_CONTEXT = 8192  # or the model's, if that is less
-
-
-def template_of(model: Any) -> Any:
-    return model._language.template()
-
-
-def chat_ids(tokenizer: Any, rendered: str) -> list[int]:
-    ids, opening = tokenizer.encode(rendered, False), tokenizer._opening()
-    return ids if ids[: len(opening)] == opening else opening + ids
 
 
 class Chat:

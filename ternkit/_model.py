@@ -86,19 +86,6 @@ class Model:
         sequence = Continuation(language, ids, Sampler(sampling, grammar), ending, cache.shape.capacity)
         return generate(runtime, cache, sequence, speculate)
 
-    @property
-    def _stop_ids(self) -> list[int]:
-        return self._language.stop_ids
-
-    def _sequences(self, texts: Iterable[str | Sequence[int]]) -> list[np.ndarray]:
-        return self._language.to_embed(texts)
-
-    def _continue(
-        self, cache: Any, ids: np.ndarray, stream: Any, sampler: Sampler, limit: int, stops: list[str], speculate: int
-    ) -> Iterator[str]:
-        sequence = Continuation(self._language, ids, sampler, Ending(limit, stops), cache.shape.capacity)
-        return generate(self._runtime, cache, sequence, speculate)
-
     def save(self, path: PathLike) -> None:
         """Writes a packed `.nnmodel` or, from a trainable model, a `.nnckpt` of its latents."""
         target, source = Path(path), self._runtime.source
@@ -119,10 +106,6 @@ def language_of(model: Model) -> Language:
     return model._language
 
 
-def check_limits(max_tokens: int, stops: Sequence[str], speculate: int) -> None:
-    Ending(max_tokens, stops)
-
-
 def load(
     path: PathLike,
     backend: str = "auto",
@@ -141,6 +124,8 @@ def load(
     or f32. With `exact_head`, generation scores every token exactly, as `logits` always does.
     `device` chooses a GPU, by its number or by part of its name.
     """
+    if not all(isinstance(name, str) for name in (backend, intent, activations or "", kv_cache or "")):
+        raise TypeError("backend, intent, activations and kv_cache must be strings")
     require(intent in ("inference", "trainable"), f"intent must be 'inference' or 'trainable', not {intent!r}")
     opened = open_backend(backend, threads, device)
     conversion = Conversion(open_source(path, threads))

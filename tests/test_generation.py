@@ -213,6 +213,13 @@ def test_an_odd_argument_works_or_is_refused_by_the_call(name, model):
     assert refusals > 8
 
 
+@pytest.mark.parametrize("name", ["path", "backend", "threads", "intent", "activations", "kv_cache", "device"])
+def test_load_refuses_odd_arguments(name, bitnet_file):
+    for value in (1.5, np.nan, b"cpu", ["cpu"], "\ud800"):
+        with pytest.raises((ternkit.TernkitError, TypeError)):
+            ternkit.load(**{"path": bitnet_file, name: value})
+
+
 @pytest.mark.parametrize("ids", [[], [-1], [331], [1.5], [[1]], [[1], 2], "text", [2**70], [0] * 161])
 def test_bad_ids(ids, model):
     with pytest.raises(ternkit.TernkitError):

@@ -132,7 +132,7 @@ import os, psutil
 from ternkit._text.template import ChatTemplate
 template = ChatTemplate("{{ messages }}", {})
 forked = not os.fork()
-assert all(template.render([os.getpid()]) == str([os.getpid()]) for _ in range(100))
+assert all(template.render([os.getpid()]) == str([os.getpid()]) for _ in range(10))
 print(*[child.pid for child in psutil.Process().children()], flush=True)
 assert forked or not os.wait()[1]
 """

@@ -19,9 +19,8 @@ def _main(job: str) -> None:
         seconds, arguments = json.loads(line)
         # This timer needs no GIL, so it also ends one long operation, and it outlives a parent that is killed.
         faulthandler.dump_traceback_later(seconds, exit=True)
-        result = answer(**arguments)
+        print(json.dumps(answer(**arguments)), flush=True)
         faulthandler.cancel_dump_traceback_later()
-        print(json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":
