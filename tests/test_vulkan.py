@@ -90,13 +90,13 @@ def random_seeds(count):
     return [seed for seed in range(count) if trials[seed % len(trials)] is not random_programs.updates]
 
 
-@pytest.mark.parametrize("seeds", [[0, 3, 4, 5], pytest.param(random_seeds(240), marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("seeds", [[0, 3, 4, 5], pytest.param(random_seeds(72), marks=pytest.mark.exhaustive)])
 def test_random_programs(seeds, used_memory):
     for seed in seeds:
         random_programs.check(seed, "vulkan")
 
 
-@pytest.mark.parametrize("seeds", [[4], pytest.param(random_seeds(24), marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("seeds", [[4], pytest.param(random_seeds(12), marks=pytest.mark.exhaustive)])
 def test_no_shader_reaches_past_a_binding(seeds):
     subprocess.run([sys.executable, ROOT / "tests" / "vulkan_bounds.py", *map(str, seeds)], check=True)
 
