@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 from ternkit._bench.model import benchmark
-from ternkit._model import load
+from ternkit._model import load, runtime_of
 from ternkit.cli import _options, _plot
 from ternkit.cli._options import NON_NEGATIVE, POSITIVE
 from ternkit.cli._output import print_json, print_table
@@ -31,7 +31,7 @@ def command(
     **options: Any,
 ) -> None:
     """Measure a model's prefill and decode speed, after checking its output."""
-    result = benchmark(load(model, **options)._runtime, prompt_tokens, decode_tokens, depth, repeats)
+    result = benchmark(runtime_of(load(model, **options)), prompt_tokens, decode_tokens, depth, repeats)
     if as_json:
         print_json(result)
     else:
