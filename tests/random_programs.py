@@ -112,6 +112,7 @@ def run(dice, backend, b, results, tokens, **indices):
     step = replace(Step(0 * order, 0 * order, order, order, inputs), **indices)
     executable = backend.compile(b.finish(joined))
     result = executable.run(step, None)
+    backend.fetch(b.weights.values())
     if dice.random() < 0.1 and all(op.out.width for op in b.ops):  # these may give anything, but must not crash
         for x in inputs:
             x.flat[dice.integers(x.size, size=3)] = np.nan, np.inf, -3e38
@@ -361,9 +362,11 @@ def training(dice, backend):
         batch = sequences([(dice.integers(spec.vocabulary, size=n, dtype=np.int32), np.ones(n)) for n in lengths])
     tolerance = DEEP if activations else ROUNDED
     yield np.array([trainer.gradients([batch])]), tolerance
+    backend.fetch(optimizer.state.values())
     yield np.concatenate([optimizer.state[gradient_of(name)].data.ravel() for name in optimizer.parameters]), tolerance
     if not isinstance(backend, ReferenceBackend):  # Adam makes a full step of a gradient that is only noise
         yield np.array([list(trainer.step([batch], number, 1).values()) for number in range(2)]), OWN
+        backend.fetch(source.weights.values())
         yield np.concatenate([tensor.floats().ravel() for tensor in source.weights.values()]), OWN
 
 
