@@ -61,6 +61,12 @@ def test_training_plot_follows_a_resumed_run(run, drawn, tmp_path):
     assert list(drawn[0].lines[0].get_xdata()) == [1, 2]
 
 
+def test_the_plot_keeps_steps_that_log_their_widths(run, drawn, tmp_path):
+    options = ["--steps", 3, "--precision-budget", 48, "--replan-interval", 1, "--plot", tmp_path / "a.png"]
+    assert "leaves out" not in run("train", *TINY, "--save", tmp_path / "a.nnmodel", *options).err
+    assert list(drawn[0].lines[0].get_xdata()) == [1, 2, 3]
+
+
 def test_a_bad_plot_is_refused_before_the_work(refused, tmp_path):
     train = ["train", *TINY, "--steps", 1, "--save", tmp_path / "a.nnmodel", "--plot"]
     assert "must end in .png" in refused(*train, tmp_path / "a.txt")
@@ -118,6 +124,15 @@ def test_a_closed_pipe_ends_quietly():
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert process.stderr.read() == b"" and process.wait() == 1
+
+
+def test_a_closed_stdin_is_an_empty_one():
+    done = subprocess.run([*COMMAND, "chat"], preexec_fn=lambda: os.close(0), capture_output=True, check=False)
+    assert (done.returncode, done.stdout.strip()) == (0, b"") and b"Traceback" not in done.stderr
+
+
+def test_an_error_shows_escapes_and_does_not_obey_them(refused):
+    assert "\\x1b]0;title\\x07" in refused("inspect", "./\x1b]0;title\x07")
 
 
 def test_the_hubs_cache_serves_offline(bitnet_folder, tmp_path):

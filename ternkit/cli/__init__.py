@@ -1,9 +1,11 @@
 """The `ternkit` command. Each verb has a module that parses, calls the library and prints."""
 
 import logging
+import os
 import signal
 import sys
 from importlib import import_module
+from pathlib import Path
 
 import click
 
@@ -46,6 +48,7 @@ def _group() -> None:
 
 
 def main() -> None:
+    sys.stdin = sys.stdin or Path(os.devnull).open()  # noqa: SIM115 - Python gives None for a closed one
     if sys.platform == "win32":  # where a pipe would get a code page that lacks most characters
         sys.stdout.reconfigure(encoding="utf-8")
     # Leaving by an exception removes any half-written file.
@@ -76,5 +79,7 @@ def _run(arguments: list[str]) -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    click.echo(f"Error: {' '.join(message.split())}", err=True)
+    """A name from a stranger's file may hold a terminal's escapes."""
+    line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(message.split()))
+    click.echo(f"Error: {line}", err=True)
     return status

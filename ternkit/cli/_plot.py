@@ -86,8 +86,8 @@ def _last_run(log: Path) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = []
     for number, line in enumerate(log.read_bytes().splitlines(), 1):
         try:
-            row = {key: float(value) for key, value in json.loads(line.strip() or "{}").items()}
-        except (ValueError, TypeError, AttributeError):
+            row = {key: value for key, value in json.loads(line.strip() or "{}").items() if type(value) in (int, float)}
+        except (ValueError, AttributeError):
             notes.warning(f"The plot leaves out line {number} of {log}, which holds no figures.")
             continue
         if "step" in row:
