@@ -8,6 +8,7 @@ import enum
 import importlib
 import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 import click
@@ -77,11 +78,22 @@ def flags(verb, command):
             yield from (f"$ ternkit {verb} {flag} {choice}" for choice in getattr(option.type, "choices", ()))
 
 
+def routes():
+    from ternkit._serve import app, requests
+
+    yield from (
+        f"{verb.upper()} {path}" for verb, path in re.findall(r'\.(get|post)\("(/.*)"\)', inspect.getsource(app))
+    )
+    for kind in (requests.ChatRequest, requests.CompletionRequest, requests.EmbeddingRequest):
+        for name, field in kind.model_fields.items():
+            yield f"{kind.__name__} {name}: {'required' if field.is_required() else 'optional'}"
+
+
 def current():
     from ternkit._convert import Report
     from ternkit_torch._model import Classifier, Decoder
 
-    lines = set()
+    lines = set(routes())
     for package in map(importlib.import_module, PACKAGES):
         inner = (module.name for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."))
         for name in [package.__name__, *(name for name in inner if "._" not in name and name != LIBRARY)]:
