@@ -24,11 +24,7 @@ def main(model: str, formats: tuple[str, ...], scratch: str | None) -> None:
                 done = run(*TERNKIT, "convert", *arguments)
                 print(done.output.replace(folder, "."), end="")
                 targets.at_most(f"seconds {way} {name}", done.seconds, 120)
-                # ternkit reads ONNX decoders for `verify`, and protobuf holds the whole file twice.
-                if (way, name) == ("from", "onnx"):
-                    print(f"       MB from onnx: {done.peak_mb:.4g}")
-                else:
-                    targets.at_most(f"MB {way} {name}", done.peak_mb, 2000)
+                targets.at_most(f"MB {way} {name}", done.peak_mb, 2000)
             print(run(*TERNKIT, "verify", back, model, "--no-runtime").output.replace(folder, "."))
     targets.finish()
 

@@ -39,7 +39,8 @@ def test_examples_parse(tmp_path, monkeypatch):
 def test_the_flags_that_the_prose_names_exist():
     """Those with an underscore are lm-evaluation-harness's."""
     known = {flag for verb in cli._group.commands.values() for option in verb.params for flag in option.opts}
-    scripts = [*manual.ROOT.glob("bench/*.py"), *manual.ROOT.glob("examples/*.py"), *manual.ROOT.glob(".ci/*")]
+    patterns = ("bench/*.py", "examples/*.py", ".ci/*", "tests/sanitizing.py")
+    scripts = [script for pattern in patterns for script in manual.ROOT.glob(pattern)]
     known |= {"--help", *re.findall(r"--[\w-]+", "".join(script.read_text() for script in scripts if script.is_file()))}
     for page in manual.PAGES:
         named = re.findall(r"`(--[a-z0-9-]+)[` ]", manual.FENCED.sub("", page.read_text()))
