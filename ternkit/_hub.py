@@ -1,5 +1,6 @@
 """Files from the Hugging Face hub, by way of its cache."""
 
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -66,17 +67,17 @@ class HubModel:
 @contextmanager
 def _asking() -> Iterator[None]:
     """Gives the library's errors one line. Its reports of each retry, like progress bars, are for a terminal."""
-    from huggingface_hub.utils import logging
+    from huggingface_hub.utils.logging import get_verbosity, set_verbosity
 
-    level = logging.get_verbosity()
+    level = get_verbosity()
     if level == logging.WARNING and not sys.stderr.isatty():
-        logging.set_verbosity(logging.ERROR)
+        set_verbosity(logging.ERROR)
     try:
         yield
     except Exception as error:  # of the hub, of its HTTP and Xet clients, or of the disk
         raise TernkitError(_reason(error)) from None
     finally:
-        logging.set_verbosity(level)
+        set_verbosity(level)
 
 
 def _reason(error: BaseException) -> str:

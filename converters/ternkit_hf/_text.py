@@ -35,7 +35,7 @@ class _Token(msgspec.Struct):
     normalized: bool | None = None
 
     def added(self, normalized: bool) -> AddedToken:
-        return AddedToken(**msgspec.structs.asdict(self) | {"normalized": normalized})
+        return AddedToken(**msgspec.structs.asdict(msgspec.structs.replace(self, normalized=normalized)))
 
 
 class _SpecialTokens(msgspec.Struct):

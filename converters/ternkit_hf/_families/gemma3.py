@@ -1,7 +1,7 @@
 """Gemma 3, under BitNet-embedding-270M: four norms a layer, gains stored minus 1, and layers that slide."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 import msgspec
 
@@ -10,7 +10,8 @@ from ternkit_hf import _rope
 from ternkit_hf._families.llama import Llama, Renames, Size
 from ternkit_hf._folder import Fields
 
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+_FULL: Final = "full_attention"
+_SLIDING: Final = "sliding_attention"
 _UNSUPPORTED = ("attn_logit_softcapping", "final_logit_softcapping", "use_bidirectional_attention")
 
 
