@@ -241,10 +241,11 @@ def test_a_missing_runtime_is_named(verify, bitnet_file, bitnet_folder, monkeypa
 def test_a_template_past_a_limit_reaches_no_other_runtime():
     from unittest import mock
 
-    from ternkit._text.template import ChatTemplate, TemplateLimitError
+    from ternkit._isolated import LimitError
+    from ternkit._text.template import ChatTemplate
     from ternkit._verify.text import compare_templates
 
     ours, theirs = ChatTemplate("{{ 'x' * 10**7 }}", {}), mock.Mock()
-    with pytest.raises(TemplateLimitError):
+    with pytest.raises(LimitError):
         compare_templates(ours, theirs, "transformers")
     assert not theirs.render.called

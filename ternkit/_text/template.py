@@ -12,9 +12,6 @@ MAX_OUTPUT = 1 << 23  # characters
 Message = Mapping[str, Any]  # role and content, and any tool calls; all as JSON could hold it
 
 
-TemplateLimitError = LimitError
-
-
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         if len(source) > MAX_SOURCE:

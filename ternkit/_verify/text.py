@@ -8,10 +8,11 @@ import numpy as np
 
 from ternkit._errors import TernkitError, require
 from ternkit._formats import OwnRuntime
+from ternkit._isolated import LimitError
 from ternkit._networks.specs import DecoderSpec
 from ternkit._source import Source
 from ternkit._text import Tokenizer, open_tokenizer
-from ternkit._text.template import ChatTemplate, TemplateLimitError
+from ternkit._text.template import ChatTemplate
 from ternkit._verify.findings import Finding
 
 # Where pre-tokenizers and normalisers disagree.
@@ -58,7 +59,7 @@ class Reading(OwnRuntime):
 def _answer(ask: Callable[[_T], object], question: _T) -> object:
     try:
         return ask(question)
-    except TemplateLimitError:  # before another runtime is asked, which would render it without limits
+    except LimitError:  # before another runtime is asked, which would render it without limits
         raise
     except TernkitError as error:
         return error
