@@ -160,7 +160,9 @@ def _images_at_once(spec: CnnSpec) -> int:
 
 
 def unit_length(states: np.ndarray) -> np.ndarray:
-    return states / np.maximum(np.linalg.norm(states, axis=1, keepdims=True), np.float32(1e-12))
+    require(np.isfinite(states).all(), "the model computed NaN or infinity: its weights are broken")
+    lengths = np.linalg.norm(states.astype(np.float64), axis=1, keepdims=True)  # the square of an f32 may not be one
+    return (states / np.maximum(lengths, 1e-12)).astype(np.float32)
 
 
 def _run(executable: Executable, step: Step, cache: KVCache) -> np.ndarray:

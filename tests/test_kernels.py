@@ -21,7 +21,7 @@ from ternkit._networks import parameters_of
 from ternkit._networks.specs import MAX_COUNT, MAX_WIDTH, DecoderSpec, MlpSpec
 from ternkit._precision import Precision, Profile
 from ternkit._program import Builder, Step
-from ternkit._runtime import Runtime
+from ternkit._runtime import Runtime, unit_length
 from ternkit._source import Source
 from ternkit._synthetic import random_weights
 from ternkit._tensor import MappedFile, Scales, Tensor
@@ -163,3 +163,9 @@ def test_a_huge_context_costs_nothing_until_it_is_used():
 def test_a_cache_beyond_all_memory_is_refused():
     with pytest.raises(ternkit.TernkitError, match="MB for the KV cache; ask for fewer tokens"):
         open_backend("cpu", 1).allocate_cache(CacheShape(1024, 1024, 128, 1024, MAX_COUNT, Precision.F32))
+
+
+def test_states_too_large_to_square_get_unit_length_and_broken_ones_are_refused():
+    assert np.allclose(unit_length(np.array([[3e30, 4e30], [0, 0]], np.float32)), [[0.6, 0.8], [0, 0]])
+    with pytest.raises(ternkit.TernkitError, match="NaN or infinity"):
+        unit_length(np.array([[np.nan, 1]], np.float32))
