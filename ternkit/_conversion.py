@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 
 from ternkit._errors import about, require
 from ternkit._networks import network_of, parameters_of, shortlist
@@ -12,6 +11,7 @@ from ternkit._precision import Precision, Slot
 from ternkit._quantize import from_latent, quantize, relative_error
 from ternkit._source import Source
 from ternkit._tensor import LazyWeights, Tensor
+from ternkit._threads import lazy
 
 # What token tables become beside linear layers of these precisions. They are sensitive: four bits are too few.
 _TABLES = {Precision.T1_58: None, Precision.I4: Precision.I8}
@@ -47,8 +47,8 @@ class Conversion:
         return replace(self.original, profile=self.profile, weights=LazyWeights(names, self._converted), stored_as={})
 
     def in_memory(self) -> Source:
-        lazy = self.after()
-        return replace(lazy, weights=dict(lazy.weights), converted=True)
+        result = self.after()
+        return replace(result, weights=dict(result.weights), converted=True)
 
     def target(self, parameter: Parameter) -> Precision | None:
         """None leaves a tensor as it is."""
@@ -94,7 +94,7 @@ class Conversion:
             return shortlist.COARSE in self.original.weights or shortlist.COARSE in self.original.stored_as
         return self.original.weights[head.name].effective.is_float
 
-    @cached_property
+    @lazy
     def _coarse_head(self) -> Mapping[str, Tensor]:
         assert isinstance(self._network, Decoder)
         head = self._network.head.weight

@@ -60,7 +60,7 @@ if sys.platform == "linux":
 
     def _lease(file: MappedFile) -> None:
         """The kernel refuses for another user's file, for one that is open for writing, and on some file systems."""
-        with suppress(OSError):
+        with suppress(OSError, RuntimeError):  # the second if the system allows no more threads
             fcntl.fcntl(file.descriptor, fcntl.F_SETSIG, _SIGNAL)
             fcntl.fcntl(file.descriptor, _F_SETOWN_EX, struct.pack("ii", _F_OWNER_TID, _watcher().native_id))
             fcntl.fcntl(file.descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import struct
+import threading
 import zlib
 from itertools import pairwise
 
@@ -123,6 +124,16 @@ def test_a_file_without_checksums_loads_or_is_refused(tmp_path_factory, at, byte
         assert ternkit.load(path).predict(np.eye(8)).shape == (8, 1)
     except ternkit.TernkitError as refusal:
         assert str(refusal).startswith(str(path))
+
+
+def test_a_system_that_allows_no_more_threads(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert open_source("default", threads=1).origin["checksums"]
+    with pytest.raises(ternkit.TernkitError, match="cannot start 2 threads"):
+        open_source("default", threads=2)
 
 
 def test_our_form_is_aligned_and_foreign_to_neuralnet_cpp(bitnet_file):

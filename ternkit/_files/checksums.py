@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
 
-from ternkit._errors import require
+from ternkit._errors import TernkitError, require
 from ternkit._mapping import MappedFile
 
 MAX_ENTRIES = 1 << 18  # tensors and optimiser moments in one file
@@ -77,16 +77,24 @@ def verify_sections(file: MappedFile, end: int, threads: int) -> int | None:
     bounds = [0, *(section_end for section_end, _ in rows)]
     require(bounds == sorted(bounds) and bounds[-1] == start, broken)
 
-    def check(indexes: Iterator[int]) -> None:
-        for index in indexes:
+    left = iter(range(count))  # each thread takes the next section
+
+    def check() -> None:
+        for index in left:
             crc = 0
             for chunk in _chunks(file, bounds[index], bounds[index + 1]):
                 crc = zlib.crc32(chunk, crc)
             what = "the header" if index == 0 else "the tokenizer" if index == count - 1 else f"tensor {index}"
             require(crc == rows[index][1], f"damaged: the checksum of {what} does not match; fetch or convert it again")
 
-    with ThreadPoolExecutor(threads) as pool:  # they share one iterator, so each takes the next section that is left
-        list(pool.map(check, [iter(range(count))] * min(threads, count)))
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            others = [pool.submit(check) for _ in range(min(threads, count) - 1)]
+        except RuntimeError:
+            raise TernkitError(f"cannot start {threads} threads; ask for fewer") from None
+        check()
+    for other in others:
+        other.result()
     return start
 
 

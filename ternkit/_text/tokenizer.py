@@ -15,7 +15,7 @@ class Tokenizer(ABC):
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
         """With `special_tokens`, adds what the tokenizer puts around a text, such as a leading BOS."""
         try:
-            text.encode()
+            str.encode(text)  # a TypeError for anything else
         except UnicodeEncodeError as error:
             raise TernkitError(f"the text is not valid Unicode at character {error.start}") from None
         return self._encode(text, special_tokens)

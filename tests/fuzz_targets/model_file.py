@@ -118,7 +118,7 @@ def seeds(folder):
         ("bitnet", {"optimizer": "sgd_momentum"}),
     ]
     for name, options in runs:
-        data, save = folder / ("data.txt" if name == "bitnet" else "data.csv"), folder / "seed.nnckpt"
+        data, save = folder / ("data.txt" if name == "bitnet" else "data.csv"), folder / f"{len(files)}.nnckpt"
         ternkit.train(data, 1, resume=models[name], save=save, batch=2, threads=1, backend="cpu", **options)
         files.append(save.read_bytes())
     return [*old_versions(), files[0], files[-4], *map(opened, files)]
