@@ -1,5 +1,6 @@
 """Damaged and absurd model files."""
 
+import json
 import random
 import struct
 import tracemalloc
@@ -127,6 +128,12 @@ def test_only_matrices_may_be_latents(refused, tmp_path):
     latent = to_latent(quantize(source.weights["norm.gain"], Precision.T1_58))
     write_file(path, replace(source, weights={**source.weights, "norm.gain": latent}))
     assert "norm.gain: it must hold floats" in refused("convert", path, tmp_path / "out.nnmodel")
+
+
+def test_a_tied_head_cannot_ask_for_a_norm_that_no_file_holds(refused, tmp_path):
+    spec = LLAMA | {"head": "tied", "int8_inputs": True, "input_norm_epsilon": 1e-5, "float_inputs": []}
+    (path := tmp_path / "m.nnmodel").write_bytes(ours(json.dumps(spec)))
+    assert "no norm of its own" in refused("inspect", path)
 
 
 def test_weights_that_overflow_their_scales_are_refused(refused, tmp_path):

@@ -190,6 +190,8 @@ class DecoderSpec(_Fields, frozen=True, tag="decoder"):
             self.positions != "rope" or self.head_dim % 2 == 0, f"RoPE needs an even head size, not {self.head_dim}"
         )
         require(not self.local_layers or self.positions == "rope", "local layers need RoPE")
+        if self.int8_inputs and self.input_norm_epsilon and "head" not in self.float_inputs:
+            require(self.head in ("table", "linear"), "a head that borrows the embedding has no norm of its own")
         if isinstance(self.rope_scaling, DividedScaling):
             count = len(self.rope_scaling.divisors)
             require(2 * count == self.head_dim, f"{count} RoPE factors do not fit a head size of {self.head_dim}")

@@ -220,8 +220,7 @@ def rebuilt(data, dice):
         source = read_file(path).source
         fields = json.loads(msgspec.json.encode(source.spec))
         if isinstance(source.spec, DecoderSpec) and dice.random() < 0.6:
-            key = dice.choice(list(FEATURES))
-            fields[key] = dice.choice(FEATURES[key])
+            fields |= {key: dice.choice(FEATURES[key]) for key in dice.sample(list(FEATURES), dice.randrange(1, 8))}
         elif dice.random() < 0.7:
             fields = changed(fields, dice)
         spec = validated(fields, Spec)
