@@ -14,7 +14,7 @@ import numpy as np
 
 from common import Targets, ternkit_json
 from ternkit._choice import open_backend
-from ternkit._convert import Conversion
+from ternkit._conversion import Conversion
 from ternkit._files.writer import write_file
 from ternkit._networks import parameters_of
 from ternkit._networks.specs import DecoderSpec

@@ -8,9 +8,9 @@ import numpy as np
 
 from common import Targets
 from ternkit._choice import open_backend
-from ternkit._convert import open_source
+from ternkit._logits import mean_kl
 from ternkit._networks import shortlist
-from ternkit._probe import mean_kl
+from ternkit._open import open_source
 from ternkit._runtime import Runtime
 from ternkit._text import open_tokenizer
 

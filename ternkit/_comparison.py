@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ternkit._convert import Conversion
+from ternkit._conversion import Conversion
 from ternkit._errors import about, require
 from ternkit._networks import parameters_of
 from ternkit._progress import progress_bar

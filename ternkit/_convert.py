@@ -26,8 +26,6 @@ from ternkit._quantize import relative_error
 from ternkit._source import Source
 from ternkit._tensor import LazyWeights
 
-__all__ = ["BUILT_IN", "DEFAULT_MODEL", "Conversion", "PathLike", "open_source"]  # until their importers have moved
-
 Measure = Callable[[Source], float]  # the KL divergence of a result from its source
 _SHARD = re.compile(r"-\d+-of-\d+")  # in the names of a checkpoint's files
 

@@ -10,7 +10,7 @@ from ternkit._backend import Backend, CacheShape, compile_on
 from ternkit._choice import open_backend
 from ternkit._errors import TernkitError
 from ternkit._export import program_of
-from ternkit._logits import log_softmax, mean_kl
+from ternkit._logits import mean_kl
 from ternkit._networks.specs import DecoderSpec, MlpSpec
 from ternkit._ops import Op
 from ternkit._precision import Precision
@@ -18,7 +18,6 @@ from ternkit._program import Program, Step
 from ternkit._source import Source
 from ternkit._text import open_tokenizer
 
-__all__ = ["log_softmax", "mean_kl"]  # until their importers have moved
 _ROWS = 96
 _TEXT = (
     "The river rises in the hills to the north and reaches the sea after 240 kilometres. For centuries it carried"

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from ternkit._convert import PathLike
 from ternkit._errors import TernkitError, require
 from ternkit._formats import require_extra
 from ternkit._generation import Continuation, Ending, generate
+from ternkit._logits import log_softmax
 from ternkit._model import Model, language_of, load
-from ternkit._probe import log_softmax
+from ternkit._open import PathLike
 from ternkit._progress import progress_bar
 from ternkit._sampling import Sampler, Sampling
 

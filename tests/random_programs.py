@@ -12,7 +12,7 @@ import numpy as np
 from ternkit import _ops as ops
 from ternkit._backend import CacheShape
 from ternkit._choice import open_backend
-from ternkit._convert import Conversion
+from ternkit._conversion import Conversion
 from ternkit._latents import trainable
 from ternkit._model import Model
 from ternkit._networks import parameters_of

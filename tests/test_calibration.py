@@ -13,7 +13,7 @@ import ternkit
 from support import ROOT
 from ternkit._calibration import rounding
 from ternkit._calibration.sample import Sample
-from ternkit._convert import open_source
+from ternkit._open import open_source
 from ternkit._precision import Precision
 from ternkit._quantize import quantize
 from ternkit._tensor import Tensor

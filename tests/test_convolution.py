@@ -15,9 +15,9 @@ from support import BACKENDS, error
 from ternkit import _ops as ops
 from ternkit._choice import open_backend
 from ternkit._conformance.models import random_source
-from ternkit._convert import open_source
 from ternkit._files.writer import write_file
 from ternkit._networks.cnn import Conv2d, Pool2d
+from ternkit._open import open_source
 from ternkit._precision import Precision
 from ternkit._program import Builder, Step
 from ternkit._synthetic import random_weights

@@ -11,7 +11,7 @@ import families
 import ternkit
 from checkpoints import IDS
 from support import BACKENDS, error
-from ternkit._convert import open_source
+from ternkit._open import open_source
 from ternkit_hf._config import Config
 from test_gradients import our_gradients, text_batch
 

@@ -13,7 +13,7 @@ import mock_hub
 import ternkit
 from fuzz_targets.gguf_file import BETWEEN_PARTS, FAMILIES, PIECES, file_of, filled, model, seeds
 from support import COMMAND, ROOT, error
-from ternkit._convert import open_source
+from ternkit._open import open_source
 from ternkit_gguf._container import MAX_ENTRIES, MAX_HEADER, MAX_ITEMS, MAX_NAME
 from ternkit_gguf._tensors import MAX_VECTOR
 

@@ -15,8 +15,8 @@ import ggufs
 import ternkit
 from ggufs import HARD_TEXT, SIZES, Type, llama
 from support import error
-from ternkit._convert import open_source
 from ternkit._model import language_of
+from ternkit._open import open_source
 from ternkit_gguf import _codecs
 
 IDS = checkpoints.IDS[:24]

@@ -15,7 +15,7 @@ import ggufs
 import ternkit
 from ggufs import HARD_TEXT, SIZES, llama
 from support import SMOL, error
-from ternkit._convert import open_source
+from ternkit._open import open_source
 
 STORY = (
     "When the rain had stopped, the two sisters walked down to the village, where their aunt was waiting with a letter"

@@ -15,7 +15,8 @@ import ternkit
 from checkpoints import IDS
 from neuralnet import NETWORKS
 from support import error
-from ternkit._convert import Conversion, open_source
+from ternkit._conversion import Conversion
+from ternkit._open import open_source
 from test_golden import unpack
 
 
@@ -129,7 +130,7 @@ def plain_file(name, folder):
 @pytest.mark.parametrize("name", ["default", "v1-bitnet-shortlist", "v1-llama-dividing", "v1-llama-i4", *NETWORKS])
 def test_one_safetensors_file_gives_the_same_bytes_back(name, tmp_path):
     if name == "default":
-        original = ternkit._convert.BUILT_IN
+        original = ternkit._open.BUILT_IN
     else:
         original = plain_file(name, tmp_path) if name in NETWORKS else unpack(f"{name}.nnmodel", tmp_path)[0]
     single, back = tmp_path / "m.safetensors", tmp_path / "back.nnmodel"

@@ -12,7 +12,7 @@ from support import BACKENDS, error
 from ternkit import _ops as ops
 from ternkit._backend import compile_on
 from ternkit._choice import open_backend
-from ternkit._convert import open_source
+from ternkit._open import open_source
 from ternkit._precision import Precision
 from ternkit._program import Builder, Step
 from ternkit._reference import blocks

@@ -17,7 +17,8 @@ import ternkit
 from neuralnet import NETWORKS
 from support import ROOT, error
 from ternkit._conformance.models import MODELS, random_source
-from ternkit._convert import open_source, write_file
+from ternkit._files.writer import write_file
+from ternkit._open import open_source
 from ternkit._synthetic import random_matrix
 from ternkit.plugin import MlpSpec, Precision, Source, Tensor
 from ternkit_onnx import _exporter, _graph

@@ -14,7 +14,8 @@ from torch import nn
 import ternkit
 from support import BACKENDS, ROOT, error
 from ternkit._conformance.models import random_source
-from ternkit._convert import open_source, write_file
+from ternkit._files.writer import write_file
+from ternkit._open import open_source
 from ternkit._training.trainer import Batch
 from ternkit.plugin import Step
 from test_gradients import our_gradients

@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 import ternkit
 from fuzz_targets.onnx_file import CONSTANTS, NBITS, SIDE_FILE, model_of
 from support import error
-from ternkit._convert import open_source
+from ternkit._open import open_source
 from ternkit_onnx import _constants, _feed_forward, _file, _wire
 
 X = np.random.default_rng(0).standard_normal((3, 4), np.float32)

@@ -15,7 +15,7 @@ from sklearn.datasets import load_digits
 import checkpoints
 import ternkit
 from support import BACKENDS, COMMAND, error, outside_file
-from ternkit._convert import open_source
+from ternkit._open import open_source
 
 SMALL = ["--layers", 2, "--width", 48, "--heads", 2, "--vocabulary", 300, "--context", 32, "--batch", 4]
 

@@ -11,8 +11,8 @@ import checkpoints
 import ternkit
 from checkpoints import IDS
 from support import BACKENDS, error, outside_file
-from ternkit._convert import open_source
 from ternkit._model import language_of
+from ternkit._open import open_source
 
 
 def rope(kind, **fields):

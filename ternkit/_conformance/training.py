@@ -9,7 +9,7 @@ from ternkit import _ops as ops
 from ternkit._backend import Backend, compile_on
 from ternkit._conformance.compare import Case, Opener, expect_close, expect_reference
 from ternkit._conformance.models import MODELS, random_source
-from ternkit._convert import Conversion
+from ternkit._conversion import Conversion
 from ternkit._latents import trainable
 from ternkit._networks.specs import MlpSpec, Spec
 from ternkit._precision import Precision

@@ -9,7 +9,7 @@ import numpy as np
 
 from ternkit._errors import require
 from ternkit._generation import Continuation
-from ternkit._probe import log_softmax
+from ternkit._logits import log_softmax
 from ternkit._runtime import unit_length
 
 Output = Literal["sampling", "exact", "states"]  # logits by the fast head or by the exact one, or the last norm's rows

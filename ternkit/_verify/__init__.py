@@ -6,10 +6,11 @@ The first finds what a conversion changed. The second finds what an importer or 
 from collections.abc import Iterator
 
 from ternkit._backend import Backend
-from ternkit._convert import Conversion, open_source
+from ternkit._conversion import Conversion
 from ternkit._errors import TernkitError
 from ternkit._formats import Oracle
 from ternkit._networks.specs import DecoderSpec
+from ternkit._open import open_source
 from ternkit._plugins import registry
 from ternkit._source import Source
 from ternkit._threads import thread_count

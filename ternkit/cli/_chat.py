@@ -7,12 +7,12 @@ from typing import Any
 import click
 
 from ternkit._chat import Chat
-from ternkit._convert import BUILT_IN
 from ternkit._errors import TernkitError, notes
 from ternkit._files.text import read_text
 from ternkit._generation import Ending, check_draft
 from ternkit._language import MAX_PROMPT
 from ternkit._model import language_of, load
+from ternkit._open import BUILT_IN
 from ternkit._sampling import Sampling
 from ternkit.cli import _options
 from ternkit.cli._stream import print_stream

@@ -4,12 +4,12 @@ from typing import Any
 
 import click
 
-from ternkit._convert import BUILT_IN
 from ternkit._errors import TernkitError, require
 from ternkit._files.text import read_text
 from ternkit._formats import require_extra
 from ternkit._generation import Ending, check_draft
 from ternkit._model import DEFAULT_TOKENS, load
+from ternkit._open import BUILT_IN
 from ternkit._sampling import Sampling
 from ternkit.cli import _options
 from ternkit.cli._stream import print_stream
