@@ -68,7 +68,7 @@ class Optimizer:
         self.parameters = {parameter.name: parameter for parameter in options.trained(source.spec)}
         ternary = [name for name in self.parameters if source.weights[name].effective is Precision.T1_58]
         if sizes is None:
-            sizes = {name: float(np.abs(source.weights[name].floats()).mean()) for name in ternary}
+            sizes = {name: float(np.abs(source.weights[name].floats()).mean(dtype=np.float64)) for name in ternary}
         self.sizes = dict(sizes)
         require(list(sizes) == ternary, "the checkpoint's rates do not fit its tensors")
         require(options.latent_lr * max(sizes.values(), default=0) < 1e38, "--latent-lr gives a rate beyond f32")
