@@ -11,7 +11,7 @@ INLINE vi dot_pairs(vi sum, vi a, vi b) { return sum + (vi)_mm512_madd_epi16((__
 
 /* maddubs wants one unsigned side, so the weight's sign moves to the input. */
 INLINE vi dot_i8(vi sum, vi w, vi x) {
-    __mmask64 negative = _mm512_movepi8_mask((__m512i)w);
+    uint64_t negative = _mm512_movepi8_mask((__m512i)w);
     __m512i flipped = _mm512_mask_sub_epi8((__m512i)x, negative, _mm512_setzero_si512(), (__m512i)x);
     return sum + dot_total(dot_add((vd){0}, (vi)_mm512_abs_epi8((__m512i)w), (vi)flipped));
 }
