@@ -1,5 +1,6 @@
 import io
 import os
+import signal
 import sys
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,11 @@ import pytest
 
 from support import SMOL, VULKAN, need
 from ternkit import cli
+
+# A shell's background job, or nohup, ignores these signals, and so would the commands that tests send them to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+if sys.platform != "win32":
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=40)
 hypothesis.settings.load_profile("seeded")
