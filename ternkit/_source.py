@@ -1,9 +1,9 @@
 """A whole model as data, wherever it came from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from ternkit._networks.specs import Spec
+from ternkit._networks.specs import DecoderSpec, Spec
 from ternkit._precision import Precision, Profile
 from ternkit._tensor import Tensor
 
@@ -33,3 +33,9 @@ class Source:
     converted: bool = False  # the weights are already as `profile` says, with any derived tensors
     # For a model in training: the precision that packing gives back to tensors that are f32 or absent now.
     stored_as: Mapping[str, Precision] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        """A stop id outside the vocabulary never occurs, and would fit no array of ids."""
+        if isinstance(self.spec, DecoderSpec):
+            possible = tuple(token for token in self.text.stop_ids if 0 <= token < self.spec.vocabulary)
+            object.__setattr__(self, "text", replace(self.text, stop_ids=possible))
