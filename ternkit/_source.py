@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from ternkit._networks.specs import DecoderSpec, Spec
+from ternkit._networks.specs import MAX_COUNT, Spec
 from ternkit._precision import Precision, Profile
 from ternkit._tensor import Tensor
 
@@ -35,7 +35,6 @@ class Source:
     stored_as: Mapping[str, Precision] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        """A stop id outside the vocabulary never occurs, and would fit no array of ids."""
-        if isinstance(self.spec, DecoderSpec):
-            possible = tuple(token for token in self.text.stop_ids if 0 <= token < self.spec.vocabulary)
-            object.__setattr__(self, "text", replace(self.text, stop_ids=possible))
+        """A stop id that no vocabulary has never occurs, and would fit no array of ids."""
+        possible = tuple(token for token in self.text.stop_ids if 0 <= token < MAX_COUNT)
+        object.__setattr__(self, "text", replace(self.text, stop_ids=possible))

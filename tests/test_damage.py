@@ -136,12 +136,12 @@ def test_a_tied_head_cannot_ask_for_a_norm_that_no_file_holds(refused, tmp_path)
     assert "no norm of its own" in refused("inspect", path)
 
 
-def test_stop_ids_outside_the_vocabulary_are_left_out(tmp_path):
+def test_stop_ids_that_no_vocabulary_has_are_left_out(tmp_path):
     path = written(tmp_path / "a.nnmodel", LLAMA, text=replace(TEXT, chat_template=" " * 30))
     sound = b'"' + b" " * 30 + b'","special_tokens":{"bos_token":"?"},"stop_ids":[0]'
     absurd = (b'"","special_tokens":{"bos_token":"?"},"stop_ids":[%d,-1,3,2]' % 10**20).ljust(len(sound))
     path.write_bytes(sealed(opened(path.read_bytes()).replace(sound, absurd)))
-    assert read_file(path).source.text.stop_ids == (2,)
+    assert read_file(path).source.text.stop_ids == (3, 2)
 
 
 def test_weights_that_overflow_their_scales_are_refused(refused, tmp_path):

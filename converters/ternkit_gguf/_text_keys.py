@@ -33,7 +33,7 @@ def text_keys(text: Text, vocabulary: int) -> dict[str, Any]:
         tokenizer.no_padding()
         keys = _vocabulary_keys(tokenizer, vocabulary) | _special_keys(tokenizer, text, vocabulary)
         keys |= _splitting_keys(tokenizer, keys, vocabulary)
-    stops = list(text.stop_ids)
+    stops = [token for token in text.stop_ids if token < vocabulary]
     roles = [f"{role}_token_id" for role in ("eos", "eot", "eom") if f"{role}_token_id" not in keys]
     keys |= zip(roles, [token for token in stops if token != keys.get("eos_token_id")], strict=False)
     return _prefixed(keys) | {TEMPLATE: text.chat_template, STOP_IDS: stops}
