@@ -86,7 +86,10 @@ class _Child:
 
     @property
     def alive(self) -> bool:
-        return not self._swollen and self._pipes.poll() is None
+        """`poll` alone would miss a killed process until the last of its threads has ended."""
+        with suppress(psutil.NoSuchProcess):
+            return not self._swollen and self._pipes.poll() is None and self._process.status() != psutil.STATUS_ZOMBIE
+        return False
 
     def ask(self, request: str) -> dict[str, str]:
         start, line = time.monotonic(), ""
