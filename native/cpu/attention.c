@@ -78,7 +78,7 @@ typedef struct {
     int most_rows;      /* of any group */
     size_t stride;      /* floats per row of scores */
     size_t group_bytes; /* working memory of a group */
-    size_t mixed_bytes; /* one strip of a group's result: (most_rows, 16) floats */
+    size_t mixed_bytes; /* a group's result: (most_rows, head_dim rounded up to 16) floats */
     char *memory;       /* all groups' working memory, if their stages are shared out */
     int parts;          /* tasks for each stage of a group */
 } job;
@@ -127,14 +127,13 @@ static void gather_queries(const job *j, const group *g) {
 
 static void score(const job *j, const group *g, int part, int parts) {
     const tk_call *call = j->call;
-    const int dim = call->op->head_dim, blocks = ceil_div(g->keys, PANEL), end = tk_share(blocks, part + 1, parts);
-    tk_strip product = {
-        .a = {g->queries, dim, 1}, .rows = g->rows, .depth = dim, .b_format = call->step->cache->format};
-    for (int block = tk_share(blocks, part, parts); block < end; block++) {
-        product.c = (tk_rows){g->scores + block * PANEL, j->stride};
-        product.b = key_block(call, g->index, block);
-        call->engine->tier->strip(&product);
-    }
+    const int dim = call->op->head_dim, blocks = ceil_div(g->keys, PANEL), first = tk_share(blocks, part, parts);
+    tk_strip product = {.a = {g->queries, dim, 1}, .rows = g->rows, .depth = dim};
+    product.b = key_block(call, g->index, first), product.b_apart = dim * PANEL;
+    product.b_format = call->step->cache->format;
+    product.c = (tk_rows){g->scores + first * PANEL, j->stride}, product.c_apart = PANEL;
+    product.strips = tk_share(blocks, part + 1, parts) - first;
+    call->engine->tier->strip(&product);
 }
 
 static void weigh(const job *j, const group *g, int part, int parts) {
@@ -155,15 +154,15 @@ static void weigh(const job *j, const group *g, int part, int parts) {
 static void mix(const job *j, const group *g, int part, int parts, float *mixed) {
     const tk_call *call = j->call;
     const int dim = call->op->head_dim, strips = ceil_div(dim, PANEL);
-    tk_strip product = {.c = {mixed, PANEL}, .a = {g->scores, j->stride, 1}, .rows = g->rows, .depth = g->keys};
+    const int first = tk_share(strips, part, parts), end = tk_share(strips, part + 1, parts), wide = strips * PANEL;
+    tk_strip product = {.a = {g->scores, j->stride, 1}, .rows = g->rows, .depth = g->keys, .strips = end - first};
+    product.b = value_strip(call, g->index, first), product.b_apart = (size_t)call->step->cache->capacity * PANEL;
     product.b_format = call->step->cache->format;
-    for (int strip = tk_share(strips, part, parts); strip < tk_share(strips, part + 1, parts); strip++) {
-        product.b = value_strip(call, g->index, strip);
-        call->engine->tier->strip(&product);
-        for (int row = 0, count = min_int(PANEL, dim - strip * PANEL); row < g->rows; row++) {
-            float *y = tk_output(call) + row_offset(j, g, row) + strip * PANEL, factor = 1 / g->sums[row];
-            for (int i = 0; i < count; i++) y[i] = mixed[row * PANEL + i] * factor;
-        }
+    product.c = (tk_rows){mixed + first * PANEL, wide}, product.c_apart = PANEL;
+    call->engine->tier->strip(&product);
+    for (int row = 0; row < g->rows; row++) {
+        float *y = tk_output(call) + row_offset(j, g, row), factor = 1 / g->sums[row];
+        for (int i = first * PANEL; i < min_int(end * PANEL, dim); i++) y[i] = mixed[row * wide + i] * factor;
     }
 }
 
@@ -241,7 +240,7 @@ void tk_attend(const tk_call *call) {
     j.most_rows = longest * j.sharing;
     j.stride = tk_score_stride(keys);
     j.group_bytes = lay_out(&j, &(group){0}, NULL);
-    j.mixed_bytes = j.most_rows * PANEL * sizeof(float);
+    j.mixed_bytes = j.most_rows * round_up(op->head_dim, PANEL) * sizeof(float);
 
     /* A few long groups would leave threads idle, so their stages are shared out. */
     const size_t group_cycles = (size_t)keys * op->head_dim * (j.most_rows + 4) / 8;

@@ -51,16 +51,9 @@ static void join_strips(float *to, size_t stride, const float *from, size_t toke
             copy_floats(to + t * stride + d, from + d * tokens + t * PANEL, min_int(PANEL, dim - d));
 }
 
-/* c (rows, 16) = a (rows, depth) b (depth, 16) */
-static void multiply(const tk_tier *tier, tk_rows c, tk_view a, const float *b, int rows, int depth) {
-    tier->strip(&(tk_strip){.c = c, .a = a, .b = b, .rows = rows, .depth = depth});
-}
-
-/* c (rows, 16) += a (depth, rows) transposed, times b (depth, 16) */
-static void add_transposed(const tk_tier *tier, float *c, const float *a, size_t a_stride, const float *b, int rows,
-                           int depth) {
-    const tk_view transposed = {a, 1, a_stride};
-    tier->strip(&(tk_strip){.c = {c, PANEL}, .a = transposed, .b = b, .rows = rows, .depth = depth, .accumulate = 1});
+static void multiply(const tk_tier *tier, tk_strip shape, tk_rows c, tk_view a, const float *b) {
+    shape.c = c, shape.a = a, shape.b = b;
+    tier->strip(&shape);
 }
 
 /* Queries first..first + rows of one head, in a sequence of `tokens`: fills dq, and adds to dk and dv. */
@@ -70,12 +63,12 @@ static void differentiate(const job *j, const workspace *w, const float *q, cons
     const tk_tier *tier = j->call->engine->tier;
     const int dim = op->head_dim, seen = first + rows;
     const size_t q_width = op->in_width, stride = j->stride;
-    const tk_view queries = {q, q_width, 1}, gradients = {dy, q_width, 1};
 
-    for (size_t key = 0; key < (size_t)seen; key += PANEL) {
-        multiply(tier, (tk_rows){w->weights + key, stride}, queries, w->key_blocks + key * dim, rows, dim);
-        multiply(tier, (tk_rows){w->dscores + key, stride}, gradients, w->value_blocks + key * dim, rows, dim);
-    }
+    /* (rows, seen) = (rows, dim) (dim, seen) */
+    tk_strip p = {.rows = rows, .depth = dim};
+    p.strips = ceil_div(seen, PANEL), p.c_apart = PANEL, p.b_apart = dim * PANEL;
+    multiply(tier, p, (tk_rows){w->weights, stride}, (tk_view){q, q_width, 1}, w->key_blocks);
+    multiply(tier, p, (tk_rows){w->dscores, stride}, (tk_view){dy, q_width, 1}, w->value_blocks);
     for (int r = 0; r < rows; r++) {
         float *weights = w->weights + r * stride, *dscores = w->dscores + r * stride;
         const int keys = first + r + 1;
@@ -85,12 +78,16 @@ static void differentiate(const job *j, const workspace *w, const float *q, cons
     }
     tier->cut_strips(w->q_strips, q, TK_F32, q_width * sizeof(float), rows, dim);
     tier->cut_strips(w->dy_strips, dy, TK_F32, q_width * sizeof(float), rows, dim);
-    for (size_t d = 0; d < (size_t)dim; d += PANEL) {
-        const tk_rows dq = {w->dq + d * rows, PANEL};
-        multiply(tier, dq, (tk_view){w->dscores, stride, 1}, w->key_strips + d * tokens, rows, seen);
-        add_transposed(tier, w->dk + d * tokens, w->dscores, stride, w->q_strips + d * rows, seen, rows);
-        add_transposed(tier, w->dv + d * tokens, w->weights, stride, w->dy_strips + d * rows, seen, rows);
-    }
+
+    /* (rows, dim) = (rows, seen) (seen, dim) */
+    const size_t short_strip = rows * PANEL, long_strip = (size_t)tokens * PANEL;
+    p.depth = seen, p.strips = ceil_div(dim, PANEL), p.c_apart = short_strip, p.b_apart = long_strip;
+    multiply(tier, p, (tk_rows){w->dq, PANEL}, (tk_view){w->dscores, stride, 1}, w->key_strips);
+
+    /* (seen, dim) += (seen, rows) (rows, dim) */
+    p.rows = seen, p.depth = rows, p.accumulate = 1, p.c_apart = long_strip, p.b_apart = short_strip;
+    multiply(tier, p, (tk_rows){w->dk, PANEL}, (tk_view){w->dscores, 1, stride}, w->q_strips);
+    multiply(tier, p, (tk_rows){w->dv, PANEL}, (tk_view){w->weights, 1, stride}, w->dy_strips);
 }
 
 static void head_task(const void *context, int task, int thread) {

@@ -43,13 +43,14 @@ static void pack_a(float *to, const tk_product *p, int first, int end, int k, in
     }
 }
 
-/* to: (strips, depth, 16) for columns first..end. Panels come a strip at a time. */
+/* to: (strips, depth, 16) for columns first..end. */
 static void pack_b(const tk_tier *tier, float *to, const tk_product *p, int first, int end, int k, int depth) {
     const int padded = k + (int)round_up(depth, PANEL), cols = end - first;
-    if (p->panels && p->b_transposed) {
-        tier->unpack(to, p->panels, first / PANEL, k, padded);
-    } else if (p->panels) {
-        tier->unpack_rows(to, p->panels, first, k / PANEL, padded / PANEL);
+    if (p->panels) { /* a strip's padding spills into the next, which is written after it */
+        for (int col = first; col < end; col += PANEL, to += depth * PANEL) {
+            if (p->b_transposed) tier->unpack(to, p->panels, col / PANEL, k, padded);
+            else tier->unpack_rows(to, p->panels, col, k / PANEL, padded / PANEL);
+        }
     } else if (!p->b_transposed) {
         const size_t size = format_bytes(p->b_format), stride = p->cols * size;
         tier->cut_strips(to, (const char *)p->b + k * stride + first * size, p->b_format, stride, depth, cols);
@@ -74,28 +75,30 @@ static void pair_a(const tk_tier *tier, float *a, const tk_product *p, int rows,
     }
 }
 
-/* Rows first..end of a, times the strip of b at `col`. */
+/* Rows first..end of a, times the `count` columns of b from `col` on: as many strips as go abreast. */
 static void multiply(const tk_tier *tier, const tk_product *p, const float *a, const float *b, int first, int end,
-                     int col, int k, int depth) {
-    const int count = min_int(PANEL, p->cols - col);
+                     int col, int count, int k, int depth) {
+    const int ragged = count % PANEL;
     const size_t stride = p->cols;
-    float narrow[SLIVER][PANEL]; /* stands in for c where that has fewer than 16 columns left */
+    float narrow[SLIVER][MOST_ABREAST * PANEL]; /* stands in for c where that ends within a strip */
     tk_strip strip = {.b = b, .depth = depth, .accumulate = p->accumulate || k > 0};
+    strip.strips = ceil_div(count, PANEL), strip.c_apart = PANEL, strip.b_apart = depth * PANEL;
     for (int row = first; row < end; row += SLIVER, a += SLIVER * SLIVER_STRIDE) {
         const int rows = min_int(SLIVER, end - row);
         float *c = p->c + row * stride + col;
         strip.c = (tk_rows){c, stride};
         strip.a = p->a_transposed ? (tk_view){a, 1, SLIVER} : (tk_view){a, SLIVER_STRIDE, 1};
         strip.rows = rows;
-        for (int r = rows; r < min_int(2 * SLIVER, end - row); r++) __builtin_prefetch(c + r * stride, 1, 2);
-        if (count < PANEL) {
+        for (int r = rows; r < min_int(2 * SLIVER, end - row); r++)
+            for (int i = 0; i < count; i += PANEL) __builtin_prefetch(c + r * stride + i, 1, 2);
+        if (ragged) {
             memset(narrow, 0, sizeof narrow);
             for (int r = 0; r < rows && strip.accumulate; r++) copy_floats(narrow[r], c + r * stride, count);
-            strip.c = (tk_rows){narrow[0], PANEL};
+            strip.c = (tk_rows){narrow[0], MOST_ABREAST * PANEL};
         }
         (in_pairs(tier, p, depth) ? tier->pair_strip : tier->strip)(&strip);
         for (int r = 0; r < rows; r++, c += stride) {
-            if (count < PANEL) copy_floats(c, narrow[r], count);
+            if (ragged) copy_floats(c, narrow[r], count);
             if (p->bias && k + depth == p->depth) tier->add(c, c, p->bias + col, count);
         }
     }
@@ -106,7 +109,8 @@ static void gemm_task(const void *context, int task, int thread) {
     const job *j = context;
     const tk_product *p = j->p;
     const tk_tier *tier = j->engine->tier;
-    const int block = task / j->parts, part = task % j->parts, group = p->panels ? PANEL : GROUP * PANEL;
+    const int block = task / j->parts, part = task % j->parts;
+    const int across = tier->abreast * PANEL, group = p->panels ? across : GROUP * PANEL;
     const int first = SLIVER * tk_share(j->slivers, block, j->blocks);
     const int end = min_int(SLIVER * tk_share(j->slivers, block + 1, j->blocks), p->rows);
     const int first_col = PANEL * tk_share(j->strips, part, j->parts);
@@ -120,10 +124,12 @@ static void gemm_task(const void *context, int task, int thread) {
         for (int start = first_col; start < end_col; start += group) {
             const int stop = min_int(start + group, end_col);
             pack_b(tier, w.b, p, start, stop, k, depth);
-            for (int col = start; col < stop; col += PANEL) {
-                float *strip = w.b + (col - start) * depth;
-                if (in_pairs(tier, p, depth)) tier->pair_columns(strip, depth, PANEL);
-                multiply(tier, p, w.a, strip, first, end, col, k, depth);
+            for (int col = start; col < stop; col += across) {
+                const int count = min_int(across, stop - col);
+                float *b = w.b + (col - start) * depth;
+                for (int i = 0; i < count && in_pairs(tier, p, depth); i += PANEL)
+                    tier->pair_columns(b + i * depth, depth, PANEL);
+                multiply(tier, p, w.a, b, first, end, col, count, k, depth);
             }
         }
     }

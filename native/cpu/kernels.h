@@ -14,6 +14,7 @@ enum {
     GEMM_DEPTH = 256,                   /* of a pass: one strip of b, GEMM_DEPTH x 16 floats, stays in L1 */
     SLIVER = 12,                        /* rows of a that meet it at a time; every tier's tile divides this */
     SLIVER_STRIDE = GEMM_DEPTH + PANEL, /* an odd number of lines spreads rows over cache sets */
+    MOST_ABREAST = 2,                   /* panels or strips in any tier's tile */
 
     TABLE_TOKENS = 32, /* tokens that share the lookup tables */
     TABLE_ROWS = 1792, /* most rows of one table product: their sums must stay in L2 */
@@ -54,16 +55,18 @@ typedef struct {
     size_t stride, step;
 } tk_view;
 
-/* c (rows, 16) = a (rows, depth) b (depth, 16), added to c's own values if `accumulate`. */
+/* For each of `strips`: c (rows, 16) = a (rows, depth) b (depth, 16), added to c's own values if `accumulate`. */
 typedef struct {
     tk_rows c;
     tk_view a;
     const void *b;
-    int rows, depth, b_format, accumulate;
+    int rows, depth, b_format, accumulate, strips;
+    size_t c_apart, b_apart; /* from one strip to the next, in elements */
 } tk_strip;
 
 typedef struct {
     const char *name;
+    int abreast; /* panels or strips that `dot` and `strip` take side by side: at most MOST_ABREAST */
 
     /* ---- Integer weights times int8 inputs ---- */
     void (*round_row)(const tk_rounded *to, int token, const float *x, int cols, int block);

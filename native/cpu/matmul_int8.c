@@ -103,7 +103,9 @@ static void permute_task(const void *context, int task, int thread) {
 static void dot_task(const product *p, int task) {
     const int part = task % p->panel_parts, token = p->table_tokens + task / p->panel_parts * DOT_BLOCK;
     const int end_token = min_int(token + DOT_BLOCK, p->call->rows);
-    int first = tk_share(p->panels, part, p->panel_parts), end = tk_share(p->panels, part + 1, p->panel_parts);
+    const int abreast = p->call->engine->tier->abreast, tiles = ceil_div(p->panels, abreast);
+    int first = abreast * tk_share(tiles, part, p->panel_parts);
+    int end = min_int(abreast * tk_share(tiles, part + 1, p->panel_parts), p->panels);
     for (const tk_target *target = p->call->op->targets; end > 0; target++) {
         const int panels = ceil_div(target->panels->rows, PANEL);
         const tk_tile tile = tile_of(p, target, max_int(first, 0) * PANEL, end * PANEL, token, end_token);
@@ -180,7 +182,8 @@ void tk_matmul_int8(const tk_call *call) {
     }
 
     const size_t panel_cycles = tk_panel_bytes(w) / 16 * (2 + min_int(dot_tokens, DOT_BLOCK));
-    p.panel_parts = tk_task_count(engine, p.panels, panel_cycles);
+    const int abreast = engine->tier->abreast;
+    p.panel_parts = tk_task_count(engine, ceil_div(p.panels, abreast), abreast * panel_cycles);
     const int dot_tasks = p.panel_parts * ceil_div(dot_tokens, DOT_BLOCK);
     tk_parallel(engine, p.table_tiles * p.all_row_blocks + dot_tasks, table_or_dot_task, &p);
 }

@@ -28,32 +28,39 @@ INLINE vi splat_quad(const int8_t *x) {
     return splat_int(quad);
 }
 
-/* Adds the products of `count` inputs, few enough for 16-bit lanes, to `sums`. */
-INLINE void dot_run(vi sums[][PER_LINE], const char *line, const int8_t *x, size_t depth, int count, const int format,
-                    const int tokens) {
-    const int bits = format_bits(format), quads = 8 / bits;
+/* Adds the products of `count` inputs, few enough for 16-bit lanes, to `sums`. Panels are `apart` bytes apart. */
+INLINE void dot_run(vi sums[][WIDEST], const char *line, size_t apart, const int8_t *x, size_t depth, int count,
+                    const int format, const int panels, const int tokens) {
+    const int bits = format_bits(format), quads = 8 / bits, across = panels * PER_LINE;
     /* A lone token's odd ternary quads stay where they are, times 4: that saves two shifts a
      * line. It needs a sum per quad, which also hides the latency of fused dot products. */
     const int in_place = format == TK_TRITS && tokens == 1;
     const int chains = in_place || (FUSED_DOT && tokens == 1) ? 4 : 1;
-    vd parts[DOT_TOKENS][PER_LINE]; /* by token or, for a lone one, by chain */
-    vi wide[DOT_TOKENS][PER_LINE];  /* the same for TK_I8, whose sums need 32 bits */
+    vd parts[DOT_TOKENS][WIDEST]; /* by token or, for a lone one, by chain */
+    vi wide[DOT_TOKENS][WIDEST];  /* the same for TK_I8, whose sums need 32 bits */
     unrolled_for (int i = 0; i < tokens * chains; i++)
-        unrolled_for (int v = 0; v < PER_LINE; v++) parts[i][v] = (vd){0}, wide[i][v] = (vi){0};
+        unrolled_for (int v = 0; v < across; v++) parts[i][v] = (vd){0}, wide[i][v] = (vi){0};
 
-    for (int k = 0; k < count; k += 16) {
+    const int8_t *from[DOT_TOKENS];
+    unrolled_for (int t = 0; t < tokens; t++) {
+        from[t] = x + t * depth;
+        if (panels > 1) __asm__("" : "+r"(from[t])); /* or GCC spills an offset for each token and quad */
+    }
+
+    for (size_t k = 0; k < (size_t)count; k += 16) {
         unrolled_for (int quad = 0; quad < 4; quad++) {
             /* A line holds `quads` quads, each in a plane of bits of its own. */
             int plane = quad % quads, shift = in_place ? plane / 2 * 4 : plane * bits;
             uint32_t mask = ((1u << bits) - 1) * 0x01010101u << (plane * bits - shift);
-            vi codes[PER_LINE];
-            if (plane == 0) prefetch(line, AHEAD);
-            unrolled_for (int v = 0; v < PER_LINE; v++)
-                codes[v] = (vi)((vu)load(line + v * VECTOR_BYTES) >> shift & mask);
+            vi codes[WIDEST];
+            unrolled_for (int p = 0; p < panels; p++)
+                if (plane == 0) prefetch(line + p * apart, AHEAD + (panels - 1) * apart);
+            unrolled_for (int v = 0; v < across; v++)
+                codes[v] = (vi)((vu)load(line + v / PER_LINE * apart + v % PER_LINE * VECTOR_BYTES) >> shift & mask);
             unrolled_for (int t = 0; t < tokens; t++) {
-                vi inputs = splat_quad(x + t * depth + k + 4 * quad);
+                vi inputs = splat_quad(from[t] + k + 4 * quad);
                 int i = t + quad % chains;
-                unrolled_for (int v = 0; v < PER_LINE; v++) {
+                unrolled_for (int v = 0; v < across; v++) {
                     if (format == TK_I8) {
                         wide[i][v] = dot_i8(wide[i][v], codes[v], inputs);
                         PIN(wide[i][v]);
@@ -67,7 +74,7 @@ INLINE void dot_run(vi sums[][PER_LINE], const char *line, const int8_t *x, size
         }
     }
 
-    unrolled_for (int v = 0; v < PER_LINE; v++) {
+    unrolled_for (int v = 0; v < across; v++) {
         unrolled_for (int i = 1; i < chains; i++) {
             parts[0][v] += in_place && i % 2 ? parts[i][v] >> 2 : parts[i][v];
             wide[0][v] += wide[i][v];
@@ -76,35 +83,37 @@ INLINE void dot_run(vi sums[][PER_LINE], const char *line, const int8_t *x, size
     }
 }
 
-/* One panel times `tokens` tokens. `whole` promises that each segment is a single run. */
-INLINE void dot_panel(const tk_panels *w, const tk_rounded *x, const tk_tile *tile, int row, int token,
-                      const int format, const int tokens, const int whole) {
-    const int zero = format == TK_I8 ? I8_ZERO : code_offset(format);
+/* `panels` panels times `tokens` tokens. `whole` promises that each segment is a single run. */
+INLINE void dot_block(const tk_panels *w, const tk_rounded *x, const tk_tile *tile, int row, int token,
+                      const int format, const int panels, const int tokens, const int whole) {
+    const int zero = format == TK_I8 ? I8_ZERO : code_offset(format), across = panels * PER_LINE;
     const int run = format == TK_TRITS ? 256 : 32; /* 128 * 2 * 127 and 16 * 15 * 127 fit 16 bits */
     const int depth = x->depth, segments = x->segments, segment = x->segment, scale_format = w->scale_format;
-    const char *lines = (const char *)w->lines + row / PANEL * tk_panel_bytes(w);
+    const size_t apart = tk_panel_bytes(w), scales_apart = tk_panel_scales(w, 1, 0) - tk_panel_scales(w, 0, 0);
+    const char *lines = (const char *)w->lines + row / PANEL * apart;
     const char *scales = tk_panel_scales(w, row / PANEL, 0);
     const int8_t *codes = x->codes + (size_t)token * depth;
     const float *input_scale = x->scales + (size_t)token * segments;
     const int32_t *input_sum = x->sums + (size_t)token * segments;
 
-    vf y[DOT_TOKENS][PER_LINE];
+    vf y[DOT_TOKENS][WIDEST];
     unrolled_for (int t = 0; t < tokens; t++)
-        unrolled_for (int v = 0; v < PER_LINE; v++) y[t][v] = (vf){0};
+        unrolled_for (int v = 0; v < across; v++) y[t][v] = (vf){0};
 
     for (int k = 0, group_end = w->group; k < depth; input_scale++, input_sum++) {
-        vi sums[DOT_TOKENS][PER_LINE];
+        vi sums[DOT_TOKENS][WIDEST];
         unrolled_for (int t = 0; t < tokens; t++)
-            unrolled_for (int v = 0; v < PER_LINE; v++) sums[t][v] = (vi){0};
+            unrolled_for (int v = 0; v < across; v++) sums[t][v] = (vi){0};
         int end = min_int(k + segment, depth);
         do {
             int count = whole ? end - k : min_int(run, end - k);
-            dot_run(sums, lines + (size_t)k * format_bits(format) * 2, codes + k, depth, count, format, tokens);
+            const char *line = lines + (size_t)k * format_bits(format) * 2;
+            dot_run(sums, line, apart, codes + k, depth, count, format, panels, tokens);
             k += count;
         } while (!whole && k < end);
 
-        unrolled_for (int v = 0; v < PER_LINE; v++) {
-            vf scale = load_scales(scales, v, scale_format);
+        unrolled_for (int v = 0; v < across; v++) {
+            vf scale = load_scales(scales + v / PER_LINE * scales_apart, v % PER_LINE, scale_format);
             unrolled_for (int t = 0; t < tokens; t++) {
                 vf sum = to_floats(sums[t][v] - zero * input_sum[t * segments]);
                 y[t][v] = fmadd(sum, scale * input_scale[t * segments], y[t][v]);
@@ -117,7 +126,7 @@ INLINE void dot_panel(const tk_panels *w, const tk_rounded *x, const tk_tile *ti
         }
     }
 
-    for (int v = 0; v < PER_LINE && row < w->rows; v++, row += LANES) {
+    for (int v = 0; v < across && row < w->rows; v++, row += LANES) {
         vf bias = tile->bias ? load_some(tile->bias + row, w->rows - row) : (vf){0};
         for (int t = 0; t < tokens; t++)
             store_some(tile->y + (size_t)(token + t) * w->rows + row, y[t][v] + bias, w->rows - row);
@@ -125,11 +134,19 @@ INLINE void dot_panel(const tk_panels *w, const tk_rounded *x, const tk_tile *ti
 }
 
 INLINE void dot_tile(const tk_panels *w, const tk_rounded *x, const tk_tile *tile, const int format, const int whole) {
-    for (int row = tile->first_row; row < tile->end_row; row += PANEL) {
-        int t = tile->first_token, end = tile->end_token;
-        for (; t + DOT_TOKENS <= end; t += DOT_TOKENS) dot_panel(w, x, tile, row, t, format, DOT_TOKENS, whole);
-        for (; t + 2 <= end; t += 2) dot_panel(w, x, tile, row, t, format, 2, whole);
-        if (t < end) dot_panel(w, x, tile, row, t, format, 1, whole);
+    const int end = tile->end_token;
+    for (int row = tile->first_row; row < tile->end_row;) {
+        const int end_row = min_int(row + ABREAST * PANEL, tile->end_row);
+        int first = tile->first_token;
+        if (ABREAST > 1 && end_row - row > (ABREAST - 1) * PANEL) /* fused sums have 32 bits, and need no runs */
+            for (; first + DOT_TOKENS <= end; first += DOT_TOKENS)
+                dot_block(w, x, tile, row, first, format, ABREAST, DOT_TOKENS, whole || FUSED_DOT);
+        for (; row < end_row; row += PANEL) {
+            int t = first;
+            for (; t + DOT_TOKENS <= end; t += DOT_TOKENS) dot_block(w, x, tile, row, t, format, 1, DOT_TOKENS, whole);
+            for (; t + 2 <= end; t += 2) dot_block(w, x, tile, row, t, format, 1, 2, whole);
+            if (t < end) dot_block(w, x, tile, row, t, format, 1, 1, whole);
+        }
     }
 }
 

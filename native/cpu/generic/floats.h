@@ -1,6 +1,6 @@
 /* Products on float inputs. */
 
-enum { DENSE_TOKENS = 3 };
+enum { DENSE_TOKENS = 3 * ABREAST };
 
 /* Dot products of up to DENSE_ROWS stored rows with `tokens` tokens. */
 INLINE void dense_block(const tk_matrix *w, const float *x, const tk_tile *tile, int row, int token, const int format,
@@ -41,11 +41,12 @@ INLINE void dense_block(const tk_matrix *w, const float *x, const tk_tile *tile,
 }
 
 INLINE void dense_tile(const tk_matrix *w, const float *x, const tk_tile *tile, const int format) {
-    for (int t = tile->first_token; t < tile->end_token; t += DENSE_TOKENS) {
-        int left = tile->end_token - t;
+    for (int t = tile->first_token, tokens; t < tile->end_token; t += tokens) {
+        tokens = tile->end_token - t >= DENSE_TOKENS ? DENSE_TOKENS : min_int(3, tile->end_token - t);
         for (int row = tile->first_row; row < tile->end_row; row += DENSE_ROWS) {
-            if (left >= DENSE_TOKENS) dense_block(w, x, tile, row, t, format, DENSE_TOKENS);
-            else if (left == 2) dense_block(w, x, tile, row, t, format, 2);
+            if (tokens == DENSE_TOKENS) dense_block(w, x, tile, row, t, format, DENSE_TOKENS);
+            else if (tokens == 3) dense_block(w, x, tile, row, t, format, 3);
+            else if (tokens == 2) dense_block(w, x, tile, row, t, format, 2);
             else dense_block(w, x, tile, row, t, format, 1);
         }
     }
@@ -57,39 +58,49 @@ static void dense(const tk_matrix *w, const float *x, const tk_tile *tile) {
     else dense_tile(w, x, tile, TK_BF16);
 }
 
-/* `rows` rows of c from `first` on, whose sums stay in registers for the whole depth. */
-INLINE void strip_block(const tk_strip *job, int first, const int format, const int rows, const size_t a_stride) {
-    const int step = LANES * format_bits(format) / 8;
-    const size_t a_step = job->a.step, c_stride = job->c.stride;
-    const float *a = job->a.at + first * a_stride;
-    const char *b = job->b;
-    float *c = job->c.at + first * c_stride;
-    vf sums[STRIP_ROWS][PER_LINE];
-    unrolled_for (int r = 0; r < rows; r++)
-        unrolled_for (int v = 0; v < PER_LINE; v++)
-            sums[r][v] = job->accumulate ? load_f32(c + r * c_stride + v * LANES) : (vf){0};
+/* Where vector v of a tile's row is, in elements, if its strips are `apart`. */
+INLINE size_t across_strips(int v, size_t apart) { return v / PER_LINE * apart + v % PER_LINE * LANES; }
 
-    twice_unrolled_for (int k = job->depth; k; k--, a += a_step, b += step * PER_LINE) {
-        vf columns[PER_LINE];
-        prefetch(b, AHEAD);
-        unrolled_for (int v = 0; v < PER_LINE; v++) columns[v] = load_as(b + v * step, format);
+/* `rows` rows from `first` on, of `strips` strips from `strip` on. Their sums stay in registers for the whole depth. */
+INLINE void strip_block(const tk_strip *job, int strip, int first, const int format, const int strips, const int rows,
+                        const size_t a_stride) {
+    const int size = format_bits(format) / 8, across = strips * PER_LINE;
+    const size_t a_step = job->a.step, b_apart = job->b_apart, c_stride = job->c.stride, c_apart = job->c_apart;
+    const float *a = job->a.at + first * a_stride;
+    const char *b = (const char *)job->b + strip * b_apart * size;
+    float *c = job->c.at + strip * c_apart + first * c_stride;
+    vf sums[STRIP_ROWS][WIDEST];
+    unrolled_for (int r = 0; r < rows; r++)
+        unrolled_for (int v = 0; v < across; v++)
+            sums[r][v] = job->accumulate ? load_f32(c + r * c_stride + across_strips(v, c_apart)) : (vf){0};
+
+    twice_unrolled_for (int k = job->depth; k; k--, a += a_step, b += PANEL * size) {
+        vf columns[WIDEST];
+        unrolled_for (int s = 0; s < strips; s++) prefetch(b + s * b_apart * size, AHEAD);
+        unrolled_for (int v = 0; v < across; v++) columns[v] = load_as(b + across_strips(v, b_apart) * size, format);
         unrolled_for (int r = 0; r < rows; r++) {
             vf factor = splat(a[r * a_stride]);
-            unrolled_for (int v = 0; v < PER_LINE; v++) sums[r][v] = fmadd(factor, columns[v], sums[r][v]);
+            unrolled_for (int v = 0; v < across; v++) sums[r][v] = fmadd(factor, columns[v], sums[r][v]);
         }
     }
     unrolled_for (int r = 0; r < rows; r++)
-        unrolled_for (int v = 0; v < PER_LINE; v++) store(c + r * c_stride + v * LANES, (vi)sums[r][v]);
+        unrolled_for (int v = 0; v < across; v++) store(c + r * c_stride + across_strips(v, c_apart), (vi)sums[r][v]);
+}
+
+INLINE void strip_rows(const tk_strip *job, int s, const int format, const int strips, const size_t a_stride) {
+    int r = 0;
+    for (; r + STRIP_ROWS <= job->rows; r += STRIP_ROWS) strip_block(job, s, r, format, strips, STRIP_ROWS, a_stride);
+    if (STRIP_ROWS > 4)
+        for (; r + 4 <= job->rows; r += 4) strip_block(job, s, r, format, strips, min_int(4, STRIP_ROWS), a_stride);
+    if (job->rows - r == 3) strip_block(job, s, r, format, strips, 3, a_stride);
+    if (job->rows - r == 2) strip_block(job, s, r, format, strips, 2, a_stride);
+    if (job->rows - r == 1) strip_block(job, s, r, format, strips, 1, a_stride);
 }
 
 INLINE void strip_as(const tk_strip *job, const int format, const size_t a_stride) {
-    int r = 0;
-    for (; r + STRIP_ROWS <= job->rows; r += STRIP_ROWS) strip_block(job, r, format, STRIP_ROWS, a_stride);
-    if (STRIP_ROWS > 4)
-        for (; r + 4 <= job->rows; r += 4) strip_block(job, r, format, min_int(4, STRIP_ROWS), a_stride);
-    if (job->rows - r == 3) strip_block(job, r, format, 3, a_stride);
-    if (job->rows - r == 2) strip_block(job, r, format, 2, a_stride);
-    if (job->rows - r == 1) strip_block(job, r, format, 1, a_stride);
+    int s = 0;
+    for (; ABREAST > 1 && s + ABREAST <= job->strips; s += ABREAST) strip_rows(job, s, format, ABREAST, a_stride);
+    for (; s < job->strips; s++) strip_rows(job, s, format, 1, a_stride);
 }
 
 static void strip(const tk_strip *job) {

@@ -47,34 +47,46 @@ static void pair_columns(float *x, int depth, int width) {
 }
 
 /* strip_block on pairs. */
-INLINE void pair_block(const tk_strip *job, int first, const int rows, const size_t a_stride) {
-    const float *a = job->a.at + first * a_stride, *b = job->b;
-    const size_t a_step = job->a.step;
-    vi sums[STRIP_ROWS][PER_LINE] = {0};
+INLINE void pair_block(const tk_strip *job, int strip, int first, const int strips, const int rows,
+                       const size_t a_stride) {
+    const int across = strips * PER_LINE;
+    const size_t a_step = job->a.step, b_apart = job->b_apart;
+    const float *a = job->a.at + first * a_stride, *b = (const float *)job->b + strip * b_apart;
+    vi sums[STRIP_ROWS][WIDEST];
+    unrolled_for (int r = 0; r < rows; r++)
+        unrolled_for (int v = 0; v < across; v++) sums[r][v] = (vi){0};
     twice_unrolled_for (int k = job->depth / 2; k; k--, a += a_step, b += PANEL) {
         unrolled_for (int r = 0; r < rows; r++) {
             int32_t pair;
             memcpy(&pair, a + r * a_stride, sizeof pair);
-            unrolled_for (int v = 0; v < PER_LINE; v++) {
-                sums[r][v] = dot_pairs(sums[r][v], load(b + v * LANES), splat_int(pair));
+            unrolled_for (int v = 0; v < across; v++) {
+                sums[r][v] = dot_pairs(sums[r][v], load(b + across_strips(v, b_apart)), splat_int(pair));
                 PIN(sums[r][v]);
             }
         }
     }
+    const tk_rows all = {job->c.at + strip * job->c_apart, job->c.stride};
     unrolled_for (int r = 0; r < rows; r++) {
-        unrolled_for (int v = 0; v < PER_LINE; v++) { /* a and b have arrived at their scales */
-            float *c = job->c.at + (first + r) * job->c.stride + v * LANES;
-            vf sum = to_floats(sums[r][v]) * load_f32(b + v * LANES);
+        unrolled_for (int v = 0; v < across; v++) { /* a and b have arrived at their scales */
+            float *c = all.at + (first + r) * all.stride + across_strips(v, job->c_apart);
+            PIN(sums[r][v]); /* or GCC keeps a second copy of each sum, in another type, all through the loop */
+            vf sum = to_floats(sums[r][v]) * load_f32(b + across_strips(v, b_apart));
             store(c, (vi)fmadd(sum, splat(a[r * a_stride]), job->accumulate ? load_f32(c) : (vf){0}));
         }
     }
 }
 
-INLINE void pair_strip_as(const tk_strip *job, const size_t a_stride) {
+INLINE void pair_rows(const tk_strip *job, int s, const int strips, const size_t a_stride) {
     int r = 0;
-    for (; r + STRIP_ROWS <= job->rows; r += STRIP_ROWS) pair_block(job, r, STRIP_ROWS, a_stride);
-    for (; r + 4 <= job->rows; r += 4) pair_block(job, r, 4, a_stride);
-    for (; r < job->rows; r++) pair_block(job, r, 1, a_stride);
+    for (; r + STRIP_ROWS <= job->rows; r += STRIP_ROWS) pair_block(job, s, r, strips, STRIP_ROWS, a_stride);
+    for (; r + 4 <= job->rows; r += 4) pair_block(job, s, r, strips, 4, a_stride);
+    for (; r < job->rows; r++) pair_block(job, s, r, strips, 1, a_stride);
+}
+
+INLINE void pair_strip_as(const tk_strip *job, const size_t a_stride) {
+    int s = 0;
+    for (; ABREAST > 1 && s + ABREAST <= job->strips; s += ABREAST) pair_rows(job, s, ABREAST, a_stride);
+    for (; s < job->strips; s++) pair_rows(job, s, 1, a_stride);
 }
 
 static void pair_strip(const tk_strip *job) {

@@ -7,6 +7,7 @@
  *   dot_pairs(vi, a, b)     adds the products of signed 16-bit pairs; only with DOT_PAIRS
  *   FUSED_DOT               1 if one instruction does dot_add and vd has 32-bit lanes
  *   DOT_TOKENS, STRIP_ROWS  tile heights that fit the registers
+ *   ABREAST                 optional: the tile's width, in panels or strips
  *   TABLE_FROM              see tk_tier */
 
 INLINE vf load_as(const void *p, int format) {
@@ -73,6 +74,12 @@ INLINE void prefetch_far(const void *p, size_t ahead) {
 #define AHEAD 2048
 #endif
 
+/* How many panels or strips a tile takes side by side, so that they share each load of an input. */
+#ifndef ABREAST
+#define ABREAST 1
+#endif
+enum { WIDEST = ABREAST * PER_LINE }; /* the most vectors in a row of a tile */
+
 #include "dot.h"
 #include "floats.h"
 #include "rows.h"
@@ -88,6 +95,7 @@ INLINE void prefetch_far(const void *p, size_t ahead) {
 
 const tk_tier TIER = {
     .name = TIER_NAME,
+    .abreast = ABREAST,
     .round_row = round_row,
     .dot = dot,
     .table_from = TABLE_FROM,
