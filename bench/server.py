@@ -62,23 +62,26 @@ def speed(path: str, tokens: int, rounds: int) -> None:
         return dice.choices(range(1000), k=16)
 
     def library() -> Figures:
-        start = time.perf_counter()
-        pieces = list(model.generate(prompt(), tokens, temperature=0.7, seed=0))
+        ids, start = prompt(), time.perf_counter()
+        text = "".join(model.generate(ids, tokens, temperature=0.7, seed=0))
         seconds = time.perf_counter() - start
-        assert len(pieces) > tokens / 3, "a stop token came early"
-        return {"tok_s": tokens / seconds}
+        # A piece of text may be several tokens, and a stop token may come early. The server counts them.
+        made, served = client(ids)
+        assert served == text, "the server's text is not that of generate"
+        return {"tok_s": made / seconds}
 
-    def client(ids: list[int]) -> int:
+    def client(ids: list[int]) -> tuple[int, str]:
         body = {"prompt": ids, "max_tokens": tokens, "temperature": 0.7, "seed": 0}
         with ask(
             address, "/v1/completions", body | {"stream": True, "stream_options": {"include_usage": True}}
         ) as reply:
             events = [json.loads(line.removeprefix(b"data: ")) for line in reply if line.startswith(b"data: {")]
-        return events[-1]["usage"]["completion_tokens"]
+        text = "".join(choice["text"] for event in events for choice in event["choices"])
+        return events[-1]["usage"]["completion_tokens"], text
 
     def clients(count: int) -> Figures:
         start = time.perf_counter()
-        made = sum(pool.map(client, [prompt() for _ in range(count)]))
+        made = sum(made for made, _ in pool.map(client, [prompt() for _ in range(count)]))
         return {"tok_s": made / (time.perf_counter() - start)}
 
     with server(path, "--slots", str(CLIENTS)) as address, ThreadPoolExecutor(CLIENTS) as pool:
