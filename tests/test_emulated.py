@@ -9,7 +9,7 @@ import pytest
 from support import ROOT, need, need_program, python
 from ternkit_cpu._native import tiers
 
-TIERS = ["portable", "avx2", "avx-vnni", "avx512", "avx512-vnni", "avx512-zen", "neon", "neon-dot"]
+TIERS = ["portable", "avx2", "avx-vnni", "avx512", "avx512-vnni", "avx512-zen", "amx", "neon", "neon-dot"]
 CHECK = """
 import sys
 from ternkit import conformance
@@ -41,6 +41,13 @@ def every_tier(tmp_path_factory):
 @pytest.mark.parametrize("tier", [tier for tier in TIERS if tier not in tiers()])  # the others run natively
 def test_every_tier_conforms(tier, every_tier):
     assert "exact-sums-t1_58" in python(CHECK, f"cpu:{tier}", "", env={"TERNKIT_CPU_LIBRARY": str(every_tier)})
+
+
+def test_the_tile_unit_gives_the_bits_of_the_vector_unit(request):
+    env = {"PYTHONPATH": str(ROOT / "tests")}
+    if "amx" not in tiers():
+        env["TERNKIT_CPU_LIBRARY"] = str(request.getfixturevalue("every_tier"))
+    python("import whole_tiles; whole_tiles.check('cpu:amx')", env=env)
 
 
 @pytest.mark.parametrize(("processor", "tier"), OLDER.get(platform.machine(), {}).items())

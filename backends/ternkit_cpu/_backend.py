@@ -14,11 +14,11 @@ from ternkit_cpu._native import address, lib, tiers
 from ternkit_cpu._weights import PanelStore
 
 _TIERS = {
-    "cpu-avx2": ("avx2", "avx-vnni", "avx512", "avx512-vnni", "avx512-zen"),
+    "cpu-avx2": ("avx2", "avx-vnni", "avx512", "avx512-vnni", "avx512-zen", "amx"),
     "cpu-neon": ("neon", "neon-dot"),
     "cpu-portable": ("portable",),
 }
-_FUSED_DOT = ("avx-vnni", "avx512-vnni", "avx512-zen", "neon-dot")
+_FUSED_DOT = ("avx-vnni", "avx512-vnni", "avx512-zen", "amx", "neon-dot")
 _STREAM_BYTES = 512 << 20  # beyond any cache
 
 

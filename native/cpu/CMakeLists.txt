@@ -15,7 +15,7 @@ set(TK_SANITIZE "" CACHE STRING "A value for GCC's -fsanitize; tests/sanitizing.
 
 set(DRIVERS attention.c attention_gradient.c convolution.c dense.c engine.c gemm.c latents.c matmul_int8.c memory.c
             optimizers.c probe.c rescore.c rows.c run.c slots.c stored.c sums.c)
-set(X86_TIERS tiers/avx2.c tiers/avx_vnni.c tiers/avx512.c tiers/avx512_vnni.c tiers/avx512_zen.c)
+set(X86_TIERS tiers/avx2.c tiers/avx_vnni.c tiers/avx512.c tiers/avx512_vnni.c tiers/avx512_zen.c tiers/amx.c)
 set(ARM_TIERS tiers/neon.c tiers/neon_dot.c)
 
 add_library(tk SHARED ${DRIVERS} tiers/portable.c)
@@ -49,7 +49,7 @@ elseif(TK_X86 AND NOT TK_PORTABLE_ONLY)
   set_property(SOURCE tiers/avx2.c PROPERTY COMPILE_OPTIONS ${AVX2})
   set_property(SOURCE tiers/avx_vnni.c PROPERTY COMPILE_OPTIONS ${AVX2} -mavxvnni)
   set_property(SOURCE tiers/avx512.c PROPERTY COMPILE_OPTIONS ${AVX512})
-  set_property(SOURCE tiers/avx512_vnni.c PROPERTY COMPILE_OPTIONS ${AVX512} -mavx512vnni)
+  set_property(SOURCE tiers/avx512_vnni.c tiers/amx.c PROPERTY COMPILE_OPTIONS ${AVX512} -mavx512vnni)
   set_property(SOURCE tiers/avx512_zen.c PROPERTY COMPILE_OPTIONS ${AVX512} -mavx512vnni -mavx512vbmi)
 elseif(TK_ARM AND NOT TK_PORTABLE_ONLY)
   target_sources(tk PRIVATE ${ARM_TIERS})

@@ -1,13 +1,14 @@
 /* Which tiers this processor runs. Built for the baseline target, like all files but the tiers. */
 #include "engine.h"
 
-extern const tk_tier tk_portable, tk_avx2, tk_avx_vnni, tk_avx512, tk_avx512_vnni, tk_avx512_zen, tk_neon, tk_neon_dot;
+extern const tk_tier tk_portable, tk_avx2, tk_avx_vnni, tk_avx512, tk_avx512_vnni, tk_avx512_zen, tk_amx;
+extern const tk_tier tk_neon, tk_neon_dot;
 
 /* CMakeLists.txt says which are built. */
 const tk_tier *const tk_tiers[] = {
     &tk_portable,
 #ifdef TK_X86_TIERS
-    &tk_avx2,     &tk_avx_vnni, &tk_avx512, &tk_avx512_vnni, &tk_avx512_zen,
+    &tk_avx2,     &tk_avx_vnni, &tk_avx512, &tk_avx512_vnni, &tk_avx512_zen, &tk_amx,
 #endif
 #ifdef TK_ARM_TIERS
     &tk_neon,     &tk_neon_dot,
@@ -18,6 +19,17 @@ const tk_tier *const tk_tiers[] = {
 #include <cpuid.h>
 
 static int has(unsigned word, unsigned bits) { return (word & bits) == bits; }
+
+/* Linux saves tiles only for a process that has asked. It refuses if a signal stack is too small for them. */
+#ifdef __linux__
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+static int tiles_allowed(void) { return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0; }
+#else
+static int tiles_allowed(void) { return 0; }
+#endif
 
 static int runs(const tk_tier *tier) {
     unsigned a, b, c, d, saved, unused;
@@ -30,6 +42,8 @@ static int runs(const tk_tier *tier) {
     enum { AVX_VNNI = 1 << 4 }; /* in leaf 7's second part, if `a` says that there is one */
     if (tier == &tk_avx_vnni) return a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, AVX_VNNI);
     if (!has(saved, 0xE0) || !has(b, bit_AVX512F | bit_AVX512BW)) return 0;
+    enum { AMX_TILE = 1 << 24, AMX_INT8 = 1 << 25 };
+    if (tier == &tk_amx) return has(c, bit_AVX512VNNI) && has(d, AMX_TILE | AMX_INT8) && tiles_allowed();
     if (tier != &tk_avx512_zen) return tier == &tk_avx512 || has(c, bit_AVX512VNNI);
     /* Intel's processors have these instructions too, but permute at half the speed. */
     return has(c, bit_AVX512VNNI | bit_AVX512VBMI) && __get_cpuid(0, &a, &b, &c, &d) && b == signature_AMD_ebx;

@@ -8,7 +8,9 @@
  *   FUSED_DOT               1 if one instruction does dot_add and vd has 32-bit lanes
  *   DOT_TOKENS, STRIP_ROWS  tile heights that fit the registers
  *   ABREAST                 optional: the tile's width, in panels or strips
- *   TABLE_FROM              see tk_tier */
+ *   TABLE_FROM              see tk_tier
+ *   PERMUTE_KERNEL          optional: the header that defines `permute`
+ *   TILE_KERNEL             optional: the one that defines `dot_by_tiles`, which then stands in for `dot` */
 
 INLINE vf load_as(const void *p, int format) {
     return format == TK_F32    ? load_f32(p)
@@ -92,12 +94,19 @@ enum { WIDEST = ABREAST * PER_LINE }; /* the most vectors in a row of a tile */
 #ifdef PERMUTE_KERNEL
 #include PERMUTE_KERNEL
 #endif
+#ifdef TILE_KERNEL
+#include TILE_KERNEL
+#endif
 
 const tk_tier TIER = {
     .name = TIER_NAME,
     .abreast = ABREAST,
     .round_row = round_row,
+#ifdef TILE_KERNEL
+    .dot = dot_by_tiles,
+#else
     .dot = dot,
+#endif
     .table_from = TABLE_FROM,
     .interleave = interleave,
     .table = table,
