@@ -54,7 +54,7 @@ INLINE void dot_run(vi sums[][WIDEST], const char *line, size_t apart, const int
             uint32_t mask = ((1u << bits) - 1) * 0x01010101u << (plane * bits - shift);
             vi codes[WIDEST];
             unrolled_for (int p = 0; p < panels; p++)
-                if (plane == 0) prefetch(line + p * apart, AHEAD + (panels - 1) * apart);
+                if (plane == 0) prefetch_stream(line + p * apart, (panels - 1) * apart);
             unrolled_for (int v = 0; v < across; v++)
                 codes[v] = (vi)((vu)load(line + v / PER_LINE * apart + v % PER_LINE * VECTOR_BYTES) >> shift & mask);
             unrolled_for (int t = 0; t < tokens; t++) {

@@ -76,6 +76,16 @@ INLINE void prefetch_far(const void *p, size_t ahead) {
 #define AHEAD 2048
 #endif
 
+/* For a stream of weights. With FAR_AHEAD they go to L2 first, which can wait for more lines at once than L1. */
+INLINE void prefetch_stream(const void *p, size_t skip) {
+#ifdef FAR_AHEAD
+    prefetch_far(p, skip + FAR_AHEAD);
+    prefetch(p, skip + AHEAD / 2);
+#else
+    prefetch(p, skip + AHEAD);
+#endif
+}
+
 /* How many panels or strips a tile takes side by side, so that they share each load of an input. */
 #ifndef ABREAST
 #define ABREAST 1

@@ -1,5 +1,6 @@
 /* AVX-512 VNNI, and Intel's tile unit for products with several tokens. */
 #define ABREAST 2
+#define FAR_AHEAD 8192
 #include "x86_vnni.h"
 
 #define TIER tk_amx

@@ -32,7 +32,8 @@ INLINE void spread(vi to[2][16], const char *lines, size_t apart, const int form
         unrolled_for (int i = 0; i < step / 4 / quads; i++) {
             const char *from = lines + p * apart + i * LINE;
             const vu line = (vu)load(from);
-            prefetch(from, AHEAD);
+            prefetch(from, AHEAD / 2);
+            prefetch_far(from, 2 * apart); /* the next two panels */
             unrolled_for (int plane = 0; plane < quads; plane++)
                 to[p][i * quads + plane] = signed_plane(line, plane, format);
         }
