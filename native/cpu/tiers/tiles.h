@@ -27,9 +27,9 @@ INLINE vi signed_plane(vu line, const int plane, const int format) {
 
 /* One step of two panels that are `apart` bytes apart. */
 INLINE void spread(vi to[2][16], const char *lines, size_t apart, const int format, const int step) {
-    const int quads = 8 / format_bits(format);
+    const int quads = 8 / format_bits(format), count = step / 4 / quads;
     unrolled_for (int p = 0; p < 2; p++) {
-        unrolled_for (int i = 0; i < step / 4 / quads; i++) {
+        unrolled_for (int i = 0; i < count; i++) {
             const char *from = lines + p * apart + i * LINE;
             const vu line = (vu)load(from);
             prefetch(from, AHEAD / 2);
