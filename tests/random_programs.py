@@ -215,6 +215,7 @@ def losses(dice, backend):
     program = b.finish(b.emit(ops.Unselect, both.width, both), chunk=dice.size(tokens + 1))
     wanted = np.hstack([dice.integers(classes, size=(tokens, count)), dice.random((tokens, count))])
     yield backend.compile(program).run(Step.of_rows(dice.floats(tokens, width), wanted), None), TIGHT
+    backend.fetch([b.weights["gradient"]])
     yield gradient, TIGHT
 
 
