@@ -35,7 +35,8 @@ def build(folder, *options):
 @pytest.fixture(scope="module")
 def every_tier(tmp_path_factory):
     need(Path("/usr/include/simde").exists(), "SIMDe")
-    return build(tmp_path_factory.mktemp("simde"), "-DTK_EMULATE=ON", "-DCMAKE_C_FLAGS=-O1")
+    # -O1 compiles several times as long, which costs more than it saves in the tests.
+    return build(tmp_path_factory.mktemp("simde"), "-DTK_EMULATE=ON", "-DCMAKE_C_FLAGS=-Og")
 
 
 @pytest.mark.parametrize("tier", [tier for tier in TIERS if tier not in tiers()])  # the others run natively
