@@ -1,5 +1,6 @@
 """The lm-evaluation-harness model, against the harness's own transformers backend."""
 
+import heapq
 import json
 import subprocess
 import sys
@@ -18,7 +19,8 @@ import ternkit
 from support import ROOT, SMOL
 from ternkit.harness import TernkitLM
 
-TEXTS = [json.__doc__[:700], (ROOT / "LICENSE").read_text()]
+# A thousand words, so that the noise of rounding, which differs between processors, averages out.
+TEXTS = [json.__doc__[:700], (ROOT / "LICENSE").read_text(), heapq.__about__]
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,8 @@ import ternkit
 from serving import serving
 from support import SMOL
 
-QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+# SmolLM2 gives each token of its answer to this a clear lead, which rounding does not overturn on any processor.
+QUESTION = [{"role": "user", "content": "What is the capital of France? Answer briefly."}]
 
 
 @pytest.fixture(scope="module")
