@@ -10,11 +10,11 @@ import numpy as np
 
 import ternkit
 from common import Targets
-from ternkit import _ops as ops
-from ternkit._backend import Executable
-from ternkit._choice import open_backend
-from ternkit._program import Builder, Step
-from ternkit._tensor import Tensor
+from ternkit._plugins.backends import open_backend
+from ternkit._program import ops
+from ternkit._program.backend import Executable
+from ternkit._program.program import Builder, Step
+from ternkit._tensors.tensor import Tensor
 from ternkit_cpu import _windows
 
 FILTERS = 16

@@ -13,17 +13,17 @@ from pathlib import Path
 import numpy as np
 
 from common import Targets, ternkit_json
-from ternkit._choice import open_backend
-from ternkit._conversion import Conversion
 from ternkit._files.writer import write_file
 from ternkit._networks import parameters_of
 from ternkit._networks.specs import DecoderSpec
-from ternkit._precision import Precision, Profile
-from ternkit._source import Source
-from ternkit._synthetic import random_matrix, random_weights
-from ternkit._tensor import LazyWeights, Tensor
+from ternkit._plugins.backends import open_backend
+from ternkit._tensors.precision import Precision, Profile
+from ternkit._tensors.tensor import LazyWeights, Tensor
+from ternkit._weights.conversion import Conversion
+from ternkit._weights.source import Source
+from ternkit._weights.synthetic import random_matrix, random_weights
 
-TESTS = Path(__file__).parent.parent / "tests"
+TESTS = Path(__file__).parent.parent / "tests/backends/vulkan"
 WHERE = ["--backend", "vulkan"]
 
 
@@ -76,7 +76,7 @@ if __name__ == "__main__":
     arguments, device, targets = parser.parse_args(), open_backend("vulkan").describe(), Targets()
     print(*(f"{key}: {value}" for key, value in device.items()), sep=", ", flush=True)
     if not arguments.no_tests:
-        status = subprocess.run([sys.executable, "-m", "pytest", "-q", *TESTS.glob("test_vulkan*.py")], check=False)
+        status = subprocess.run([sys.executable, "-m", "pytest", "-q", TESTS], check=False)
         targets.at_most("the tests' exit status", status.returncode, 0)
     for measure in (products, whole_model):
         measure(device["device_type"] == "software", targets)

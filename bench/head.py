@@ -7,11 +7,11 @@ import click
 import numpy as np
 
 from common import Targets
-from ternkit._choice import open_backend
-from ternkit._logits import mean_kl
 from ternkit._networks import shortlist
-from ternkit._open import open_source
-from ternkit._runtime import Runtime
+from ternkit._plugins.backends import open_backend
+from ternkit._plugins.importing import open_source
+from ternkit._runtime.runtime import Runtime
+from ternkit._tensors.logits import mean_kl
 from ternkit._text import open_tokenizer
 
 TOKENS = 512

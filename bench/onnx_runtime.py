@@ -13,7 +13,7 @@ import onnxruntime
 
 import ternkit
 from common import TERNKIT, Figures, Targets, interleave, run, ternkit_json
-from ternkit._logits import log_softmax
+from ternkit._tensors.logits import log_softmax
 
 CONTEXT, CHUNKS, DECODED, THREADS = 512, 8, 32, 2
 

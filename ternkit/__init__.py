@@ -1,7 +1,7 @@
 """Convert, run, benchmark and train ternary (1.58-bit) models."""
 
-from ternkit._convert import convert
-from ternkit._errors import TernkitError
+from ternkit._base.errors import TernkitError
+from ternkit._convert.convert import convert
 from ternkit._model import Model, load
 from ternkit._training.loop import train
 

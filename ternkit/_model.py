@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ternkit._choice import open_backend
-from ternkit._conversion import Conversion
-from ternkit._errors import notes, require
+from ternkit._base.errors import notes, require
 from ternkit._files.header import MODEL
 from ternkit._files.writer import role_of, write_file
-from ternkit._generation import Continuation, Ending, check_draft, generate
-from ternkit._language import Language
-from ternkit._latents import trainable
-from ternkit._open import PathLike, open_source
-from ternkit._runtime import Runtime
-from ternkit._sampling import Sampler, Sampling
+from ternkit._generate.continuation import Continuation, Ending, check_draft, generate
+from ternkit._generate.language import Language
+from ternkit._generate.sampling import Sampler, Sampling
+from ternkit._plugins.backends import open_backend
+from ternkit._plugins.importing import PathLike, open_source
+from ternkit._runtime.runtime import Runtime
 from ternkit._text import Tokenizer
+from ternkit._weights.conversion import Conversion
+from ternkit._weights.latents import trainable
 
 DEFAULT_TOKENS = 256
 

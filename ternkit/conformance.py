@@ -5,10 +5,10 @@ def test_conforms(case):
     conformance.check(case, "my-backend")
 """
 
-from ternkit._choice import open_backend
+from ternkit._base.errors import require
 from ternkit._conformance import CASES, first
-from ternkit._errors import require
-from ternkit._plugins import INTERFACE_VERSION
+from ternkit._plugins.backends import open_backend
+from ternkit._plugins.registry import INTERFACE_VERSION
 
 __all__ = ["cases", "check"]
 

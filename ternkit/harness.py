@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from ternkit._errors import TernkitError, require
-from ternkit._formats import require_extra
-from ternkit._generation import Continuation, Ending, generate
-from ternkit._logits import log_softmax
+from ternkit._base.errors import TernkitError, require
+from ternkit._base.progress import progress_bar
+from ternkit._generate.continuation import Continuation, Ending, generate
+from ternkit._generate.sampling import Sampler, Sampling
 from ternkit._model import Model, language_of, load
-from ternkit._open import PathLike
-from ternkit._progress import progress_bar
-from ternkit._sampling import Sampler, Sampling
+from ternkit._plugins.formats import require_extra
+from ternkit._plugins.importing import PathLike
+from ternkit._tensors.logits import log_softmax
 
 try:
     require_extra("eval", "ternkit.harness", "lm_eval")

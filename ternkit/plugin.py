@@ -1,25 +1,25 @@
 """All that a backend or converter plugin may import. docs/plugins.md says how to write one."""
 
-from ternkit import _ops as ops
-from ternkit._backend import Backend, CacheMemory, CacheShape, Executable
-from ternkit._errors import TernkitError, about, notes, require
-from ternkit._export import program_of
-from ternkit._formats import Exporter, Oracle, OwnRuntime, Trace, require_extra
-from ternkit._hub import HubModel
+from ternkit._base.errors import TernkitError, about, notes, require
+from ternkit._files.hub import HubModel
+from ternkit._files.safetensors import Shards
 from ternkit._networks import parameters_of
 from ternkit._networks.layers import Parameter
 from ternkit._networks.specs import CnnSpec, DecoderSpec, MlpSpec, validated
-from ternkit._plugins import INTERFACE_VERSION, BackendFinder, BackendOffer, Importer, hookimpl
-from ternkit._precision import Precision, Profile
-from ternkit._program import Program, Step
-from ternkit._quantize import find_ternary, quantize
-from ternkit._reference import ReferenceBackend
-from ternkit._safetensors import Shards
-from ternkit._source import Source, Text
-from ternkit._tensor import LazyWeights, Scales, Tensor, row_blocks
+from ternkit._plugins.exporting import program_of
+from ternkit._plugins.formats import Exporter, Oracle, OwnRuntime, Trace, require_extra
+from ternkit._plugins.registry import INTERFACE_VERSION, BackendFinder, BackendOffer, Importer, hookimpl
+from ternkit._program import ops
+from ternkit._program.backend import Backend, CacheMemory, CacheShape, Executable
+from ternkit._program.program import Program, Step
+from ternkit._program.reference import ReferenceBackend
+from ternkit._tensors.precision import Precision, Profile
+from ternkit._tensors.quantize import find_ternary, quantize
+from ternkit._tensors.tensor import LazyWeights, Scales, Tensor, row_blocks
 from ternkit._text import Tokenizer, open_tokenizer
 from ternkit._text.pieces import frame_tokenizer, sentencepiece_tokenizer
 from ternkit._training.exchange import read_trainable, rescaled, write_trained
+from ternkit._weights.source import Source, Text
 
 __all__ = [
     "INTERFACE_VERSION",

@@ -10,7 +10,7 @@ from ternkit import cli
 
 
 def test_the_command_reference_is_current():
-    assert manual.REFERENCE.read_text() == manual.reference(), "run `python tests/manual.py`"
+    assert manual.REFERENCE.read_text() == manual.reference(), "run `python tests/helpers/manual.py`"
 
 
 @pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
@@ -39,7 +39,7 @@ def test_examples_parse(tmp_path, monkeypatch):
 def test_the_flags_that_the_prose_names_exist():
     """Those with an underscore are lm-evaluation-harness's."""
     known = {flag for verb in cli._group.commands.values() for option in verb.params for flag in option.opts}
-    patterns = ("bench/*.py", "examples/*.py", ".ci/*", "tests/sanitizing.py")
+    patterns = ("bench/*.py", "examples/*.py", ".ci/*", "tests/helpers/sanitizing.py")
     scripts = [script for pattern in patterns for script in manual.ROOT.glob(pattern)]
     known |= {"--help", *re.findall(r"--[\w-]+", "".join(script.read_text() for script in scripts if script.is_file()))}
     for page in manual.PAGES:

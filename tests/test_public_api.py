@@ -14,7 +14,8 @@ from pathlib import Path
 import click
 import msgspec
 
-from ternkit import _plugins, cli
+from ternkit import cli
+from ternkit._plugins.registry import _Hooks
 from ternkit._training.options import Options
 
 PINNED = Path(__file__).with_name("public_api.txt")
@@ -90,7 +91,7 @@ def routes():
 
 
 def current():
-    from ternkit._convert import Report
+    from ternkit._convert.convert import Report
     from ternkit_torch._model import Classifier, Decoder
 
     lines = set(routes())
@@ -102,7 +103,7 @@ def current():
     lines.update(members("ternkit.convert()", Report))
     lines.update(members("ternkit_torch.load(classifier)()", Classifier), members("ternkit_torch.load()", Decoder))
     lines.update(f"ternkit.train({f.name}): keyword, {shown(f.default)}" for f in msgspec.structs.fields(Options))
-    lines.update(f"hook {name}" for name in vars(_plugins._Hooks) if name.startswith("ternkit_"))
+    lines.update(f"hook {name}" for name in vars(_Hooks) if name.startswith("ternkit_"))
     for verb, command in cli._group.commands.items():
         lines.update(flags(verb, command))
     return lines

@@ -11,7 +11,7 @@ endif()
 
 option(TK_EMULATE "Build every tier on SIMDe, to test those that this processor lacks" OFF)
 option(TK_PORTABLE_ONLY "Build only the tier that needs no intrinsics" OFF)
-set(TK_SANITIZE "" CACHE STRING "A value for GCC's -fsanitize; tests/sanitizing.py sets it")
+set(TK_SANITIZE "" CACHE STRING "A value for GCC's -fsanitize; tests/helpers/sanitizing.py sets it")
 
 set(DRIVERS attention.c attention_gradient.c convolution.c dense.c engine.c gemm.c latents.c matmul_int8.c memory.c
             optimizers.c probe.c rescore.c rows.c run.c slots.c stored.c sums.c)

@@ -94,7 +94,7 @@ typedef struct {
     /* to (ceil(cols / 16), depth, 16), from `depth` rows of floats that are `stride` bytes apart. */
     void (*cut_strips)(float *to, const void *from, int format, size_t stride, int depth, int cols);
 
-    /* ---- One row of n floats; `ternkit._ops` says what each computes ---- */
+    /* ---- One row of n floats; `ternkit._program.ops` says what each computes ---- */
     void (*round_values)(float *y, const float *x, int n, int format, int block);
     void (*add)(float *y, const float *a, const float *b, int n);
     void (*norm)(float *y, const float *x, const float *gain, const float *shift, int n, float epsilon, int centre);

@@ -105,7 +105,7 @@ typedef struct {
     float rate, decay, beta1, beta2, epsilon;
 } tk_update;
 
-/* `ternkit._ops` says what each kind computes. Buffers are indices into tk_step.buffers, or -1; each is
+/* `ternkit._program.ops` says what each kind computes. Buffers are indices into tk_step.buffers, or -1; each is
  * (rows, its width) floats. A kind uses at most one name of each union, and a gradient uses its op's. */
 typedef struct {
     int32_t kind;

@@ -9,11 +9,11 @@ from ternkit._conformance.compare import Case, Opener, expect_close
 from ternkit._model import Model
 from ternkit._networks import parameters_of
 from ternkit._networks.specs import Activation, CnnSpec, Convolution, DecoderSpec, MlpSpec, Pooling, Spec, validated
-from ternkit._precision import Precision, Profile
-from ternkit._reference import ReferenceBackend
-from ternkit._runtime import Runtime
-from ternkit._source import Source
-from ternkit._synthetic import random_matrix, random_weights
+from ternkit._program.reference import ReferenceBackend
+from ternkit._runtime.runtime import Runtime
+from ternkit._tensors.precision import Precision, Profile
+from ternkit._weights.source import Source
+from ternkit._weights.synthetic import random_matrix, random_weights
 
 
 def _decoder(**fields: Any) -> DecoderSpec:

@@ -5,23 +5,23 @@ from typing import Any, get_args
 
 import numpy as np
 
-from ternkit import _ops as ops
-from ternkit._backend import Backend, compile_on
 from ternkit._conformance.compare import Case, Opener, expect_close, expect_reference
 from ternkit._conformance.models import MODELS, random_source
-from ternkit._conversion import Conversion
-from ternkit._latents import trainable
 from ternkit._networks.specs import MlpSpec, Spec
-from ternkit._precision import Precision
-from ternkit._program import Builder, Step
-from ternkit._reference import ReferenceBackend, blocks
-from ternkit._runtime import Runtime
-from ternkit._tensor import Tensor
-from ternkit._training.examples import sequences
+from ternkit._program import ops
+from ternkit._program.backend import Backend, compile_on
+from ternkit._program.program import Builder, Step
+from ternkit._program.reference import ReferenceBackend, blocks
+from ternkit._runtime.runtime import Runtime
+from ternkit._tensors.precision import Precision
+from ternkit._tensors.tensor import Tensor
+from ternkit._training.data.examples import Batch, sequences
 from ternkit._training.gradients import gradient_of
 from ternkit._training.optimizer import Optimizer
 from ternkit._training.options import Options
-from ternkit._training.trainer import Batch, Trainer
+from ternkit._training.trainer import Trainer
+from ternkit._weights.conversion import Conversion
+from ternkit._weights.latents import trainable
 
 _LENGTHS = (70, 2, 45)
 _STOCHASTIC: tuple[ops.Optimizer | ops.BlockOptimizer, ...] = ("adamw", "muon", "adamw8bit", "hc8")

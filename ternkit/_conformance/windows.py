@@ -5,14 +5,14 @@ from functools import partial
 
 import numpy as np
 
-from ternkit import _ops as ops
-from ternkit._backend import Backend, compile_on
 from ternkit._conformance.compare import Case, Opener, expect_close
-from ternkit._precision import Precision
-from ternkit._program import Builder, Step
-from ternkit._reference import ReferenceBackend
-from ternkit._synthetic import random_matrix
-from ternkit._tensor import Tensor
+from ternkit._program import ops
+from ternkit._program.backend import Backend, compile_on
+from ternkit._program.program import Builder, Step
+from ternkit._program.reference import ReferenceBackend
+from ternkit._tensors.precision import Precision
+from ternkit._tensors.tensor import Tensor
+from ternkit._weights.synthetic import random_matrix
 
 _IMAGES, _OUTPUTS = 11, 19
 _CONVOLUTIONS = (

@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from ternkit._errors import TernkitError, require
+from ternkit._base.errors import TernkitError, require
 
 _STAGE = ".ternkit-"  # begins the name of a folder in which a result is made
 

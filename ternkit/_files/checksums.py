@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
 
-from ternkit._errors import TernkitError, require
-from ternkit._mapping import MappedFile
+from ternkit._base.errors import TernkitError, require
+from ternkit._base.mapping import MappedFile
 
 MAX_ENTRIES = 1 << 18  # tensors and optimiser moments in one file
 _MARK = b"TKCS"

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from ternkit import _codecs
-from ternkit._errors import require
-from ternkit._mapping import MappedFile
-from ternkit._precision import Precision
-from ternkit._quantize import absmean_scales
-from ternkit._records import Cursor, sized
-from ternkit._tensor import Scales, Tensor, row_bytes
+from ternkit._base.errors import require
+from ternkit._base.mapping import MappedFile
+from ternkit._base.records import Cursor, sized
+from ternkit._tensors import packing
+from ternkit._tensors.precision import Precision
+from ternkit._tensors.quantize import absmean_scales
+from ternkit._tensors.tensor import Scales, Tensor, row_bytes
 
 DENSE, LATENT, TWO_BIT, BASE3 = range(4)
 OUR_DENSE, OUR_LATENT, OUR_PACKED, OUR_BF16_LATENT = range(16, 20)
@@ -79,7 +79,7 @@ def read_plain_entry(file: MappedFile, cursor: Cursor, ternary: bool) -> Tensor:
     if kind == BASE3:
         return _payload(file, cursor, Precision.T1_58, rows, cols, scales)
     words = np.frombuffer(cursor.take(size), np.uint8).reshape(rows, stride)
-    return Tensor.from_codes(Precision.T1_58, _codecs.unpack_two_bit(words, cols), scales)
+    return Tensor.from_codes(Precision.T1_58, packing.unpack_two_bit(words, cols), scales)
 
 
 def read_our_entry(file: MappedFile, cursor: Cursor, name: str) -> Tensor:

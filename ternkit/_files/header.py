@@ -5,12 +5,12 @@ from typing import TypeVar
 
 import msgspec
 
-from ternkit._errors import about, notes, require
+from ternkit._base.errors import about, notes, require
+from ternkit._base.records import Field, Record, write_record
 from ternkit._networks.specs import DecoderSpec, MlpSpec, Spec, from_json, validated
-from ternkit._precision import Precision, Profile
-from ternkit._records import Field, Record, write_record
-from ternkit._source import Text
+from ternkit._tensors.precision import Precision, Profile
 from ternkit._text import nnvocab
+from ternkit._weights.source import Text
 
 MAGIC = b"NNNN"
 MODEL, CHECKPOINT = 0, 1

@@ -3,18 +3,18 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ternkit._errors import about, require
+from ternkit._base.errors import about, require
+from ternkit._base.mapping import MappedFile
+from ternkit._base.records import Cursor, Record
 from ternkit._files import checksums, entries
 from ternkit._files.header import CHECKPOINT, MAGIC, MODEL, Header, read_header
-from ternkit._mapping import MappedFile
 from ternkit._networks import parameters_of, shortlist
 from ternkit._networks.layers import Parameter
 from ternkit._networks.specs import from_json
-from ternkit._precision import Precision, Profile
-from ternkit._records import Cursor, Record
-from ternkit._source import Source
-from ternkit._tensor import Tensor
+from ternkit._tensors.precision import Precision, Profile
+from ternkit._tensors.tensor import Tensor
 from ternkit._text import nnvocab
+from ternkit._weights.source import Source
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 import math
 from itertools import count
 
-from ternkit import _ops as ops
 from ternkit._networks.layers import Layer, Parameter
 from ternkit._networks.mlp import Mlp, activate
 from ternkit._networks.specs import Activation, CnnSpec, Pooling
-from ternkit._program import Builder
+from ternkit._program import ops
+from ternkit._program.program import Builder
 
 
 class Conv2d(Layer):

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from ternkit import _ops as ops
 from ternkit._networks import positions, shortlist
 from ternkit._networks.layers import BitLinear, HeadNorm, Layer, Linear, Norm, Parameter
 from ternkit._networks.specs import DecoderSpec
-from ternkit._ops import Buffer
-from ternkit._precision import Precision, Slot
-from ternkit._program import Builder
+from ternkit._program import ops
+from ternkit._program.ops import Buffer
+from ternkit._program.program import Builder
+from ternkit._tensors.precision import Precision, Slot
 
 
 def _linear(

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ternkit import _ops as ops
-from ternkit._errors import require
-from ternkit._ops import Buffer
-from ternkit._precision import Precision, Profile, Slot
-from ternkit._program import Builder
-from ternkit._tensor import Tensor
+from ternkit._base.errors import require
+from ternkit._program import ops
+from ternkit._program.ops import Buffer
+from ternkit._program.program import Builder
+from ternkit._tensors.precision import Precision, Profile, Slot
+from ternkit._tensors.tensor import Tensor
 
 # Inputs per int8 scale, for models that were not trained with rounded inputs.
 INPUT_BLOCKS = {Precision.T1_58: 128, Precision.I4: 32, Precision.I8: 32}

@@ -2,10 +2,10 @@
 
 from itertools import count
 
-from ternkit import _ops as ops
 from ternkit._networks.layers import BatchNorm, Layer, Linear, Norm
 from ternkit._networks.specs import Activation, MlpSpec, Normalization
-from ternkit._program import Builder
+from ternkit._program import ops
+from ternkit._program.program import Builder
 
 
 def _norm(name: str, width: int, step: Normalization) -> Norm | BatchNorm:

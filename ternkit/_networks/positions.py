@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ternkit import _ops as ops
 from ternkit._networks.specs import DecoderSpec, DividedScaling, Llama3Scaling, YarnScaling
-from ternkit._program import Builder
+from ternkit._program import ops
+from ternkit._program.program import Builder
 
 
 def sinusoids(b: Builder, width: int) -> ops.Buffer:

@@ -7,13 +7,13 @@ So they are kept in floats, and only what remains is rounded to i4.
 
 import numpy as np
 
-from ternkit import _ops as ops
 from ternkit._networks.layers import Parameter
-from ternkit._ops import Buffer
-from ternkit._precision import Precision
-from ternkit._program import Builder
-from ternkit._quantize import quantize
-from ternkit._tensor import Scales, Tensor, row_blocks
+from ternkit._program import ops
+from ternkit._program.ops import Buffer
+from ternkit._program.program import Builder
+from ternkit._tensors.precision import Precision
+from ternkit._tensors.quantize import quantize
+from ternkit._tensors.tensor import Scales, Tensor, row_blocks
 
 KEEP = 1024  # rows scored exactly
 # head = LOADINGS @ BASIS + COARSE, and REMOVAL = -BASIS.T

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
-from ternkit._errors import TernkitError, require
-from ternkit._ops import Curve, Function, Window
+from ternkit._base.errors import TernkitError, require
+from ternkit._program.ops import Curve, Function, Window
 
 # Exact int8 sums fit 32 bits up to this many inputs.
 MAX_WIDTH = 131072

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from ternkit._serve.jobs import Job, Piece, Reply
+from ternkit._generate.jobs import Job, Piece, Reply
 from ternkit._serve.requests import check
 from ternkit._serve.served import Served
 

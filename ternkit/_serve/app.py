@@ -15,11 +15,11 @@ from fastapi.responses import Response
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ternkit._generate.engine import Engine
 from ternkit._serve.answers import Json
 from ternkit._serve.chat import ChatCompletion
 from ternkit._serve.completions import Completion
 from ternkit._serve.embeddings import Embeddings
-from ternkit._serve.engine import Engine
 from ternkit._serve.exchange import Exchange, error_response
 from ternkit._serve.metrics import Metrics
 from ternkit._serve.requests import ApiError, ChatRequest, CompletionRequest, EmbeddingRequest

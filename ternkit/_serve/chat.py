@@ -4,10 +4,10 @@ from typing import Any
 
 import pydantic_core
 
-from ternkit._grammar import Grammar, json_rule
+from ternkit._generate.grammar import Grammar, json_rule
+from ternkit._generate.jobs import Piece, Reply, Score
 from ternkit._serve import requests, tools
 from ternkit._serve.answers import Generation, Json, token_text
-from ternkit._serve.jobs import Piece, Reply, Score
 from ternkit._serve.requests import ApiError, ChatRequest, Function, NamedTool, check
 from ternkit._serve.served import Decoding, Served, blaming
 from ternkit._text.template import Message

@@ -3,8 +3,8 @@
 import codecs
 from collections.abc import Sequence
 
+from ternkit._generate.jobs import Piece, Reply, Score
 from ternkit._serve.answers import Generation, Json, token_text
-from ternkit._serve.jobs import Piece, Reply, Score
 from ternkit._serve.requests import MAX_REPLIES, CompletionRequest, check
 from ternkit._serve.served import Decoding, Served
 

@@ -3,8 +3,8 @@
 import base64
 from collections.abc import Sequence
 
+from ternkit._generate.jobs import Embedding, Piece
 from ternkit._serve.answers import Answer, Json
-from ternkit._serve.jobs import Embedding, Piece
 from ternkit._serve.requests import EmbeddingRequest, check
 from ternkit._serve.served import Served
 

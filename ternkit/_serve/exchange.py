@@ -10,11 +10,11 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ternkit._errors import TernkitError, notes
-from ternkit._grammar import SchemaError
+from ternkit._base.errors import TernkitError, notes
+from ternkit._generate.engine import Engine, Event, Order, ShutdownError
+from ternkit._generate.grammar import SchemaError
+from ternkit._generate.jobs import Piece
 from ternkit._serve.answers import Answer, Generation, Json
-from ternkit._serve.engine import Engine, Event, Order, ShutdownError
-from ternkit._serve.jobs import Piece
 from ternkit._serve.metrics import Metrics
 from ternkit._serve.requests import AnyRequest, ApiError, GenerationRequest, parse
 from ternkit._serve.served import Served

@@ -2,6 +2,8 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from ternkit._generate.engine import Figure
+
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
 
@@ -28,3 +30,10 @@ class Metrics:
         self.step_sequences = histogram("step_sequences", "Sequences that shared a step.", (1, 2, 4, 8, 16, 32, 64))
         self.first_piece = histogram("first_piece_seconds", "From a request to its first output.", _SECONDS)
         self.duration = histogram("request_seconds", "From a request to its end.", _SECONDS)
+
+    def count(self, figure: Figure, amount: int) -> None:
+        """Records what the engine reports."""
+        if figure == "step_sequences":
+            self.step_sequences.observe(amount)
+        else:
+            getattr(self, figure).inc(amount)

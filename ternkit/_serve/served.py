@@ -5,15 +5,15 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from ternkit._errors import TernkitError
-from ternkit._generation import Continuation, Ending
-from ternkit._grammar import Grammar
-from ternkit._language import ContextError, Language, Prompt
-from ternkit._sampling import Bias, Sampler, Sampling
+from ternkit._base.errors import TernkitError
+from ternkit._base.threads import lazy
+from ternkit._generate.continuation import Continuation, Ending
+from ternkit._generate.grammar import Grammar
+from ternkit._generate.language import ContextError, Language, Prompt
+from ternkit._generate.sampling import Bias, Sampler, Sampling
 from ternkit._serve import tools
 from ternkit._serve.requests import ApiError, GenerationRequest, check
 from ternkit._text.template import ChatTemplate
-from ternkit._threads import lazy
 
 
 @contextmanager

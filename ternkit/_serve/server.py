@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
-from ternkit._errors import about, notes, require
-from ternkit._language import Language
-from ternkit._precision import Precision
+from ternkit._base.errors import about, notes, require
+from ternkit._generate.engine import Engine
+from ternkit._generate.language import Language
 from ternkit._serve.app import make_app
-from ternkit._serve.engine import Engine
 from ternkit._serve.metrics import Metrics
 from ternkit._serve.served import Served
+from ternkit._tensors.precision import Precision
 
 DEFAULT_CONTEXT, DEFAULT_SLOTS, DEFAULT_CACHE_BYTES = 4096, 8, 3e9
 _EXIT_SECONDS = 5  # for clients to read that the server is shutting down
@@ -58,7 +58,9 @@ class Server(uvicorn.Server):
         key = "behind an API key" if api_key else "and no API key"
         self._listener, self._greeting = listener, f"Serving {name} at {self.url} with {size}, {key}."
         metrics = Metrics()
-        self._engine = Engine(runtime, cache, metrics)
+        self._engine = Engine(runtime, cache, metrics.count)
+        metrics.running.set_function(self._engine.running_jobs)
+        metrics.waiting.set_function(self._engine.waiting_jobs)
         app = make_app(
             served, self._engine, metrics, api_key, {"localhost", address} if local else set(), slots + queue
         )

@@ -9,9 +9,9 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
-from ternkit._errors import TernkitError
-from ternkit._generation import StopStrings
-from ternkit._grammar import json_rule
+from ternkit._base.errors import TernkitError
+from ternkit._generate.continuation import StopStrings
+from ternkit._generate.grammar import json_rule
 from ternkit._serve.requests import Function
 from ternkit._text.template import ChatTemplate, Message
 

@@ -8,11 +8,11 @@ from typing import Annotated
 
 import msgspec
 
-from ternkit._errors import TernkitError, about, require
+from ternkit._base.errors import TernkitError, about, require
+from ternkit._base.records import Cursor, Field, Record, sized, write_addressed_record
 from ternkit._networks import specs
-from ternkit._records import Cursor, Field, Record, sized, write_addressed_record
-from ternkit._source import Text
 from ternkit._text.tokenizer import Tokenizer
+from ternkit._weights.source import Text
 
 _MAGIC = b"NNVC" + struct.pack("<I", 1)
 _ABSENT = 2**64 - 1

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ternkit._errors import TernkitError
-from ternkit._isolated import LimitError, ask
+from ternkit._base.errors import TernkitError
+from ternkit._base.isolated import LimitError, ask
 
 MAX_SOURCE = 1 << 18  # characters
 MAX_OUTPUT = 1 << 23  # characters

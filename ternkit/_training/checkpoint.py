@@ -4,16 +4,16 @@ from pathlib import Path
 
 import msgspec
 
-from ternkit._errors import about, require
+from ternkit._base.errors import about, require
+from ternkit._base.records import Field
 from ternkit._files.reader import ModelFile
 from ternkit._files.writer import write_file
 from ternkit._networks.specs import from_json
-from ternkit._precision import Precision
-from ternkit._records import Field
-from ternkit._source import Source
+from ternkit._tensors.precision import Precision
 from ternkit._training.levels import Level
 from ternkit._training.optimizer import Optimizer
 from ternkit._training.options import NonNegative, Options, Whole
+from ternkit._weights.source import Source
 
 
 class Progress(msgspec.Struct, forbid_unknown_fields=True):

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from ternkit._conversion import Conversion
 from ternkit._files.header import MODEL
 from ternkit._files.writer import role_of, write_file
-from ternkit._latents import conversion_to, trainable
-from ternkit._open import PathLike, open_source
-from ternkit._precision import Precision
-from ternkit._quantize import absmean_scales
-from ternkit._source import Source
-from ternkit._tensor import Tensor
+from ternkit._plugins.importing import PathLike, open_source
+from ternkit._tensors.precision import Precision
+from ternkit._tensors.quantize import absmean_scales
+from ternkit._tensors.tensor import Tensor
+from ternkit._weights.conversion import Conversion
+from ternkit._weights.latents import conversion_to, trainable
+from ternkit._weights.source import Source
 
 
 def read_trainable(location: PathLike, precision: str | None = None) -> Source:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ternkit import _ops as ops
-from ternkit._ops import Buffer, Op
-from ternkit._precision import Precision
-from ternkit._program import Builder
-from ternkit._tensor import Tensor
+from ternkit._program import ops
+from ternkit._program.ops import Buffer, Op
+from ternkit._program.program import Builder
+from ternkit._tensors.precision import Precision
+from ternkit._tensors.tensor import Tensor
 
 # These are always run again: that takes little time, and halves what a step keeps.
 _CHEAP = (ops.Norm, ops.HeadNorm, ops.RunningNorm, ops.Activate, ops.TanhGelu, ops.Rope, ops.Round, ops.Slice)

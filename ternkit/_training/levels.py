@@ -7,15 +7,15 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
-from ternkit import _ops as ops
-from ternkit._allocation import bit_error, greedy_bits
-from ternkit._errors import require
+from ternkit._base.errors import require
 from ternkit._networks import network_of, parameters_of
-from ternkit._ops import Buffer, Op
-from ternkit._precision import Precision
-from ternkit._program import Builder, Program
-from ternkit._runtime import Runtime
-from ternkit._tensor import Tensor
+from ternkit._program import ops
+from ternkit._program.ops import Buffer, Op
+from ternkit._program.program import Builder, Program
+from ternkit._runtime.runtime import Runtime
+from ternkit._tensors.allocation import bit_error, greedy_bits
+from ternkit._tensors.precision import Precision
+from ternkit._tensors.tensor import Tensor
 from ternkit._training.gradients import gradient_of
 from ternkit._training.options import NonNegative
 

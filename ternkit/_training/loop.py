@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ternkit._errors import TernkitError, notes, require
+from ternkit._base.errors import TernkitError, notes, require
+from ternkit._base.progress import progress_bar
 from ternkit._model import Model
-from ternkit._open import PathLike
-from ternkit._precision import Precision
-from ternkit._progress import progress_bar
+from ternkit._plugins.importing import PathLike
+from ternkit._tensors.precision import Precision
 from ternkit._training.request import Request
 from ternkit._training.saving import Outputs, Saver, open_log
 from ternkit._training.setup import Run, prepare

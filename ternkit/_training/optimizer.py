@@ -6,16 +6,16 @@ from zlib import crc32
 
 import numpy as np
 
-from ternkit import _ops as ops
-from ternkit._errors import require
+from ternkit._base.errors import require
 from ternkit._networks.layers import Parameter
-from ternkit._precision import Precision
-from ternkit._program import Builder
-from ternkit._reference import blocks
-from ternkit._source import Source
-from ternkit._tensor import Tensor
+from ternkit._program import ops
+from ternkit._program.program import Builder
+from ternkit._program.reference import blocks
+from ternkit._tensors.precision import Precision
+from ternkit._tensors.tensor import Tensor
 from ternkit._training.gradients import gradient_of
 from ternkit._training.options import Options
+from ternkit._weights.source import Source
 
 _BETAS, _MUON_BETAS, _EPSILON = (0.9, 0.999), (0.95, 0.0), 1e-8
 _MOMENTS = {"sgd": 0, "sgd_momentum": 1, "muon": 1, "adam": 2, "adamw": 2, "adamwquant": 2}

@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from ternkit._errors import require
+from ternkit._base.errors import require
 from ternkit._model import Model
 from ternkit._networks.specs import validated
-from ternkit._open import PathLike
-from ternkit._precision import Precision, Slot
+from ternkit._plugins.importing import PathLike
+from ternkit._tensors.precision import Precision, Slot
 from ternkit._training.checkpoint import Progress
 from ternkit._training.options import MAX_STEPS, Options
 from ternkit._training.scratch import SHAPE_OPTIONS

@@ -12,12 +12,12 @@ from os.path import realpath
 from pathlib import Path
 from typing import Any
 
-from ternkit._corpus import TEXT_SUFFIXES
-from ternkit._errors import TernkitError, about, notes, require
+from ternkit._base.errors import TernkitError, about, notes, require
 from ternkit._files.atomic import check_destination
 from ternkit._files.header import MODEL
 from ternkit._files.writer import role_of
 from ternkit._model import Model
+from ternkit._text.corpus import TEXT_SUFFIXES
 from ternkit._training.checkpoint import write_checkpoint
 from ternkit._training.request import Request
 from ternkit._training.setup import Run

@@ -9,9 +9,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
-from ternkit._corpus import WORD_END, documents, is_jsonl, require_word_end
-from ternkit._errors import about, require
-from ternkit._files.text import BLOCK, Input
+from ternkit._base.errors import about, require
 from ternkit._networks import parameters_of
 from ternkit._networks.layers import Parameter
 from ternkit._networks.specs import (
@@ -30,11 +28,13 @@ from ternkit._networks.specs import (
     describe_image,
     validated,
 )
-from ternkit._precision import Precision, Profile
-from ternkit._source import Source, Text
-from ternkit._tensor import LazyWeights, Tensor
-from ternkit._training.tables import Table
-from ternkit._training.texts import pieces
+from ternkit._tensors.precision import Precision, Profile
+from ternkit._tensors.tensor import LazyWeights, Tensor
+from ternkit._text.corpus import WORD_END, documents, is_jsonl, require_word_end
+from ternkit._text.input import BLOCK, Input
+from ternkit._training.data.tables import Table
+from ternkit._training.data.texts import pieces
+from ternkit._weights.source import Source, Text
 
 _END = "<|end|>"
 _ROLES = ["<|system|>", "<|user|>", "<|assistant|>"]

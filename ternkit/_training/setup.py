@@ -6,32 +6,33 @@ from pathlib import Path
 
 import msgspec
 
-from ternkit._choice import open_backend
-from ternkit._errors import about, notes, require
+from ternkit._base.errors import about, notes, require
+from ternkit._base.memory import require_memory
+from ternkit._base.threads import thread_count
 from ternkit._files.reader import ModelFile, is_model_file, read_file
-from ternkit._files.text import read_text
-from ternkit._latents import conversion_to, trainable
-from ternkit._memory import require_memory
 from ternkit._model import Model, load, runtime_of
 from ternkit._networks import parameters_of
 from ternkit._networks.specs import MlpSpec
-from ternkit._open import open_source
-from ternkit._precision import CODE_BITS, Precision
-from ternkit._runtime import Runtime
-from ternkit._source import Source
-from ternkit._threads import thread_count
+from ternkit._plugins.backends import open_backend
+from ternkit._plugins.importing import open_source
+from ternkit._runtime.runtime import Runtime
+from ternkit._tensors.precision import CODE_BITS, Precision
+from ternkit._text.input import read_text
 from ternkit._training import checkpoint, scratch
 from ternkit._training.checkpoint import Progress
-from ternkit._training.data import open_data, split_examples
-from ternkit._training.examples import Examples
+from ternkit._training.contrastive import PairTrainer
+from ternkit._training.data.examples import Examples
+from ternkit._training.data.loading import open_data, split_examples
+from ternkit._training.data.pairs import Pairs
+from ternkit._training.data.tables import Table
 from ternkit._training.levels import Scheduler
 from ternkit._training.optimizer import Optimizer, state_bytes
 from ternkit._training.options import Options
-from ternkit._training.pairs import Pairs, PairTrainer
 from ternkit._training.request import Request
-from ternkit._training.tables import Table
 from ternkit._training.teacher import Teacher
 from ternkit._training.trainer import Trainer, activation_bytes
+from ternkit._weights.latents import conversion_to, trainable
+from ternkit._weights.source import Source
 
 MAX_BATCH_TOKENS = 1 << 20
 _DEFAULT_CONTEXT = 256

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from ternkit._errors import require
-from ternkit._logits import log_softmax
+from ternkit._base.errors import require
 from ternkit._networks.specs import MlpSpec
-from ternkit._program import Step
-from ternkit._runtime import Runtime
-from ternkit._source import Source
-from ternkit._training.trainer import Batch
+from ternkit._program.program import Step
+from ternkit._runtime.runtime import Runtime
+from ternkit._tensors.logits import log_softmax
+from ternkit._training.data.examples import Batch
+from ternkit._weights.source import Source
 
 _BEST = 64
 

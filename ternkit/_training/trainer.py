@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ternkit import _ops as ops
-from ternkit._backend import CacheShape, Executable, compile_on
-from ternkit._errors import require
+from ternkit._base.errors import require
 from ternkit._networks import network_of
 from ternkit._networks.specs import DecoderSpec
-from ternkit._precision import Precision
-from ternkit._program import Builder, Program, Step
-from ternkit._runtime import Runtime
+from ternkit._program import ops
+from ternkit._program.backend import CacheShape, Executable, compile_on
+from ternkit._program.program import Builder, Program, Step
+from ternkit._runtime.runtime import Runtime
+from ternkit._tensors.precision import Precision
+from ternkit._training.data.examples import Batch
 from ternkit._training.gradients import Backward
 from ternkit._training.levels import Scheduler
 from ternkit._training.optimizer import Optimizer
@@ -21,17 +21,6 @@ from ternkit._training.options import Options
 
 _CHUNK_LOGITS = 1 << 21  # held at a time, or 96 rows of them if that is more
 _NO_INPUT = Step.of_sequence(np.zeros(1), 0, 0)
-
-
-@dataclass(frozen=True)
-class Batch:
-    step: Step
-    classes: np.ndarray  # (tokens, k): what should follow each token, or each example's label
-    weights: np.ndarray  # (tokens, k): a row adds up to 1, or to 0 if it does not count
-
-    def with_targets(self, total: float) -> Step:
-        targets = np.concatenate([self.classes, self.weights / total], axis=1).astype(np.float32)
-        return replace(self.step, inputs=(*self.step.inputs, targets))
 
 
 class Trainer:

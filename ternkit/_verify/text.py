@@ -6,14 +6,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from ternkit._errors import TernkitError, require
-from ternkit._formats import OwnRuntime
-from ternkit._isolated import LimitError
+from ternkit._base.errors import TernkitError, require
+from ternkit._base.isolated import LimitError
 from ternkit._networks.specs import DecoderSpec
-from ternkit._source import Source
+from ternkit._plugins.formats import OwnRuntime
 from ternkit._text import Tokenizer, open_tokenizer
 from ternkit._text.template import ChatTemplate
 from ternkit._verify.findings import Finding
+from ternkit._weights.source import Source
 
 # Where pre-tokenizers and normalisers disagree.
 _TEXTS = (

@@ -1,6 +1,6 @@
 import click
 
-from ternkit._choice import describe_backends
+from ternkit._plugins.backends import describe_backends
 from ternkit.cli import _options
 from ternkit.cli._output import print_json, print_records
 

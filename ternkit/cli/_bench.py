@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from ternkit._bench.model import benchmark
+from ternkit._measure.bench.model import benchmark
 from ternkit._model import load, runtime_of
 from ternkit.cli import _options, _plot
 from ternkit.cli._options import NON_NEGATIVE, POSITIVE

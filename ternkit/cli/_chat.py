@@ -6,14 +6,14 @@ from typing import Any
 
 import click
 
-from ternkit._chat import Chat
-from ternkit._errors import TernkitError, notes
-from ternkit._files.text import read_text
-from ternkit._generation import Ending, check_draft
-from ternkit._language import MAX_PROMPT
+from ternkit._base.errors import TernkitError, notes
+from ternkit._generate.chat import Chat
+from ternkit._generate.continuation import Ending, check_draft
+from ternkit._generate.language import MAX_PROMPT
+from ternkit._generate.sampling import Sampling
 from ternkit._model import language_of, load
-from ternkit._open import BUILT_IN
-from ternkit._sampling import Sampling
+from ternkit._plugins.importing import BUILT_IN
+from ternkit._text.input import read_text
 from ternkit.cli import _options
 from ternkit.cli._stream import print_stream
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from ternkit._calibration.request import DEFAULT_TOKENS, Calibration
-from ternkit._convert import convert_with
+from ternkit._convert.calibration.request import DEFAULT_TOKENS, Calibration
+from ternkit._convert.convert import convert_with
 from ternkit._files.atomic import side_files
 from ternkit.cli import _options
 from ternkit.cli._output import file_size, print_table

@@ -5,11 +5,11 @@ from typing import Any
 import click
 import numpy as np
 
-from ternkit._errors import require
+from ternkit._base.errors import require
+from ternkit._base.progress import progress_bar
 from ternkit._files.atomic import check_destination, replacing
-from ternkit._files.text import STDIN, Input
 from ternkit._model import language_of, load
-from ternkit._progress import progress_bar
+from ternkit._text.input import STDIN, Input
 from ternkit.cli import _options
 from ternkit.cli._output import print_json
 

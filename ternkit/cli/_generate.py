@@ -4,13 +4,13 @@ from typing import Any
 
 import click
 
-from ternkit._errors import TernkitError, require
-from ternkit._files.text import read_text
-from ternkit._formats import require_extra
-from ternkit._generation import Ending, check_draft
+from ternkit._base.errors import TernkitError, require
+from ternkit._generate.continuation import Ending, check_draft
+from ternkit._generate.sampling import Sampling
 from ternkit._model import DEFAULT_TOKENS, load
-from ternkit._open import BUILT_IN
-from ternkit._sampling import Sampling
+from ternkit._plugins.formats import require_extra
+from ternkit._plugins.importing import BUILT_IN
+from ternkit._text.input import read_text
 from ternkit.cli import _options
 from ternkit.cli._stream import print_stream
 

@@ -1,10 +1,10 @@
 import click
 
-from ternkit._comparison import DEFAULT_SPECS, FIGURES, compare
-from ternkit._errors import require
-from ternkit._open import open_source
-from ternkit._summary import summarize
-from ternkit._values import ValueSpec
+from ternkit._base.errors import require
+from ternkit._inspect.comparison import DEFAULT_SPECS, FIGURES, compare
+from ternkit._inspect.summary import summarize
+from ternkit._inspect.values import ValueSpec
+from ternkit._plugins.importing import open_source
 from ternkit.cli import _options
 from ternkit.cli._output import print_json, print_records, print_table
 

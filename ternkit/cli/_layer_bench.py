@@ -2,11 +2,11 @@ from pathlib import Path
 
 import click
 
-from ternkit._bench.layers import Contender, Method, measure
-from ternkit._bench.workloads import DEFAULT_SIZES, LAYERS, OPS, Sizes, Workload
-from ternkit._choice import open_backend
-from ternkit._errors import require
-from ternkit._progress import progress_bar
+from ternkit._base.errors import require
+from ternkit._base.progress import progress_bar
+from ternkit._measure.bench.layers import Contender, Method, measure
+from ternkit._measure.bench.workloads import DEFAULT_SIZES, LAYERS, OPS, Sizes, Workload
+from ternkit._plugins.backends import open_backend
 from ternkit.cli import _options, _plot
 from ternkit.cli._options import NON_NEGATIVE, POSITIVE
 from ternkit.cli._output import print_json, print_records

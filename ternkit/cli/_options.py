@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
-from ternkit._errors import require
-from ternkit._precision import PRESETS, SLOTS, Precision, Profile, Slot
-from ternkit._runtime import ACTIVATIONS, CACHE_PRECISIONS
-from ternkit._sampling import Sampling
+from ternkit._base.errors import require
+from ternkit._generate.sampling import Sampling
+from ternkit._runtime.runtime import ACTIVATIONS, CACHE_PRECISIONS
+from ternkit._tensors.precision import PRESETS, SLOTS, Precision, Profile, Slot
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 POSITIVE, NON_NEGATIVE = click.IntRange(min=1), click.IntRange(min=0)

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import click
 
-from ternkit._convert import convert
-from ternkit._errors import require
+from ternkit._base.errors import require
+from ternkit._convert.convert import convert
 from ternkit.cli._output import file_size
 
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import click
 
-from ternkit._files.text import Input
+from ternkit._measure.perplexity import perplexity
 from ternkit._model import load
-from ternkit._perplexity import perplexity
+from ternkit._text.input import Input
 from ternkit.cli import _options
 from ternkit.cli._output import print_json
 

@@ -9,9 +9,9 @@ from typing import Any
 import click
 import numpy as np
 
-from ternkit._errors import notes, require
+from ternkit._base.errors import notes, require
 from ternkit._files.atomic import check_destination, replacing
-from ternkit._formats import require_extra
+from ternkit._plugins.formats import require_extra
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _WIDTH = 8  # inches

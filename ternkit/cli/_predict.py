@@ -4,11 +4,11 @@ from typing import Any
 import click
 import numpy as np
 
-from ternkit._errors import TernkitError, notes, require
-from ternkit._files.text import Input
+from ternkit._base.errors import TernkitError, notes, require
 from ternkit._model import load, runtime_of
 from ternkit._networks.specs import MlpSpec
-from ternkit._training.tables import read_table
+from ternkit._text.input import Input
+from ternkit._training.data.tables import read_table
 from ternkit.cli import _options
 from ternkit.cli._output import print_json
 

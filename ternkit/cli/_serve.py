@@ -3,11 +3,11 @@ from typing import Any
 
 import click
 
-from ternkit._errors import require
-from ternkit._files.text import read_text
-from ternkit._formats import require_extra
+from ternkit._base.errors import require
 from ternkit._model import language_of, load
-from ternkit._open import BUILT_IN
+from ternkit._plugins.formats import require_extra
+from ternkit._plugins.importing import BUILT_IN
+from ternkit._text.input import read_text
 from ternkit.cli import _options
 
 

@@ -6,8 +6,8 @@ from typing import Any, get_args
 
 import click
 
-from ternkit._errors import require
-from ternkit._ops import BlockOptimizer, Optimizer
+from ternkit._base.errors import require
+from ternkit._program.ops import BlockOptimizer, Optimizer
 from ternkit._training.loop import train_with
 from ternkit._training.request import Request
 from ternkit._training.saving import Outputs

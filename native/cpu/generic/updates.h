@@ -1,4 +1,4 @@
-/* Kernels that change weights. `ternkit._reference.updates` has the same formulas in numpy. */
+/* Kernels that change weights. `ternkit._program.reference.updates` has the same formulas in numpy. */
 #include "blocks.h"
 
 /* Writes whole vectors: `codes` must reach to a multiple of 16. */

@@ -1,0 +1,118 @@
+"""Work on a stranger's template or schema, within limits of time and memory.
+
+One operation in it, such as a power, a padding or an intersection of patterns, can take any amount of both, and no
+thread can be stopped in the middle of one. So it is done in a child process, which can be.
+"""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from ternkit._base.errors import TernkitError, require
+
+MAX_SECONDS = 10
+MAX_MEMORY = 512 << 20  # bytes
+_WATCH_SECONDS = 0.01  # in which a process can fill some tens of megabytes
+
+Job = Literal["render", "try_grammar"]  # the modules beside this one
+
+
+class LimitError(TernkitError):
+    """A template or a schema has passed a limit, so it must not be given to a library that has none."""
+
+
+def ask(job: Job, subject: str, **arguments: object) -> dict[str, str]:
+    """What the job's `answer` returns. The arguments travel as JSON, and a refusal begins with `subject`."""
+    result = _worker(job, os.getpid()).ask(json.dumps([MAX_SECONDS, arguments]))
+    if "limit" in result:
+        raise LimitError(f"{subject} {result['limit']}")
+    return result
+
+
+class _Worker:
+    """One process does a job for all threads, in turn. It ends when its input closes, and is replaced if lost."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._turn, self._busy = job, threading.Lock(), threading.Event()
+        self._child: _Child | None = None
+        threading.Thread(target=self._watch, name=f"ternkit-{job}", daemon=True).start()
+
+    def ask(self, request: str) -> dict[str, str]:
+        with self._turn:
+            if self._child and not self._child.alive:
+                self._child.close()
+                self._child = None
+            self._child = self._child or _Child(self._job)
+            self._busy.set()
+            try:
+                return self._child.ask(request)
+            finally:
+                self._busy.clear()
+
+    def _watch(self) -> None:
+        """Only Linux can cap a process's memory by one call, so it is looked at instead."""
+        while self._busy.wait():
+            time.sleep(_WATCH_SECONDS)
+            if self._child:
+                self._child.check_memory()
+
+
+@functools.cache
+def _worker(job: Job, owner: int) -> _Worker:
+    """By the id of the process that asks, so that a fork gets its own."""
+    return _Worker(job)
+
+
+class _Child:
+    def __init__(self, job: Job) -> None:
+        command = [sys.executable, "-P", *(str(Path(__file__).with_stem(name)) for name in ("worker", job))]
+        self._pipes = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, encoding="ascii"
+        )
+        assert self._pipes.stdin and self._pipes.stdout
+        self._input, self._output, self._swollen = self._pipes.stdin, self._pipes.stdout, False
+        greeting = self._output.readline().strip()
+        require(greeting.isdigit(), f"the process `{' '.join(command)}` does not start; run it to see why")
+        self._process = psutil.Process(int(greeting))  # on Windows, what we started may be only a launcher
+
+    @property
+    def alive(self) -> bool:
+        """`poll` alone would miss a killed process until the last of its threads has ended."""
+        with suppress(psutil.NoSuchProcess):
+            return not self._swollen and self._pipes.poll() is None and self._process.status() != psutil.STATUS_ZOMBIE
+        return False
+
+    def ask(self, request: str) -> dict[str, str]:
+        start, line = time.monotonic(), ""
+        try:
+            with suppress(OSError):  # it has ended
+                print(request, file=self._input, flush=True)
+                line = self._output.readline()
+        finally:
+            if not line.endswith("\n"):  # after Ctrl-C too, or the next question would get this answer
+                self.close()
+        if self._swollen:
+            return {"limit": f"takes more than {MAX_MEMORY >> 20} MiB of memory"}
+        if not line.endswith("\n"):
+            late = time.monotonic() - start >= MAX_SECONDS
+            return {"limit": f"takes more than {MAX_SECONDS} s" if late else "has crashed its process"}
+        return json.loads(line)
+
+    def check_memory(self) -> None:
+        with suppress(psutil.Error):
+            if self._process.memory_info().rss > MAX_MEMORY:
+                self._swollen = True
+                self._process.kill()
+
+    def close(self) -> None:
+        with suppress(psutil.Error, OSError), self._pipes:
+            self._process.kill()

@@ -1,0 +1,1 @@
+"""`ternkit convert`: writing a model in another precision or format."""

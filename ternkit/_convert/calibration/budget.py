@@ -1,0 +1,135 @@
+"""The precision of each matrix that loses least within a number of bytes."""
+
+import re
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from decimal import Decimal
+from pathlib import Path
+
+import numpy as np
+
+from ternkit._base.errors import TernkitError, about, require
+from ternkit._base.progress import progress_bar
+from ternkit._convert.calibration.layers import damping
+from ternkit._convert.calibration.rounding import GROUPS, compensated
+from ternkit._convert.calibration.sample import spread
+from ternkit._files.entries import ALIGNMENT
+from ternkit._files.writer import write_file
+from ternkit._measure.probe import weights_of
+from ternkit._measure.stream import Stream
+from ternkit._networks import parameters_of
+from ternkit._networks.layers import Parameter
+from ternkit._networks.specs import DecoderSpec
+from ternkit._plugins.exporting import program_of
+from ternkit._program import ops
+from ternkit._program.backend import Backend
+from ternkit._tensors.allocation import knapsack
+from ternkit._tensors.logits import log_softmax
+from ternkit._tensors.precision import Precision
+from ternkit._tensors.quantize import quantize
+from ternkit._tensors.tensor import Tensor, row_bytes
+from ternkit._weights.source import Source
+
+Sizes = Mapping[str, Mapping[Precision, int]]  # the bytes of each matrix in each precision that it may take
+
+_FORMATS = (Precision.T1_58, Precision.I4, Precision.I8, Precision.BF16)
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
+_MOMENT_WINDOWS = 16  # that trial roundings are fitted on
+_PROBE = (2, 128)  # windows and tokens of each, on which they are judged
+
+
+def parse_size(size: int | str) -> int:
+    found = re.fullmatch(r"\s*(\d{1,18}(?:\.\d{1,18})?)\s*((?:[kmg]i?)?)b?\s*", str(size).lower(), re.ASCII)
+    if not found:
+        raise TernkitError(f"--budget takes a size such as 95MB, 1.2GB, 90MiB or 95000000, not {str(size)[:40]!r}")
+    return int(Decimal(found[1]) * _UNITS[found[2]])
+
+
+def choices(source: Source, embedding: Precision | None, budget: int) -> tuple[Sizes, int]:
+    """What each matrix may become, and the bytes that they may take together."""
+    sizes = {}
+    for parameter in (p for p in parameters_of(source.spec) if p.is_matrix):
+        own = source.weights[parameter.name]
+        if embedding and parameter.role == "table":
+            sizes[parameter.name] = {embedding: _size(parameter, own, embedding)}
+        else:
+            smaller = {p: size for p in _FORMATS if (size := _size(parameter, own, p)) < own.nbytes}
+            sizes[parameter.name] = smaller | {own.precision: own.nbytes}
+    rest = _other_bytes(source, sizes)
+    least = rest + sum(min(options.values()) for options in sizes.values())
+    require(least <= budget, f"a budget of {budget:,} bytes is too small; the smallest possible is {least}")
+    return sizes, budget - rest
+
+
+def _size(parameter: Parameter, own: Tensor, precision: Precision) -> int:
+    rows, cols = parameter.shape
+    if precision is own.precision:
+        return own.nbytes
+    if precision is Precision.T1_58 and parameter.role == "linear":
+        return rows * (row_bytes(precision, cols) + 2 * -(-cols // GROUPS[precision]))
+    scales = quantize(Tensor.from_floats(np.ones((1, cols), np.float32)), precision).scales
+    inherited = own.scales.values.nbytes if scales and own.scales else 0  # wider codes keep their scales
+    return rows * row_bytes(precision, cols) + max(rows * scales.values.nbytes if scales else 0, inherited)
+
+
+def _other_bytes(source: Source, matrices: Sizes) -> int:
+    """The most that a file holds besides: its size without the matrices, and room for each tensor's padding."""
+    speck = quantize(Tensor.from_floats(np.ones(1, np.float32)), Precision.I8)
+    weights = {name: speck if name in matrices else source.weights[name] for name in source.weights}
+    with tempfile.TemporaryDirectory() as folder:
+        write_file(path := Path(folder, "rest.nnmodel"), replace(source, weights=weights))
+        return path.stat().st_size + ALIGNMENT * (len(weights) + 1)
+
+
+def plan(source: Source, sizes: Sizes, room: int, windows: np.ndarray, backend: Backend) -> dict[str, Precision]:
+    losses = _losses(source, sizes, windows, backend)
+    options = [[(size, losses[name].get(p, 0.0)) for p, size in sizes[name].items()] for name in sizes]
+    return {name: list(sizes[name])[index] for name, index in zip(sizes, knapsack(options, room), strict=True)}
+
+
+def _losses(source: Source, sizes: Sizes, windows: np.ndarray, backend: Backend) -> dict[str, dict[Precision, float]]:
+    """The KL divergence that each matrix causes in each precision, while all the others stay as they are.
+
+    A linear layer runs the rest of the model in one precision. The others follow by their error at its output.
+    """
+    assert isinstance(source.spec, DecoderSpec)
+    program, weights = program_of(source), dict(source.weights)
+    roles = {parameter.name: parameter.role for parameter in parameters_of(source.spec)}
+    judged = windows[::-1][spread(len(windows), _PROBE[0]), : _PROBE[1]]
+    fitting = Stream(program, source.spec, windows[spread(len(windows), _MOMENT_WINDOWS)], backend)
+    probe = Stream(program, source.spec, judged, backend)
+    expected = log_softmax(probe.result(program.ops, weights))
+    require(np.isfinite(expected).all(), "the model computed NaN or infinity: its weights are broken")
+    likelihoods = np.exp(expected)
+
+    def divergence(start: int, name: str, trial: Tensor) -> float:
+        actual = log_softmax(probe.result(program.ops[start:], weights | {name: trial}))
+        return max(float((likelihoods * (expected - actual)).sum(axis=1).mean()), 1e-12)
+
+    def measure(start: int, op: ops.Op, name: str) -> dict[Precision, float]:
+        own = weights[name]
+        lossy = [p for p in sizes[name] if p is not own.precision and len(sizes[name]) > 1]
+        if roles[name] == "table" or not lossy:
+            return {p: divergence(start, name, quantize(own, p)) for p in lossy}
+        assert isinstance(op, ops.MatMul)
+        values, moments = own.floats(), fitting.buffers[op.x].T @ fitting.buffers[op.x]
+        moments += damping(moments)
+        trials = {p: compensated(values, moments, p) if p in GROUPS else quantize(own, p) for p in lossy}
+        errors = {p: float(np.square(probe.buffers[op.x] @ (t.floats() - values).T).sum()) for p, t in trials.items()}
+        run = Precision.I4 if Precision.I4 in lossy else lossy[0]
+        rate = divergence(start, name, trials[run]) / max(errors[run], 1e-30)
+        return {p: rate * error for p, error in errors.items()}
+
+    losses: dict[str, dict[Precision, float]] = {}
+    with progress_bar("Measuring", len(sizes)) as advance:
+        for start, op in enumerate(program.ops):
+            for name in (name for name in weights_of(op, source) if name in sizes and name not in losses):
+                with about(f"tensor {name}"):
+                    losses[name] = measure(start, op, name)
+                advance(1)
+            if len(losses) == len(sizes):
+                break
+            fitting.advance(op, weights)
+            probe.advance(op, weights)
+    return losses

@@ -1,0 +1,70 @@
+"""Rounding a model layer by layer, each to give the source's outputs from the rounded model's inputs."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from ternkit._base.errors import about, require
+from ternkit._base.progress import progress_bar
+from ternkit._convert.calibration.rounding import compensated
+from ternkit._measure.probe import weights_of
+from ternkit._measure.stream import Stream
+from ternkit._networks.layers import INPUT_BLOCKS
+from ternkit._networks.specs import DecoderSpec
+from ternkit._plugins.exporting import program_of
+from ternkit._program import ops
+from ternkit._program.backend import Backend
+from ternkit._tensors.precision import Precision
+from ternkit._tensors.tensor import Tensor
+from ternkit._weights.source import Source
+
+_DAMPING = 0.01  # of the inputs' mean square: how much a weight's own change counts
+_FIRST_TOKEN = 4.0  # every later token attends to it, so its error counts this much more
+
+
+def damping(moments: np.ndarray) -> np.ndarray:
+    require(np.isfinite(moments).all(), "its inputs are NaN or infinite")
+    return np.eye(len(moments), dtype=np.float32) * (_DAMPING * float(np.diag(moments).mean()) or 1.0)
+
+
+def calibrated(
+    source: Source, plain: Mapping[str, Tensor], chosen: Mapping[str, Precision], windows: np.ndarray, backend: Backend
+) -> dict[str, Tensor]:
+    """The `chosen` matrices of `source` in their precisions. `plain` has the new model's other tensors."""
+    assert isinstance(source.spec, DecoderSpec)
+    program, done = program_of(source), dict[str, Tensor]()
+    exact, rounded = (Stream(program, source.spec, windows, backend) for _ in range(2))
+    sums = {op.y: op.x for op in program.ops if isinstance(op, ops.Add)}  # each branch's residual stream
+    with progress_bar("Calibrating", len(chosen)) as advance:
+        for op in program.ops:
+            if len(done) == len(chosen):
+                break
+            theirs = {name: source.weights[name] for name in weights_of(op, source)}
+            exact.advance(op, theirs)
+            if isinstance(op, ops.MatMul) and op.weight in chosen:
+                x, y = rounded.buffers[op.x], exact.buffers[op.out]
+                counts = np.ones((len(x), 1), np.float32)
+                if (stream := sums.get(op.out)) in exact.buffers:
+                    # Norms read the sum: its relative error counts, and the branch can undo the stream's drift.
+                    counts /= np.linalg.norm(y + exact.buffers[stream], axis=1, keepdims=True) + 1e-6
+                    y = y + exact.buffers[stream] - rounded.buffers[stream]
+                counts[:: windows.shape[1]] *= _FIRST_TOKEN
+                y = y - theirs[op.bias].floats().T if op.bias else y
+                with about(f"tensor {op.weight}"):
+                    done[op.weight] = _fitted(theirs[op.weight].floats(), x * counts, y * counts, chosen[op.weight])
+                advance(1)
+            ours = {name: done[name] if name in done else plain[name] for name in theirs}
+            if isinstance(op, ops.MatMul):
+                op = replace(op, block=INPUT_BLOCKS.get(ours[op.weight].precision, 0))
+            rounded.advance(op, ours)
+    return done
+
+
+def _fitted(weight: np.ndarray, x: np.ndarray, y: np.ndarray, precision: Precision) -> Tensor:
+    """Rounds the matrix that best takes `x` to `y`, by a regression that is drawn towards `weight`."""
+    moments = x.T @ x
+    ridge = damping(moments)
+    best = np.linalg.solve(moments + ridge, x.T @ y + ridge[0, 0] * weight.T).T
+    require(np.isfinite(best).all(), "it or its outputs hold NaN or infinity")
+    return compensated(np.ascontiguousarray(best), moments + ridge, precision)

@@ -1,0 +1,98 @@
+"""Rounding a matrix so that its outputs change least, given the second moments of its inputs.
+
+With H = X'X, a row's error e costs e H e'. Columns are rounded in turn, and each makes up for those before it, as in
+GPTQ. Then the scales and single codes are fitted again, in turns. Arrays are (inputs, outputs) here, so that a column
+of the weight is contiguous.
+"""
+
+import numpy as np
+
+from ternkit._tensors.precision import Precision
+from ternkit._tensors.quantize import CODE_RANGES, in_groups, quantize
+from ternkit._tensors.tensor import Scales, Tensor
+
+GROUPS = {Precision.T1_58: 128, Precision.I4: 32}  # inputs that share a scale
+_BLOCK = 64  # columns whose effect on the others is applied in one product
+_SWEEPS = {Precision.T1_58: 3, Precision.I4: 1}
+_SCALES = Precision.BF16.dtype
+
+
+def compensated(weight: np.ndarray, moments: np.ndarray, precision: Precision) -> Tensor:
+    """`weight` (outputs, inputs) as i4 or t1_58. `moments` (inputs, inputs) must be positive definite."""
+    group, limits = min(GROUPS[precision], weight.shape[1]), CODE_RANGES[precision]
+    target, cells = np.ascontiguousarray(weight.T, np.float32), np.arange(weight.shape[1]) // group
+    scales = _first_scales(weight, np.diag(moments), precision, group)  # (groups, outputs)
+    order = np.argsort(-np.diag(moments), kind="stable")  # strong inputs first, while many others can make up for them
+    codes = np.empty_like(target)
+    codes[order] = _in_turn(target[order], moments[np.ix_(order, order)], scales[cells[order]], limits)
+    pull = moments @ target
+    for _ in range(_SWEEPS[precision]):
+        scales = _fitted_scales(codes, moments, pull, scales, group)
+        _sweep(codes, moments, pull, scales[cells], limits)
+    if precision is Precision.T1_58:  # training and other formats take a ternary scale for a magnitude
+        codes, scales = codes * np.sign(scales)[cells], np.abs(scales)
+    stored = Scales(np.ascontiguousarray(scales.T, _SCALES), group)
+    return Tensor.from_codes(precision, np.ascontiguousarray(codes.T, np.int8), stored)
+
+
+def _first_scales(weight: np.ndarray, strengths: np.ndarray, precision: Precision, group: int) -> np.ndarray:
+    if precision is Precision.I4:
+        plain = quantize(Tensor.from_floats(weight), precision, group).scales
+        assert plain
+        return plain.factors().T
+    sizes, counts = in_groups(np.abs(weight), group), in_groups(strengths[None], group)
+    scales = (sizes * counts).sum(axis=2) / counts.sum(axis=2)
+    for _ in range(4):  # Lloyd's iteration: a scale is the mean size of what does not round to 0
+        kept = counts * (sizes > scales[..., None] / 2)
+        scales = (sizes * kept).sum(axis=2) / np.maximum(kept.sum(axis=2), 1e-30)
+    return scales.T
+
+
+def _inverse(steps: np.ndarray) -> np.ndarray:
+    return np.divide(1, steps, out=np.zeros_like(steps), where=steps != 0)
+
+
+def _nearest(values: np.ndarray, limits: tuple[int, int]) -> np.ndarray:
+    return np.minimum(np.maximum(np.rint(values), limits[0]), limits[1])
+
+
+def _in_turn(target: np.ndarray, moments: np.ndarray, steps: np.ndarray, limits: tuple[int, int]) -> np.ndarray:
+    """With H = M'M for a lower triangular M, the cost is |M e|^2, whose term j depends on columns up to j alone."""
+    lower = np.linalg.cholesky(moments[::-1, ::-1].astype(np.float64))[::-1, ::-1].T
+    feedback = np.ascontiguousarray(lower / np.diag(lower)[:, None], np.float32)
+    codes, errors, inverse = np.empty_like(target), np.empty_like(target), _inverse(steps)
+    for start in range(0, len(target), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        for j, wanted in enumerate(target[block] + feedback[block, :start] @ errors[:start], start):
+            codes[j] = _nearest((wanted + feedback[j, start:j] @ errors[start:j]) * inverse[j], limits)
+            errors[j] = target[j] - codes[j] * steps[j]
+    return codes
+
+
+def _fitted_scales(
+    codes: np.ndarray, moments: np.ndarray, pull: np.ndarray, scales: np.ndarray, group: int
+) -> np.ndarray:
+    """Each group's least-squares scale, given the codes and the other groups. `pull` is H times the target."""
+    values, scales = codes * scales.repeat(group, axis=0)[: len(codes)], scales.copy()
+    for index, start in enumerate(range(0, len(codes), group)):
+        cell = slice(start, start + group)
+        slope = (codes[cell] * (pull[cell] - moments[cell] @ values)).sum(axis=0)
+        curvature = (codes[cell] * (moments[cell, cell] @ codes[cell])).sum(axis=0)
+        scales[index] = (scales[index] + slope * _inverse(curvature)).astype(_SCALES)
+        values[cell] = codes[cell] * scales[index]
+    return scales
+
+
+def _sweep(
+    codes: np.ndarray, moments: np.ndarray, pull: np.ndarray, steps: np.ndarray, limits: tuple[int, int]
+) -> None:
+    """Moves each code to its best value, given all the others."""
+    values, reach = codes * steps, _inverse(steps * np.diag(moments)[:, None])
+    for start in range(0, len(codes), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        moves = np.empty_like(values[block])
+        for i, slope in enumerate(pull[block] - moments[block] @ values):
+            j = start + i
+            best = _nearest(codes[j] + (slope - moments[j, start:j] @ moves[:i]) * reach[j], limits)
+            moves[i], codes[j] = (best - codes[j]) * steps[j], best
+        values[block] += moves

@@ -1,0 +1,125 @@
+"""A calibrated conversion from start to end: plan, round, distil, and measure on held-out text."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from ternkit._base.errors import TernkitError, notes, require
+from ternkit._base.memory import require_memory
+from ternkit._base.threads import thread_count
+from ternkit._convert.calibration import budget
+from ternkit._convert.calibration.distil import BATCH, distilled
+from ternkit._convert.calibration.layers import calibrated
+from ternkit._convert.calibration.request import DEFAULT_TOKENS, Calibration
+from ternkit._convert.calibration.rounding import GROUPS
+from ternkit._convert.calibration.sample import Sample
+from ternkit._networks import parameters_of
+from ternkit._networks.specs import DecoderSpec
+from ternkit._plugins.backends import open_backend
+from ternkit._program.backend import Backend
+from ternkit._runtime.runtime import Runtime
+from ternkit._tensors.logits import mean_kl
+from ternkit._tensors.precision import Precision
+from ternkit._weights.conversion import Conversion
+from ternkit._weights.source import Source
+
+_TOKEN_BYTES = 24  # for each unit of the width and of the feed-forward width: two streams, and copies for the fit
+_TRAINED_BYTES = 16  # a latent, its gradient and two moments
+
+
+def calibrate(conversion: Conversion, request: Calibration) -> tuple[Conversion, Callable[[Source], float]]:
+    """The conversion with its plan and its tensors, and what gives a result's KL divergence on held-out text."""
+    source, spec = conversion.before(), conversion.original.spec
+    assert request.calibrate
+    if not isinstance(spec, DecoderSpec) or spec.head == "none":
+        raise TernkitError("--calibrate needs a model that predicts text")
+    require(source.text.tokenizer, "--calibrate needs a model with a tokenizer")
+    require(
+        request.budget is None or "param" not in conversion.changes,
+        "--budget chooses the linear layers' precisions, so it takes no --precision or preset",
+    )
+    backend, sample = open_backend("auto", request.threads), Sample(request.calibrate, source)
+    step = BATCH * sample.length
+    require((request.distil_tokens or step) >= step, f"--distil-tokens must be at least one step's {step}")
+    choices = None
+    if request.budget is not None:
+        choices = budget.choices(source, conversion.embedding, budget.parse_size(request.budget))
+    else:
+        require(
+            _to_round(conversion),
+            "--calibrate has nothing to round here: add --budget, or a --precision of i4 or t1_58 below the model's",
+        )
+    windows = sample.windows(request.calibrate_tokens or DEFAULT_TOKENS)
+    require_memory(windows.size * _TOKEN_BYTES * (spec.width + spec.ffn_width), "lower --calibrate-tokens")
+    notes.info(f"Calibrating on {windows.size:,} tokens of {request.calibrate}; {sample.held_out.size:,} are held out.")
+    measure = partial(_divergence, source, sample.held_out, backend)
+    with threadpool_limits(thread_count(request.threads)):
+        if choices:
+            conversion = _planned(conversion, budget.plan(source, *choices, windows, backend))
+        if request.distils:
+            require_memory(_TRAINED_BYTES * _ternary_weights(conversion), "convert first, then use train --teacher")
+        conversion.ready |= calibrated(source, conversion.after().weights, _to_round(conversion), windows, backend)
+        if request.distils:
+            _distil(conversion, request, sample, backend, measure)
+    return conversion, measure
+
+
+def _ternary_weights(conversion: Conversion) -> int:
+    linear = (p for p in parameters_of(conversion.original.spec) if p.role == "linear")
+    return sum(math.prod(p.shape) for p in linear if conversion.target(p) is Precision.T1_58)
+
+
+def _planned(conversion: Conversion, plan: dict[str, Precision]) -> Conversion:
+    """The profile names the precision that most of the linear layers' weights have."""
+    shares = Counter[Precision]()
+    for parameter in parameters_of(conversion.original.spec):
+        if parameter.role == "linear":
+            shares[plan[parameter.name]] += math.prod(parameter.shape)
+    return replace(conversion, changes={**conversion.changes, "param": shares.most_common(1)[0][0]}, plan=plan)
+
+
+def _to_round(conversion: Conversion) -> dict[str, Precision]:
+    """The linear layers that become i4 or ternary, and lose by it."""
+    weights = conversion.before().weights
+    targets = {p.name: conversion.target(p) for p in parameters_of(conversion.original.spec) if p.role == "linear"}
+    return {
+        name: target
+        for name, target in targets.items()
+        if target and target in GROUPS and weights[name].precision not in (target, Precision.T1_58)
+    }
+
+
+def _distil(
+    conversion: Conversion, request: Calibration, sample: Sample, backend: Backend, measure: Callable[[Source], float]
+) -> None:
+    """Keeps the trained tensors if they do better on the held-out text."""
+    tokens, minutes = request.distil_tokens or math.inf, request.distil_minutes or math.inf
+    rounded = conversion.in_memory()
+    before = measure(rounded)
+    notes.info(f"Rounded: held-out KL divergence {before:.3g}")
+    trained = distilled(rounded, Conversion(conversion.original).in_memory(), sample, tokens, minutes, backend)
+    after = measure(replace(rounded, weights={**rounded.weights, **trained}))
+    if after < before:
+        conversion.ready |= trained
+        conversion.errors.clear()
+    else:
+        notes.warning(f"Warning: distilling gave a held-out KL divergence of {after:.3g}; the rounded model is kept.")
+
+
+def _divergence(source: Source, windows: np.ndarray, backend: Backend, result: Source) -> float:
+    """From `source` without any rounding to `result` as it runs by default."""
+    runtimes = [
+        Runtime(replace(model, weights=dict(model.weights)), backend, activations, exact_head=True)
+        for model, activations in ((source, "f32"), (result, None))
+    ]
+    total = 0.0
+    for ids in windows:
+        parts = zip(*(runtime.extend(runtime.new_cache(len(ids)), ids, len(ids)) for runtime in runtimes), strict=True)
+        total += sum(mean_kl(expected, actual) * len(expected) for expected, actual in parts)
+    require(math.isfinite(total), "the model computed NaN or infinity: its weights are broken")
+    return total / windows.size

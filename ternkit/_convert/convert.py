@@ -1,0 +1,162 @@
+"""`ternkit.convert`: opens a source, writes it in another precision or format, and reports what was lost."""
+
+import glob
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from ternkit._base.errors import notes, require
+from ternkit._base.progress import progress_bar
+from ternkit._convert.calibration.request import Calibration
+from ternkit._files.atomic import check_destination, side_files, staging
+from ternkit._files.writer import write_file
+from ternkit._measure.probe import divergence
+from ternkit._networks import parameters_of, shortlist
+from ternkit._networks.specs import DecoderSpec
+from ternkit._plugins.exporting import choose_exporter, streamed
+from ternkit._plugins.formats import Exporter
+from ternkit._plugins.importing import BUILT_IN, DEFAULT_MODEL, PathLike, open_source
+from ternkit._tensors.precision import Precision, Slot
+from ternkit._tensors.quantize import relative_error
+from ternkit._tensors.tensor import LazyWeights
+from ternkit._weights.conversion import Conversion
+from ternkit._weights.source import Source
+
+Measure = Callable[[Source], float]  # the KL divergence of a result from its source
+_SHARD = re.compile(r"-\d+-of-\d+")  # in the names of a checkpoint's files
+
+
+@dataclass(frozen=True)
+class Report:
+    lossless: bool
+    kl_divergence: float  # nats a token from the source's output to the file's, on a short probe or held-out text
+    errors: dict[str, float]  # relative RMS error of each tensor that changed, worst first
+    plan: dict[str, str] = field(default_factory=dict)  # the precision that a budget gave each matrix
+
+
+def convert(
+    src: PathLike,
+    dst: PathLike,
+    *,
+    precision: str | None = None,
+    embedding: str | None = None,
+    to: str | None = None,
+    calibrate: PathLike | None = None,
+    calibrate_tokens: int | None = None,
+    budget: int | str | None = None,
+    distil_tokens: int | None = None,
+    distil_minutes: float | None = None,
+    threads: int | None = None,
+) -> Report:
+    """Writes the model at `src` (a file, a folder or a hub id) as a packed `.nnmodel`, or in another format.
+
+    `to` names the format, such as "hf", "onnx" or "gguf:TQ2_0"; without it, the suffix of `dst` does.
+    `precision` is that of the linear layers. By default they stay as they are, except that a float checkpoint's
+    become i8 in a `.nnmodel`. `embedding` is that of the token table and of an untied output head.
+
+    `calibrate` names a text on which i4 and t1_58 are rounded with care. It and the arguments after it are the options
+    of `ternkit convert`; `budget` is the file's largest size, in bytes or as text such as "95MB".
+    """
+    text = None if calibrate is None else Path(calibrate)
+    calibration = Calibration(text, calibrate_tokens, budget, distil_tokens, distil_minutes, threads)
+    return convert_with(
+        src, dst, {"param": Precision.parse(precision)} if precision else {}, embedding, to, calibration
+    )
+
+
+def convert_with(
+    src: PathLike,
+    dst: PathLike,
+    changes: dict[Slot, Precision],
+    embedding: str | None,
+    to: str | None,
+    calibration: Calibration,
+) -> Report:
+    path = Path(dst)
+    exporter, variant = choose_exporter(path, to)
+    require("optimizer" not in changes, "a model file has no optimiser, so no precision for one")
+    require(
+        calibration.budget is None or not exporter, "--budget counts the bytes of a .nnmodel, and of no other format"
+    )
+    check_destination(path, folder=bool(exporter and not exporter.suffix))
+    table_precision = Precision.parse(embedding) if embedding else None
+    original = open_source(src)
+    require(not _is_part(path, Path(src), original), f"{path} is the source, or part of it; choose another name")
+    conversion = Conversion(_as_stored(original) if exporter else original, changes, table_precision)
+    uncalibrated = (table_precision, None if calibration.calibrate else changes.get("param"))
+    if Precision.T1_58 in uncalibrated and original.profile.param is not Precision.T1_58:
+        notes.warning("Warning: this model was not trained to be ternary, and plain rounding ruins it.")
+    measure: Measure = partial(divergence, conversion.before())
+    if calibration.calibrate:
+        from ternkit._convert.calibration.steps import calibrate  # its libraries would slow every start
+
+        conversion, measure = calibrate(conversion, calibration)
+    report = _export(conversion, path, exporter, variant, measure) if exporter else _pack(conversion, path, measure)
+    if isinstance(original.spec, DecoderSpec) and not original.text.tokenizer:
+        notes.info("The source has no tokenizer: the file will take token ids, but no text.")
+    return report
+
+
+def _pack(conversion: Conversion, path: Path, measure: Measure) -> Report:
+    result = conversion.after()
+    with _progress(result) as written:
+        write_file(path, result, written=written)
+    return _report(conversion, lambda: measure(Conversion(open_source(path)).before()))
+
+
+def _export(conversion: Conversion, path: Path, exporter: Exporter, variant: str | None, measure: Measure) -> Report:
+    before, result = conversion.before(), conversion.after()
+    with staging(path, folder=not exporter.suffix) as staged:
+        with _progress(result) as written:
+            changed = exporter.write(streamed(result, written), staged, variant)
+        for name in changed:
+            original = before.weights[name]
+            if error := relative_error(original, changed[name]):
+                conversion.errors[name] = error
+            original.release()
+        held = LazyWeights(before.weights, lambda name: (changed if name in changed else result.weights)[name])
+        return _report(conversion, lambda: measure(replace(result, weights=held)))
+
+
+def _is_part(path: Path, src: Path, source: Source) -> bool:
+    """Whether replacing `path` would change the model at `src`, which may be several files."""
+    src = BUILT_IN if src == Path(DEFAULT_MODEL) and not src.exists() else src
+    if not (path.is_file() and src.exists()):
+        return False
+    if src.is_dir():
+        parts = list(src.glob(f"*.{source.origin.get('format')}"))
+    else:
+        parts = [src, *src.parent.glob(_SHARD.sub("-*-of-*", glob.escape(src.name)))]
+    shares_side_file = set(side_files(path)) & set(side_files(path, named_by=src))
+    return bool(shares_side_file) or any(part.exists() and path.samefile(part) for part in parts)
+
+
+def _as_stored(source: Source) -> Source:
+    """A float checkpoint's profile asks for i8, which suits a `.nnmodel`. An export keeps its floats."""
+    if source.converted or source.profile.param is Precision.T1_58:
+        return source
+    first = next(parameter for parameter in parameters_of(source.spec) if parameter.role == "linear")
+    profile = replace(source.profile, param=source.weights[first.name].effective)
+    return replace(source, profile=profile, converted=True)
+
+
+@contextmanager
+def _progress(source: Source) -> Iterator[Callable[[str], None]]:
+    """Yields a function that counts a tensor as done."""
+    sizes = {parameter.name: math.prod(parameter.shape) for parameter in parameters_of(source.spec)}
+    if shortlist.COARSE in source.weights:
+        sizes[shortlist.COARSE] = max(sizes.values())
+    with progress_bar("Converting", sum(sizes.values())) as advance:
+        yield lambda name: advance(sizes.pop(name, 0))
+
+
+def _report(conversion: Conversion, loss: Callable[[], float]) -> Report:
+    plan = {name: str(precision) for name, precision in conversion.plan.items()}
+    if not conversion.errors:
+        return Report(True, 0.0, {}, plan)
+    errors = dict(sorted(conversion.errors.items(), key=lambda item: -item[1]))
+    return Report(False, loss(), errors, plan)

@@ -1,0 +1,76 @@
+"""A conversation that keeps its cache between turns."""
+
+from bisect import bisect_left
+from collections.abc import Generator
+
+import numpy as np
+
+from ternkit._base.errors import notes, require
+from ternkit._generate.continuation import Continuation, Ending, generate, is_unicode
+from ternkit._generate.language import MAX_PROMPT, ContextError, Language
+from ternkit._generate.sampling import Sampler, Sampling
+
+DEFAULT_CONTEXT = 8192  # or the model's, if that is less
+
+
+class Chat:
+    def __init__(
+        self,
+        language: Language,
+        sampling: Sampling,
+        ending: Ending,
+        system: str | None = None,
+        template: str | None = None,
+        context: int | None = None,
+        speculate: int = 0,
+    ) -> None:
+        runtime, longest = language.runtime, language.runtime.spec.context
+        runtime.require_head()
+        require(context is None or 1 <= context <= longest, f"the context must be between 1 and the model's {longest}")
+        require(is_unicode(system or ""), "the system message is not UTF-8")
+        self._language, self._template = language, language.template(template)
+        self._sampler, self._ending, self._speculate = Sampler(sampling), ending, speculate
+        self._context = min(context or DEFAULT_CONTEXT, longest)
+        self._cache = runtime.new_cache(self._context)
+        self._system = [] if system is None else [{"role": "system", "content": system}]
+        self.turns: list[dict[str, str]] = []
+
+    def reply(self, message: str) -> Generator[str, None, None]:
+        """What was said before an interruption stays in the conversation."""
+        require(len(message) <= MAX_PROMPT, f"the message has more than {MAX_PROMPT:,} characters; shorten it")
+        require(is_unicode(message), "the message is not UTF-8")
+        prompt, said = self._add({"role": "user", "content": message}), []
+        sequence = Continuation(self._language, prompt, self._sampler, self._ending, self._context, new_turn=True)
+        try:
+            for piece in generate(self._language.runtime, self._cache, sequence, self._speculate):
+                said.append(piece)
+                yield piece
+        finally:
+            self.turns.append({"role": "assistant", "content": "".join(said)})
+
+    def _add(self, message: dict[str, str]) -> np.ndarray:
+        """The prompt with this message. If it leaves no room for a reply, forgets down to half the context."""
+        turns, exchanges, forgotten = [*self.turns, message], len(self.turns) // 2, 0
+        prompt = self._within(turns, self._context - min(self._ending.max_tokens, self._context // 4))
+        if prompt is None:
+
+            def enough(count: int) -> bool:
+                return self._within(turns[2 * count :], self._context // 2) is not None
+
+            forgotten = bisect_left(range(exchanges), True, key=enough)
+            prompt = self._prompt(turns[2 * forgotten :])
+        if forgotten:
+            notes.info(f"The context is full: forgetting the oldest {forgotten} of {exchanges} exchanges.")
+        self.turns = turns[2 * forgotten :]
+        return prompt
+
+    def _prompt(self, turns: list[dict[str, str]]) -> np.ndarray:
+        rendered = self._template.render(self._system + turns)
+        return self._language.checked(rendered, self._language.chat_ids, self._context)
+
+    def _within(self, turns: list[dict[str, str]], tokens: int) -> np.ndarray | None:
+        try:
+            prompt = self._prompt(turns)
+        except ContextError:
+            return None
+        return prompt if len(prompt) <= tokens else None

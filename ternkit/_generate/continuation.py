@@ -1,0 +1,148 @@
+"""From logits to text. `Continuation` is the one way there: `generate` and the server's engine only feed it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from ternkit._base.errors import notes, require
+from ternkit._generate.language import Language
+from ternkit._generate.sampling import Sampler, check_integer
+from ternkit._runtime.cache import KVCache
+from ternkit._runtime.runtime import Runtime
+from ternkit._text.tokenizer import TextStream
+
+MAX_DRAFT = 64
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Where a text ends, if no stop token comes first."""
+
+    max_tokens: int
+    stops: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        check_integer("the number of tokens", self.max_tokens)
+        if not all(isinstance(stop, str) for stop in self.stops):
+            raise TypeError("stop must be a string, or several")
+        require(all(self.stops), "a stop string must not be empty")
+        require(all(map(is_unicode, self.stops)), "a stop string is not valid Unicode")
+
+
+def is_unicode(text: str) -> bool:
+    """Python reads a byte of an argument that is not UTF-8 as a lone surrogate."""
+    return text.encode(errors="ignore").decode() == text
+
+
+def check_draft(speculate: int) -> None:
+    check_integer("speculate", speculate)
+    require(speculate <= MAX_DRAFT, f"speculate must be between 0 and {MAX_DRAFT}")
+
+
+class StopStrings:
+    """Passes text on up to the first stop string, holding back what may begin one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self.held, self.found = stops, "", False
+
+    def push(self, piece: str) -> str:
+        text, stops = self.held + piece, self._stops
+        if found := [at for stop in stops if (at := text.find(stop)) >= 0]:
+            self.held, self.found = "", True
+            return text[: min(found)]
+        ready = next((at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in stops)), len(text))
+        self.held = text[ready:]
+        return text[:ready]
+
+
+class Continuation:
+    """A checked prompt and what follows it, within `context` tokens. `finish` says why it has ended, once it has.
+
+    A `new_turn` is a text of its own, so it has no leading space to join it to the prompt.
+    """
+
+    def __init__(
+        self,
+        language: Language,
+        prompt: np.ndarray,
+        sampler: Sampler,
+        ending: Ending,
+        context: int,
+        new_turn: bool = False,
+    ) -> None:
+        self.prompt, self.sampler, self.ending, self._stop_ids = prompt, sampler, ending, language.stop_ids
+        self._text = TextStream(language.tokenizer, [] if new_turn else prompt.tolist())
+        self._stops = StopStrings(ending.stops)
+        end = min(len(prompt) + int(ending.max_tokens), context + 1)  # the last token is never fed
+        self._ids, self.made = np.empty(end, np.int32), 0
+        self._ids[: len(prompt)] = prompt
+        self.finish: Literal["stop", "length"] | None = None if ending.max_tokens else "length"
+
+    @property
+    def ids(self) -> np.ndarray:
+        return self._ids[: len(self.prompt) + self.made]
+
+    @property
+    def room(self) -> int:
+        """For more tokens."""
+        return len(self._ids) - len(self.prompt) - self.made
+
+    def advance(self, logits: np.ndarray) -> tuple[int | None, str]:
+        """The next token, or None for a stop token, and the text that is now certain. Overwrites `logits`."""
+        token = self.sampler(logits, self.ids)
+        self.made += 1
+        self.ids[-1] = token
+        spoken = token not in self._stop_ids
+        if not spoken or self.sampler.complete:
+            self.finish = "stop"
+        elif not self.room:
+            self.finish = "length"
+        text = self._text.push(token) if spoken else ""
+        if self.finish:
+            text += self._text.rest()
+        text = self._stops.push(text)
+        if self.finish:
+            text += self._stops.held  # it has not become a stop string
+        if self._stops.found:
+            self.finish = "stop"
+        return token if spoken else None, text
+
+
+def generate(runtime: Runtime, cache: KVCache, sequence: Continuation, speculate: int = 0) -> Iterator[str]:
+    """Runs a sequence to its end, reusing what the cache shares with its prompt.
+
+    Each step also runs up to `speculate` guessed tokens. A guess only saves a step when the sampler
+    picks it anyway, and logits do not depend on the batch, so the result is the same.
+    """
+    cache.keep_prefix(sequence.prompt[:-1])
+    while not sequence.finish:
+        draft = _guess(sequence.ids, min(int(speculate), sequence.room - 1))
+        fed = np.append(sequence.ids[len(cache.ids()) :], np.array(draft, np.int32))
+        rows = [row for part in runtime.extend(cache, fed, 1 + len(draft), exact=False) for row in part]
+        for row, guessed in zip(rows, [*draft, None], strict=True):
+            token, text = sequence.advance(row)
+            if text:
+                yield text
+            if sequence.finish or token != guessed:
+                break
+        cache.truncate(len(sequence.ids) - 1)  # without the wrong guesses
+    if sequence.finish == "length":
+        full = sequence.made < sequence.ending.max_tokens
+        cause = f"the context of {cache.shape.capacity} tokens is full" if full else "allow more tokens"
+        require(not sequence.sampler.grammar, f"the JSON is unfinished after {sequence.made} tokens: {cause}")
+        if full:
+            notes.info(f"Stopped: {cause}.")
+
+
+def _guess(history: np.ndarray, count: int) -> list[int]:
+    """Prompt lookup: what followed the latest earlier occurrence of the last 2 to 4 tokens, longest match first."""
+    if not count:
+        return []
+    ends, found = np.flatnonzero(history[:-1] == history[-1]), None
+    for back in range(1, min(4, len(history))):
+        ends = ends[ends >= back]
+        ends = ends[history[ends - back] == history[-1 - back]]
+        found = ends[-1] if len(ends) else found
+    return [] if found is None else np.resize(history[found + 1 :], count).tolist()

@@ -1,0 +1,111 @@
+"""The sequences that the engine runs: replies and embeddings."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from ternkit._base.errors import require
+from ternkit._generate.continuation import Continuation
+from ternkit._runtime.runtime import unit_length
+from ternkit._tensors.logits import log_softmax
+
+Output = Literal["sampling", "exact", "states"]  # logits by the fast head or by the exact one, or the last norm's rows
+
+
+@dataclass(frozen=True)
+class Score:
+    """A token's log-probability under the model itself: before temperature, penalties and grammar."""
+
+    token: int
+    logprob: float
+    best: dict[int, float]  # the likeliest tokens, in falling order
+
+    @classmethod
+    def of(cls, token: int, logprobs: np.ndarray, count: int) -> "Score":
+        count = min(count, len(logprobs))
+        best = np.argpartition(-logprobs, count - 1)[:count].tolist()
+        ranked = sorted(best, key=lambda other: (-logprobs[other], other))
+        return cls(token, float(logprobs[token]), {other: float(logprobs[other]) for other in ranked})
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What a job has to say after a step."""
+
+    text: str = ""
+    scores: list[Score] = field(default_factory=list)
+    finish: str | None = None
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Piece"]) -> "Piece":
+        scores = [score for piece in pieces for score in piece.scores]
+        return cls("".join(piece.text for piece in pieces), scores, pieces[-1].finish)
+
+
+def _finite(row: np.ndarray) -> np.ndarray:
+    require(np.isfinite(row).all(), "the model computed NaN or infinity: its weights are broken")
+    return row
+
+
+class Job(ABC):
+    def __init__(self, prompt: np.ndarray, output: Output, wanted: int) -> None:
+        self.prompt, self.output = prompt, output
+        self.wanted = wanted  # the first position whose row it needs; those before may come from the cache
+        self.cached = 0  # how many did
+
+    @property
+    def ids(self) -> np.ndarray:
+        """The prompt, and what has been generated."""
+        return self.prompt
+
+    @abstractmethod
+    def take(self, position: int, row: np.ndarray) -> Piece | None:
+        """Gets each row from `wanted` on, in order, until a piece says `finish`."""
+
+
+class Embedding(Job):
+    vector: np.ndarray
+
+    def __init__(self, prompt: np.ndarray) -> None:
+        super().__init__(prompt, "states", len(prompt) - 1)
+
+    def take(self, position: int, row: np.ndarray) -> Piece:
+        (self.vector,) = unit_length(_finite(row)[None])
+        return Piece(finish="stop")
+
+
+class Reply(Job):
+    """With `alternatives` not None, pieces have scores. With `echo` too, those of the prompt come first."""
+
+    def __init__(self, sequence: Continuation, alternatives: int | None, echo: bool = False) -> None:
+        prompt, scored = sequence.prompt, alternatives is not None
+        super().__init__(prompt, "exact" if scored else "sampling", 0 if scored and echo else len(prompt) - 1)
+        self._sequence, self._alternatives = sequence, alternatives
+        tokens = len(prompt) - 1 - self.wanted + sequence.room
+        self.most_logprobs = 0 if alternatives is None else tokens * (1 + alternatives)
+        self._scores: list[Score] = []  # of tokens whose text has not gone out yet
+
+    @property
+    def ids(self) -> np.ndarray:
+        return self._sequence.ids
+
+    def take(self, position: int, row: np.ndarray) -> Piece | None:
+        sequence, text = self._sequence, ""
+        logprobs = None if self._alternatives is None else log_softmax(_finite(row))  # the sampler overwrites `row`
+        if position < len(self.prompt) - 1:
+            self._score(int(self.prompt[position + 1]), logprobs)
+            return None
+        if not sequence.finish:  # as it has if no tokens are asked for
+            token, text = sequence.advance(row)
+            self._score(token, logprobs)
+        if not text and not sequence.finish:
+            return None
+        scores, self._scores = self._scores, []
+        return Piece(text, scores, sequence.finish)
+
+    def _score(self, token: int | None, logprobs: np.ndarray | None) -> None:
+        if token is not None and logprobs is not None:
+            self._scores.append(Score.of(token, logprobs, self._alternatives or 0))

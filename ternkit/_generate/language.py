@@ -1,0 +1,109 @@
+"""The text side of a model: from texts and conversations to checked ids, and which ids end a reply."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ternkit._base.errors import TernkitError, about, require
+from ternkit._base.threads import lazy
+from ternkit._networks.specs import DecoderSpec
+from ternkit._plugins.formats import require_extra
+from ternkit._runtime.runtime import Runtime
+from ternkit._text import Tokenizer, open_tokenizer
+from ternkit._weights.source import Text
+
+if TYPE_CHECKING:
+    from ternkit._generate.grammar import Vocabulary
+    from ternkit._text.template import ChatTemplate
+
+# A longer text is refused without being tokenized, which takes a hundred times its size in memory.
+CHARACTERS_A_TOKEN = 32  # of the context; no real text averages more
+MAX_PROMPT = 1 << 23  # characters, whatever the context
+
+Prompt = str | Sequence[int]
+
+
+class ContextError(TernkitError):
+    """A text is too long for the context."""
+
+
+class Language:
+    """Each part is made when it is first used, so a model that takes no text can have one too."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime, self._text = runtime, runtime.source.text
+
+    @lazy
+    def tokenizer(self) -> Tokenizer:
+        require(
+            isinstance(self.runtime.source.spec, DecoderSpec), "this model is a classifier: it takes features, not text"
+        )
+        require(
+            self._text.tokenizer,
+            "this model has no tokenizer, so it takes no text; convert it from a source that has one",
+        )
+        return open_tokenizer(self._text.tokenizer)
+
+    @lazy
+    def _conventions(self) -> Text:
+        return self.tokenizer._conventions(self.runtime.spec.vocabulary)
+
+    @lazy
+    def opening(self) -> list[int]:
+        """What goes before a prompt: a BOS, or nothing."""
+        return self.tokenizer._opening()
+
+    @lazy
+    def stop_ids(self) -> list[int]:
+        return [*self._text.stop_ids, *self._conventions.stop_ids]
+
+    @lazy
+    def vocabulary(self) -> "Vocabulary":
+        require_extra("serve", "a JSON schema", "llguidance")
+        from ternkit._generate.grammar import Vocabulary
+
+        return Vocabulary(self.tokenizer, self._text.tokenizer, self.runtime.spec.vocabulary, self.stop_ids)
+
+    def template(self, override: str | None = None) -> "ChatTemplate":
+        from ternkit._text.template import ChatTemplate  # psutil would slow every start
+
+        require(override is None or override.strip(), "the chat template is empty")
+        source = override or self._text.chat_template or self._conventions.chat_template
+        if not source:
+            raise TernkitError(
+                "this model has no chat template; name a chat model, give a --template, or use `ternkit generate`"
+            )
+        return ChatTemplate(source, self._text.special_tokens)
+
+    def prompt_ids(self, text: str) -> list[int]:
+        """Of a text that is to be continued."""
+        return self.tokenizer._prompt(text)
+
+    def chat_ids(self, rendered: str) -> list[int]:
+        """Of a template's output. The opening goes first, unless the template has put it there."""
+        ids = self.tokenizer.encode(rendered, False)
+        return ids if ids[: len(self.opening)] == self.opening else self.opening + ids
+
+    def checked(self, prompt: Prompt, encode: Callable[[str], list[int]], context: int | None = None) -> np.ndarray:
+        """Ids that the runtime can take, from ids or from a text. `context` may be less than the model's."""
+        if isinstance(prompt, bytes | bytearray | memoryview):
+            raise TypeError("a text must be a string or token ids, not bytes")
+        room = f"the context of {context}" if context else f"the model's context of {self.runtime.spec.context}"
+        context = context or self.runtime.spec.context
+        if isinstance(prompt, str):
+            if len(prompt) > min(CHARACTERS_A_TOKEN * context, MAX_PROMPT):
+                raise ContextError(f"{len(prompt)} characters do not fit {room} tokens; shorten the input")
+            prompt = encode(prompt)
+        if len(prompt) > context:
+            raise ContextError(f"{len(prompt)} tokens do not fit {room}; shorten the input")
+        require(len(prompt), "the text is empty, and this model has no token to start from")
+        return self.runtime.checked_ids(prompt)
+
+    def to_embed(self, texts: Iterable[Prompt]) -> list[np.ndarray]:
+        """Checked ids for each text, with all that the tokenizer puts around one."""
+        sequences = []
+        for number, text in enumerate(texts, 1):
+            with about(f"text {number}"):
+                sequences.append(self.checked(text, lambda words: self.tokenizer.encode(words)))
+        return sequences

@@ -1,0 +1,1 @@
+"""`ternkit inspect`: what a model holds, and what other ways of rounding would make of it."""

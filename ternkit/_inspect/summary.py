@@ -1,0 +1,48 @@
+"""What a model holds, as plain data."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+import msgspec
+
+from ternkit._networks import parameters_of
+from ternkit._tensors.tensor import Tensor
+from ternkit._text import nnvocab
+from ternkit._weights.source import Source
+
+
+def summarize(source: Source) -> dict[str, Any]:
+    spec, text = source.spec, source.text
+    tensors = [_describe(name, tensor) for name, tensor in source.weights.items()]
+    return {
+        **source.origin,
+        "parameters": sum(math.prod(parameter.shape) for parameter in parameters_of(spec)),
+        "bytes": sum(tensor["bytes"] for tensor in tensors),
+        "tokenizer": ("nnvocab" if nnvocab.is_image(text.tokenizer) else "huggingface") if text.tokenizer else None,
+        "chat_template": bool(text.chat_template),
+        "stop_ids": list(text.stop_ids),
+        "profile": asdict(source.profile),
+        "spec": {"type": spec.__struct_config__.tag, **msgspec.to_builtins(msgspec.structs.asdict(spec))},
+        "tensors": tensors,
+    }
+
+
+def _describe(name: str, tensor: Tensor) -> dict[str, Any]:
+    return {
+        "name": name,
+        "shape": list(tensor.shape),
+        "precision": tensor.precision,
+        "latent": tensor.is_latent,
+        "scales": _grid(tensor),
+        "bytes": tensor.nbytes,
+    }
+
+
+def _grid(tensor: Tensor) -> str | None:
+    """What each scale covers."""
+    if not tensor.scales:
+        return None
+    if tensor.scales.group < tensor.shape[1]:
+        return f"group {tensor.scales.group}"
+    return "row" if len(tensor.scales.values) > 1 else "tensor"

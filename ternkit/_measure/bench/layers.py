@@ -1,0 +1,157 @@
+"""Checks a workload on a backend, then times it alone or in turns with a rival."""
+
+import statistics
+import time
+import zlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ternkit._base.errors import require
+from ternkit._measure.bench.workloads import Workload
+from ternkit._program import ops
+from ternkit._program.backend import Backend, CacheMemory, CacheShape, compile_on
+from ternkit._program.program import Builder, Program, Step
+from ternkit._program.reference import ReferenceBackend
+from ternkit._tensors.precision import Precision
+from ternkit._tensors.tensor import Tensor
+from ternkit._weights.synthetic import random_weights, relative_difference
+
+_COLD_BYTES = 512 << 20  # beyond any cache
+_MAX_COPIES = 4096
+
+
+@dataclass(frozen=True)
+class Method:
+    rounds: int
+    warmup: int
+    inner: int
+    cold: bool
+    bandwidth: float | None  # of the device's memory, in bytes a second
+
+
+@dataclass(frozen=True)
+class Contender:
+    workload: Workload
+    backend: Backend
+
+
+def measure(method: Method, first: Contender, rival: Contender | None) -> dict[str, Any]:
+    """`ms` is the best round. `speedup` is the median over rounds of the rival's time over the first's."""
+    trials = [_Trial(method, contender) for contender in (first, rival) if contender]
+    for number in range(method.warmup + method.rounds):
+        for trial in trials[:: -1 if number % 2 else 1]:
+            trial.run()
+    times = [trial.seconds[method.warmup :] for trial in trials]
+    trial, workload, device, best = trials[0], first.workload, first.backend.describe(), min(times[0])
+    rate = trial.bytes / best
+    row = {
+        "name": workload.name,
+        "shape": workload.shape,
+        "backend": device["name"],
+        **{key: device[key] for key in ("device", "kernel", "threads")},
+        "cold": method.cold and workload.has_products,
+        "ms": best * 1e3,
+        "median_ms": statistics.median(times[0]) * 1e3,
+        "gflops": _flops(workload) / best / 1e9 if workload.counts_flops and _flops(workload) else None,
+        "gb_s": rate / 1e9,
+        "bandwidth_share": rate / method.bandwidth if method.bandwidth else None,
+        "error": trial.error,
+        "hash": trial.hash,
+    }
+    if rival:
+        ratios = np.divide(times[1], times[0])
+        row["against"] = f"{rival.workload.name} on {rival.backend.describe()['kernel']}"
+        row["against_ms"] = min(times[1]) * 1e3
+        row["speedup_low"], row["speedup"], row["speedup_high"] = np.quantile(ratios, [0.1, 0.5, 0.9]).tolist()
+    return row
+
+
+class _Trial:
+    """All the runs of one timing are one program, so that the cost of a call from Python is shared among them."""
+
+    def __init__(self, method: Method, contender: Contender) -> None:
+        workload, backend, random = contender.workload, contender.backend, np.random.default_rng(0)
+        weights = random_weights(random, workload.parameters, workload.precision, workload.group)
+        order, length = np.arange(workload.tokens, dtype=np.int32), workload.tokens // workload.sequences
+        x = random.standard_normal((workload.tokens, workload.width), np.float32)
+        self._step = Step(np.zeros_like(order), order // length, order % length + workload.depth, order, (x, x))
+        self.seconds: list[float] = []
+
+        self._cache = _filled_cache(workload, backend)
+        once, reference = _repeated(workload, [weights], 1), ReferenceBackend(backend.describe()["threads"])
+        result = compile_on(backend, once).run(self._step, self._cache)
+        expected = reference.compile(once).run(self._step, _filled_cache(workload, reference))
+        self.error, self.hash = relative_difference(result, expected), f"{zlib.crc32(result.tobytes()):08x}"
+        require(
+            self.error <= workload.tolerance,
+            f"{workload.name} differs from the reference by {self.error:.2g}: not timing it",
+        )
+
+        weight_bytes = sum(map(_resident_bytes, weights.values()))
+        self.bytes = weight_bytes + _cache_bytes(workload.cache) + x.nbytes + result.nbytes
+        copies = [weights]
+        if method.cold and workload.has_products:
+            copies += [_copy(weights) for _ in range(min(_MAX_COPIES, _COLD_BYTES // weight_bytes))]
+        self._runs = -(-method.inner // len(copies)) * len(copies)
+        self._executable = compile_on(backend, _repeated(workload, copies, self._runs))
+
+    def run(self) -> None:
+        start = time.perf_counter()
+        self._executable.run(self._step, self._cache)
+        self.seconds.append((time.perf_counter() - start) / self._runs)
+
+
+def _repeated(workload: Workload, copies: list[dict[str, Tensor]], runs: int) -> Program:
+    """Runs take turns between two inputs, or a backend would fuse them."""
+    b = Builder(copies[0])
+    inputs = [b.input(workload.width) for _ in range(2)]
+    for run in range(runs):
+        first, output = len(b.ops), workload.emit(b, inputs[run % 2])
+        b.ops[first:] = [_on_copy(op, copies[0], run % len(copies)) for op in b.ops[first:]]
+    b.weights = {f"{name}#{i}": tensor for i, copy in enumerate(copies) for name, tensor in copy.items()}
+    return b.finish(output)
+
+
+def _on_copy(op: ops.Op, weights: dict[str, Tensor], number: int) -> ops.Op:
+    names: dict[str, Any] = {key: name for key, name in vars(op).items() if isinstance(name, str) and name in weights}
+    return replace(op, **{key: f"{name}#{number}" for key, name in names.items()})  # type: ignore[arg-type]
+
+
+def _filled_cache(workload: Workload, backend: Backend) -> CacheMemory | None:
+    """With the same random keys and values up to the workload's depth on every backend."""
+    if not (shape := workload.cache):
+        return None
+    cache, b, random = backend.allocate_cache(shape), Builder({}), np.random.default_rng(1)
+    x = b.input(shape.kv_heads * shape.head_dim)
+    fill = compile_on(backend, b.finish(b.emit(ops.Attention, x.width, x, x, x, 0, shape.head_dim)))
+    for start in range(0, workload.depth, Backend.chunk):
+        count = min(Backend.chunk, workload.depth - start)
+        step = Step.of_sequence(np.zeros(count), start, 0)
+        fill.run(replace(step, inputs=(random.standard_normal((count, x.width), np.float32),)), cache)
+    for slot in range(1, shape.slots):
+        cache.copy(0, slot, workload.depth)
+    return cache
+
+
+def _copy(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: replace(tensor, data=tensor.data.copy()) for name, tensor in weights.items()}
+
+
+def _resident_bytes(tensor: Tensor) -> int:
+    """Kernels read trits at two bits each, not as the file stores them."""
+    rows, cols = tensor.shape
+    return tensor.nbytes + (rows * cols // 4 - tensor.data.nbytes if tensor.precision is Precision.T1_58 else 0)
+
+
+def _cache_bytes(shape: CacheShape | None) -> int:
+    """Keys and values in f16."""
+    return 4 * shape.slots * shape.capacity * shape.kv_heads * shape.head_dim if shape else 0
+
+
+def _flops(workload: Workload) -> int:
+    products = sum(p.shape[0] * p.shape[1] for p in workload.parameters if p.role == "linear")
+    # Twice the keys that a token sees, on average.
+    seen = 2 * workload.depth + workload.tokens // workload.sequences + 1
+    return 2 * workload.tokens * (products * workload.positions + (workload.width * seen if workload.cache else 0))

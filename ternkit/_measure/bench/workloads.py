@@ -1,0 +1,295 @@
+"""The ops and layers that `layer_bench` times."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import msgspec
+
+from ternkit._base.errors import require
+from ternkit._networks import positions
+from ternkit._networks.cnn import Conv2d, Pool2d
+from ternkit._networks.decoder import Attention, Block, FeedForward
+from ternkit._networks.layers import INPUT_BLOCKS, BatchNorm, Layer, Linear, Norm, Parameter
+from ternkit._networks.specs import (
+    MAX_WIDTH,
+    Convolution,
+    DecoderSpec,
+    Pooling,
+    describe_image,
+    image_after,
+    validated,
+)
+from ternkit._program import ops
+from ternkit._program.backend import CacheShape
+from ternkit._program.ops import Buffer
+from ternkit._program.program import Builder
+from ternkit._tensors.precision import Precision
+
+DEFAULT_SIZES = {
+    "m": (1024, "Ops: outputs of a product."),
+    "k": (1024, "Ops: inputs."),
+    "n": (1024, "Ops: tokens."),
+    "group": (0, "Inputs per scale of ternary weights; 0 is a whole row."),
+    "in": (1024, "linear: inputs."),
+    "out": (1024, "linear: outputs."),
+    "dmodel": (1024, "Layers: width."),
+    "dff": (4096, "Layers: feed-forward width."),
+    "heads": (8, "Layers: query heads."),
+    "kv_heads": (0, "Layers: key-value heads; 0 is one per query head."),
+    "batch": (1, "Layers: sequences or images."),
+    "seq": (128, "Layers: tokens per sequence."),
+    "depth": (0, "Layers: tokens in the cache before them."),
+    "side": (32, "Images: height and width."),
+    "channels": (32, "Images: channels."),
+    "filters": (32, "conv2d: channels of its result."),
+    "kernel": (3, "conv2d: side of its kernel."),
+    "stride": (1, "conv2d: stride."),
+    "padding": (0, "conv2d: zeros around an image."),
+}
+_MAX_VALUES = 1 << 30  # of one matrix or buffer
+
+
+@dataclass
+class Sizes:
+    """Remembers which sizes were read, so that an option without effect can be refused."""
+
+    given: dict[str, int]
+    _used: set[str] = field(default_factory=set)
+
+    def __getitem__(self, name: str) -> int:
+        self._used.add(name)
+        return self.given.get(name, DEFAULT_SIZES[name][0] if name in DEFAULT_SIZES else 0)
+
+    def check_all_used(self) -> None:
+        unused = [f"--{name.replace('_', '-')}" for name in self.given if name not in self._used]
+        require(not unused, f"{', '.join(unused)} would change nothing in the chosen ops and layers")
+
+
+@dataclass
+class Workload:
+    shape: str  # for the report
+    emit: Callable[[Builder, Buffer], Buffer]
+    width: int  # of the input
+    tokens: int
+    parameters: list[Parameter] = field(default_factory=list)
+    precision: Precision = Precision.F32  # of the linear parameters
+    group: int = 0
+    sequences: int = 1
+    depth: int = 0
+    cache: CacheShape | None = None
+    positions: int = 1  # at which a convolution uses its weight in each row
+    counts_flops: bool = True
+    tolerance: float = 1e-4  # int8 rounding of computed values makes whole layers noisier
+    name: str = ""
+
+    @property
+    def has_products(self) -> bool:
+        return any(parameter.role == "linear" for parameter in self.parameters)
+
+    @staticmethod
+    def named(name: str, sizes: Sizes) -> "Workload":
+        workload = (OPS | LAYERS)[name](sizes)
+        workload.name = name
+        widest = max([workload.width, *(size for parameter in workload.parameters for size in parameter.shape)])
+        values = [
+            widest * (workload.tokens + workload.depth * workload.sequences),
+            *(workload.tokens * workload.positions * max(p.shape) for p in workload.parameters),
+            *(math.prod(p.shape) for p in workload.parameters),
+        ]
+        require(
+            widest <= MAX_WIDTH and max(values) <= _MAX_VALUES,
+            f"{name}: widths go up to {MAX_WIDTH}, and arrays up to 2^30 values",
+        )
+        return workload
+
+
+def _product(precision: Precision, block: int, sizes: Sizes, transposed: bool = False, flops: bool = True) -> Workload:
+    """A `block` of -1 rounds each token's inputs as a whole."""
+    m, k, n = sizes["m"], sizes["k"], sizes["n"]
+    precision = Precision.F16 if precision is Precision.F32 and sizes["f16"] else precision
+    group = sizes["group"] if precision is Precision.T1_58 else block
+
+    def emit(b: Builder, x: Buffer) -> Buffer:
+        if transposed:
+            return b.emit(ops.MatMulTransposed, k, x, "weight")
+        return b.emit(ops.MatMul, m, x, "weight", None, k if block < 0 else block)
+
+    weight = Parameter("weight", (m, k), "linear")
+    return Workload(
+        f"{m}x{k} {precision}, n={n}", emit, m if transposed else k, n, [weight], precision, group, counts_flops=flops
+    )
+
+
+def _rowwise(emit: Callable[[Builder, Buffer], Buffer], sizes: Sizes) -> Workload:
+    return Workload(f"k={sizes['k']}, n={sizes['n']}", emit, sizes["k"], sizes["n"])
+
+
+def _gather(sizes: Sizes) -> Workload:
+    table = Parameter("table", (sizes["n"], sizes["k"]), "table")
+    workload = _rowwise(lambda b, x: b.emit(ops.Gather, x.width, table.name, by_position=True), sizes)
+    workload.parameters = [table]
+    return workload
+
+
+OPS: dict[str, Callable[[Sizes], Workload]] = {
+    "matmul": partial(_product, Precision.F32, 0),
+    "matmul_q": partial(_product, Precision.T1_58, 0),
+    "matmul_q_t": partial(_product, Precision.T1_58, 0, transposed=True),
+    "matmul_q_i8": partial(_product, Precision.T1_58, -1),
+    "matmul_q_bw": partial(_product, Precision.T1_58, 0, flops=False),
+    "matmul_q_t_bw": partial(_product, Precision.T1_58, 0, transposed=True, flops=False),
+    "matmul_q_i8_bw": partial(_product, Precision.T1_58, -1, flops=False),
+    "matmul_q_blocks": partial(_product, Precision.T1_58, INPUT_BLOCKS[Precision.T1_58]),
+    "matmul_i4": partial(_product, Precision.I4, INPUT_BLOCKS[Precision.I4]),
+    "matmul_i8": partial(_product, Precision.I8, INPUT_BLOCKS[Precision.I8]),
+    "gather": _gather,
+    "add": partial(_rowwise, lambda b, x: b.emit(ops.Add, x.width, x, x)),
+    "round_f16": partial(_rowwise, lambda b, x: b.rounded(x, Precision.F16)),
+    "round_i8": partial(_rowwise, lambda b, x: b.rounded(x, Precision.I8)),
+    "gelu": partial(_rowwise, lambda b, x: b.emit(ops.Activate, x.width, x, None, "gelu")),
+    "relu2": partial(_rowwise, lambda b, x: b.emit(ops.Activate, x.width, x, x, "relu2")),
+}
+
+
+def _weights(sizes: Sizes) -> tuple[Precision, int]:
+    """The precision of a layer's weights, and their inputs per scale."""
+    return (Precision.F16, 0) if sizes["f16"] else (Precision.T1_58, sizes["group"])
+
+
+def _layer(
+    sizes: Sizes, layer: Layer | None, emit: Callable[[Builder, Buffer], Buffer], width: int, shape: str
+) -> Workload:
+    batch, seq = sizes["batch"], sizes["seq"]
+    workload = Workload(
+        f"{shape}, {batch}x{seq} tokens",
+        emit,
+        width,
+        batch * seq,
+        [*layer.parameters()] if layer else [],
+        sequences=batch,
+    )
+    if workload.has_products:
+        workload.precision, workload.group = _weights(sizes)
+        workload.tolerance = 0.02
+    return workload
+
+
+def _spec(sizes: Sizes, attention: bool, ffn: bool) -> DecoderSpec:
+    width, heads = sizes["dmodel"], sizes["heads"] if attention else 1
+    require(width % heads == 0, f"{heads} heads do not divide --dmodel {width}")
+    fields = {"vocabulary": 1, "context": 1, "layers": 1, "width": width, "ffn_width": sizes["dff"] if ffn else 1}
+    fields |= {
+        "heads": heads,
+        "kv_heads": (attention and sizes["kv_heads"]) or heads,
+        "head_dim": width // heads if attention else 2,
+    }
+    return validated(fields, DecoderSpec)
+
+
+def _bitnet(sizes: Sizes, attention: bool, ffn: bool) -> DecoderSpec:
+    """With --f16 it stays a Llama."""
+    spec = _spec(sizes, attention, ffn)
+    return spec if sizes["f16"] else msgspec.structs.replace(spec, int8_inputs=True, sub_norms=True, activation="relu2")
+
+
+def _attending(
+    sizes: Sizes, spec: DecoderSpec, layer: Layer | None, emit: Callable[[Builder, Buffer], Buffer]
+) -> Workload:
+    workload = _layer(
+        sizes, layer, emit, spec.width, f"{spec.width}, {spec.heads}/{spec.kv_heads} heads, depth {sizes['depth']}"
+    )
+    workload.depth = sizes["depth"]
+    workload.cache = CacheShape(
+        1, spec.kv_heads, spec.head_dim, sizes["batch"], sizes["depth"] + sizes["seq"], Precision.F16
+    )
+    return workload
+
+
+def _linear(sizes: Sizes) -> Workload:
+    layer = Linear("linear", sizes["out"], sizes["in"], bias=True)
+    return _layer(sizes, layer, layer, sizes["in"], f"{sizes['out']}x{sizes['in']}")
+
+
+def _norm(make: Callable[[int], Norm | BatchNorm], sizes: Sizes) -> Workload:
+    layer = make(sizes["dmodel"])
+    return _layer(sizes, layer, layer, sizes["dmodel"], str(sizes["dmodel"]))
+
+
+def _swiglu(sizes: Sizes) -> Workload:
+    return _layer(
+        sizes, None, lambda b, x: b.emit(ops.Activate, x.width, x, x, "silu"), sizes["dff"], str(sizes["dff"])
+    )
+
+
+def _rope(sizes: Sizes) -> Workload:
+    spec = _spec(sizes, attention=True, ffn=False)
+    return _layer(
+        sizes,
+        None,
+        lambda b, x: b.emit(ops.Rope, x.width, x, positions.rope_waves(b, spec)),
+        spec.width,
+        str(spec.width),
+    )
+
+
+def _causal_attention(sizes: Sizes) -> Workload:
+    spec = _spec(sizes, attention=True, ffn=False)
+
+    def emit(b: Builder, x: Buffer) -> Buffer:
+        keys = b.emit(ops.Slice, spec.kv_heads * spec.head_dim, x, 0)
+        return b.emit(ops.Attention, x.width, x, keys, keys, 0, spec.head_dim)
+
+    return _attending(sizes, spec, None, emit)
+
+
+def _mha(sizes: Sizes) -> Workload:
+    spec = _bitnet(sizes, attention=True, ffn=False)
+    layer = Attention(spec, "attention", 0)
+    return _attending(sizes, spec, layer, lambda b, x: layer(b, x, positions.rope_waves(b, spec)))
+
+
+def _feedforward(sizes: Sizes) -> Workload:
+    spec = _bitnet(sizes, attention=False, ffn=True)
+    layer = FeedForward(spec, "ffn")
+    return _layer(sizes, layer, layer, spec.width, f"{spec.width}x{spec.ffn_width}")
+
+
+def _block(sizes: Sizes) -> Workload:
+    spec = _bitnet(sizes, attention=True, ffn=True)
+    layer = Block(spec, 0)
+    return _attending(sizes, spec, layer, lambda b, x: layer(b, x, positions.rope_waves(b, spec)))
+
+
+def _on_images(sizes: Sizes, stage: Convolution | Pooling) -> Workload:
+    image = sizes["side"], sizes["side"], sizes["channels"]
+    window, result = stage.window(image), image_after(stage, image)
+    layer = Conv2d("conv", stage.channels, window) if isinstance(stage, Convolution) else Pool2d(window, largest=True)
+    shape = f"{describe_image(image)} to {describe_image(result)}, kernel {stage.kernel}, {sizes['batch']} images"
+    workload = Workload(shape, layer, math.prod(image), sizes["batch"], [*layer.parameters()])
+    workload.positions = math.prod(window.positions)
+    if workload.has_products:
+        workload.precision, workload.group = _weights(sizes)
+    return workload
+
+
+def _conv2d(sizes: Sizes) -> Workload:
+    fields = {name: sizes[name] for name in ("kernel", "stride", "padding")}
+    return _on_images(sizes, validated(fields | {"channels": sizes["filters"]}, Convolution))
+
+
+LAYERS: dict[str, Callable[[Sizes], Workload]] = {
+    "linear": _linear,
+    "swiglu": _swiglu,
+    "layernorm": partial(_norm, lambda width: Norm("norm", width, "layer", 1e-5)),
+    "rmsnorm": partial(_norm, lambda width: Norm("norm", width, "rms", 1e-5)),
+    "batchnorm": partial(_norm, lambda width: BatchNorm("norm", width, 1e-5)),
+    "rope": _rope,
+    "causal_attn": _causal_attention,
+    "mha": _mha,
+    "feedforward": _feedforward,
+    "gpt_block": _block,
+    "conv2d": _conv2d,
+    "maxpool2d": partial(_on_images, stage=Pooling("max")),
+}

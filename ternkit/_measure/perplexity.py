@@ -1,0 +1,49 @@
+"""Perplexity over whole windows of a text."""
+
+import math
+from array import array
+from dataclasses import dataclass
+
+import numpy as np
+
+from ternkit._base.errors import require
+from ternkit._base.progress import progress_bar
+from ternkit._model import Model, runtime_of
+from ternkit._tensors.logits import log_softmax
+from ternkit._text.corpus import encoded
+from ternkit._text.input import Input
+
+
+@dataclass(frozen=True)
+class Perplexity:
+    perplexity: float
+    context: int
+    chunks: int
+    tokens: int  # scored
+
+
+def perplexity(model: Model, text: Input, context: int, chunks: int | None = None) -> Perplexity:
+    """Cuts the text into windows of `context` tokens, and scores every token of a window but the first."""
+    runtime, ids = runtime_of(model), array("I")
+    longest = runtime.spec.context
+    require(2 <= context <= longest, f"--context must be between 2 and the model's {longest}, not {context}")
+    for part in encoded(model.tokenizer, text.blocks(), text):
+        ids.extend(part)
+        if chunks and len(ids) >= chunks * context:
+            break
+    available = len(ids) // context
+    require(available, f"the text has {len(ids)} tokens, fewer than one window of {context}; lower --context")
+    require(
+        chunks is None or chunks <= available, f"the text has {available} windows of {context} tokens, not {chunks}"
+    )
+    windows, cache, loss = chunks or available, runtime.new_cache(context), 0.0
+    with progress_bar("Scoring", windows) as advance:
+        for start in range(0, windows * context, context):
+            window = runtime.checked_ids(ids[start : start + context])
+            cache.truncate(0)
+            rows = (row for part in runtime.extend(cache, window[:-1], context - 1) for row in part)
+            loss -= sum(float(log_softmax(row)[target]) for row, target in zip(rows, window[1:], strict=True))
+            advance(1)
+    require(math.isfinite(loss), "the model computed NaN or infinity: its weights are broken")
+    scored = windows * (context - 1)
+    return Perplexity(float(np.exp(min(loss / scored, 700))), context, windows, scored)

@@ -1,0 +1,67 @@
+"""Choosing an exporter, and what it is given."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ternkit._base.errors import TernkitError, require
+from ternkit._files.header import CHECKPOINT, SUFFIXES
+from ternkit._networks import network_of
+from ternkit._plugins.formats import Exporter
+from ternkit._plugins.registry import registry
+from ternkit._program.program import Builder, Program
+from ternkit._tensors.tensor import LazyWeights, Tensor
+from ternkit._weights.source import Source
+
+_OWN = "nnmodel"
+
+
+def choose_exporter(path: Path, to: str | None) -> tuple[Exporter | None, str | None]:
+    """The exporter, which is None for a `.nnmodel`, and its variant. `to` is NAME or NAME:VARIANT."""
+    found, suffix = registry(), path.suffix.lower()
+    require(SUFFIXES.get(suffix) != CHECKPOINT, f"{path}: only training writes checkpoints; end the name in .nnmodel")
+    exporters: dict[str, Exporter | None] = {_OWN: None} | {exporter.name: exporter for exporter in found.exporters}
+    suffixes = {name: exporter.suffix if exporter else f".{_OWN}" for name, exporter in exporters.items()}
+    implied = next((name for name in suffixes if suffixes[name] == suffix), None)
+    choices = f"{', '.join(exporters)}{found.failure_note()}"
+    if to is None and not implied:
+        endings = ", ".join(ending for ending in suffixes.values() if ending)
+        raise TernkitError(f"{path}: the name must end in {endings}, or --to must name one of {choices}")
+
+    name, _, wanted = str(implied if to is None else to).partition(":")
+    name = name.lower()
+    require(name in exporters, f"unknown format {name!r}; choose from {choices}")
+    if ending := suffixes[name]:
+        require(suffix == ending, f"{path}: the name must end in {ending} for format {name}")
+    require(ending or not implied, f"{path}: format {name} is a folder, so its name must not end in {suffix}")
+    exporter = exporters[name]
+    variants = {variant.lower(): variant for variant in (exporter.variants if exporter else ())}
+    if wanted:
+        require(variants, f"format {name} has no variants, so no {wanted!r}")
+        require(wanted.lower() in variants, f"{name} has no variant {wanted!r}, only {', '.join(variants.values())}")
+    return exporter, variants.get(wanted.lower())
+
+
+def streamed(source: Source, reading: Callable[[str], None] = lambda name: None) -> Source:
+    """A view in which asking for a tensor drops the mapped pages of the one before."""
+    mapped: list[Tensor] = []
+
+    def tensor(name: str) -> Tensor:
+        if mapped:
+            mapped.pop().release()
+        reading(name)
+        found = source.weights[name]
+        mapped.extend([found] if found.file else [])
+        return found
+
+    return replace(source, weights=LazyWeights(source.weights, tensor))
+
+
+def program_of(source: Source, rounding: bool = False) -> Program:
+    """The forward pass in f32. With `rounding`, layers that were trained on int8 inputs get them from a Round op."""
+    # Layers choose further rounding by their weight's precision. A float in its place asks for none.
+    floats = LazyWeights(source.weights, lambda name: Tensor.from_floats(np.zeros(1, np.float32)))
+    builder = Builder(floats, rounding=rounding)
+    return replace(builder.finish(network_of(source.spec)(builder)), weights=source.weights)

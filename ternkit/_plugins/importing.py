@@ -1,0 +1,34 @@
+"""Opening a model in any format."""
+
+import os
+from pathlib import Path
+
+from ternkit._base.errors import TernkitError, about, require
+from ternkit._base.threads import thread_count
+from ternkit._files.header import SUFFIXES
+from ternkit._files.reader import is_model_file, read_file
+from ternkit._plugins.registry import registry
+from ternkit._weights.source import Source
+
+PathLike = str | os.PathLike[str]
+
+DEFAULT_MODEL = "default"  # the name of the built-in model, unless a file or folder has it
+BUILT_IN = Path(__file__).parents[1] / "_files" / "default.nnmodel"
+
+
+def open_source(location: PathLike, threads: int | None = None) -> Source:
+    """`location` is a file, a folder, or a name that an importer knows, such as a hub id."""
+    name, found = os.fspath(location), registry()
+    require(name, "the model's name is empty")  # as a path it would be the working folder
+    with about(name):
+        path = BUILT_IN if name == DEFAULT_MODEL and not Path(name).exists() else Path(name)
+        require(path.is_file() or path.is_dir() or not path.exists(), "a pipe or device is no model; save it as a file")
+        is_ours = is_model_file(path) or (path.suffix.lower() in SUFFIXES and not path.is_dir())
+    if is_ours:
+        return read_file(path, thread_count(threads)).source
+    for importer in found.importers:
+        if importer.accepts(name):
+            return importer.read(name)
+    require(path.exists(), f"{name}: no such file or folder{found.failure_note()}")
+    formats = ", ".join([*SUFFIXES, *(importer.description for importer in found.importers)])
+    raise TernkitError(f"{name}: not a format that ternkit reads: {formats}{found.failure_note()}")

@@ -1,0 +1,100 @@
+"""A program is a flat list of ops over named buffers; a step is one set of inputs for it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Concatenate, ParamSpec
+
+import numpy as np
+
+from ternkit._program.ops import Buffer, Op, Round, Scale, Select, Unselect
+from ternkit._tensors.precision import Precision, Profile
+from ternkit._tensors.tensor import Tensor
+
+_Fields = ParamSpec("_Fields")
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    ops: tuple[Op, ...]
+    weights: Mapping[str, Tensor]
+    inputs: tuple[Buffer, ...]  # filled from the step
+    output: Buffer
+    chunk: int = 0  # if not 0, each run of ops on selected rows may take this many at a time
+
+
+@dataclass(frozen=True)
+class Step:
+    """Per-token int32 arrays. The tokens of one sequence come in the order of their positions."""
+
+    ids: np.ndarray
+    slots: np.ndarray  # each token's sequence, as a slot of the cache
+    positions: np.ndarray
+    rows: np.ndarray  # the tokens that need a result, ascending
+    inputs: tuple[np.ndarray, ...] = ()  # f32 (tokens, width) for each of the program's inputs
+
+    @classmethod
+    def of_sequence(cls, ids: np.ndarray, start: int, outputs: int, slot: int = 0) -> "Step":
+        """Continues one sequence at position `start`, and asks for its last `outputs` rows."""
+        order = np.arange(len(ids), dtype=np.int32)
+        slots = np.full(len(ids), slot, np.int32)
+        return cls(np.ascontiguousarray(ids, np.int32), slots, order + start, order[len(ids) - outputs :])
+
+    @classmethod
+    def of_sequences(cls, sequences: Sequence[np.ndarray]) -> "Step":
+        """Whole sequences, each in a slot of its own. It asks for their last rows."""
+        lengths = [len(ids) for ids in sequences]
+        slots = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+        positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
+        return cls(np.concatenate(sequences, dtype=np.int32), slots, positions, np.cumsum(lengths, dtype=np.int32) - 1)
+
+    def part(self, start: int, end: int) -> "Step":
+        """Some of its tokens, as a step of their own."""
+        cut, rows = slice(start, end), self.rows[(self.rows >= start) & (self.rows < end)] - start
+        return Step(self.ids[cut], self.slots[cut], self.positions[cut], rows, tuple(x[cut] for x in self.inputs))
+
+    @classmethod
+    def of_rows(cls, *inputs: np.ndarray) -> "Step":
+        """Float inputs alone, all of which need a result."""
+        order = np.arange(len(inputs[0]), dtype=np.int32)
+        zeros = np.zeros_like(order)
+        return cls(zeros, zeros, order, order, tuple(np.ascontiguousarray(x, np.float32) for x in inputs))
+
+
+@dataclass
+class Builder:
+    """What layers emit their ops into."""
+
+    weights: Mapping[str, Tensor]
+    profile: Profile = field(default_factory=Profile)
+    rounding: bool = True  # False keeps every activation in f32
+    shortlist: bool = False  # the output head is approximate outside its best rows
+    training: bool = False
+    boundaries: set[Buffer] = field(default_factory=set)  # what is kept when activations are recomputed
+    ops: list[Op] = field(default_factory=list)
+    inputs: list[Buffer] = field(default_factory=list)
+
+    def input(self, width: int) -> Buffer:
+        self.inputs.append(Buffer(f"input{len(self.inputs)}", width))
+        return self.inputs[-1]
+
+    def emit(
+        self,
+        kind: Callable[Concatenate[Buffer, _Fields], Op],
+        width: int,
+        *args: _Fields.args,
+        **kwargs: _Fields.kwargs,
+    ) -> Buffer:
+        """Appends an op whose result has `width` columns."""
+        inherited = kind is not Unselect and any(isinstance(arg, Buffer) and arg.selected for arg in args)
+        out = Buffer(f"t{len(self.ops)}", width, kind is Select or inherited)
+        self.ops.append(kind(out, *args, **kwargs))
+        return out
+
+    def rounded(self, x: Buffer, precision: Precision) -> Buffer:
+        return self.emit(Round, x.width, x, precision) if self.rounding and precision is not Precision.F32 else x
+
+    def scaled(self, x: Buffer, factor: float) -> Buffer:
+        return x if factor == 1 else self.emit(Scale, x.width, x, factor)
+
+    def finish(self, output: Buffer, chunk: int = 0) -> Program:
+        return Program(tuple(self.ops), self.weights, tuple(self.inputs), output, chunk)

@@ -1,0 +1,212 @@
+"""What each op computes.
+
+Sums run in f64 and results are rounded to f32, so the order in which BLAS adds does not show.
+"""
+
+import math
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ternkit._program import ops
+from ternkit._program.backend import CacheMemory, CacheShape
+from ternkit._program.program import Step
+from ternkit._tensors.precision import Precision
+from ternkit._tensors.quantize import from_latent, in_groups
+from ternkit._tensors.tensor import Tensor, row_blocks
+
+_LARGEST_F16 = 65504.0
+_SMALLEST_PEAK = np.float32(1e-5)  # BitNet's floor; it makes zero inputs give zero outputs
+GELU_SLOPE, GELU_CUBE = (8 / np.pi) ** 0.5, 0.044715
+
+
+class Cache(CacheMemory):
+    def __init__(self, shape: CacheShape) -> None:
+        self.precision = shape.precision
+        size = (shape.layers, shape.slots, shape.capacity, shape.kv_heads, shape.head_dim)
+        self.keys, self.values = np.zeros(size, np.float32), np.zeros(size, np.float32)
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        for array in (self.keys, self.values):
+            array[:, target, :length] = array[:, source, :length]
+
+
+@dataclass
+class Context:
+    weights: Mapping[str, Tensor]
+    step: Step
+    cache: Cache | None
+    buffers: dict[ops.Buffer, np.ndarray]
+    codes: MutableMapping[Tensor, Tensor]  # what latents were last rounded to
+
+    def __getitem__(self, buffer: ops.Buffer) -> np.ndarray:
+        return self.buffers[buffer].astype(np.float64)
+
+    def matrix(self, name: str) -> Tensor:
+        tensor = self.weights[name]
+        if tensor.is_latent and tensor not in self.codes:
+            self.codes[tensor] = from_latent(tensor)
+        return self.codes.get(tensor, tensor)
+
+    def vector(self, name: str | None) -> np.ndarray:
+        return np.zeros(1) if name is None else self.weights[name].floats().ravel().astype(np.float64)
+
+
+Rule = Callable[[Any, Context], np.ndarray | None]
+
+
+def to_int8(x: np.ndarray, block: int) -> np.ndarray:
+    """(rows, cols) rounded to -127..127 times one scale per block. The f32 steps decide ties, as in BitNet."""
+    if not len(x):
+        return x
+    blocks = in_groups(x.astype(np.float32), block)
+    factors = 127 / np.maximum(np.abs(blocks).max(axis=2, keepdims=True), _SMALLEST_PEAK)
+    values = np.rint(blocks * factors).astype(np.float64) * (1 / factors)
+    return values.reshape(len(x), -1)[:, : x.shape[1]]
+
+
+def to_precision(x: np.ndarray, precision: Precision, block: int) -> np.ndarray:
+    if precision is Precision.I8:
+        return to_int8(x, block)
+    return np.clip(x, -_LARGEST_F16, _LARGEST_F16).astype(np.float16) if precision is Precision.F16 else x
+
+
+def product(x: np.ndarray, weight: Tensor, block: int = 0) -> np.ndarray:
+    x = to_int8(x, min(block, x.shape[1])) if block else x
+    return np.concatenate([x @ weight.floats(rows).T.astype(np.float64) for rows in row_blocks(*weight.shape)], axis=1)
+
+
+def function(name: ops.Function, x: np.ndarray) -> np.ndarray:
+    if name == "relu2":
+        return np.maximum(x, 0) ** 2
+    return x / (1 + np.exp(-x * (1.702 if name == "gelu" else 1)))
+
+
+def _tanh_gelu(op: ops.TanhGelu, c: Context) -> np.ndarray:
+    x = c[op.x]
+    return x / (1 + np.exp(-GELU_SLOPE * (x + GELU_CUBE * x**3))) * (c[op.up] if op.up else 1)
+
+
+def curve(name: ops.Curve, alpha: float, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Its values, and its slopes."""
+    match name:
+        case "relu":
+            return np.where(x > 0, x, alpha * x), np.where(x > 0, 1, alpha)
+        case "elu":
+            return np.where(x > 0, x, alpha * np.expm1(x)), np.where(x > 0, 1, alpha * np.exp(x))
+        case "tanh":
+            return np.tanh(x), np.cosh(x) ** -2
+        case "sigmoid":
+            return 1 / (1 + np.exp(-x)), np.cosh(x / 2) ** -2 / 4
+        case "gelu_erf":
+            share = np.vectorize(math.erfc, [float])(-x / math.sqrt(2)) / 2
+            return x * share, share + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
+
+
+def _rope(op: ops.Rope, c: Context) -> np.ndarray:
+    x, (cos, sin) = c[op.x], np.split(c[op.waves], 2, axis=1)
+    heads = x.reshape(len(x), -1, op.waves.width)  # (tokens, heads, head_dim)
+    a, b = np.split(heads, 2, axis=2)
+    cos, sin = cos[:, None], sin[:, None] * (-1 if op.backwards else 1)
+    return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=2).reshape(x.shape)
+
+
+def attention_weights(
+    op: ops.Attention | ops.AttentionGradient, queries: np.ndarray, keys: np.ndarray, positions: np.ndarray
+) -> np.ndarray:
+    """(heads, tokens, keys) from queries (heads, tokens, head_dim) and keys (heads, keys, head_dim)."""
+    scores = queries @ keys.transpose(0, 2, 1) / np.sqrt(op.head_dim)
+    distance = positions[:, None] - np.arange(keys.shape[1])
+    if op.slopes is not None:
+        scores -= op.slopes[:, None, None] * distance
+    scores[:, distance < 0] = -np.inf
+    weights = np.exp(scores - scores.max(axis=2, keepdims=True))
+    return weights / weights.sum(axis=2, keepdims=True)
+
+
+def remembered(op: ops.Attention, cache: Cache, slot: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """A slot's keys and values, each repeated for its query heads: (heads, length, head_dim)."""
+    sharing = op.queries.width // op.keys.width
+    keys, values = (
+        array[op.layer, slot, :length].transpose(1, 0, 2).repeat(sharing, axis=0).astype(np.float64)
+        for array in (cache.keys, cache.values)
+    )
+    return keys, values
+
+
+def _gather(op: ops.Gather, c: Context) -> np.ndarray:
+    return c.matrix(op.table).floats(c.step.positions if op.by_position else c.step.ids)
+
+
+def _waves(op: ops.Waves, c: Context) -> np.ndarray:
+    angles = (c.step.positions[:, None].astype(np.float32) * op.frequencies.astype(np.float32)).astype(np.float64)
+    return np.where(op.cosines, np.cos(angles), np.sin(angles)) * op.amplitude
+
+
+def _norm(op: ops.Norm, c: Context) -> np.ndarray:
+    x = c[op.x]
+    if op.shift:
+        x -= x.mean(axis=1, keepdims=True)
+    return x / np.sqrt((x * x).mean(axis=1, keepdims=True) + op.epsilon) * c.vector(op.gain) + c.vector(op.shift)
+
+
+def _head_norm(op: ops.HeadNorm, c: Context) -> np.ndarray:
+    x = c[op.x].reshape(-1, op.head_dim)
+    return (x / np.sqrt((x * x).mean(axis=1, keepdims=True) + op.epsilon) * c.vector(op.gain)).reshape(-1, op.x.width)
+
+
+def _running_norm(op: ops.RunningNorm, c: Context) -> np.ndarray:
+    standard = (c[op.x] - c.vector(op.mean)) / np.sqrt(c.vector(op.variance) + op.epsilon)
+    return standard * c.vector(op.gain) + c.vector(op.shift)
+
+
+def _attention(op: ops.Attention, c: Context) -> np.ndarray:
+    assert c.cache
+    step, by_head = c.step, (len(c.step.ids), -1, op.head_dim)
+    for array, new in ((c.cache.keys, op.keys), (c.cache.values, op.values)):
+        rounded = to_precision(c[new], c.cache.precision, op.head_dim)
+        array[op.layer, step.slots, step.positions] = rounded.reshape(by_head)
+    queries = c[op.queries].reshape(by_head).transpose(1, 0, 2)  # (heads, tokens, head_dim)
+    mixed = np.empty_like(queries)
+    for slot in np.unique(step.slots):
+        own = step.slots == slot
+        keys, values = remembered(op, c.cache, slot, step.positions[own].max() + 1)
+        mixed[:, own] = attention_weights(op, queries[:, own], keys, step.positions[own]) @ values
+    return mixed.transpose(1, 0, 2).reshape(len(step.ids), -1)
+
+
+def _matmul_transposed(op: ops.MatMulTransposed, c: Context) -> np.ndarray:
+    x, weight = c[op.x], c.matrix(op.weight)
+    return sum((x[:, rows] @ weight.floats(rows) for rows in row_blocks(*weight.shape)), np.zeros(1))
+
+
+def _rescore(op: ops.Rescore, c: Context) -> np.ndarray:
+    scores, weight = c[op.scores], c.matrix(op.weight)
+    for row, x in zip(scores, c[op.x], strict=True):
+        best = np.argsort(row)[-op.keep :]
+        row[best] = weight.floats(best) @ x
+    return scores
+
+
+RULES: dict[type[ops.Op], Rule] = {
+    ops.Gather: _gather,
+    ops.Waves: _waves,
+    ops.Select: lambda op, c: c[op.x][c.step.rows],
+    ops.Slice: lambda op, c: c[op.x][:, op.start : op.start + op.out.width],
+    ops.Add: lambda op, c: c[op.x] + c[op.y],
+    ops.Scale: lambda op, c: c[op.x] * np.float32(op.factor),
+    ops.Round: lambda op, c: to_precision(c[op.x], op.precision, min(op.block or op.x.width, op.x.width)),
+    ops.Norm: _norm,
+    ops.HeadNorm: _head_norm,
+    ops.RunningNorm: _running_norm,
+    ops.Activate: lambda op, c: function(op.function, c[op.x]) * (c[op.up] if op.up else 1),
+    ops.TanhGelu: _tanh_gelu,
+    ops.Elementwise: lambda op, c: curve(op.function, op.alpha, c[op.x])[0],
+    ops.Rope: _rope,
+    ops.Attention: _attention,
+    ops.MatMul: lambda op, c: product(c[op.x], c.matrix(op.weight), op.block) + c.vector(op.bias),
+    ops.MatMulTransposed: _matmul_transposed,
+    ops.Rescore: _rescore,
+}

@@ -1,0 +1,86 @@
+"""What the ops that change weights compute."""
+
+import numpy as np
+
+from ternkit._program import ops
+from ternkit._program.reference import blocks
+from ternkit._program.reference.forward import Context, Rule, to_precision
+from ternkit._tensors.precision import Precision
+from ternkit._tensors.quantize import absmean_scales
+
+_F16_FACTOR = 4096.0  # a first moment in f16 is stored times this, and a second times its square
+_Update = ops.Update | ops.StochasticUpdate
+
+
+def _scale_gradient(op: ops.ScaleGradient, c: Context) -> None:
+    weight = c.weights[op.weight]
+    assert weight.scales
+    c.weights[op.gradient].data[:] *= np.abs(weight.scales.spread(slice(None), weight.shape[1]))
+
+
+def _sum_squares(op: ops.SumSquares, c: Context) -> None:
+    c.weights[op.total].data[:] = np.square(c.vector(op.weight)).sum()
+
+
+def _advance(op: _Update, c: Context, index: int, new: np.ndarray, share: float) -> np.ndarray:
+    """Moves a moment to beta times itself plus `share` of `new`, and returns it as it is stored."""
+    moment, beta = c.weights[op.moments[index]], op.betas[index]
+    before = after = np.full(1, _F16_FACTOR ** -(index + 1) if moment.precision is Precision.F16 else 1)
+    if op.optimizer == "adamwquant":  # each row is f16 under a scale that bounds it from above
+        scales = c.weights[op.moments[2 + index]].data
+        before, after = scales.copy(), scales
+        scales[:] = np.maximum(beta * scales + 1.02 * share * np.abs(new).max(axis=1, keepdims=True), 1e-24)
+    moment.data[:] = to_precision((beta * moment.floats() * before + share * new) / after, moment.precision, 0)
+    return moment.floats() * after
+
+
+def _orthogonal(x: np.ndarray) -> np.ndarray:
+    """Five Newton-Schulz steps bring the singular values near 1."""
+    x = x / max(float(np.linalg.norm(x)), 1e-7)
+    for _ in range(5):
+        gram = x @ x.T
+        x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
+    return x
+
+
+def _update(op: _Update, c: Context) -> None:
+    stored, gradient, schedule = c.weights[op.weight], c.weights[op.gradient].data, c.vector(op.schedule)
+    weight, (rate, clip, *unbias), (beta1, beta2) = stored.floats(), schedule[:4], op.betas
+    coupled = op.optimizer in ("sgd", "sgd_momentum", "adam")
+    step = g = gradient * clip + coupled * op.decay * weight
+    if op.optimizer == "sgd_momentum":
+        step = _advance(op, c, 0, g, 1)
+    elif op.optimizer == "muon":
+        direction = beta1 * _advance(op, c, 0, g, 1 - beta1) + (1 - beta1) * g
+        step = _orthogonal(direction.T).T if g.shape[0] > g.shape[1] else _orthogonal(direction)
+        step *= 0.2 * max(g.shape) ** 0.5  # about as large as AdamW's
+    elif isinstance(op, ops.StochasticUpdate) and op.optimizer in blocks.LAYOUTS:
+        step = blocks.advance(op, c.weights[op.moments[0]].data, g, schedule)
+    elif op.optimizer != "sgd":
+        m, v = _advance(op, c, 0, g, 1 - beta1), _advance(op, c, 1, g * g, 1 - beta2)
+        step = m * unbias[0] / (np.sqrt(v * unbias[1]) + op.epsilon)
+    weight -= op.rate * rate * (step + (not coupled) * op.decay * weight)
+    if isinstance(op, ops.StochasticUpdate) and stored.precision is Precision.BF16:
+        dice = blocks.dice(op.seed, int(schedule[5]), stored.shape)
+        stored.data.view(np.uint16)[:] = blocks.cut(weight, dice, 16)
+    else:
+        stored.data[:] = weight
+    gradient[:] = 0
+
+
+def _requantize(op: ops.Requantize, c: Context) -> None:
+    latent, before = c.weights[op.weight], c.matrix(op.weight).codes()
+    assert latent.scales
+    if latent.rounds_to is Precision.T1_58 and np.isfinite(latent.data).all():
+        latent.scales.values[:] = absmean_scales(latent, latent.scales).values
+    del c.codes[latent]
+    c.weights[op.changes].data[:] = np.count_nonzero(c.matrix(op.weight).codes() != before)
+
+
+RULES: dict[type[ops.Op], Rule] = {
+    ops.ScaleGradient: _scale_gradient,
+    ops.SumSquares: _sum_squares,
+    ops.Update: _update,
+    ops.StochasticUpdate: _update,
+    ops.Requantize: _requantize,
+}

@@ -1,0 +1,1 @@
+"""Running a compiled model: checked steps, and the state of its sequences."""

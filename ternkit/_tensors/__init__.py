@@ -1,0 +1,1 @@
+"""Tensors: their precisions, their packed formats, and the quantisers that convert between them."""

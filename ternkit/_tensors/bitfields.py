@@ -1,0 +1,116 @@
+"""Integers of mixed widths in one word of up to 64 bits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from ternkit._base.errors import TernkitError, require
+from ternkit._base.threads import lazy
+
+_INTEGERS = [np.dtype(f"{kind}{size}") for size in (1, 2, 4, 8) for kind in "iu"]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """It holds a value in two's complement if `signed`, and else the value plus `zero`."""
+
+    bits: int
+    signed: bool = False
+    zero: int = 0
+
+    def __post_init__(self) -> None:
+        require(1 <= self.bits <= 64, f"a slot has 1 to 64 bits, not {self.bits}")
+        zeros = 1 if self.signed or self.bits == 64 else 1 << self.bits
+        require(0 <= self.zero < zeros, f"{self.zero} cannot stand for zero in {self}")
+
+    @property
+    def lowest(self) -> int:
+        return -(1 << self.bits - 1) if self.signed else -self.zero
+
+    @property
+    def highest(self) -> int:
+        return self.lowest + (1 << self.bits) - 1
+
+
+@dataclass(frozen=True)
+class Layout:
+    slots: tuple[Slot, ...]
+    offsets: tuple[int, ...]  # of each slot's lowest bit
+
+    def __post_init__(self) -> None:
+        require(self.slots and len(self.slots) == len(self.offsets), "a layout needs slots, and an offset for each")
+        require(min(self.offsets) >= 0 and self.bits <= 64, "slots must lie within 64 bits")
+        spans = sorted((offset, offset + slot.bits) for slot, offset in zip(self.slots, self.offsets, strict=True))
+        require(all(end <= start for (_, end), (start, _) in pairwise(spans)), "slots must not overlap")
+
+    @classmethod
+    def of(cls, slots: Sequence[Slot], first_highest: bool = False) -> "Layout":
+        """Without gaps, down to bit 0."""
+        order = -1 if first_highest else 1
+        offsets = [*accumulate((slot.bits for slot in slots[::order]), initial=0)][:-1]
+        return cls(tuple(slots), tuple(offsets[::order]))
+
+    @property
+    def bits(self) -> int:
+        return max(offset + slot.bits for slot, offset in zip(self.slots, self.offsets, strict=True))
+
+    def pack(self, values: np.ndarray) -> np.ndarray:
+        """(..., slots) integers to (...) words, of the smallest unsigned type."""
+        require(
+            values.dtype.kind in "iu" and values.shape[-1:] == (len(self.slots),),
+            f"a word takes {len(self.slots)} integers, not {values.dtype} {values.shape}",
+        )
+        rows, kind = values.reshape(-1, len(self.slots)), np.min_scalar_type((1 << self.bits) - 1)
+        words = np.zeros(len(rows), kind)
+        for number, (slot, offset) in enumerate(zip(self.slots, self.offsets, strict=True)):
+            column = rows[:, number].copy()  # contiguous, which makes all that follows many times faster
+            for value in (int(column.min(initial=0)), int(column.max(initial=0))):
+                if not slot.lowest <= value <= slot.highest:
+                    raise TernkitError(f"{value} does not fit slot {number}: {slot.lowest} to {slot.highest}")
+            codes = column.astype(kind, copy=False)  # a negative value wraps around
+            codes += slot.zero
+            codes &= (1 << slot.bits) - 1
+            codes *= 1 << offset  # numpy does not vectorise shifts of bytes
+            words |= codes
+        return words.reshape(values.shape[:-1])
+
+    def unpack(self, words: np.ndarray) -> np.ndarray:
+        """(...) words to (..., slots) integers, of the smallest type that holds every slot's."""
+        require(
+            words.dtype.kind in "iu" and words.min(initial=0) >= 0 and int(words.max(initial=0)) >> self.bits == 0,
+            f"words must be unsigned integers of {self.bits} bits",
+        )
+        lowest, highest = min(slot.lowest for slot in self.slots), max(slot.highest for slot in self.slots)
+        kind = next(kind for kind in _INTEGERS if np.iinfo(kind).min <= lowest and highest <= np.iinfo(kind).max)
+        flat, values = words.ravel().astype(np.uint64), np.empty((words.size, len(self.slots)), kind)
+        for number, (slot, offset) in enumerate(zip(self.slots, self.offsets, strict=True)):
+            codes = flat >> offset & (1 << slot.bits) - 1
+            sign = -slot.lowest if slot.signed else 0  # flipping this bit makes two's complement a code with a zero
+            values[:, number] = ((codes ^ sign) - (sign + slot.zero)).astype(kind)
+        return values.reshape(*words.shape, len(self.slots))
+
+
+@dataclass(frozen=True)
+class View:
+    """An integer as pieces of `width` bits, lowest first. The last may be narrower, and has the sign if there is one.
+
+    Unsigned pieces have `zero` taken off.
+    """
+
+    whole: Slot
+    width: int
+    zero: int = 0
+
+    @lazy
+    def pieces(self) -> Layout:
+        piece, (count, rest) = Slot(self.width, zero=self.zero), divmod(self.whole.bits - 1, self.width)
+        return Layout.of([*[piece] * count, Slot(rest + 1, self.whole.signed, 0 if self.whole.signed else self.zero)])
+
+    def split(self, values: np.ndarray) -> np.ndarray:
+        return self.pieces.unpack(Layout.of([self.whole]).pack(values[..., None]))
+
+    def concatenate(self, pieces: np.ndarray) -> np.ndarray:
+        words = self.pieces.pack(pieces)
+        return Layout.of([self.whole]).unpack(words)[..., 0] if self.whole.lowest else words

@@ -1,0 +1,152 @@
+"""A stored parameter: what layers, files, converters and backends hand each other."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ternkit._base.errors import require
+from ternkit._base.mapping import MappedFile
+from ternkit._tensors import packing
+from ternkit._tensors.precision import Precision
+
+GROUP_STEP = 16  # a group of inputs is a whole row or a multiple of this
+_BLOCK_VALUES = 1 << 17  # float temporaries of this size stay in cache
+
+
+def row_blocks(rows: int, cols: int) -> Iterator[slice]:
+    """Cuts a matrix into runs of rows, so that work on it needs no full-size temporary."""
+    step = max(1, _BLOCK_VALUES // cols)
+    return (slice(row, min(row + step, rows)) for row in range(0, rows, step))
+
+
+def row_bytes(precision: Precision, cols: int) -> int:
+    if precision.is_float:
+        return cols * precision.dtype.itemsize
+    return -(-cols // {Precision.T1_58: 5, Precision.I4: 2, Precision.I8: 1}[precision])
+
+
+@dataclass(frozen=True, eq=False)
+class Scales:
+    """One scale per tensor, per row, or per `group` of a row's inputs."""
+
+    values: np.ndarray  # (rows or 1, ceil(cols / group)) floats
+    group: int
+    divide: bool = False  # kept as the source had it: a rounded reciprocal would lose bits
+
+    def factors(self, rows: slice | np.ndarray = slice(None)) -> np.ndarray:
+        """The f32 multipliers of some rows: (rows or 1, groups)."""
+        values = (self.values if len(self.values) == 1 else self.values[rows]).astype(np.float32)
+        return 1 / values if self.divide else values
+
+    def spread(self, rows: slice | np.ndarray, cols: int) -> np.ndarray:
+        """`factors` in a shape that broadcasts over (rows, cols)."""
+        factors = self.factors(rows)
+        return factors if self.group >= cols else factors.repeat(self.group, axis=1)[:, :cols]
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """A matrix of floats, or of small integers with their scales. A vector has shape (n, 1).
+
+    Floats with scales are latents: they stand for the codes that they round to.
+    """
+
+    precision: Precision
+    shape: tuple[int, int]
+    data: np.ndarray  # floats (rows, cols), or packed bytes (rows, row_bytes)
+    scales: Scales | None = None
+    file: MappedFile | None = None  # where `data` is mapped from
+    offset: int = 0
+    rounds_to: Precision = Precision.T1_58  # for latents
+
+    def __post_init__(self) -> None:
+        # Native code trusts these sizes.
+        rows, cols = self.shape
+        require(self.data.flags.c_contiguous, "its values are not contiguous")
+        require(self.data.nbytes == rows * row_bytes(self.precision, cols), "its size does not match its shape")
+        require(self.precision.is_float or self.scales, "it has no scales")
+        if self.scales:
+            group, grid = self.scales.group, self.scales.values
+            require(
+                group == cols or (0 < group < cols and group % GROUP_STEP == 0),
+                f"a group of {group} inputs is neither a row nor a multiple of {GROUP_STEP}",
+            )
+            require(grid.shape in [(n, -(-cols // group)) for n in (1, rows)], "its scales do not match its shape")
+            require(grid.flags.c_contiguous, "its scales are not contiguous")
+
+    @classmethod
+    def from_floats(cls, values: np.ndarray) -> "Tensor":
+        matrix = np.ascontiguousarray(values).reshape(len(values), -1)
+        return cls(Precision.of(matrix), (matrix.shape[0], matrix.shape[1]), matrix)
+
+    @classmethod
+    def from_codes(cls, precision: Precision, codes: np.ndarray, scales: Scales) -> "Tensor":
+        """From int8 (rows, cols): trits, -8..7 or -127..127."""
+        return cls(precision, (codes.shape[0], codes.shape[1]), pack_codes(precision, codes), scales)
+
+    @property
+    def is_latent(self) -> bool:
+        return self.precision.is_float and self.scales is not None
+
+    @property
+    def effective(self) -> Precision:
+        """The precision that it computes in."""
+        return self.rounds_to if self.is_latent else self.precision
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + (self.scales.values.nbytes if self.scales else 0)
+
+    def codes(self, rows: slice | np.ndarray = slice(None)) -> np.ndarray:
+        if self.precision is Precision.I8:
+            return self.data[rows].view(np.int8)
+        unpack = packing.unpack_base3 if self.precision is Precision.T1_58 else packing.unpack_nibbles
+        return unpack(self.data[rows], self.shape[1])
+
+    @np.errstate(over="ignore")
+    def floats(self, rows: slice | np.ndarray = slice(None)) -> np.ndarray:
+        """The values of some rows as f32."""
+        if self.precision.is_float or not self.scales:
+            return self.data[rows].astype(np.float32)
+        return self.codes(rows) * self.scales.spread(rows, self.shape[1])
+
+    def check_finite(self) -> None:
+        """For a tensor of floats. Comparing bits is many times faster than `isfinite` on 16-bit types."""
+        bits = self.data.view(f"u{self.data.itemsize}")
+        infinity = np.array(np.inf, self.data.dtype).view(bits.dtype)
+        for block in row_blocks(*self.shape):
+            require((bits[block] & infinity).max() < infinity, "it holds NaN or infinity")
+
+    def release(self) -> None:
+        """Drops mapped pages from memory. They come back if `data` is read again."""
+        if self.file:
+            self.file.release(self.offset, self.data.nbytes)
+
+
+def pack_codes(precision: Precision, codes: np.ndarray) -> np.ndarray:
+    if precision is Precision.I8:
+        return np.ascontiguousarray(codes, np.int8).view(np.uint8)
+    return packing.pack_base3(codes) if precision is Precision.T1_58 else packing.pack_nibbles(codes)
+
+
+class LazyWeights(Mapping[str, Tensor]):
+    """Makes each tensor when it is asked for and keeps none, so that conversion streams."""
+
+    def __init__(self, names: Iterable[str], make: Callable[[str], Tensor]) -> None:
+        self._names = dict.fromkeys(names)
+        self._make = make
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._make(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

@@ -1,0 +1,72 @@
+"""Training an embedding model on queries and their answers, by contrast with the other texts of a batch."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import msgspec
+import numpy as np
+
+from ternkit._base.errors import require
+from ternkit._networks.decoder import Decoder
+from ternkit._program import ops
+from ternkit._program.backend import Executable
+from ternkit._program.program import Program
+from ternkit._runtime.runtime import Runtime
+from ternkit._tensors.logits import log_softmax
+from ternkit._training.data.examples import Batch
+from ternkit._training.data.pairs import PairBatch
+from ternkit._training.gradients import Backward
+from ternkit._training.levels import Scheduler
+from ternkit._training.optimizer import Optimizer
+from ternkit._training.options import Options
+from ternkit._training.trainer import Trainer
+
+_TEMPERATURE = 0.05  # cosines are divided by it
+
+
+def contrastive_loss(states: np.ndarray, answers: np.ndarray) -> tuple[float, np.ndarray]:
+    """The summed cross-entropy of each query's choice among the candidates, and its gradient by `states`."""
+    lengths = np.maximum(np.linalg.norm(states.astype(np.float64), axis=1, keepdims=True), 1e-12)
+    units, right = states / lengths, (np.arange(len(answers)), answers)
+    queries, candidates = np.split(units, [len(answers)])
+    choices = log_softmax(queries @ candidates.T / _TEMPERATURE)
+    by_score = np.exp(choices)
+    by_score[right] -= 1
+    by_unit = np.concatenate([by_score @ candidates, by_score.T @ queries]) / _TEMPERATURE
+    return -float(choices[right].sum()), (by_unit - units * (by_unit * units).sum(axis=1, keepdims=True)) / lengths
+
+
+class PairTrainer(Trainer):
+    """The loss ties a batch's rows together, which no op does. So it is computed between two runs of the model."""
+
+    def __init__(
+        self, runtime: Runtime, optimizer: Optimizer, options: Options, texts: int, scheduler: Scheduler | None = None
+    ) -> None:
+        """An example has this many `texts` at most."""
+        require(options.batch > 1 or texts > 2, "a query needs wrong answers: give negatives, or a --batch above 1")
+        all_texts = msgspec.structs.replace(options, batch=options.batch * texts)
+        super().__init__(runtime, optimizer, all_texts, scheduler=scheduler)
+
+    def _loss_program(self, count: int, backward: bool) -> Program:
+        b = self._builder()
+        states = Decoder(self._runtime.spec).states(b)
+        output = b.emit(ops.Unselect, states.width, states)
+        if backward:
+            rules = Backward(b, self._optimizer.parameters, self._runtime.cache_precision, self._options.recompute)
+            gradient = b.emit(ops.Select, states.width, b.input(states.width))
+            rules.emit(states, gradient, lambda name: self._finished(b, name))
+        return b.finish(output)
+
+    def _total_loss(self, executable: Executable, batches: Sequence[Batch]) -> float:
+        pairs = [batch for batch in batches if isinstance(batch, PairBatch)]
+        queries, total = sum(len(batch.answers) for batch in pairs), 0.0
+        for batch in pairs:
+            states = self._loss.run(batch.step, self._cache)
+            last = np.flatnonzero(np.diff(batch.step.slots, append=-1))
+            loss, by_state = contrastive_loss(states[last], batch.answers)
+            total += loss / queries
+            if executable is not self._loss:
+                gradient = np.zeros_like(states)
+                gradient[last] = by_state / queries
+                executable.run(replace(batch.step, inputs=(gradient,)), self._cache)
+        return total

@@ -1,0 +1,45 @@
+"""A model in the form that training changes."""
+
+import os
+from collections.abc import Collection, Mapping
+from copy import deepcopy
+from dataclasses import replace
+
+from ternkit._networks import parameters_of, shortlist
+from ternkit._tensors.precision import Precision, Slot
+from ternkit._tensors.quantize import absmean_scales, to_latent
+from ternkit._weights.conversion import Conversion
+from ternkit._weights.source import Source
+
+
+def conversion_to(source: Source, changes: Mapping[Slot, Precision]) -> Conversion:
+    """Asking for the precision that the weights have already must not round their latents."""
+    kept = source.converted and changes.get("param") is source.profile.param
+    return Conversion(source, {slot: value for slot, value in changes.items() if slot != "param" or not kept})
+
+
+def trainable(conversion: Conversion, frozen: Collection[str] = (), latents: Precision = Precision.F32) -> Source:
+    """Every tensor but the frozen ones as writable floats, without changing what the model computes."""
+    original, converted = conversion.original, conversion.after()
+    stored_as = dict(original.stored_as) | (
+        {shortlist.COARSE: Precision.I4} if shortlist.COARSE in converted.weights else {}
+    )
+    weights = {}
+    for parameter in parameters_of(original.spec):
+        name, target = parameter.name, conversion.target(parameter)
+        tensor = original.weights[name]
+        if target is Precision.T1_58 and tensor.precision.is_float:  # floats are better latents than their trits
+            tensor = replace(tensor, scales=tensor.scales or absmean_scales(tensor), rounds_to=target)
+        elif target or not (original.converted or tensor.is_latent):
+            tensor = converted.weights[name]
+        if target:
+            stored_as.pop(name, None)
+        if name not in frozen and tensor.effective in (Precision.F16, Precision.BF16):
+            stored_as[name] = tensor.precision
+        if name in frozen and os.name == "nt":  # which cannot replace a mapped file, as saving may have to
+            tensor = deepcopy(replace(tensor, file=None))
+        weights[name] = tensor if name in frozen and not tensor.is_latent else to_latent(tensor)
+        if weights[name].is_latent:  # one at a time, so that the model is never whole in f32
+            data = weights[name].data.astype(latents.dtype, copy=False)
+            weights[name] = replace(weights[name], precision=latents, data=data)
+    return replace(converted, weights=weights, converted=True, stored_as=dict(sorted(stored_as.items())))

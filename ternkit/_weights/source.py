@@ -1,0 +1,40 @@
+"""A whole model as data, wherever it came from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from ternkit._networks.specs import MAX_COUNT, Spec
+from ternkit._tensors.precision import Precision, Profile
+from ternkit._tensors.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Text:
+    """What turns text into ids and back, and what ends a reply."""
+
+    tokenizer: bytes = b""  # a tokenizer.json or a .nnvocab image; empty for none
+    chat_template: str | None = None
+    special_tokens: dict[str, str] = field(default_factory=dict)  # the template's bos_token and the like
+    stop_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Source:
+    """`weights` has a tensor for each of `parameters_of(spec)`, in that order, and may be lazy.
+
+    `profile.param` is the precision that the model is meant to run in; conversion brings the weights to it.
+    """
+
+    spec: Spec
+    weights: Mapping[str, Tensor]
+    profile: Profile = field(default_factory=Profile)
+    text: Text = field(default_factory=Text)
+    origin: Mapping[str, object] = field(default_factory=dict)  # facts about the format, for `inspect`
+    converted: bool = False  # the weights are already as `profile` says, with any derived tensors
+    # For a model in training: the precision that packing gives back to tensors that are f32 or absent now.
+    stored_as: Mapping[str, Precision] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        """A stop id that no vocabulary has never occurs, and would fit no array of ids."""
+        possible = tuple(token for token in self.text.stop_ids if 0 <= token < MAX_COUNT)
+        object.__setattr__(self, "text", replace(self.text, stop_ids=possible))

@@ -1,0 +1,48 @@
+"""Random weights, for benchmarks and the conformance suite."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from ternkit._networks.layers import Parameter
+from ternkit._tensors.precision import Precision
+from ternkit._tensors.quantize import CODE_RANGES
+from ternkit._tensors.tensor import Scales, Tensor
+
+
+def random_matrix(
+    random: np.random.Generator, shape: tuple[int, int], precision: Precision, group: int | None = None
+) -> Tensor:
+    """Its product with inputs of size 1 has about that size. Scales are per row unless there is a `group`."""
+    rows, cols = shape
+    if precision.is_float:
+        return Tensor.from_floats((random.standard_normal(shape, np.float32) / cols**0.5).astype(precision.dtype))
+    lowest, highest = CODE_RANGES[precision]
+    group = min(group or cols, cols)
+    scales = random.uniform(0.8, 2.4, (rows, -(-cols // group))) / (highest * cols**0.5)
+    codes = random.integers(lowest, highest + 1, shape, np.int8)
+    return Tensor.from_codes(
+        precision, codes, Scales(scales.astype(np.float32 if group == cols else Precision.BF16.dtype), group)
+    )
+
+
+def random_weights(
+    random: np.random.Generator, parameters: Iterable[Parameter], precision: Precision, group: int | None = None
+) -> dict[str, Tensor]:
+    """Linear layers get `precision`, and all else f32."""
+
+    def make(parameter: Parameter) -> Tensor:
+        if parameter.is_matrix:
+            return random_matrix(
+                random, parameter.shape, precision if parameter.role == "linear" else Precision.F32, group
+            )
+        centre = 1 if parameter.role in ("gain", "variance") else 0
+        return Tensor.from_floats(random.uniform(centre - 0.3, centre + 0.3, parameter.shape).astype(np.float32))
+
+    return {parameter.name: make(parameter) for parameter in parameters}
+
+
+def relative_difference(actual: np.ndarray, expected: np.ndarray) -> float:
+    """The norm of the difference over that of `expected`; NaN if either holds one."""
+    exact = expected.astype(np.float64)
+    return float(np.linalg.norm(actual - exact)) / max(float(np.linalg.norm(exact)), 1e-30)

@@ -1,0 +1,62 @@
+"""Instruction sets that this machine may lack. Emulation proves arithmetic, not speed."""
+
+import platform
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support import ROOT, need, need_program, python
+from ternkit_cpu._native import tiers
+
+TIERS = ["portable", "avx2", "avx-vnni", "avx512", "avx512-vnni", "avx512-zen", "amx", "neon", "neon-dot"]
+CHECK = """
+import sys
+from ternkit import conformance
+for case in conformance.cases(interface=2):
+    if case.startswith(tuple(sys.argv[2:])):
+        conformance.check(case, sys.argv[1])
+        print(case)
+"""
+# Processors, and the fastest tier that each runs.
+OLDER = {
+    "x86_64": {"Nehalem": "portable", "Haswell": "avx2"},
+    "aarch64": {"cortex-a53": "neon", "neoverse-n1": "neon-dot"},
+}
+
+
+def build(folder, *options):
+    need_program("cmake")
+    subprocess.run(["cmake", "-S", ROOT / "native/cpu", "-B", folder, *options], check=True)
+    subprocess.run(["cmake", "--build", folder, "-j", "2"], check=True)
+    return folder / "tk.so"
+
+
+@pytest.fixture(scope="module")
+def every_tier(tmp_path_factory):
+    need(Path("/usr/include/simde").exists(), "SIMDe")
+    # -O1 compiles several times as long, which costs more than it saves in the tests.
+    return build(tmp_path_factory.mktemp("simde"), "-DTK_EMULATE=ON", "-DCMAKE_C_FLAGS=-Og")
+
+
+@pytest.mark.parametrize("tier", [tier for tier in TIERS if tier not in tiers()])  # the others run natively
+def test_every_tier_conforms(tier, every_tier):
+    assert "exact-sums-t1_58" in python(CHECK, f"cpu:{tier}", "", env={"TERNKIT_CPU_LIBRARY": str(every_tier)})
+
+
+def test_the_tile_unit_gives_the_bits_of_the_vector_unit(request):
+    env = {"PYTHONPATH": str(ROOT / "tests/helpers")}
+    if "amx" not in tiers():
+        env["TERNKIT_CPU_LIBRARY"] = str(request.getfixturevalue("every_tier"))
+    python("import whole_tiles; whole_tiles.check('cpu:amx')", env=env)
+
+
+@pytest.mark.parametrize(("processor", "tier"), OLDER.get(platform.machine(), {}).items())
+def test_the_installed_library_runs_on_older_processors(processor, tier, monkeypatch):
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)  # it would hold numpy to the host's instructions
+    qemu = [f"qemu-{platform.machine()}", "-cpu", processor]
+    need_program(qemu[0])
+    code = (
+        f"{CHECK}\nfrom ternkit._plugins.backends import open_backend\nprint(open_backend('auto').describe()['kernel'])"
+    )
+    assert python(code, "auto", "exact-sums-t1_58", "model-bitnet", prefix=qemu).split()[2:] == [tier]

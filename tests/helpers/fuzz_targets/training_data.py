@@ -1,0 +1,127 @@
+"""Training data of every kind, up to batches. The first byte chooses the kind."""
+
+import io
+import json
+import zipfile
+from dataclasses import replace
+from functools import cache
+
+import msgspec
+import numpy as np
+
+from mutations import EDGES, changed, damaged
+from ternkit import load, train
+from ternkit._model import Model
+from ternkit._runtime.runtime import Runtime
+from ternkit._training.data.loading import open_data, split_examples
+from ternkit._training.data.tables import Table
+
+KINDS = [
+    ("gpt", ".txt"),
+    ("gpt", ".jsonl"),
+    ("embedder", ".jsonl"),
+    ("mlp", ".csv"),
+    ("mlp", ".npz"),
+    ("cnn", ".npz"),
+    ("new", ".csv"),
+    ("new", ".npz"),
+]
+_TURNS = [("System", "Be brief"), ("user", "one"), ("assistant", "two 中"), ("user", "three"), ("assistant", "four")]
+_CHAT = json.dumps({"messages": [{"role": role, "content": content} for role, content in _TURNS]}) + "\n"
+_PAIRS = '{"query": "a", "positive": "b", "negative": ["c", "d"]}\n{"Query": "e", "positive": "f", "negative": "g"}\n'
+_TABLES = [
+    "a,label,b,c,d\n" + "1,0,2.5,3,4\n5,1,-6,7e2,8\n" * 6,
+    'sep=;\r\n"1,5";2;3;4;1;\r\n;;\r\n',
+    "1\t2\t3\t4\t0\n",
+]
+_CELLS = [*',;\t|" \n\r\ufeff\0', "", "1,234", "1.234", "nan", "1e39", "-1", "label", "sep=", "٣", "131072", "1_0"]
+_TYPES = ["<f2", ">f8", "<f16", "|b1", "|i1", "<u8", "<c8", "|O", "<U1", "|V0", "<M8[s]", [("a", "<f4")], "(2,)f4"]
+
+
+def _npz(save=np.savez, **arrays):
+    save(stream := io.BytesIO(), **arrays)
+    return stream.getvalue()
+
+
+def seeds(folder):
+    rows, images = _npz(x=np.eye(4), y=[0, 1, 1, 0]), _npz(np.savez_compressed, X=np.ones((3, 2, 2), "u1"), Y=[0, 1, 1])
+    text, tables = "\ufeffOne two,\r\n\r\nthree 中文<|end|>. " * 8, [(3, table) for table in _TABLES]
+    contents = [(0, text), (1, _CHAT * 2), (2, _PAIRS), *tables, (4, rows), (5, images), (6, _TABLES[0]), (7, images)]
+    return [bytes([kind]) + (content.encode() if isinstance(content, str) else content) for kind, content in contents]
+
+
+@cache
+def _models(folder):
+    (chat := folder / "seed.jsonl").write_text(_CHAT)
+    (table := folder / "seed.csv").write_text(_TABLES[0])
+    train(chat, 0, save=folder / "gpt.nnmodel", layers=1, width=16, heads=1, context=48, threads=1)
+    gpt = load(folder / "gpt.nnmodel", threads=1)
+    source, backend = gpt._runtime.source, gpt._runtime.backend
+    return {
+        "gpt": gpt,
+        "embedder": Model(Runtime(replace(source, spec=msgspec.structs.replace(source.spec, head="none")), backend)),
+        "mlp": train(table, 0, hidden=[4], threads=1),
+        "cnn": train(table, 0, image="2x2", channels=[2], hidden=[4], threads=1),
+    }
+
+
+def check(data, folder):
+    name, suffix = KINDS[data[0] % len(KINDS)] if data else KINDS[0]
+    (path := folder / f"data{suffix}").write_bytes(data[1:])
+    if name == "new":
+        features, labels = open_data(path, None).rows()
+        assert np.isfinite(features).all() and (labels is None or len(labels) == len(features))
+        return
+    model = _models(folder)[name]
+    runtime, opened = model._runtime, open_data(path, model._runtime.source.spec)
+    examples, held_out = split_examples(opened, None, model, 48)
+    examples.digest()
+    for batch in [examples.shuffled(0, len(examples) - 1, 3), *(held_out.in_order(3) if held_out else [])]:
+        if isinstance(opened, Table):
+            assert 0 <= batch.classes.min() <= batch.classes.max() < runtime.predict(batch.step.inputs[0]).shape[1]
+        else:
+            runtime.known_ids(np.append(batch.step.ids, batch.classes))
+            assert len(batch.step.ids) == len(batch.classes) and batch.step.positions.max() < 48
+            assert name == "embedder" or batch.weights.any()
+
+
+def mutate(data, dice):
+    if not data:
+        return data
+    suffix, content = KINDS[data[0] % len(KINDS)][1], data[1:]
+    try:
+        return data[:1] + {".jsonl": _changed_line, ".npz": _changed_array}.get(suffix, _with_cell)(content, dice)
+    except Exception:  # it is too damaged to have a structure
+        return data
+
+
+def _with_cell(content, dice):
+    at, cell = dice.randrange(len(content) + 1), dice.choice(_CELLS).encode()
+    if dice.random() < 0.3:
+        return content.replace(dice.choice(_CELLS).encode() or b".", cell)
+    return content[:at] + cell + content[at + dice.randrange(3) :]
+
+
+def _changed_line(content, dice):
+    lines = content.split(b"\n")
+    at = dice.choice([at for at, line in enumerate(lines) if line])
+    lines[at] = json.dumps(changed(json.loads(lines[at]), dice)).encode()
+    return b"\n".join(lines)
+
+
+def _changed_array(content, dice):
+    """Packs it again, so that the zip's checksums hold."""
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    name = dice.choice(list(members))
+    if dice.random() < 0.4:
+        members[name] = damaged(members[name], dice)
+    else:
+        shapes = [(4, 4), (4,), (3,), (3, 2, 2), (3, 1), (), tuple(dice.choices([-1, *EDGES], k=dice.randrange(1, 4)))]
+        header = {"descr": dice.choice(_TYPES), "fortran_order": dice.random() < 0.3, "shape": dice.choice(shapes)}
+        np.lib.format.write_array_header_1_0(stream := io.BytesIO(), header)
+        members[name] = stream.getvalue() + dice.choice([bytes(256), dice.randbytes(256)])
+    with zipfile.ZipFile(stream := io.BytesIO(), "w", dice.choice([0, 8, 8, 12])) as archive:
+        for name, member in members.items():
+            archive.writestr(zipfile.ZipInfo(name), member, archive.compression)
+    return stream.getvalue()

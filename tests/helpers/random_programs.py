@@ -1,0 +1,414 @@
+"""Programs and models of random shapes, on which a backend must agree with `reference`, and with itself on one thread.
+
+A seed fixes everything. A trial takes a generator and a backend, and returns its results, each with a tolerance.
+"""
+
+import math
+from dataclasses import replace
+from typing import get_args
+
+import numpy as np
+
+from ternkit._model import Model
+from ternkit._networks import parameters_of
+from ternkit._networks.specs import (
+    Activation,
+    CnnSpec,
+    Convolution,
+    DecoderSpec,
+    MlpSpec,
+    Normalization,
+    Pooling,
+    image_after,
+)
+from ternkit._plugins.backends import open_backend
+from ternkit._program import ops
+from ternkit._program.backend import CacheShape
+from ternkit._program.program import Builder, Step
+from ternkit._program.reference import ReferenceBackend
+from ternkit._runtime.runtime import Runtime
+from ternkit._tensors.precision import Precision, Profile
+from ternkit._tensors.tensor import Scales, Tensor
+from ternkit._training.data.examples import Batch, sequences
+from ternkit._training.gradients import gradient_of
+from ternkit._training.optimizer import Optimizer
+from ternkit._training.options import Options
+from ternkit._training.trainer import Trainer
+from ternkit._weights.conversion import Conversion
+from ternkit._weights.latents import trainable
+from ternkit._weights.source import Source
+from ternkit._weights.synthetic import random_matrix, random_weights
+
+EDGES = [4, 8, 10, 12, 16, 20, 24, 28, 32, 48, 64, 80, 128, 192, 256, 384, 512, 1792, 3456, 4096]  # of kernels' tiles
+FLOATS = [Precision.F32, Precision.F16, Precision.BF16]
+INTEGERS = [Precision.T1_58, Precision.T1_58, Precision.I4, Precision.I8]
+FUNCTIONS, CURVES = get_args(ops.Function), get_args(ops.Curve)
+OPTIMIZERS = get_args(ops.Optimizer) + get_args(ops.BlockOptimizer)
+TIGHT, DEEP, COARSE = 2e-5, 5e-4, 5e-3
+ROUNDED = 0.1  # a sum's last bit can tip a value that is then rounded to 8 bits
+OWN = math.inf  # only compared between thread counts
+EPSILON = 0.1  # a smaller one lets the norm of two or three values magnify their last bits
+
+
+class Dice(np.random.Generator):
+    def pick(self, options):
+        return options[self.integers(len(options))]
+
+    def coin(self):
+        return self.random() < 0.5
+
+    def between(self, least, most):
+        return int(self.integers(least, most + 1))
+
+    def size(self, most):
+        """Often 1, or next to a tile's edge."""
+        near = [edge + off for edge in EDGES for off in (-1, 0, 1) if edge + off <= most]
+        return self.pick([1, self.between(1, most), self.between(1, most), *[self.pick(near or [most])] * 4])
+
+    def sizes(self, volume, *most):
+        """Their product is at most `volume`, and any of them may be the large one."""
+        chosen = [1] * len(most)
+        for i in self.permutation(len(most)):
+            chosen[i] = self.size(min(most[i], volume // math.prod(chosen)))
+        return chosen
+
+    def floats(self, *shape):
+        return self.standard_normal(shape, np.float32)
+
+    def vector(self, size):
+        return Tensor.from_floats(self.uniform(0.5, 1.5, size).astype(self.pick(FLOATS).dtype))
+
+    def misplaced(self, array):
+        """Half of the time at an odd address, as in neuralnet.cpp's files."""
+        moved = np.empty(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
+        moved[:] = array
+        return moved if self.coin() else array
+
+    def matrix(self, shape, precision, group=None):
+        """With any grid and type of scales."""
+        tensor = random_matrix(self, shape, precision, group or self.pick([None, None, 16, 32, 48, 128, 256, 512]))
+        if precision.is_float:
+            return replace(tensor, data=self.misplaced(tensor.data))
+        values, divide = tensor.scales.factors(slice(self.pick([1, None]))), self.coin()
+        values = (1 / values if divide else values).astype(self.pick(FLOATS).dtype)
+        return replace(tensor, scales=Scales(self.misplaced(values), tensor.scales.group, divide))
+
+    def weight(self, shape, precision, group=None):
+        """Integers may also be the latents that round to them."""
+        tensor, latents = self.matrix(shape, precision, group), self.pick([None, None, Precision.F32, Precision.BF16])
+        if precision.is_float or not latents:
+            return tensor
+        return Tensor(latents, shape, tensor.floats().astype(latents.dtype), tensor.scales, rounds_to=precision)
+
+
+def run(dice, backend, b, results, tokens, **indices):
+    """On random inputs. The results are joined by ops, so that they lie in the backend's own buffers."""
+    *starts, width = np.cumsum([0, *(x.width for x in results)]).tolist()
+    joined, *others = (b.emit(ops.Pad, width, x, start) for x, start in zip(results, starts, strict=True))
+    for other in others:
+        joined = b.emit(ops.Add, width, joined, other)
+    order = np.arange(tokens, dtype=np.int32)
+    inputs = tuple(dice.floats(tokens, x.width) for x in b.inputs)
+    step = replace(Step(0 * order, 0 * order, order, order, inputs), **indices)
+    executable = backend.compile(b.finish(joined))
+    result = executable.run(step, None)
+    backend.fetch(b.weights.values())
+    if dice.random() < 0.1 and all(op.out.width for op in b.ops):  # these may give anything, but must not crash
+        for x in inputs:
+            x.flat[dice.integers(x.size, size=3)] = np.nan, np.inf, -3e38
+        executable.run(step, None)
+    return result
+
+
+def products(dice, backend, large=False):
+    """Several weights on one input, which the CPU fuses."""
+    rows, cols, tokens = dice.sizes(2_000_000, 4100, 1100, 400)
+    precision, block = dice.pick(FLOATS + 2 * INTEGERS), dice.pick([0, cols, cols, 16, 32, 48, 128, 256, 512])
+    if large:
+        cols, tokens = dice.size(600), 9 + dice.size(130)
+        rows = dice.pick([190, 190, 255, 1790, 3454]) + dice.size(130)
+        precision, block = Precision.T1_58, dice.pick([cols, cols, 16, 128, 256])
+    b, group, results = Builder({}), dice.pick([None, cols, cols, 32, 128]), []
+    if dice.coin():
+        x = b.scaled(b.input(cols), dice.pick([1, 2]))
+    else:
+        b.weights["table"] = Tensor.from_floats(dice.floats(tokens, cols))
+        x = b.emit(ops.Gather, cols, "table", True)
+    for i, own in enumerate([rows, *(dice.size(rows + 200) for _ in range(dice.pick([0, 0, 1, 2, 3])))]):
+        b.weights |= {f"weight{i}": dice.weight((own, cols), precision, group), f"bias{i}": dice.vector(own)}
+        bias = dice.pick([None, f"bias{i}"])
+        results.append(b.emit(ops.MatMul, own, x, f"weight{i}", bias, 0 if precision.is_float else block))
+    yield run(dice, backend, b, results, tokens), TIGHT
+
+
+def lookups(dice, backend):
+    """Large enough for the ternary kernels that use tables."""
+    return products(dice, backend, large=True)
+
+
+def backward_products(dice, backend):
+    (rows, cols, tokens), coarse = dice.sizes(2_000_000, 1100, 1100, 800), dice.coin()
+    gradient = dice.floats(rows, cols)
+    weight = dice.weight((rows, cols), dice.pick(FLOATS + INTEGERS))
+    b = Builder({"weight": weight, "gradient": Tensor.from_floats(gradient)})
+    dy, x = b.input(rows), b.input(cols)
+    b.emit(ops.MatMulGradient, 0, dy, x, "gradient", coarse)
+    dx = b.emit(ops.MatMulTransposed, cols, dy, "weight", coarse)
+    yield run(dice, backend, b, [dx], tokens), COARSE if coarse else TIGHT
+    yield gradient, COARSE if coarse else TIGHT
+
+
+def row_ops(dice, backend):
+    """Each reads the inputs, so no rounding is magnified."""
+    heads, half, tokens = dice.sizes(6000, 5, 300, 70)
+    width = dice.size(6000 // tokens) if dice.coin() else heads * 2 * half
+    size = 2 * half if width % (2 * half) == 0 else width
+    table, start = dice.weight((dice.size(40), width), dice.pick(FLOATS + INTEGERS)), dice.between(0, width - 1)
+    b = Builder({name: dice.vector(width) for name in ("gain", "shift", "mean", "variance")})
+    bits = Tensor.from_floats(dice.integers(2, 21, 2).astype(np.float32))
+    b.weights |= {"table": table, "head": dice.vector(size), "bits": bits}
+    x, y, up = b.input(width), b.input(width), dice.pick([None, b.input(width)])
+    function, curve, frequencies = dice.pick(FUNCTIONS), dice.pick(CURVES), dice.random(width, np.float32)
+    results = [
+        b.emit(ops.Gather, width, "table"),
+        b.emit(ops.Waves, width, frequencies, dice.random(width) < 0.5, 1.5),
+        b.emit(ops.Slice, dice.between(1, width - start), x, start),
+        b.emit(ops.Scale, width, x, 0.3),
+        b.emit(ops.Round, width, x, dice.pick([Precision.F16, Precision.I8]), dice.pick([0, 16, 32, 128])),
+        b.emit(ops.RoundToWidth, width, x, "bits", 1),
+        b.emit(ops.Norm, width, x, "gain", dice.pick([None, "shift"]), EPSILON),
+        b.emit(ops.NormGradient, width, x, y, "gain", dice.coin(), EPSILON),
+        b.emit(ops.HeadNorm, width, x, "head", size, EPSILON),
+        b.emit(ops.HeadNormGradient, width + size, x, y, "head", size, EPSILON),
+        b.emit(ops.RunningNorm, width, x, "gain", "shift", "mean", "variance", EPSILON),
+        b.emit(ops.Activate, width, x, up, function),
+        b.emit(ops.ActivateGradient, width, x, y, up, function),
+        b.emit(ops.TanhGelu, width, x, up),
+        b.emit(ops.TanhGeluGradient, width, x, y, up),
+        b.emit(ops.Elementwise, width, x, curve, 0.3),
+        b.emit(ops.ElementwiseGradient, width, x, y, curve, 0.3),
+        *([] if size % 2 else [b.emit(ops.Rope, width, x, b.input(size), dice.coin())]),
+    ]
+    yield run(dice, backend, b, results, tokens, ids=dice.integers(table.shape[0], size=tokens, dtype=np.int32)), 2e-6
+
+
+def rescoring(dice, backend):
+    rows, cols, tokens = dice.sizes(200_000, 2000, 300, 20)
+    b = Builder({"weight": dice.matrix((rows, cols), dice.pick(FLOATS))})
+    scores = b.emit(ops.Rescore, rows, b.input(cols), b.input(rows), "weight", dice.size(rows + 5))
+    yield run(dice, backend, b, [scores], tokens), TIGHT
+
+
+def losses(dice, backend):
+    """A head, its loss and their gradients, on the output rows a chunk at a time."""
+    (classes, width, tokens), count = dice.sizes(300_000, 1100, 100, 200), dice.size(5)
+    gradient = dice.floats(classes, width)
+    head = dice.weight(gradient.shape, dice.pick(FLOATS + INTEGERS))
+    b = Builder({"head": head, "gradient": Tensor.from_floats(gradient)})
+    x, targets = (b.emit(ops.Select, size, b.input(size)) for size in (width, 2 * count))
+    logits = b.emit(ops.MatMul, classes, x, "head", None, 0 if head.effective.is_float else dice.pick([0, width]))
+    loss = b.emit(ops.CrossEntropy, 2, logits, targets)
+    dy = b.emit(ops.CrossEntropyGradient, classes, logits, targets, loss)
+    b.emit(ops.MatMulGradient, 0, dy, x, "gradient")
+    dx = b.emit(ops.MatMulTransposed, width, dy, "head")
+    both = b.emit(ops.Add, width + 2, b.emit(ops.Pad, width + 2, dx, 0), b.emit(ops.Pad, width + 2, loss, width))
+    program = b.finish(b.emit(ops.Unselect, both.width, both), chunk=dice.size(tokens + 1))
+    wanted = np.hstack([dice.integers(classes, size=(tokens, count)), dice.random((tokens, count))])
+    yield backend.compile(program).run(Step.of_rows(dice.floats(tokens, width), wanted), None), TIGHT
+    backend.fetch([b.weights["gradient"]])
+    yield gradient, TIGHT
+
+
+def attention_inputs(dice, b):
+    kv_heads, sharing, size = dice.sizes(400, 5, 30, 130)
+    slopes = dice.pick([None, dice.random(kv_heads * sharing, np.float32)])
+    return *(b.input(heads * size) for heads in (kv_heads * sharing, kv_heads, kv_heads)), size, slopes
+
+
+def attention(dice, backend):
+    """Sequences that share steps in any order, and are cut short and copied in between."""
+    b, layers, slots, capacity = Builder({}), dice.size(3), dice.size(4), dice.size(260)
+    q, k, v, size, slopes = attention_inputs(dice, b)
+    executable = backend.compile(b.finish(b.emit(ops.Attention, q.width, q, k, v, layers - 1, size, slopes)))
+    precision = dice.pick([Precision.F32, Precision.F16, Precision.I8])
+    cache = backend.allocate_cache(CacheShape(layers, k.width // size, size, slots, capacity, precision))
+    lengths = np.zeros(slots, np.int32)
+    for _ in range(3):
+        counts = [dice.pick([1, dice.size(capacity - length), capacity - length]) for length in lengths.tolist()]
+        owners = np.repeat(np.arange(slots, dtype=np.int32), counts)
+        owners = dice.permutation(owners) if dice.coin() else owners
+        positions = np.empty_like(owners)
+        positions[np.argsort(owners, kind="stable")] = np.concatenate(list(map(np.arange, lengths, lengths + counts)))
+        step = Step.of_rows(*(dice.floats(len(owners), x.width) for x in b.inputs))
+        yield executable.run(replace(step, slots=owners, positions=positions), cache), TIGHT
+        lengths = np.minimum(lengths + counts, dice.between(capacity // 2, capacity - 1)).astype(np.int32)
+        source, target = dice.integers(slots, size=2)
+        lengths[target] = lengths[source]
+        cache.copy(source, target, lengths[target])
+
+
+def attention_gradient(dice, backend):
+    b = Builder({})
+    q, k, v, size, slopes = attention_inputs(dice, b)
+    result = b.emit(ops.AttentionGradient, q.width + 2 * k.width, q, k, v, b.input(q.width), size, slopes)
+    step = Step.of_sequences([np.zeros(dice.size(130), np.int32) for _ in range(dice.size(3))])
+    yield run(dice, backend, b, [result], len(step.ids), slots=step.slots, positions=step.positions), TIGHT
+
+
+def windows(dice, backend):
+    *image, images, filters = dice.sizes(100_000, 20, 20, 35, 40, 35)
+    kernel, stride = tuple(dice.size(min(side, 6)) for side in image[:2]), (dice.size(4), dice.size(4))
+    pool = ops.Window(tuple(image), kernel, stride)
+    kernel = (dice.size(6), dice.size(6))
+    padding = tuple(dice.between(max(0, k - side + 1) // 2, k - 1) for k, side in zip(kernel, image, strict=False))
+    window, largest = ops.Window(tuple(image), kernel, stride, padding), dice.coin()
+    gradient = dice.floats(filters, window.patch)
+    weight = dice.weight(gradient.shape, dice.pick(FLOATS + INTEGERS))
+    b = Builder({"weight": weight, "bias": dice.vector(filters), "gradient": Tensor.from_floats(gradient)})
+    x, dy = b.input(math.prod(image)), b.input(math.prod(window.positions) * filters)
+    by_pool = b.input(math.prod(pool.positions) * image[2])
+    b.emit(ops.ConvGradient, 0, dy, x, "gradient", window)
+    results = [
+        b.emit(ops.Conv, dy.width, x, "weight", dice.pick([None, "bias"]), window),
+        b.emit(ops.ConvTransposed, x.width, dy, "weight", window),
+        b.emit(ops.Pool, by_pool.width, x, pool, largest),
+        b.emit(ops.PoolGradient, x.width, x, by_pool, pool, largest),
+    ]
+    yield run(dice, backend, b, results, images), TIGHT
+    yield gradient, TIGHT
+
+
+def random_decoder(dice):
+    positions = dice.pick(["rope", "learned", "sinusoidal", "alibi"])
+    kv_heads, sharing, size = dice.sizes(40, 3, 4, 33)
+    switches = ("sub_norms", "attention_bias", "ffn_bias", "int8_inputs", "head_norms", "post_norms")
+    return DecoderSpec(
+        *(dice.size(most) for most in (260, 100, 70, 200, 3)),
+        heads=kv_heads * sharing,
+        kv_heads=kv_heads,
+        head_dim=size + size % 2 * (positions == "rope"),
+        positions=positions,
+        activation=dice.pick([*FUNCTIONS, "gelu_tanh"]),
+        gate=dice.pick(["separate", "fused", "none"]),
+        norm=dice.pick(["rms", "layer"]),
+        epsilon=EPSILON,
+        head=dice.pick(["tied", "table", "linear"]),
+        input_norm_epsilon=dice.pick([None, EPSILON]),
+        query_scale=dice.pick([1.0, 0.7]),
+        **{name: dice.coin() for name in switches},
+    )
+
+
+def random_classifier(dice):
+    """No step before a layer but a norm or a smooth curve: at a kink, a last bit decides the whole gradient."""
+    choices = [Activation(name, 1.0) for name in ("gelu", "silu", "gelu_tanh", "elu", "tanh", "sigmoid", "gelu_erf")]
+    choices += [Normalization(kind, EPSILON) for kind in ("layer", "rms", "batch")]
+    widths = [dice.size(200) for _ in range(dice.between(2, 4))]
+    steps = tuple(tuple(dice.pick(choices) for _ in range(dice.between(0, 2))) for _ in widths)
+    if dice.coin():
+        return MlpSpec(tuple(widths), steps=steps)
+    first = image = (dice.size(9), dice.size(9), dice.size(5))
+    stages = []
+    for _ in range(dice.size(3)):
+        kernel = dice.size(min(*image[:2], 4))
+        convolution = Convolution(dice.size(18), kernel, dice.size(2), dice.between(0, kernel - 1))
+        stages += [dice.pick([convolution, Pooling("mean", kernel, dice.size(2))]), dice.pick(choices[:3])]
+        image = image_after(stages[-2], image)
+    return CnnSpec((math.prod(first), *widths[1:]), steps=steps, image=first, stages=tuple(stages))
+
+
+def random_source(dice):
+    spec, precision = dice.pick([random_decoder, random_decoder, random_classifier])(dice), dice.pick(FLOATS + INTEGERS)
+    weights = random_weights(dice, parameters_of(spec), precision)
+    for parameter in parameters_of(spec):
+        if parameter.is_matrix:
+            own = precision if parameter.role == "linear" else dice.pick(FLOATS + INTEGERS)
+            weights[parameter.name] = dice.matrix(parameter.shape, own)
+    compute = Precision.F32 if getattr(spec, "int8_inputs", False) else dice.pick(FLOATS[:2])
+    return Source(spec, weights, Profile(precision, compute), converted=True)
+
+
+def models(dice, backend):
+    source = random_source(dice)
+    spec, chunks = source.spec, [dice.size(100), dice.size(100)]
+    backend.chunk = 512 if isinstance(backend, ReferenceBackend) else chunks[backend.describe()["threads"] > 1]
+    for activations, tolerance in (("f32", DEEP), (None, ROUNDED)):
+        if isinstance(spec, MlpSpec):
+            yield Runtime(source, backend, activations).predict(dice.floats(dice.size(70), spec.widths[0])), tolerance
+            continue
+        runtime = Runtime(source, backend, activations, activations or dice.pick(["f16", "i8", "f32"]))
+        texts = [dice.integers(spec.vocabulary, size=dice.size(spec.context)) for _ in range(dice.size(4))]
+        yield Model(runtime).logits(texts[0]), tolerance
+        yield Model(runtime).embed(texts), tolerance
+
+
+def start_training(dice, source, **settings):
+    options = Options(optimizer=dice.pick(OPTIMIZERS), latents=dice.pick(["f32", "bf16"]), **settings)
+    narrow = options.optimizer in ("sgd_momentum", "adam", "adamw", "muon") and dice.coin()
+    conversion = Conversion(source, {"optimizer": Precision.F16 if narrow else Precision.F32})
+    source = trainable(conversion, latents=Precision(options.latents))
+    return source, Optimizer(source, options), options
+
+
+def training(dice, backend):
+    source, activations = random_source(dice), dice.pick(["f32", None])
+    source, optimizer, options = start_training(dice, source, recompute=dice.coin(), eager_updates=dice.random() < 0.3)
+    spec, trainer = source.spec, Trainer(Runtime(source, backend, activations), optimizer, options)
+    if isinstance(spec, MlpSpec):
+        count = dice.size(70)
+        labels = dice.integers(spec.widths[-1], size=(count, 1))
+        batch = Batch(Step.of_rows(dice.floats(count, spec.widths[0])), labels, np.ones((count, 1)))
+    else:
+        lengths = [dice.size(spec.context) + 1 for _ in range(dice.size(3))]
+        batch = sequences([(dice.integers(spec.vocabulary, size=n, dtype=np.int32), np.ones(n)) for n in lengths])
+    tolerance = DEEP if activations else ROUNDED
+    yield np.array([trainer.gradients([batch])]), tolerance
+    backend.fetch(optimizer.state.values())
+    yield np.concatenate([optimizer.state[gradient_of(name)].data.ravel() for name in optimizer.parameters]), tolerance
+    if not isinstance(backend, ReferenceBackend):  # Adam makes a full step of a gradient that is only noise
+        yield np.array([list(trainer.step([batch], number, 1).values()) for number in range(2)]), OWN
+        backend.fetch(source.weights.values())
+        yield np.concatenate([tensor.floats().ravel() for tensor in source.weights.values()]), OWN
+
+
+def updates(dice, backend):
+    """Any optimiser on given gradients."""
+    spec, precision = MlpSpec(tuple(dice.sizes(20_000, 4200, 300))), dice.pick([Precision.F32, *INTEGERS])
+    weights = random_weights(dice, parameters_of(spec), precision)
+    weights["layers.0.weight"] = dice.matrix(spec.widths[::-1], precision)
+    source = Source(spec, weights, Profile(precision), converted=True)
+    source, optimizer, options = start_training(dice, source, lr=0.01, weight_decay=0.1)
+    b = Builder({**source.weights, **optimizer.state})
+    for name in optimizer.parameters:
+        b.emit(ops.SumSquares, 0, gradient_of(name), f"{name}:squares")
+        optimizer.emit_update(b, name)
+    executable = backend.compile(b.finish(b.ops[-1].out))
+    for number in range(3):
+        for name, parameter in optimizer.parameters.items():
+            optimizer.state[gradient_of(name)].data[:] = dice.floats(*parameter.shape)
+        optimizer.prepare(number, 0.9, 0.5)
+        executable.run(Step.of_sequence(np.zeros(1), 0, 0), None)
+        yield np.array([optimizer.gradient_norm()]), TIGHT
+    for name, tensor in source.weights.items():
+        # Dice that fall on an edge move a bf16 weight, or an 8-bit moment, by one step.
+        rough = tensor.precision is Precision.BF16 or options.optimizer in get_args(ops.BlockOptimizer)
+        yield tensor.floats() - weights[name].floats(), 2**-7 if rough else 1e-4
+    yield np.array([optimizer.flip_rate()]), OWN
+
+
+TRIALS = [products, lookups, backward_products, row_ops, rescoring, attention, attention_gradient, windows]
+TRIALS += [products, losses, models, training, updates]
+
+
+def check(seed, backend):
+    trial, threads = TRIALS[seed % len(TRIALS)], int(np.random.default_rng([seed, 1]).choice([2, 3, 3, 4, 5, 7]))
+    backends = open_backend(backend, threads), open_backend(backend, 1), ReferenceBackend()
+    shared, alone, expected = ([(x.copy(), t) for x, t in trial(Dice(np.random.PCG64(seed)), b)] for b in backends)
+    what = f"seed {seed} ({trial.__name__}) on {backend} with {threads} threads"
+    for number, ((actual, tolerance), (serial, _)) in enumerate(zip(shared, alone, strict=True)):
+        assert np.array_equal(actual, serial), f"{what}: result {number} is another on one thread, or holds NaN"
+        if tolerance != OWN:
+            exact = expected[number][0]
+            assert actual.shape == exact.shape, what
+            error = np.abs(actual - exact).max() / max(np.abs(exact).max(), 1)
+            assert error <= tolerance, f"{what}: result {number} is off by {error:.2g}, above {tolerance}"
