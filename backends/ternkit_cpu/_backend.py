@@ -8,7 +8,7 @@ from ternkit.plugin import Backend, CacheMemory, CacheShape, Executable, Program
 from ternkit_cpu._cache import Cache
 from ternkit_cpu._engine import Engine
 from ternkit_cpu._executable import CpuExecutable
-from ternkit_cpu._lowering import OPS
+from ternkit_cpu._lowering import RULES
 from ternkit_cpu._memory import allocate
 from ternkit_cpu._native import address, lib, tiers
 from ternkit_cpu._weights import PanelStore
@@ -23,7 +23,7 @@ _STREAM_BYTES = 512 << 20  # beyond any cache
 
 
 class CpuBackend(Backend):
-    ops = OPS
+    ops = frozenset(RULES)
     chunk = 512
 
     def __init__(self, name: str, kernel: str | None, threads: int) -> None:

@@ -1,6 +1,7 @@
 """Turns a program's ops into the C library's, fusing products that share their input."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,6 @@ from ternkit_cpu._native import FORMATS, PANEL, address, ffi, lib, round_up
 from ternkit_cpu._weights import Held, PanelStore, stored_matrix
 from ternkit_cpu._windows import native_window
 
-OPS = frozenset(ops.Op.__subclasses__())
 _WeightOp = ops.MatMul | ops.MatMulTransposed | ops.Conv | ops.ConvTransposed | ops.Requantize
 _LONGEST_RUN = 256  # inputs whose ternary products fit a 16-bit sum
 
@@ -52,13 +52,13 @@ class Lowering:
     def __init__(self, program: Program, store: PanelStore) -> None:
         self.instructions: list[Instruction] = []
         self._owned: list[object] = []
-        self._weights, self._store = dict(program.weights), store
-        products = (self._weights[op.weight] for op in program.ops if isinstance(op, _WeightOp))
+        self.weights, self._store = dict(program.weights), store
+        products = (self.weights[op.weight] for op in program.ops if isinstance(op, _WeightOp))
         store.add(tensor for tensor in products if not tensor.effective.is_float)
         for op in program.ops:
-            self._lower(op)
+            RULES[type(op)](op, self)
 
-    def _emit(self, kind: int, op: ops.Op, **fields: Any) -> Instruction:
+    def emit(self, kind: int, op: ops.Op, **fields: Any) -> Instruction:
         self.instructions.append(Instruction(kind, [op.out], op.reads, fields))
         return self.instructions[-1]
 
@@ -66,155 +66,64 @@ class Lowering:
         self._owned.append(held)
         return held.pointer
 
-    def _floats(self, values: np.ndarray | str | None) -> Any:
+    def floats(self, values: np.ndarray | str | None) -> Any:
         """A `float *` to some values or to a named vector; NULL for None."""
         if values is None:
             return ffi.NULL
         # An f32 weight is used in place, so that training shows.
-        array = np.require(self._weights[values].data if isinstance(values, str) else values, np.float32, ["C", "A"])
+        array = np.require(self.weights[values].data if isinstance(values, str) else values, np.float32, ["C", "A"])
         self._owned.append(array)
         return address(array)
 
-    def _matrix(self, name: str) -> Any:
-        return self._hold(stored_matrix(self._weights[name]))
+    def matrix(self, name: str) -> Any:
+        return self._hold(stored_matrix(self.weights[name]))
 
-    def _window(self, window: ops.Window) -> Any:
+    def window(self, window: ops.Window) -> Any:
         return self._hold(native_window(window))
 
     def _target(self, weight: str, bias: str | None = None) -> dict[str, Any]:
-        return {"panels": self._hold(self._store[self._weights[weight]]), "bias": self._floats(bias)}
+        return {"panels": self._hold(self._store[self.weights[weight]]), "bias": self.floats(bias)}
 
-    def _lower(self, op: ops.Op) -> None:
-        emit, floats = self._emit, self._floats
-        match op:
-            case ops.Gather():
-                emit(lib.TK_GATHER, op, by_position=op.by_position, matrix=self._matrix(op.table))
-            case ops.Waves():
-                frequencies, cosines = floats(op.frequencies), floats(op.cosines)
-                emit(lib.TK_WAVES, op, frequencies=frequencies, cosines=cosines, factor=op.amplitude)
-            case ops.Select():
-                emit(lib.TK_SELECT, op)
-            case ops.Slice():
-                emit(lib.TK_SLICE, op, start=op.start)
-            case ops.Add():
-                emit(lib.TK_ADD, op)
-            case ops.Scale():
-                emit(lib.TK_SCALE, op, factor=op.factor)
-            case ops.Round():
-                emit(lib.TK_ROUND, op, format=FORMATS[op.precision], block=op.block or op.x.width)
-            case ops.Norm():
-                gain, shift = floats(op.gain), floats(op.shift)
-                emit(lib.TK_NORM, op, gain=gain, shift=shift, epsilon=op.epsilon, centred=bool(op.shift))
-            case ops.HeadNorm():
-                emit(lib.TK_HEAD_NORM, op, gain=floats(op.gain), epsilon=op.epsilon, head_dim=op.head_dim)
-            case ops.RunningNorm():
-                vectors = {name: floats(getattr(op, name)) for name in ("gain", "shift", "mean", "variance")}
-                emit(lib.TK_RUNNING_NORM, op, epsilon=op.epsilon, **vectors)
-            case ops.Activate():
-                emit(lib.TK_ACTIVATE, op, function=_named(op.function))
-            case ops.TanhGelu():
-                emit(lib.TK_ACTIVATE, op, function=lib.TK_TANH_GELU)
-            case ops.Elementwise():
-                emit(lib.TK_ELEMENTWISE, op, function=_named(op.function), alpha=op.alpha)
-            case ops.Rope():
-                emit(lib.TK_ROPE, op, backwards=op.backwards)
-            case ops.Attention():
-                emit(lib.TK_ATTEND, op, layer=op.layer, **self._heads(op))
-            case ops.MatMul():
-                self._multiply(op)
-            case ops.MatMulTransposed():
-                self._by_weight(lib.TK_MATMUL_TRANSPOSED, op, coarse=op.coarse)
-            case ops.Conv():
-                self._by_weight(lib.TK_CONV, op, window=self._window(op.window), bias=floats(op.bias))
-            case ops.Pool():
-                emit(lib.TK_POOL, op, window=self._window(op.window), largest=op.largest)
-            case ops.Rescore():
-                head = self._weights[op.weight]
-                require(head.precision.is_float, f"{op.weight} must hold floats to rescore a shortlist")
-                emit(lib.TK_RESCORE, op, keep=op.keep, matrix=self._matrix(op.weight))
-            case _:
-                self._lower_training(op)
+    def norm(self, kind: int, op: Any, **fields: Any) -> None:
+        """Emits an op that has a gain and an epsilon."""
+        self.emit(kind, op, gain=self.floats(op.gain), epsilon=op.epsilon, **fields)
 
-    def _lower_training(self, op: ops.Op) -> None:
-        emit, floats = self._emit, self._floats
-        match op:
-            case ops.Unselect():
-                emit(lib.TK_UNSELECT, op)
-            case ops.Pad():
-                emit(lib.TK_PAD, op, start=op.start)
-            case ops.RoundToWidth():
-                emit(lib.TK_ROUND_TO_WIDTH, op, bits=floats(self._weights[op.widths].data[op.index]))
-            case ops.CrossEntropy():
-                emit(lib.TK_CROSS_ENTROPY, op)
-            case ops.CrossEntropyGradient():
-                emit(lib.TK_CROSS_ENTROPY_GRADIENT, op)
-            case ops.NormGradient():
-                emit(lib.TK_NORM_GRADIENT, op, gain=floats(op.gain), epsilon=op.epsilon, centred=op.centred)
-            case ops.HeadNormGradient():
-                emit(lib.TK_HEAD_NORM_GRADIENT, op, gain=floats(op.gain), epsilon=op.epsilon, head_dim=op.head_dim)
-            case ops.ActivateGradient():
-                emit(lib.TK_ACTIVATE_GRADIENT, op, function=_named(op.function))
-            case ops.TanhGeluGradient():
-                emit(lib.TK_ACTIVATE_GRADIENT, op, function=lib.TK_TANH_GELU)
-            case ops.ElementwiseGradient():
-                emit(lib.TK_ELEMENTWISE_GRADIENT, op, function=_named(op.function), alpha=op.alpha)
-            case ops.AttentionGradient():
-                emit(lib.TK_ATTEND_GRADIENT, op, **self._heads(op))
-            case ops.MatMulGradient():
-                emit(lib.TK_MATMUL_GRADIENT, op, coarse=op.coarse, gradient=floats(op.gradient))
-            case ops.ConvTransposed():
-                self._by_weight(lib.TK_CONV_TRANSPOSED, op, window=self._window(op.window))
-            case ops.ConvGradient():
-                emit(lib.TK_CONV_GRADIENT, op, window=self._window(op.window), gradient=floats(op.gradient))
-            case ops.PoolGradient():
-                emit(lib.TK_POOL_GRADIENT, op, window=self._window(op.window), largest=op.largest)
-            case ops.SumRows():
-                emit(lib.TK_SUM_ROWS, op, gradient=floats(op.gradient))
-            case ops.GatherGradient():
-                emit(lib.TK_GATHER_GRADIENT, op, gradient=floats(op.gradient), by_position=op.by_position)
-            case ops.ScaleGradient():
-                emit(lib.TK_SCALE_GRADIENT, op, matrix=self._matrix(op.weight), gradient=floats(op.gradient))
-            case ops.SumSquares():
-                emit(lib.TK_SUM_SQUARES, op, matrix=self._matrix(op.weight), figure=floats(op.total))
-            case ops.Update() | ops.StochasticUpdate():
-                emit(lib.TK_UPDATE, op, update=self._update(op))
-            case ops.Requantize():
-                self._by_weight(lib.TK_REQUANTIZE, op, matrix=self._matrix(op.weight), figure=floats(op.changes))
-            case _:
-                raise NotImplementedError(type(op).__name__)
+    def accumulate(self, kind: int, op: Any, **fields: Any) -> None:
+        """Emits an op that changes a gradient."""
+        self.emit(kind, op, gradient=self.floats(op.gradient), **fields)
 
-    def _by_weight(self, kind: int, op: _WeightOp, **fields: Any) -> None:
+    def by_weight(self, kind: int, op: _WeightOp, **fields: Any) -> None:
         """Floats are read where they are stored, and integers from their panels."""
-        if self._weights[op.weight].effective.is_float:
-            self._emit(kind, op, matrix=self._matrix(op.weight), **fields)
+        if self.weights[op.weight].effective.is_float:
+            self.emit(kind, op, matrix=self.matrix(op.weight), **fields)
         else:
-            self._emit(kind, op, **fields).targets.append(self._target(op.weight))
+            self.emit(kind, op, **fields).targets.append(self._target(op.weight))
 
-    def _heads(self, op: ops.Attention | ops.AttentionGradient) -> dict[str, Any]:
+    def heads(self, op: ops.Attention | ops.AttentionGradient) -> dict[str, Any]:
         size = op.head_dim
         shape = {"heads": op.queries.width // size, "kv_heads": op.keys.width // size, "head_dim": size}
-        return shape | {"factor": size**-0.5, "slopes": self._floats(op.slopes)}
+        return shape | {"factor": size**-0.5, "slopes": self.floats(op.slopes)}
 
-    def _update(self, op: ops.Update | ops.StochasticUpdate) -> Any:
-        weight, moments = self._weights[op.weight], [self._weights[name] for name in op.moments]
+    def update(self, op: ops.Update | ops.StochasticUpdate) -> Any:
+        weight, moments = self.weights[op.weight], [self.weights[name] for name in op.moments]
         update = ffi.new("tk_update *")
         update.optimizer, (update.rows, update.cols) = _named(op.optimizer), weight.shape
         update.moments = [address(moment.data) for moment in moments]
         update.moment_format = FORMATS[moments[0].precision if moments else Precision.F32]
         update.weight, update.weight_format = address(weight.data), FORMATS[weight.precision]
-        update.gradient, update.schedule = self._floats(op.gradient), self._floats(op.schedule)
+        update.gradient, update.schedule = self.floats(op.gradient), self.floats(op.schedule)
         update.seed = op.seed if isinstance(op, ops.StochasticUpdate) else 0
         update.rate, update.decay, update.epsilon = op.rate, op.decay, op.epsilon
         update.beta1, update.beta2 = op.betas
         return self._hold(Held(update, (weight, *moments)))
 
-    def _multiply(self, op: ops.MatMul) -> None:
-        weight = self._weights[op.weight]
+    def multiply(self, op: ops.MatMul) -> None:
+        weight = self.weights[op.weight]
         if weight.effective.is_float:
             require(not op.block, f"float weight {op.weight} takes no int8 inputs")
-            self._by_weight(lib.TK_MATMUL_DENSE, op, bias=self._floats(op.bias))
+            self.by_weight(lib.TK_MATMUL_DENSE, op, bias=self.floats(op.bias))
         else:
-            instruction = self._int8_product(op, weight) if op.block else self._emit(lib.TK_MATMUL_FLOAT, op)
+            instruction = self._int8_product(op, weight) if op.block else self.emit(lib.TK_MATMUL_FLOAT, op)
             instruction.targets.append(self._target(op.weight, op.bias))
 
     def _int8_product(self, op: ops.MatMul, weight: Tensor) -> Instruction:
@@ -226,7 +135,7 @@ class Lowering:
         if last and alike and len(last.targets) < lib.TK_MOST_TARGETS:
             last.outs.append(op.out)
             return last
-        return self._emit(lib.TK_MATMUL_INT8, op, **fields)
+        return self.emit(lib.TK_MATMUL_INT8, op, **fields)
 
 
 def _named(name: str) -> int:
@@ -240,3 +149,67 @@ def _segment(weight: Tensor, block: int) -> int:
     cols = weight.shape[1]
     cuts = [size for size in (weight.scales.group, block) if size < cols]
     return math.gcd(_LONGEST_RUN, *cuts) if cuts else round_up(cols, PANEL)
+
+
+def _rescore(op: ops.Rescore, c: Lowering) -> None:
+    require(c.weights[op.weight].precision.is_float, f"{op.weight} must hold floats to rescore a shortlist")
+    c.emit(lib.TK_RESCORE, op, keep=op.keep, matrix=c.matrix(op.weight))
+
+
+# Every op that this backend runs, and how it becomes an instruction.
+RULES: dict[type[ops.Op], Callable[[Any, Lowering], object]] = {
+    ops.Gather: lambda op, c: c.emit(lib.TK_GATHER, op, by_position=op.by_position, matrix=c.matrix(op.table)),
+    ops.Waves: lambda op, c: c.emit(
+        lib.TK_WAVES, op, frequencies=c.floats(op.frequencies), cosines=c.floats(op.cosines), factor=op.amplitude
+    ),
+    ops.Select: lambda op, c: c.emit(lib.TK_SELECT, op),
+    ops.Slice: lambda op, c: c.emit(lib.TK_SLICE, op, start=op.start),
+    ops.Add: lambda op, c: c.emit(lib.TK_ADD, op),
+    ops.Scale: lambda op, c: c.emit(lib.TK_SCALE, op, factor=op.factor),
+    ops.Round: lambda op, c: c.emit(lib.TK_ROUND, op, format=FORMATS[op.precision], block=op.block or op.x.width),
+    ops.Norm: lambda op, c: c.norm(lib.TK_NORM, op, shift=c.floats(op.shift), centred=bool(op.shift)),
+    ops.HeadNorm: lambda op, c: c.norm(lib.TK_HEAD_NORM, op, head_dim=op.head_dim),
+    ops.RunningNorm: lambda op, c: c.norm(
+        lib.TK_RUNNING_NORM, op, shift=c.floats(op.shift), mean=c.floats(op.mean), variance=c.floats(op.variance)
+    ),
+    ops.Activate: lambda op, c: c.emit(lib.TK_ACTIVATE, op, function=_named(op.function)),
+    ops.TanhGelu: lambda op, c: c.emit(lib.TK_ACTIVATE, op, function=lib.TK_TANH_GELU),
+    ops.Elementwise: lambda op, c: c.emit(lib.TK_ELEMENTWISE, op, function=_named(op.function), alpha=op.alpha),
+    ops.Rope: lambda op, c: c.emit(lib.TK_ROPE, op, head_dim=op.waves.width, backwards=op.backwards),
+    ops.PartialRope: lambda op, c: c.emit(lib.TK_ROPE, op, head_dim=op.head_dim, backwards=op.backwards),
+    ops.Attention: lambda op, c: c.emit(lib.TK_ATTEND, op, layer=op.layer, **c.heads(op)),
+    ops.MatMul: lambda op, c: c.multiply(op),
+    ops.MatMulTransposed: lambda op, c: c.by_weight(lib.TK_MATMUL_TRANSPOSED, op, coarse=op.coarse),
+    ops.Conv: lambda op, c: c.by_weight(lib.TK_CONV, op, window=c.window(op.window), bias=c.floats(op.bias)),
+    ops.Pool: lambda op, c: c.emit(lib.TK_POOL, op, window=c.window(op.window), largest=op.largest),
+    ops.Rescore: _rescore,
+    # Training.
+    ops.Unselect: lambda op, c: c.emit(lib.TK_UNSELECT, op),
+    ops.Pad: lambda op, c: c.emit(lib.TK_PAD, op, start=op.start),
+    ops.RoundToWidth: lambda op, c: c.emit(
+        lib.TK_ROUND_TO_WIDTH, op, bits=c.floats(c.weights[op.widths].data[op.index])
+    ),
+    ops.CrossEntropy: lambda op, c: c.emit(lib.TK_CROSS_ENTROPY, op),
+    ops.CrossEntropyGradient: lambda op, c: c.emit(lib.TK_CROSS_ENTROPY_GRADIENT, op),
+    ops.NormGradient: lambda op, c: c.norm(lib.TK_NORM_GRADIENT, op, centred=op.centred),
+    ops.HeadNormGradient: lambda op, c: c.norm(lib.TK_HEAD_NORM_GRADIENT, op, head_dim=op.head_dim),
+    ops.ActivateGradient: lambda op, c: c.emit(lib.TK_ACTIVATE_GRADIENT, op, function=_named(op.function)),
+    ops.TanhGeluGradient: lambda op, c: c.emit(lib.TK_ACTIVATE_GRADIENT, op, function=lib.TK_TANH_GELU),
+    ops.ElementwiseGradient: lambda op, c: c.emit(
+        lib.TK_ELEMENTWISE_GRADIENT, op, function=_named(op.function), alpha=op.alpha
+    ),
+    ops.AttentionGradient: lambda op, c: c.emit(lib.TK_ATTEND_GRADIENT, op, **c.heads(op)),
+    ops.MatMulGradient: lambda op, c: c.accumulate(lib.TK_MATMUL_GRADIENT, op, coarse=op.coarse),
+    ops.ConvTransposed: lambda op, c: c.by_weight(lib.TK_CONV_TRANSPOSED, op, window=c.window(op.window)),
+    ops.ConvGradient: lambda op, c: c.accumulate(lib.TK_CONV_GRADIENT, op, window=c.window(op.window)),
+    ops.PoolGradient: lambda op, c: c.emit(lib.TK_POOL_GRADIENT, op, window=c.window(op.window), largest=op.largest),
+    ops.SumRows: lambda op, c: c.accumulate(lib.TK_SUM_ROWS, op),
+    ops.GatherGradient: lambda op, c: c.accumulate(lib.TK_GATHER_GRADIENT, op, by_position=op.by_position),
+    ops.ScaleGradient: lambda op, c: c.accumulate(lib.TK_SCALE_GRADIENT, op, matrix=c.matrix(op.weight)),
+    ops.SumSquares: lambda op, c: c.emit(lib.TK_SUM_SQUARES, op, matrix=c.matrix(op.weight), figure=c.floats(op.total)),
+    ops.Update: lambda op, c: c.emit(lib.TK_UPDATE, op, update=c.update(op)),
+    ops.StochasticUpdate: lambda op, c: c.emit(lib.TK_UPDATE, op, update=c.update(op)),
+    ops.Requantize: lambda op, c: c.by_weight(
+        lib.TK_REQUANTIZE, op, matrix=c.matrix(op.weight), figure=c.floats(op.changes)
+    ),
+}

@@ -12,8 +12,6 @@ from ternkit_cpu._engine import Engine
 from ternkit_cpu._memory import allocate
 from ternkit_cpu._native import FORMATS, PANEL, address, ffi, lib, round_up
 
-_BITS = {Precision.T1_58: 2, Precision.I4: 4, Precision.I8: 8}
-
 
 @dataclass(frozen=True)
 class Held:
@@ -46,7 +44,7 @@ def _sizes(tensor: Tensor) -> tuple[int, int]:
     assert tensor.scales
     rows, depth = (round_up(size, PANEL) for size in tensor.shape)
     scale_bytes = tensor.scales.values.shape[1] * _scale_precision(tensor.scales).dtype.itemsize
-    return rows * depth * _BITS[tensor.effective] // 8, rows * scale_bytes
+    return rows * depth * tensor.effective.code_bits // 8, rows * scale_bytes
 
 
 class PanelStore:

@@ -127,18 +127,18 @@ class Recording:
         if not dispatches:
             return []
         device, kind = self._device, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
-        slots = [(i, n, d.bindings.get(n, unused)) for i, d in enumerate(dispatches) for n in d.shader.numbers]
-        sizes = [vk.VkDescriptorPoolSize(kind, len(slots))]
+        bindings = [(i, n, d.bindings.get(n, unused)) for i, d in enumerate(dispatches) for n in d.shader.numbers]
+        sizes = [vk.VkDescriptorPoolSize(kind, len(bindings))]
         info = vk.VkDescriptorPoolCreateInfo(maxSets=len(dispatches), pPoolSizes=sizes)
         pool = vk.vkCreateDescriptorPool(device.handle, info, None)
         self._pools.callback(vk.vkDestroyDescriptorPool, device.handle, pool, None)
         layouts = [device.pipelines.layout(dispatch.shader).descriptors for dispatch in dispatches]
         info = vk.VkDescriptorSetAllocateInfo(descriptorPool=pool, pSetLayouts=layouts)
         sets = list(vk.vkAllocateDescriptorSets(device.handle, info))
-        buffers = vk.ffi.new("VkDescriptorBufferInfo[]", [(r.block.buffer, r.offset, r.size) for _, _, r in slots])
+        buffers = vk.ffi.new("VkDescriptorBufferInfo[]", [(r.block.buffer, r.offset, r.size) for _, _, r in bindings])
         writes = [
             (vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET, _NULL, sets[i], number, 0, 1, kind, _NULL, buffers + at)
-            for at, (i, number, _) in enumerate(slots)
+            for at, (i, number, _) in enumerate(bindings)
         ]
         vk.lib.vkUpdateDescriptorSets(device.handle, len(writes), writes, 0, _NULL)
         return sets

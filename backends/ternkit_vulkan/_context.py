@@ -35,7 +35,6 @@ class Context:
     tokens: int  # the most that the recording serves
     buffers: dict[ops.Buffer, Temporary] = field(default_factory=dict)
     schedules: dict[str, Temporary] = field(default_factory=dict)
-    changed: set[Tensor] = field(default_factory=set)
     coded: Coded | None = None  # the latest, for the products that share an input
 
     def __getitem__(self, buffer: ops.Buffer) -> Temporary:
@@ -65,19 +64,14 @@ class Context:
         wanted = 64 if width <= 512 else 256 if width <= 2048 else 1024
         return min(wanted, self.gpu.threads, max(64, 32 * self.gpu.subgroup_size))
 
-    def matrix(self, name: str) -> Matrix:
-        return self.store.matrix(self.weights[name])
-
-    def vector(self, name: str | None) -> Region | None:
-        return self.store.vector(self.weights[name]) if name else None
-
-    def written(self, name: str, gradient: bool = False) -> Matrix:
-        self.changed.add(self.weights[name])
+    def matrix(self, name: str, gradient: bool = False) -> Matrix:
         return self.store.matrix(self.weights[name], gradient)
 
-    def written_vector(self, name: str) -> Region:
-        self.changed.add(self.weights[name])
+    def vector(self, name: str) -> Region:
         return self.store.vector(self.weights[name])
+
+    def optional_vector(self, name: str | None) -> Region | None:
+        return self.vector(name) if name else None
 
     def constant(self, op: ops.Op, array: np.ndarray | None) -> Region | None:
         if array is not None and op not in self.constants:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ternkit.plugin import CacheMemory, Executable, Program, Step, Tensor, ops, require
+from ternkit.plugin import CacheMemory, Executable, Program, Step, ops, require
 from ternkit_vulkan._cache import Cache
 from ternkit_vulkan._commands import Recording
 from ternkit_vulkan._context import Context
@@ -32,7 +32,6 @@ class _Replay:
     table: np.ndarray  # the Step of common.glsl: the counts, then a row for each token
     inputs: list[np.ndarray]  # the program's, then the schedules
     output: np.ndarray
-    changed: set[Tensor]
 
 
 class VulkanExecutable(Executable):
@@ -42,12 +41,13 @@ class VulkanExecutable(Executable):
         schedules = {op.schedule for op in program.ops if isinstance(op, ops.Update | ops.StochasticUpdate)}
         self._schedules = [*schedules, *{op.widths for op in program.ops if isinstance(op, ops.RoundToWidth)}]
         self._selects = any(op.out.selected for op in program.ops)
+        self._written = {self._weights[name] for op in program.ops for name in op.weights_written}
         self._constants: dict[ops.Op, Region] = {}
         self._replays: dict[tuple[object, int, int], _Replay] = {}
         self._key = object()  # stands for this program among a cache's recordings
         for op in program.ops:  # so that a model which does not fit fails as it loads
             if isinstance(op, ops.Gather | ops.MatMul | ops.Rescore):
-                store.matrix(self._weights[op.table if isinstance(op, ops.Gather) else op.weight])
+                store.matrix(self._weights[op.weights_read[0]])
 
     def _record(self, tokens: int, outputs: int, cache: Cache | None) -> _Replay:
         program = self._program
@@ -64,7 +64,7 @@ class VulkanExecutable(Executable):
         c.schedules.update(zip(self._schedules, copies[len(program.inputs) :], strict=True))
         lower(program, c, outputs, result if result.size else None)
         table, *inputs, output = (r.view(np.float32).reshape(shape) for r, shape in zip(regions, shapes, strict=True))
-        return _Replay(plan.record(), table.view(np.int32), inputs, output, c.changed)
+        return _Replay(plan.record(), table.view(np.int32), inputs, output)
 
     def _replay(self, step: Step, cache: Cache | None) -> _Replay:
         tokens = len(step.ids)
@@ -89,6 +89,6 @@ class VulkanExecutable(Executable):
             given = [*step.inputs[: len(self._program.inputs)], *(self._weights[s].data for s in self._schedules)]
             for place, values in zip(replay.inputs, given, strict=True):
                 place[: len(values)] = values
-            self._store.changed.update(replay.changed)
+            self._store.changed.update(self._written)
             replay.recording.submit()
             return replay.output[: outputs if self._program.output.selected else tokens].copy()

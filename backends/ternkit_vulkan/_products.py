@@ -34,7 +34,7 @@ def _matmul(op: ops.MatMul, c: Context) -> None:
     else:
         values |= {"x": c[op.x], "ALIGNED": cols % 4 == 0}
         suffix = ""
-    values |= {"bias": c.vector(op.bias), "y": c.result(op)}
+    values |= {"bias": c.optional_vector(op.bias), "y": c.result(op)}
     for part in weight.parts:
         if narrow:
             tokens = 1 if c.rows == 1 else _NARROW_TOKENS
@@ -52,7 +52,7 @@ def _transposed(op: ops.MatMulTransposed, c: Context) -> None:
 
 
 def _gradient(op: ops.MatMulGradient, c: Context) -> None:
-    gradient = c.written(op.gradient, gradient=True)
+    gradient = c.matrix(op.gradient, gradient=True)
     for part in gradient.parts:
         sizes = {"rows": part.rows, "cols": gradient.cols, "first_row": part.first_row, "all_rows": gradient.rows}
         gemm(c.plan, GRADIENT, x=c[op.dy], floats=c[op.x], y=part.values, **sizes)

@@ -39,8 +39,10 @@ def _curve(op: ops.Elementwise | ops.ElementwiseGradient, c: Context) -> None:
     c.plan.run("curve", c.columns(width), x=c[op.x], dy=dy, y=c.result(op), width=width, alpha=op.alpha, **constants)
 
 
-def _rope(op: ops.Rope, c: Context) -> None:
-    _elements(op, c, _ROTATE, other=c[op.waves], other_width=op.waves.width, factor=-1 if op.backwards else 1)
+def _rope(op: ops.Rope | ops.PartialRope, c: Context) -> None:
+    _, table = op.reads
+    size = op.head_dim if isinstance(op, ops.PartialRope) else table.width
+    _elements(op, c, _ROTATE, other=c[table], other_width=table.width, head_dim=size, factor=-1 if op.backwards else 1)
 
 
 def _unselect(op: ops.Unselect, c: Context) -> None:
@@ -102,7 +104,7 @@ def norm(op: ops.Norm, c: Context, mix: Mix | None, coded: bool) -> None:
     if mix:
         other, function = (mix.y, 0) if isinstance(mix, ops.Add) else (mix.up, _function(mix))
         values |= {"other": c.optional(other), "PAIRED": bool(other), "FUNCTION": function, "mixed": c.result(mix)}
-    values |= {"gain": c.vector(op.gain), "shift": c.vector(op.shift), "CENTRED": bool(op.shift)}
+    values |= {"gain": c.vector(op.gain), "shift": c.optional_vector(op.shift), "CENTRED": bool(op.shift)}
     _row(c, width, 1, x=c[mix.x if mix else op.x], NORMED=True, epsilon=op.epsilon, normed=normed, **values)
 
 
@@ -112,7 +114,7 @@ def _head_norm(op: ops.HeadNorm, c: Context) -> None:
 
 
 def _running_norm(op: ops.RunningNorm, c: Context) -> None:
-    vectors = {name: c.vector(getattr(op, name)) for name in ("gain", "shift", "mean", "variance")}
+    vectors: dict[str, Any] = {name: c.vector(getattr(op, name)) for name in ("gain", "shift", "mean", "variance")}
     width = op.x.width
     c.plan.run("running_norm", c.columns(width), x=c[op.x], y=c.result(op), width=width, epsilon=op.epsilon, **vectors)
 
@@ -120,7 +122,7 @@ def _running_norm(op: ops.RunningNorm, c: Context) -> None:
 def _norm_gradient(op: ops.NormGradient | ops.HeadNormGradient, c: Context) -> None:
     by_head = isinstance(op, ops.HeadNormGradient)
     width = getattr(op, "head_dim", op.x.width)
-    operands = {"x": c[op.x], "dy": c[op.dy], "gain": c.vector(op.gain), "y": c.result(op)}
+    operands: dict[str, Any] = {"x": c[op.x], "dy": c[op.dy], "gain": c.vector(op.gain), "y": c.result(op)}
     constants = {"THREADS": c.threads(width), "CENTRED": getattr(op, "centred", False), "BY_GAIN": by_head}
     sizes = {"width": width, "heads": op.x.width // width}
     c.plan.run("norm_gradient", (1, c.rows), epsilon=op.epsilon, **operands, **constants, **sizes)
@@ -155,6 +157,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.TanhGelu: _activate,
     ops.Elementwise: _curve,
     ops.Rope: _rope,
+    ops.PartialRope: _rope,
     ops.CrossEntropy: _cross_entropy,
     ops.CrossEntropyGradient: _cross_entropy_gradient,
     ops.NormGradient: _norm_gradient,

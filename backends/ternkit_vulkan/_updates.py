@@ -33,12 +33,12 @@ def _squares(plan: Plan, matrix: Matrix, total: Operand) -> None:
 
 
 def _sum_rows(op: ops.SumRows, c: Context) -> None:
-    operands = {"dy": c[op.dy], "x": c.optional(op.x), "gradient": c.written_vector(op.gradient)}
+    operands = {"dy": c[op.dy], "x": c.optional(op.x), "gradient": c.vector(op.gradient)}
     c.plan.run("sum_rows", (groups(op.dy.width, 16),), PAIRED=bool(op.x), width=op.dy.width, **operands)
 
 
 def _gather_gradient(op: ops.GatherGradient, c: Context) -> None:
-    gradient = c.written(op.gradient, gradient=True)
+    gradient = c.matrix(op.gradient, gradient=True)
     for part in gradient.parts:
         sizes = {"rows": part.rows, "cols": gradient.cols, "first_row": part.first_row, "by_position": op.by_position}
         grid = (groups(gradient.cols, 128), _GATHERERS)
@@ -52,7 +52,7 @@ def _round_to_width(op: ops.RoundToWidth, c: Context) -> None:
 
 def _scale_gradient(op: ops.ScaleGradient, c: Context) -> None:
     weight = c.matrix(op.weight)
-    for part, own in zip(weight.parts, c.written(op.gradient, gradient=True).parts, strict=True):
+    for part, own in zip(weight.parts, c.matrix(op.gradient, gradient=True).parts, strict=True):
         sizes = {"rows": part.rows, "cols": weight.cols, "group": weight.group}
         grid = flat(part.rows * weight.cols, 128)
         c.plan.run("scale_gradient", grid, scales=part.scales, gradient=own.values, **sizes)
@@ -100,8 +100,8 @@ def _averaging(op: AnyUpdate) -> dict[str, float]:
 
 def _advance_blocks(op: ops.StochasticUpdate, c: Context) -> None:
     """Turns the gradient into the step. The state's rows have another length, so it has other parts."""
-    gradient = c.written(op.gradient, gradient=True)
-    for part, state in product(gradient.parts, c.written(op.moments[0]).parts):
+    gradient = c.matrix(op.gradient, gradient=True)
+    for part, state in product(gradient.parts, c.matrix(op.moments[0]).parts):
         first = max(part.first_row, state.first_row)
         if (rows := min(part.first_row + part.rows, state.first_row + state.rows) - first) > 0:
             c.plan.run(
@@ -124,14 +124,14 @@ def _advance_blocks(op: ops.StochasticUpdate, c: Context) -> None:
 
 def _advance_scales(op: AnyUpdate, c: Context, part: Part, shared: Mapping[str, Any]) -> Temporary:
     """Of adamwquant's moments. Returns each row's, before and after."""
-    scales, (first, second) = Temporary(16 * part.rows), map(c.written_vector, op.moments[2:])
+    scales, (first, second) = Temporary(16 * part.rows), map(c.vector, op.moments[2:])
     c.plan.run("moment_scales", flat(part.rows), first_scales=first, second_scales=second, scales=scales, **shared)
     return scales
 
 
 def _update(op: AnyUpdate, c: Context) -> None:
-    weight, gradient = c.written(op.weight), c.written(op.gradient, gradient=True)
-    rule, moments = str(op.optimizer), [c.written(name) for name in op.moments[:2]]
+    weight, gradient = c.matrix(op.weight), c.matrix(op.gradient, gradient=True)
+    rule, moments = str(op.optimizer), [c.matrix(name) for name in op.moments[:2]]
     settings: dict[str, Any] = {"rate": op.rate, "decay": op.decay, "epsilon": op.epsilon, "size": 1}
     if isinstance(op, ops.StochasticUpdate):
         settings |= {"NARROW": c.weights[op.weight].precision is Precision.BF16, "seed": op.seed}
@@ -158,7 +158,7 @@ def _update(op: AnyUpdate, c: Context) -> None:
 
 
 def _requantize(op: ops.Requantize, c: Context) -> None:
-    tensor, matrix = c.weights[op.weight], c.written(op.weight)
+    tensor, matrix = c.weights[op.weight], c.matrix(op.weight)
     assert tensor.scales
     if matrix.precision is Precision.T1_58:
         scales, sizes = tensor.scales, {"cols": matrix.cols, "group": matrix.group}
@@ -171,14 +171,14 @@ def _requantize(op: ops.Requantize, c: Context) -> None:
         form = {"SHARED": shared, "format": FORMATS[Precision.of(scales.values)], "divide": scales.divide}
         grid = flat(scales.values.size, 1 if shared else 128)
         c.plan.run("absmean", grid, sums=sums, stored=matrix.stored, rows=matrix.rows, **sizes, **form)
-    _total(c.plan, requantize(c.plan, tensor, matrix), c.written_vector(op.changes))
+    _total(c.plan, requantize(c.plan, tensor, matrix), c.vector(op.changes))
 
 
 RULES: dict[type[ops.Op], Rule] = {
     ops.SumRows: _sum_rows,
     ops.GatherGradient: _gather_gradient,
     ops.ScaleGradient: _scale_gradient,
-    ops.SumSquares: lambda op, c: _squares(c.plan, c.matrix(op.weight), c.written_vector(op.total)),
+    ops.SumSquares: lambda op, c: _squares(c.plan, c.matrix(op.weight), c.vector(op.total)),
     ops.Update: _update,
     ops.StochasticUpdate: _update,
     ops.RoundToWidth: _round_to_width,

@@ -13,7 +13,6 @@ from ternkit_vulkan._plan import Operand, Plan, Temporary, Workspace, flat, grou
 
 FORMATS = {p: number for number, p in enumerate(map(Precision, ("f32", "f16", "bf16", "t1_58", "i4", "i8")))}
 UNIT = 64  # codes
-_BITS = {Precision.T1_58: 2, Precision.I4: 4, Precision.I8: 8}
 _MOST_ROWS = 1 << 17  # of a part, which keeps its grid within any device's
 _STAGED_BYTES = 32 << 20
 
@@ -164,7 +163,7 @@ class Store:
             return Part(first, count, self._floats(data, gradient), None, None)
         factors = tensor.scales.factors(rows)
         scales = self.constant(np.broadcast_to(factors, (count, factors.shape[1])))
-        words = space.heap.take(count * round_up(cols, UNIT) * _BITS[tensor.effective] // 8)
+        words = space.heap.take(count * round_up(cols, UNIT) * tensor.effective.code_bits // 8)
         if tensor.is_latent:
             return Part(first, count, self._floats(data, False), words, scales)
         (stored,), plan = space.scratch.place([round_up(data.nbytes, 4)]), Plan(space)

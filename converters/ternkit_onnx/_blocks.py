@@ -10,8 +10,6 @@ import numpy as np
 
 from ternkit.plugin import Precision, Scales, Tensor, require, row_blocks
 
-BITS = {Precision.T1_58: 2, Precision.I4: 4, Precision.I8: 8}
-_RANGES = {Precision.T1_58: (-1, 1), Precision.I4: (-8, 7), Precision.I8: (-127, 127)}
 _SHORTEST, _LONGEST = 32, 128  # the blocks for which onnxruntime has fast 2-bit kernels
 
 
@@ -22,7 +20,7 @@ def code_table(bits: int) -> np.ndarray:
 
 def to_blocks(tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
     assert tensor.scales
-    (rows, cols), group, bits = tensor.shape, tensor.scales.group, BITS[tensor.precision]
+    (rows, cols), group, bits = tensor.shape, tensor.scales.group, tensor.precision.code_bits
     whole = min(max(1 << (cols - 1).bit_length(), _SHORTEST), _LONGEST)
     block = math.gcd(group, _LONGEST) if group < cols else whole
     blocks, per_byte = -(-cols // block), 8 // bits
@@ -45,7 +43,7 @@ def from_blocks(packed: np.ndarray, scales: np.ndarray, precision: Precision, co
     require(packed.dtype == np.uint8 and packed.ndim == 3, "it must hold blocks of bytes")
     require(scales.shape == packed.shape[:2], "its scales do not match its shape")
     require(scales.dtype == np.float32 and np.isfinite(scales).all(), "its scales must be finite f32")
-    (rows, blocks), bits, (lowest, highest) = scales.shape, BITS[precision], _RANGES[precision]
+    (rows, blocks), bits, (lowest, highest) = scales.shape, precision.code_bits, precision.code_range
     block = packed.shape[2] * 8 // bits
     require(block and -(-cols // block) == blocks, f"its blocks do not hold {cols} inputs")
     codes = np.empty((rows, cols), np.int8)

@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 from ternkit.plugin import DecoderSpec, Precision, Source, TernkitError, notes, ops, program_of, require
 from ternkit_onnx import _attention
-from ternkit_onnx._blocks import BITS, code_table, to_blocks
+from ternkit_onnx._blocks import code_table, to_blocks
 from ternkit_onnx._description import describe
 from ternkit_onnx._graph import MICROSOFT, Graph
 
@@ -106,7 +106,9 @@ class _Walk:
             case ops.Elementwise():
                 return g({"tanh": "Tanh", "sigmoid": "Sigmoid", "gelu_erf": "Gelu"}.get(op.function, "Relu"), x)
             case ops.Rope(backwards=False):
-                return self._rope(op, *reads)
+                return self._rope(x, reads[1], op.x.width, op.waves.width)
+            case ops.PartialRope(backwards=False):
+                return self._partial_rope(op, *reads)
             case ops.Attention():
                 return _attention.attend(g, op, *reads)
             case ops.MatMul():
@@ -126,7 +128,7 @@ class _Walk:
             if tensor.precision.is_float:
                 self._matrices[name] = _Matrix(g.weight(name, tensor.data))
             else:
-                (packed, scales), bits = to_blocks(tensor), BITS[tensor.precision]
+                (packed, scales), bits = to_blocks(tensor), tensor.precision.code_bits
                 stored = g.weight(name, packed), g.weight(f"{name}.scales", scales)
                 self._matrices[name] = _Matrix(*stored, bits, packed.shape[2] * 8 // bits, packed.shape[1])
                 self.integers[name] = tensor.precision
@@ -188,11 +190,20 @@ class _Walk:
             return g("Mul", g("Relu", x), g("Relu", x))
         return g("Mul", x, g("Sigmoid", g("Mul", x, 1.702) if function == "gelu" else x))
 
-    def _rope(self, op: ops.Rope, x: str, waves: str) -> str:
-        g, half = self._g, op.waves.width // 2
-        pairs = g("Reshape", x, [-1, op.x.width // op.waves.width, 2, half])  # (tokens, heads, a or b, half)
-        waves = g("Reshape", waves, [-1, 1, 2, half])
-        cos, sin = (g("Gather", waves, [index], axis=2) for index in (0, 1))
+    def _rope(self, x: str, table: str, width: int, head_dim: int) -> str:
+        g = self._g
+        pairs = g("Reshape", x, [-1, width // head_dim, 2, head_dim // 2])  # (tokens, heads, a or b, head_dim / 2)
+        table = g("Reshape", table, [-1, 1, 2, head_dim // 2])
+        cos, sin = (g("Gather", table, [index], axis=2) for index in (0, 1))
         signed = g("Mul", sin, np.array([[-1], [1]], np.float32))
         turned = g("Add", g("Mul", pairs, cos), g("Mul", g("Gather", pairs, [1, 0], axis=2), signed))
-        return g("Reshape", turned, [-1, op.x.width])
+        return g("Reshape", turned, [-1, width])
+
+    def _partial_rope(self, op: ops.PartialRope, x: str, table: str) -> str:
+        g = self._g
+        count = op.x.width // op.head_dim
+        rotated = op.table.width
+        heads = g("Reshape", x, [-1, count, op.head_dim])
+        turned = self._rope(g("Slice", heads, [0], [rotated], [2]), table, count * rotated, rotated)
+        parts = g("Reshape", turned, [-1, count, rotated]), g("Slice", heads, [rotated], [op.head_dim], [2])
+        return g("Reshape", g("Concat", *parts, axis=2), [-1, op.x.width])

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ternkit.plugin import LazyWeights, Precision, Profile, Source, Tensor, Text, about, notes, parameters_of, require
-from ternkit_onnx._blocks import BITS, from_blocks
+from ternkit_onnx._blocks import from_blocks
 from ternkit_onnx._description import Description, description_of
 from ternkit_onnx._feed_forward import read_network
 from ternkit_onnx._file import ModelFile
@@ -33,7 +33,7 @@ def _read_export(file: ModelFile, described: Description, text: Text) -> Source:
         with about(f"{file.path}: tensor {name}"):
             require(values.size and values.ndim, "it is empty")
             if precision and scales is not None:
-                require(precision in BITS, f"{precision} is no integer precision")
+                require(not precision.is_float, f"{precision} is no integer precision")
                 return from_blocks(values, scales, precision, parameters[name].shape[1])
             found = Tensor.from_floats(values)
             found.check_finite()

@@ -11,7 +11,6 @@ from ternkit_torch._state import Grid
 
 Rounding = Callable[[torch.Tensor], torch.Tensor]
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-_CODE_RANGES = {"i4": (-8, 7), "i8": (-127, 127)}
 _FLOOR = 1e-5  # BitNet's, under a peak or a scale that divides
 
 
@@ -79,5 +78,5 @@ def to_codes(latents: torch.Tensor, grid: Grid, scales: torch.Tensor) -> torch.T
     if grid.codes == "t1_58":
         codes = groups.sign() * (groups.abs() > factors / 2)
     else:
-        codes = (groups / torch.where(factors == 0, 1, factors)).round().clamp(*_CODE_RANGES[grid.codes])
+        codes = (groups / torch.where(factors == 0, 1, factors)).round().clamp(*Precision(grid.codes).code_range)
     return (codes * factors).flatten(1)[:, :cols]

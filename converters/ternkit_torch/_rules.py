@@ -46,10 +46,12 @@ def _elementwise(op: ops.Elementwise, tokens: Tokens, x: torch.Tensor) -> torch.
     return {"tanh": torch.tanh, "sigmoid": torch.sigmoid, "gelu_erf": F.gelu}[op.function](x)
 
 
-def _rope(op: ops.Rope, tokens: Tokens, x: torch.Tensor, waves: torch.Tensor) -> torch.Tensor:
-    a, b = x.unflatten(-1, (-1, waves.shape[-1])).chunk(2, -1)  # (batch, tokens, heads, head_dim / 2)
-    cos, sin = waves[:, :, None].chunk(2, -1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).flatten(-2).to(x.dtype)
+def _rope(op: ops.Rope | ops.PartialRope, tokens: Tokens, x: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    rotated = table.shape[-1]
+    heads = x.unflatten(-1, (-1, op.head_dim if isinstance(op, ops.PartialRope) else rotated))
+    a, b = heads[..., :rotated].chunk(2, -1)  # (batch, tokens, heads, rotated / 2)
+    cos, sin = table[:, :, None].chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, heads[..., rotated:]], -1).flatten(-2).to(x.dtype)
 
 
 def _causal(length: int, device: torch.device) -> torch.Tensor:
@@ -106,6 +108,7 @@ RULES: dict[type[ops.Op], Callable[..., torch.Tensor]] = {
     ops.TanhGelu: _activate,
     ops.Elementwise: _elementwise,
     ops.Rope: _rope,
+    ops.PartialRope: _rope,
     ops.Attention: _attention,
     ops.Pool: _pool,
 }

@@ -19,8 +19,7 @@ from ternkit_torch._state import place
 
 def layer_of(op: ops.Op) -> str | None:
     """The path of the module that holds an op's parameters."""
-    name = next((getattr(op, field) for field in ("table", "weight", "gain") if hasattr(op, field)), None)
-    return name and place(name)[0]
+    return place(op.weights_read[0])[0] if op.weights_read else None
 
 
 @dataclass(frozen=True)

@@ -92,9 +92,8 @@ def source_of(description: Description, array: Callable[[str], np.ndarray]) -> S
                 return floats
             scales = Scales(array(f"{module}.scales").astype(Precision(grid.scales).dtype), grid.group, grid.divide)
             latents = Tensor(Precision.F32, shape, floats.data, scales, rounds_to=Precision(grid.codes))
-            require(
-                np.isfinite(scales.values).all() and np.isfinite(scales.factors()).all(), "a scale is NaN or infinite"
-            )
+            Tensor.from_floats(scales.values).check_finite()  # an infinite divisor too
+            latents.check_finite()
             return rescaled(latents)
 
     weights, origin = LazyWeights(parameters, tensor), {"format": "state dict", "version": description.version}

@@ -99,7 +99,7 @@ typedef struct {
     void (*add)(float *y, const float *a, const float *b, int n);
     void (*norm)(float *y, const float *x, const float *gain, const float *shift, int n, float epsilon, int centre);
     void (*activate)(float *y, const float *x, const float *up, int n, int function);
-    void (*rope)(float *y, const float *x, const float *cos_sin, int n, int head_dim, int backwards);
+    void (*rope)(float *y, const float *x, const float *cos_sin, int n, int head_dim, int rotated, int backwards);
     /* Turns n scores into exp(score * scale + slope * (i - n + 1) - max), and returns their sum.
      * Scores are first multiplied by `before` and weights afterwards by `after`, if not NULL. */
     float (*softmax)(float *scores, int n, float scale, float slope, const float *before, const float *after);

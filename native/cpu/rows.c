@@ -112,7 +112,7 @@ static void run_row(const tk_call *call, const tk_op *op, size_t row, int thread
     case TK_ELEMENTWISE_GRADIENT:
         for (int i = 0; i < n; i++) y[i] = curve_slope(op->function, op->alpha, x[i]) * other[i];
         break;
-    case TK_ROPE: tier->rope(y, x, other, n, op->other_width, op->backwards); break;
+    case TK_ROPE: tier->rope(y, x, other, n, op->head_dim, op->other_width, op->backwards); break;
     case TK_CROSS_ENTROPY: cross_entropy(tier, y, x, op->in_width, other, op->other_width / 2); break;
     case TK_CROSS_ENTROPY_GRADIENT:
         cross_entropy_gradient(tier, y, x, n, other, op->other_width / 2, third + 2 * row);

@@ -13,7 +13,7 @@
 #define SPREAD64(b) SPREAD16(b), SPREAD16(b + 16), SPREAD16(b + 32), SPREAD16(b + 48)
 static const uint16_t spread[256] = {SPREAD64(0), SPREAD64(64), SPREAD64(128), SPREAD64(192)};
 
-static const tk_slot nibbles[] = {{0, 4, 0, 0}, {4, 4, 0, 0}};
+static const tk_bitfield nibbles[] = {{0, 4, 0, 0}, {4, 4, 0, 0}};
 
 void tk_read_row(tk_engine *engine, const tk_matrix *m, int row, void *to) {
 #ifndef _WIN32 /* which has no pread */
@@ -45,7 +45,7 @@ static void decode_codes(const tk_tier *tier, const tk_matrix *m, const uint8_t 
         for (int i = 0, at = k; i < count; i++, at++) codes[i] = spread[bytes[at / 5]] >> at % 5 * 2 & 3;
     } else if (m->format == TK_I4) {
         int64_t values[PANEL];
-        tk_decode_slots(nibbles, 2, bytes + k / 2, 1, ceil_div(count, 2), values);
+        tk_decode_bitfields(nibbles, 2, bytes + k / 2, 1, ceil_div(count, 2), values);
         for (int i = 0; i < count; i++) codes[i] = (uint8_t)values[i];
     } else {
         memcpy(codes, bytes + k, count);

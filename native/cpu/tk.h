@@ -185,10 +185,11 @@ int tk_run(tk_engine *engine, const tk_op *ops, int count, const tk_step *step);
 typedef struct {
     int32_t offset, bits, is_signed;
     int64_t zero;
-} tk_slot;
+} tk_bitfield;
 
 /* Little-endian words of 1 to 8 bytes, to (words, count) values. */
-void tk_decode_slots(const tk_slot *slots, int count, const void *bytes, int word_bytes, size_t words, int64_t *values);
+void tk_decode_bitfields(const tk_bitfield *fields, int count, const void *bytes, int word_bytes, size_t words,
+                         int64_t *values);
 
 /* Reads `bytes` (a multiple of 256) on all threads, to measure memory bandwidth. */
 void tk_stream(tk_engine *engine, const void *data, size_t bytes);

@@ -13,7 +13,8 @@ layout(constant_id = 2) const bool GATED = false;
 layout(push_constant) uniform Arguments {
   WINDOW;
   uint width;
-  uint other_width;  // SHIFT: of x; ROTATE: of the waves
+  uint other_width;  // SHIFT: of x; ROTATE: of the table, which is the columns of a head that turn
+  uint head_dim;     // ROTATE
   int start;         // SHIFT: the column of x that becomes column 0; outside x there are zeros
   float factor;      // SCALE; ROTATE: on the sines
 };
@@ -24,9 +25,11 @@ READS(3, float, dy);
 WRITES(4, float, y);
 
 float rotated(uint row, uint k) {
-  uint at = row * width + k, pairs = other_width / 2, wave = row * other_width + k % pairs;
-  float partner = k % other_width < pairs ? -x[at + pairs] : x[at - pairs];
-  return x[at] * other[wave] + partner * other[wave + pairs] * factor;
+  uint at = row * width + k, column = k % head_dim, pairs = other_width / 2;
+  if (column >= other_width) return x[at];
+  uint cosine = row * other_width + column % pairs;
+  float partner = column < pairs ? -x[at + pairs] : x[at - pairs];
+  return x[at] * other[cosine] + partner * other[cosine + pairs] * factor;
 }
 
 void main() {

@@ -8,8 +8,7 @@ from ternkit._conformance.compare import Case, Opener, expect_close, expect_refe
 from ternkit._program import ops
 from ternkit._program.backend import compile_on
 from ternkit._program.program import Builder, Program, Step
-from ternkit._tensors.precision import Precision
-from ternkit._tensors.quantize import CODE_RANGES
+from ternkit._tensors.precision import PACKED, Precision
 from ternkit._tensors.tensor import Scales, Tensor
 from ternkit._weights.synthetic import random_matrix
 
@@ -40,7 +39,7 @@ def _values(precision: Precision, group: int | None, block: int | None, opener: 
 
 def _exact_sums(precision: Precision, opener: Opener) -> None:
     """Extreme weights and inputs overflow any 16-bit lane that is kept for too long."""
-    backend, random, (lowest, highest) = opener(2), np.random.default_rng(1), CODE_RANGES[precision]
+    backend, random, (lowest, highest) = opener(2), np.random.default_rng(1), precision.code_range
     for rows, cols, tokens in [(5, 32768, 5), (195, 4099, 35), (21, 257, 1), (200, 15, 32), (3, 1040, 11)]:
         codes, x = (
             random.integers(lowest, highest + 1, (rows, cols), np.int8),
@@ -124,7 +123,7 @@ CASES: dict[str, Case] = {
         f"batches-{name}": partial(_any_batch, p, group, 300 if block is None else block)
         for name, (p, group, block) in _KINDS.items()
     },
-    **{f"exact-sums-{precision}": partial(_exact_sums, precision) for precision in CODE_RANGES},
+    **{f"exact-sums-{precision}": partial(_exact_sums, precision) for precision in PACKED},
     "transposed": partial(_transposed, _T, None, False),
     "transposed-groups": partial(_transposed, _T, 48, False),
     **{f"transposed-coarse-{p}": partial(_transposed, p, 32, True) for p in (_T, _I8, Precision.F32)},

@@ -77,11 +77,11 @@ def _activate(function: ops.Function, gated: bool, b: Builder, x: Buffer, y: Buf
     return b.emit(ops.Activate, x.width, x, y if gated else None, function)
 
 
-def _elementwise(function: ops.Curve, b: Builder, x: Buffer, y: Buffer) -> Buffer:
+def _elementwise(function: ops.ElementwiseFunction, b: Builder, x: Buffer, y: Buffer) -> Buffer:
     return b.emit(ops.Elementwise, x.width, x, function, 0.3)
 
 
-def _elementwise_gradient(function: ops.Curve, b: Builder, x: Buffer, y: Buffer) -> Buffer:
+def _elementwise_gradient(function: ops.ElementwiseFunction, b: Builder, x: Buffer, y: Buffer) -> Buffer:
     return b.emit(ops.Add, x.width, y, b.emit(ops.ElementwiseGradient, x.width, x, y, function, 0.3))
 
 
@@ -105,8 +105,11 @@ _EMITTERS: dict[str, Emitter] = {
     "tanh-gelu": lambda b, x, y: b.emit(ops.TanhGelu, x.width, x, None),
     "gated-tanh-gelu": lambda b, x, y: b.emit(ops.TanhGelu, x.width, x, y),
     "tanh-gelu-gradient": lambda b, x, y: b.emit(ops.TanhGeluGradient, x.width, x, y, None),
-    **{f"elementwise-{name}": partial(_elementwise, name) for name in get_args(ops.Curve)},
-    **{f"elementwise-{name}-gradient": partial(_elementwise_gradient, name) for name in get_args(ops.Curve)},
+    **{f"elementwise-{name}": partial(_elementwise, name) for name in get_args(ops.ElementwiseFunction)},
+    **{
+        f"elementwise-{name}-gradient": partial(_elementwise_gradient, name)
+        for name in get_args(ops.ElementwiseFunction)
+    },
     "rope": lambda b, x, y: b.emit(ops.Rope, x.width, x, sinusoids(b, _head_size(x.width))),
 }
 CASES: dict[str, Case] = {

@@ -20,7 +20,7 @@ from ternkit._networks.specs import DecoderSpec
 from ternkit._plugins.exporting import choose_exporter, streamed
 from ternkit._plugins.formats import Exporter
 from ternkit._plugins.importing import BUILT_IN, DEFAULT_MODEL, PathLike, open_source
-from ternkit._tensors.precision import Precision, Slot
+from ternkit._tensors.precision import Precision, ProfileField
 from ternkit._tensors.quantize import relative_error
 from ternkit._tensors.tensor import LazyWeights
 from ternkit._weights.conversion import Conversion
@@ -71,7 +71,7 @@ def convert(
 def convert_with(
     src: PathLike,
     dst: PathLike,
-    changes: dict[Slot, Precision],
+    changes: dict[ProfileField, Precision],
     embedding: str | None,
     to: str | None,
     calibration: Calibration,

@@ -11,7 +11,7 @@ from ternkit._base.records import Cursor, sized
 from ternkit._tensors import packing
 from ternkit._tensors.precision import Precision
 from ternkit._tensors.quantize import absmean_scales
-from ternkit._tensors.tensor import Scales, Tensor, row_bytes
+from ternkit._tensors.tensor import Scales, Tensor, check_scales, row_bytes
 
 DENSE, LATENT, TWO_BIT, BASE3 = range(4)
 OUR_DENSE, OUR_LATENT, OUR_PACKED, OUR_BF16_LATENT = range(16, 20)
@@ -41,8 +41,7 @@ def _payload(
 def _scales(data: memoryview, precision: Precision, rows: int, group: int, divide: bool = False) -> Scales:
     """Copied, as they are small: so their neighbours need not stay resident."""
     scales = Scales(np.frombuffer(data, precision.dtype).reshape(rows, -1).copy(), group, divide)
-    with np.errstate(all="ignore"):
-        require(np.isfinite(scales.factors()).all(), "a scale is NaN or infinite")
+    check_scales(scales)
     return scales
 
 

@@ -50,7 +50,7 @@ def read_header(record: Record, version: int) -> Header:
     require(kind in ("MLP", "GPT"), f"models of type {kind!r} are not supported, only MLP and GPT")
     require(not record.blob("output_schema"), "models with several outputs (output_schema) are not supported")
     param = _choice(record, "weight_quant", (Precision.F32, Precision.T1_58))
-    compute, stable = (Precision.parse(record.string(f"ternkit_{slot}") or "f32") for slot in ("compute", "stable"))
+    compute, stable = (Precision.parse(record.string(f"ternkit_{name}") or "f32") for name in ("compute", "stable"))
     norm = _choice(record, "norm_type", _NORMS)
     if norm == "batch" and version == 4:
         notes.info("This v4 file asks for BatchNorm, for which v4 built LayerNorm; so does ternkit.")

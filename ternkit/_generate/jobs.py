@@ -7,10 +7,10 @@ from typing import Literal
 
 import numpy as np
 
-from ternkit._base.errors import require
 from ternkit._generate.continuation import Continuation
 from ternkit._runtime.runtime import unit_length
 from ternkit._tensors.logits import log_softmax
+from ternkit._tensors.tensor import check_result
 
 Output = Literal["sampling", "exact", "states"]  # logits by the fast head or by the exact one, or the last norm's rows
 
@@ -45,11 +45,6 @@ class Piece:
         return cls("".join(piece.text for piece in pieces), scores, pieces[-1].finish)
 
 
-def _finite(row: np.ndarray) -> np.ndarray:
-    require(np.isfinite(row).all(), "the model computed NaN or infinity: its weights are broken")
-    return row
-
-
 class Job(ABC):
     def __init__(self, prompt: np.ndarray, output: Output, wanted: int) -> None:
         self.prompt, self.output = prompt, output
@@ -73,7 +68,7 @@ class Embedding(Job):
         super().__init__(prompt, "states", len(prompt) - 1)
 
     def take(self, position: int, row: np.ndarray) -> Piece:
-        (self.vector,) = unit_length(_finite(row)[None])
+        (self.vector,) = unit_length(row[None])
         return Piece(finish="stop")
 
 
@@ -94,7 +89,10 @@ class Reply(Job):
 
     def take(self, position: int, row: np.ndarray) -> Piece | None:
         sequence, text = self._sequence, ""
-        logprobs = None if self._alternatives is None else log_softmax(_finite(row))  # the sampler overwrites `row`
+        logprobs = None
+        if self._alternatives is not None:
+            check_result(row)
+            logprobs = log_softmax(row)  # now, since the sampler overwrites `row`
         if position < len(self.prompt) - 1:
             self._score(int(self.prompt[position + 1]), logprobs)
             return None

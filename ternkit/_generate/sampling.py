@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ternkit._base.errors import require
+from ternkit._tensors.tensor import check_result
 
 if TYPE_CHECKING:
     from ternkit._generate.grammar import Grammar
@@ -90,7 +91,7 @@ class Sampler:
             seen = logits[history]
             logits[history] = np.where(seen < 0, seen * penalty, seen / penalty)
         best = int(logits.argmax())
-        require(math.isfinite(logits[best]), "the model computed NaN or infinity: its weights are broken")
+        check_result(logits[best])
         if self._options.temperature == 0:
             return best
         tokens, weights = self.candidates(logits, logits[best])

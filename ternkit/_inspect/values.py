@@ -10,6 +10,7 @@ import numpy as np
 
 from ternkit._base.errors import about, require
 from ternkit._networks.specs import Count, from_json, validated
+from ternkit._tensors.tensor import finite_weights
 
 # Each takes magnitudes (rows, cells, values) to (rows, cells).
 STATISTICS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -72,7 +73,7 @@ class Quantized:
     @classmethod
     def of(cls, values: np.ndarray, spec: ValueSpec, steps: np.ndarray | None = None) -> "Quantized":
         """Ties go to the even code, as in the kernels. Under a step of 0 every code is 0."""
-        require(np.isfinite(values).all(), "it holds NaN or infinity")
+        finite_weights(values)
         steps = spec.steps(values) if steps is None else steps
         spread = _spread(steps, spec, values.shape[1])
         ratios = np.divide(values, spread, out=np.zeros(values.shape, np.float32), where=spread > 0)

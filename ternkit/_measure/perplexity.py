@@ -1,6 +1,5 @@
 """Perplexity over whole windows of a text."""
 
-import math
 from array import array
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ from ternkit._base.errors import require
 from ternkit._base.progress import progress_bar
 from ternkit._model import Model, runtime_of
 from ternkit._tensors.logits import log_softmax
+from ternkit._tensors.tensor import check_result
 from ternkit._text.corpus import encoded
 from ternkit._text.input import Input
 
@@ -44,6 +44,6 @@ def perplexity(model: Model, text: Input, context: int, chunks: int | None = Non
             rows = (row for part in runtime.extend(cache, window[:-1], context - 1) for row in part)
             loss -= sum(float(log_softmax(row)[target]) for row, target in zip(rows, window[1:], strict=True))
             advance(1)
-    require(math.isfinite(loss), "the model computed NaN or infinity: its weights are broken")
+    check_result(loss)
     scored = windows * (context - 1)
     return Perplexity(float(np.exp(min(loss / scored, 700))), context, windows, scored)

@@ -51,7 +51,7 @@ def results(source: Source, inputs: np.ndarray, backend: Backend) -> Iterator[tu
     last_reader = {buffer: op for op in program.ops for buffer in op.reads}
     for op in program.ops:
         reads = tuple(dict.fromkeys(op.reads))
-        weights = {name: source.weights[name] for name in weights_of(op, source)}
+        weights = {name: source.weights[name] for name in op.weights_read}
         executable = compile_on(backend, Program((op,), weights, reads, op.out))
         buffers[op.out] = executable.run(replace(step, inputs=tuple(buffers[x] for x in reads)), cache)
         for tensor in weights.values():
@@ -59,11 +59,6 @@ def results(source: Source, inputs: np.ndarray, backend: Backend) -> Iterator[tu
         del executable, weights
         yield op, buffers[op.out]
         buffers = {buffer: values for buffer, values in buffers.items() if last_reader.get(buffer, op) is not op}
-
-
-def weights_of(op: Op, source: Source) -> list[str]:
-    """The names of the tensors that `op` reads."""
-    return [value for value in vars(op).values() if isinstance(value, str) and value in source.weights]
 
 
 def divergence(original: Source, converted: Source) -> float:

@@ -8,7 +8,7 @@ from ternkit._networks.specs import DecoderSpec
 from ternkit._program import ops
 from ternkit._program.ops import Buffer
 from ternkit._program.program import Builder
-from ternkit._tensors.precision import Precision, Slot
+from ternkit._tensors.precision import Precision, ProfileField
 
 
 def _linear(
@@ -23,7 +23,7 @@ def _norm(spec: DecoderSpec, name: str, width: int) -> Norm:
 
 
 class Attention(Layer):
-    supports: Mapping[Slot, Sequence[Precision]] = {"stable": [Precision.F32]}  # the softmax never leaves f32
+    supports: Mapping[ProfileField, Sequence[Precision]] = {"stable": [Precision.F32]}  # the softmax never leaves f32
 
     def __init__(self, spec: DecoderSpec, name: str, index: int) -> None:
         self.name, self.spec, self.index = name, spec, index

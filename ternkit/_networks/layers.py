@@ -8,13 +8,15 @@ from ternkit._base.errors import require
 from ternkit._program import ops
 from ternkit._program.ops import Buffer
 from ternkit._program.program import Builder
-from ternkit._tensors.precision import Precision, Profile, Slot
+from ternkit._tensors.precision import PACKED, Precision, Profile, ProfileField
 from ternkit._tensors.tensor import Tensor
 
-# Inputs per int8 scale, for models that were not trained with rounded inputs.
-INPUT_BLOCKS = {Precision.T1_58: 128, Precision.I4: 32, Precision.I8: 32}
-
 Role = Literal["linear", "table", "gain", "bias", "mean", "variance"]
+
+
+def input_block(precision: Precision) -> int:
+    """Inputs per int8 scale before a weight of this precision, unless the model was trained on others. 0: floats."""
+    return 0 if precision.is_float else PACKED[precision].group
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Parameter:
 class Layer:
     name: str
     parts: Sequence["Layer | Parameter | None"] = ()  # in the order in which neuralnet.cpp stores them
-    supports: Mapping[Slot, Sequence[Precision]] = {}  # slots left out take any value
+    supports: Mapping[ProfileField, Sequence[Precision]] = {}  # fields left out take any value
 
     def parameters(self) -> Iterator[Parameter]:
         for part in self.parts:
@@ -45,11 +47,11 @@ class Layer:
                 yield part
 
     def check(self, profile: Profile) -> None:
-        for slot, allowed in self.supports.items():
-            value = getattr(profile, slot)
+        for name, allowed in self.supports.items():
+            value = getattr(profile, name)
             require(
                 value in allowed,
-                f"layer {self.name} ({type(self).__name__}) does not support {value} in slot {slot};"
+                f"layer {self.name} ({type(self).__name__}) does not support {value} as its {name} precision;"
                 f" allowed: {', '.join(allowed)}",
             )
         for part in self.parts:
@@ -102,7 +104,7 @@ class Linear(Layer):
         self.parts = [self.weight, self.bias]
 
     def __call__(self, b: Builder, x: Buffer) -> Buffer:
-        return self._multiply(b, x, INPUT_BLOCKS.get(b.weights[self.weight.name].effective, 0) if b.rounding else 0)
+        return self._multiply(b, x, input_block(b.weights[self.weight.name].effective) if b.rounding else 0)
 
     def _multiply(self, b: Builder, x: Buffer, block: int) -> Buffer:
         y = b.emit(ops.MatMul, self.weight.shape[0], x, self.weight.name, self.bias.name if self.bias else None, block)
@@ -112,7 +114,7 @@ class Linear(Layer):
 class BitLinear(Linear):
     """BitNet's linear layer: it was trained on inputs rounded to int8 per token, and runs exactly so."""
 
-    supports: Mapping[Slot, Sequence[Precision]] = {"compute": [Precision.F32]}  # its activations overflow f16
+    supports: Mapping[ProfileField, Sequence[Precision]] = {"compute": [Precision.F32]}  # its activations overflow f16
 
     def __init__(self, linear: Linear, norm_epsilon: float | None) -> None:
         outputs, inputs = linear.weight.shape

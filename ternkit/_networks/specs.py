@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 
 from ternkit._base.errors import TernkitError, require
-from ternkit._program.ops import Curve, Function, Window
+from ternkit._program.ops import ElementwiseFunction, Function, Window
 
 # Exact int8 sums fit 32 bits up to this many inputs.
 MAX_WIDTH = 131072
@@ -57,7 +57,7 @@ class DividedScaling(_Fields, frozen=True, tag="divided"):
 
 
 class Activation(_Fields, frozen=True, tag="activation"):
-    function: Literal[Function, "gelu_tanh", Curve]
+    function: Literal[Function, "gelu_tanh", ElementwiseFunction]
     alpha: Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)] = 0.0  # of `relu` and `elu`
 
 

@@ -1,21 +1,22 @@
 """The ops that programs are made of. `ternkit._program.reference` defines what each computes.
 
-A buffer holds one row of f32 per token of the step or, once selected, per row that needs a result.
-Ops refer to weights by name. Gradients and optimiser state are weights too; the ops that write them
-have a result without columns.
+An op reads buffers and writes one, `out`. A buffer holds a row of f32 for each token of the step or, after a Select,
+for each token that needs a result. Ops refer to weights by name. Gradients and the optimiser's state are weights too,
+and an op that changes weights has an `out` without columns.
 
 A released op never gains a field or a meaning: a backend refuses an op that it lacks, but would miss those.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal, TypeVar, dataclass_transform
 
 import numpy as np
 
 from ternkit._tensors.precision import Precision
 
 Function = Literal["gelu", "silu", "relu2"]
-Curve = Literal["relu", "elu", "tanh", "sigmoid", "gelu_erf"]
+ElementwiseFunction = Literal["relu", "elu", "tanh", "sigmoid", "gelu_erf"]
 Optimizer = Literal["sgd", "sgd_momentum", "adam", "adamw", "muon", "adamwquant"]
 BlockOptimizer = Literal["adamw8bit", "hc8"]  # see `ternkit._program.reference.blocks`
 
@@ -31,12 +32,50 @@ class Buffer:
 class Op:
     out: Buffer
 
+    # The names of fields, which `_op` sets.
+    _reads: ClassVar[list[str] | None] = None
+    _weights: ClassVar[list[str]] = []
+    _writes: ClassVar[list[str]] = []
+
     @property
     def reads(self) -> list[Buffer]:
-        return [value for field, value in vars(self).items() if isinstance(value, Buffer) and field != "out"]
+        """The buffers that it reads, in the order of its fields."""
+        if self._reads is None:  # a plugin's own op, which is a plain dataclass
+            return [value for name, value in vars(self).items() if isinstance(value, Buffer) and name != "out"]
+        return [buffer for name in self._reads if (buffer := getattr(self, name))]
+
+    @property
+    def weights_read(self) -> list[str]:
+        """The names of the weights that it reads and leaves as they are."""
+        return self._names_in(self._weights)
+
+    @property
+    def weights_written(self) -> list[str]:
+        """The names of the weights that it changes in place."""
+        return self._names_in(self._writes)
+
+    def _names_in(self, fields: list[str]) -> list[str]:
+        values = (getattr(self, name) for name in fields)
+        return [name for value in values for name in (value if isinstance(value, tuple) else [value]) if name]
 
 
-@dataclass(frozen=True, eq=False)
+_Op = TypeVar("_Op", bound=Op)
+
+
+@dataclass_transform(eq_default=False, frozen_default=True)
+def _op(reads: str = "", weights: str = "", writes: str = "") -> Callable[[type[_Op]], type[_Op]]:
+    """Declares an op: which of its fields hold buffers that it reads, weights that it reads, and weights it changes."""
+
+    def declare(kind: type[_Op]) -> type[_Op]:
+        kind._reads = reads.split()
+        kind._weights = weights.split()
+        kind._writes = writes.split()
+        return dataclass(frozen=True, eq=False)(kind)
+
+    return declare
+
+
+@_op(weights="table")
 class Gather(Op):
     """The row of a table at each token's id, or at its position."""
 
@@ -44,7 +83,7 @@ class Gather(Op):
     by_position: bool = False
 
 
-@dataclass(frozen=True, eq=False)
+@_op()
 class Waves(Op):
     """Column i is amplitude * cos or sin of the f32 product position * frequencies[i]."""
 
@@ -53,32 +92,32 @@ class Waves(Op):
     amplitude: float = 1.0
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x")
 class Select(Op):
     """Keeps the rows that the step asks for."""
 
     x: Buffer
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x")
 class Slice(Op):
     x: Buffer
     start: int  # first column
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x y")
 class Add(Op):
     x: Buffer
     y: Buffer
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x")
 class Scale(Op):
     x: Buffer
     factor: float
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x")
 class Round(Op):
     """To f16, saturating; or to i8 with one scale per `block` (0: per row). The result is f32 again."""
 
@@ -87,7 +126,7 @@ class Round(Op):
     block: int = 0
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x", weights="gain shift")
 class Norm(Op):
     """LayerNorm if it has a shift, else RMSNorm."""
 
@@ -97,7 +136,7 @@ class Norm(Op):
     epsilon: float
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x", weights="gain")
 class HeadNorm(Op):
     """RMSNorm of each run of `head_dim` columns. All share the gain."""
 
@@ -107,7 +146,7 @@ class HeadNorm(Op):
     epsilon: float
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x", weights="gain shift mean variance")
 class RunningNorm(Op):
     """BatchNorm on stored statistics."""
 
@@ -119,7 +158,7 @@ class RunningNorm(Op):
     epsilon: float
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x up")
 class Activate(Op):
     """function(x), times `up` if gated. `gelu` is x * sigmoid(1.702 x)."""
 
@@ -128,7 +167,7 @@ class Activate(Op):
     function: Function
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x up")
 class TanhGelu(Op):
     """x * sigmoid(sqrt(8 / pi) (x + 0.044715 x^3)), which is GELU's tanh form; times `up` if gated."""
 
@@ -136,16 +175,16 @@ class TanhGelu(Op):
     up: Buffer | None
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x")
 class Elementwise(Op):
     """The activations of imported MLPs. Below zero, `relu` is alpha x and `elu` is alpha (e^x - 1)."""
 
     x: Buffer
-    function: Curve
+    function: ElementwiseFunction
     alpha: float = 0.0
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x waves")
 class Rope(Op):
     """Rotates element j of each head with element j + head_dim / 2."""
 
@@ -154,7 +193,17 @@ class Rope(Op):
     backwards: bool = False
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x table")
+class PartialRope(Op):
+    """A Rope on the first `table.width` columns of each head. The other columns stay as they are."""
+
+    x: Buffer
+    table: Buffer  # the cosines, then the sines
+    head_dim: int
+    backwards: bool = False
+
+
+@_op(reads="queries keys values")
 class Attention(Op):
     """Stores keys and values in the cache, then attends to each token's own sequence up to its position."""
 
@@ -166,7 +215,7 @@ class Attention(Op):
     slopes: np.ndarray | None = None  # ALiBi, per query head
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x", weights="weight bias")
 class MatMul(Op):
     """x W^T + bias.
 
@@ -180,7 +229,7 @@ class MatMul(Op):
     block: int = 0
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x", weights="weight")
 class MatMulTransposed(Op):
     """x W: the gradient of a product's input.
 
@@ -192,7 +241,7 @@ class MatMulTransposed(Op):
     coarse: bool = False
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x scores", weights="weight")
 class Rescore(Op):
     """`scores`, with each row's best `keep` replaced by the product of x and those rows of a float `weight`."""
 
@@ -222,7 +271,7 @@ class Window:
         return self.kernel[0] * self.kernel[1] * self.image[2]
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x", weights="weight bias")
 class Conv(Op):
     """patch W^T + bias at each position, on float inputs: an image with a channel for each row of the weight."""
 
@@ -232,7 +281,7 @@ class Conv(Op):
     window: Window
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x")
 class Pool(Op):
     """The largest value of each channel at each position, or else their mean. Its window has no padding."""
 
@@ -244,14 +293,14 @@ class Pool(Op):
 # Only training uses the ops below. Its steps select every row, and hold whole sequences one after another.
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x")
 class Unselect(Op):
     """The inverse of Select."""
 
     x: Buffer
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x")
 class Pad(Op):
     """The inverse of Slice: zeros, with x from column `start` on."""
 
@@ -259,7 +308,7 @@ class Pad(Op):
     start: int
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x", weights="widths")
 class RoundToWidth(Op):
     """To signed integers of `widths[index]` bits, 2 to 20, under each row's largest magnitude. The result is f32.
 
@@ -271,7 +320,7 @@ class RoundToWidth(Op):
     index: int
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="logits targets")
 class CrossEntropy(Op):
     """Two columns: the weighted loss, and the log of the softmax's sum."""
 
@@ -279,7 +328,7 @@ class CrossEntropy(Op):
     targets: Buffer  # some class numbers, then as many weights
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="logits targets loss")
 class CrossEntropyGradient(Op):
     """Of the loss, by the logits."""
 
@@ -288,7 +337,7 @@ class CrossEntropyGradient(Op):
     loss: Buffer  # CrossEntropy's result
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x dy", weights="gain")
 class NormGradient(Op):
     """By a Norm's input."""
 
@@ -299,7 +348,7 @@ class NormGradient(Op):
     epsilon: float
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x dy", weights="gain")
 class HeadNormGradient(Op):
     """By a HeadNorm's input and then, in `head_dim` more columns, each row's share of that by the gain."""
 
@@ -310,7 +359,7 @@ class HeadNormGradient(Op):
     epsilon: float
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x dy up")
 class ActivateGradient(Op):
     """By an Activate's x."""
 
@@ -320,7 +369,7 @@ class ActivateGradient(Op):
     function: Function
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x dy up")
 class TanhGeluGradient(Op):
     """By a TanhGelu's x."""
 
@@ -329,15 +378,15 @@ class TanhGeluGradient(Op):
     up: Buffer | None
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x dy")
 class ElementwiseGradient(Op):
     x: Buffer
     dy: Buffer
-    function: Curve
+    function: ElementwiseFunction
     alpha: float = 0.0
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="queries keys values dy")
 class AttentionGradient(Op):
     """By the queries, the keys and the values, side by side. It does not use the cache."""
 
@@ -349,7 +398,7 @@ class AttentionGradient(Op):
     slopes: np.ndarray | None
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="dy x", writes="gradient")
 class MatMulGradient(Op):
     """Adds dy^T x to `gradient`."""
 
@@ -359,7 +408,7 @@ class MatMulGradient(Op):
     coarse: bool = False  # as in MatMulTransposed
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x", weights="weight")
 class ConvTransposed(Op):
     """The gradient of a Conv's input, from that of its result."""
 
@@ -368,7 +417,7 @@ class ConvTransposed(Op):
     window: Window
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="dy x", writes="gradient")
 class ConvGradient(Op):
     """Adds dy^T patches to `gradient`."""
 
@@ -378,7 +427,7 @@ class ConvGradient(Op):
     window: Window
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="x dy")
 class PoolGradient(Op):
     """By a Pool's x. Of equal largest values, the first in a window's rows takes all."""
 
@@ -388,7 +437,7 @@ class PoolGradient(Op):
     largest: bool
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="dy x", writes="gradient")
 class SumRows(Op):
     """Adds dy's rows, times x's if there is an x, to the vector `gradient`."""
 
@@ -397,7 +446,7 @@ class SumRows(Op):
     gradient: str
 
 
-@dataclass(frozen=True, eq=False)
+@_op(reads="dy", writes="gradient")
 class GatherGradient(Op):
     """Adds each row of dy to the row of `gradient` at its token's id or position."""
 
@@ -406,7 +455,7 @@ class GatherGradient(Op):
     by_position: bool
 
 
-@dataclass(frozen=True, eq=False)
+@_op(weights="weight", writes="gradient")
 class ScaleGradient(Op):
     """Multiplies `gradient` by the size of the scales of the latents `weight`."""
 
@@ -414,7 +463,7 @@ class ScaleGradient(Op):
     gradient: str
 
 
-@dataclass(frozen=True, eq=False)
+@_op(weights="weight", writes="total")
 class SumSquares(Op):
     """Of a weight, into the single number `total`."""
 
@@ -422,7 +471,7 @@ class SumSquares(Op):
     total: str
 
 
-@dataclass(frozen=True, eq=False)
+@_op(weights="schedule", writes="weight gradient moments")
 class Update(Op):
     """One optimiser step, which leaves `gradient` zero."""
 
@@ -437,7 +486,7 @@ class Update(Op):
     epsilon: float
 
 
-@dataclass(frozen=True, eq=False)
+@_op(weights="schedule", writes="weight gradient moments")
 class StochasticUpdate(Op):
     """An Update of an f32 or bf16 weight, by any optimiser. Its dice follow from seed, step and element alone."""
 
@@ -453,7 +502,7 @@ class StochasticUpdate(Op):
     seed: int  # below 2^31
 
 
-@dataclass(frozen=True, eq=False)
+@_op(writes="weight changes")
 class Requantize(Op):
     """Rounds latents to codes again, and counts those that changed in `changes`. Nothing else rounds them.
 

@@ -1,8 +1,8 @@
 """A program is a flat list of ops over named buffers; a step is one set of inputs for it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Concatenate, ParamSpec
+from dataclasses import dataclass, field, replace
+from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
 
@@ -58,6 +58,16 @@ class Step:
         order = np.arange(len(inputs[0]), dtype=np.int32)
         zeros = np.zeros_like(order)
         return cls(zeros, zeros, order, order, tuple(np.ascontiguousarray(x, np.float32) for x in inputs))
+
+
+def with_buffers(op: Op, new: Callable[[Buffer], Buffer]) -> Op:
+    """A copy of `op` that reads `new(buffer)` in place of each buffer."""
+    return replace(op, **{name: new(old) for name in op._reads or () if (old := getattr(op, name))})
+
+
+def with_weights(op: Op, new: Callable[[str], Any]) -> Op:
+    """A copy of `op` that reads the weight called `new(name)` in place of each that it reads."""
+    return replace(op, **{name: new(old) for name in op._weights if (old := getattr(op, name))})
 
 
 @dataclass

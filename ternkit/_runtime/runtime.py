@@ -15,6 +15,7 @@ from ternkit._program.backend import Backend, CacheShape, Executable, compile_on
 from ternkit._program.program import Builder, Step
 from ternkit._runtime.cache import KVCache
 from ternkit._tensors.precision import Precision
+from ternkit._tensors.tensor import check_result
 from ternkit._weights.source import Source
 
 ACTIVATIONS = ("int8", "f32")
@@ -160,7 +161,7 @@ def _images_at_once(spec: CnnSpec) -> int:
 
 
 def unit_length(states: np.ndarray) -> np.ndarray:
-    require(np.isfinite(states).all(), "the model computed NaN or infinity: its weights are broken")
+    check_result(states)
     lengths = np.linalg.norm(states.astype(np.float64), axis=1, keepdims=True)  # the square of an f32 may not be one
     return (states / np.maximum(lengths, 1e-12)).astype(np.float32)
 

@@ -13,11 +13,10 @@ from ternkit._generate.language import Language
 from ternkit._serve.app import make_app
 from ternkit._serve.metrics import Metrics
 from ternkit._serve.served import Served
-from ternkit._tensors.precision import Precision
+from ternkit._tensors.tensor import row_bytes
 
 DEFAULT_CONTEXT, DEFAULT_SLOTS, DEFAULT_CACHE_BYTES = 4096, 8, 3e9
 _EXIT_SECONDS = 5  # for clients to read that the server is shutting down
-_BYTES = {Precision.I8: 1, Precision.F16: 2, Precision.F32: 4}
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -44,7 +43,7 @@ class Server(uvicorn.Server):
         context = context or min(spec.context, DEFAULT_CONTEXT)
         require(context <= spec.context, f"the context must be between 1 and the model's {spec.context}")
         served = Served(language, name, context, template)
-        slot_bytes = context * 2 * spec.layers * spec.kv_heads * spec.head_dim * _BYTES[runtime.cache_precision]
+        slot_bytes = context * 2 * spec.layers * spec.kv_heads * row_bytes(runtime.cache_precision, spec.head_dim)
         slots = slots or max(1, min(DEFAULT_SLOTS, int(DEFAULT_CACHE_BYTES / slot_bytes)))
         size = f"{slots} slots of {context} tokens, in up to {slots * slot_bytes / 1e6:.0f} MB of cache"
         with about(size):

@@ -13,7 +13,7 @@ _INTEGERS = [np.dtype(f"{kind}{size}") for size in (1, 2, 4, 8) for kind in "iu"
 
 
 @dataclass(frozen=True)
-class Slot:
+class BitField:
     """It holds a value in two's complement if `signed`, and else the value plus `zero`."""
 
     bits: int
@@ -21,7 +21,7 @@ class Slot:
     zero: int = 0
 
     def __post_init__(self) -> None:
-        require(1 <= self.bits <= 64, f"a slot has 1 to 64 bits, not {self.bits}")
+        require(1 <= self.bits <= 64, f"a field has 1 to 64 bits, not {self.bits}")
         zeros = 1 if self.signed or self.bits == 64 else 1 << self.bits
         require(0 <= self.zero < zeros, f"{self.zero} cannot stand for zero in {self}")
 
@@ -36,60 +36,60 @@ class Slot:
 
 @dataclass(frozen=True)
 class Layout:
-    slots: tuple[Slot, ...]
-    offsets: tuple[int, ...]  # of each slot's lowest bit
+    fields: tuple[BitField, ...]
+    offsets: tuple[int, ...]  # of each field's lowest bit
 
     def __post_init__(self) -> None:
-        require(self.slots and len(self.slots) == len(self.offsets), "a layout needs slots, and an offset for each")
-        require(min(self.offsets) >= 0 and self.bits <= 64, "slots must lie within 64 bits")
-        spans = sorted((offset, offset + slot.bits) for slot, offset in zip(self.slots, self.offsets, strict=True))
-        require(all(end <= start for (_, end), (start, _) in pairwise(spans)), "slots must not overlap")
+        require(self.fields and len(self.fields) == len(self.offsets), "a layout needs fields, and an offset for each")
+        require(min(self.offsets) >= 0 and self.bits <= 64, "fields must lie within 64 bits")
+        spans = sorted((offset, offset + field.bits) for field, offset in zip(self.fields, self.offsets, strict=True))
+        require(all(end <= start for (_, end), (start, _) in pairwise(spans)), "fields must not overlap")
 
     @classmethod
-    def of(cls, slots: Sequence[Slot], first_highest: bool = False) -> "Layout":
+    def of(cls, fields: Sequence[BitField], first_highest: bool = False) -> "Layout":
         """Without gaps, down to bit 0."""
         order = -1 if first_highest else 1
-        offsets = [*accumulate((slot.bits for slot in slots[::order]), initial=0)][:-1]
-        return cls(tuple(slots), tuple(offsets[::order]))
+        offsets = [*accumulate((field.bits for field in fields[::order]), initial=0)][:-1]
+        return cls(tuple(fields), tuple(offsets[::order]))
 
     @property
     def bits(self) -> int:
-        return max(offset + slot.bits for slot, offset in zip(self.slots, self.offsets, strict=True))
+        return max(offset + field.bits for field, offset in zip(self.fields, self.offsets, strict=True))
 
     def pack(self, values: np.ndarray) -> np.ndarray:
-        """(..., slots) integers to (...) words, of the smallest unsigned type."""
+        """(..., fields) integers to (...) words, of the smallest unsigned type."""
         require(
-            values.dtype.kind in "iu" and values.shape[-1:] == (len(self.slots),),
-            f"a word takes {len(self.slots)} integers, not {values.dtype} {values.shape}",
+            values.dtype.kind in "iu" and values.shape[-1:] == (len(self.fields),),
+            f"a word takes {len(self.fields)} integers, not {values.dtype} {values.shape}",
         )
-        rows, kind = values.reshape(-1, len(self.slots)), np.min_scalar_type((1 << self.bits) - 1)
+        rows, kind = values.reshape(-1, len(self.fields)), np.min_scalar_type((1 << self.bits) - 1)
         words = np.zeros(len(rows), kind)
-        for number, (slot, offset) in enumerate(zip(self.slots, self.offsets, strict=True)):
+        for number, (field, offset) in enumerate(zip(self.fields, self.offsets, strict=True)):
             column = rows[:, number].copy()  # contiguous, which makes all that follows many times faster
             for value in (int(column.min(initial=0)), int(column.max(initial=0))):
-                if not slot.lowest <= value <= slot.highest:
-                    raise TernkitError(f"{value} does not fit slot {number}: {slot.lowest} to {slot.highest}")
+                if not field.lowest <= value <= field.highest:
+                    raise TernkitError(f"{value} does not fit field {number}: {field.lowest} to {field.highest}")
             codes = column.astype(kind, copy=False)  # a negative value wraps around
-            codes += slot.zero
-            codes &= (1 << slot.bits) - 1
+            codes += field.zero
+            codes &= (1 << field.bits) - 1
             codes *= 1 << offset  # numpy does not vectorise shifts of bytes
             words |= codes
         return words.reshape(values.shape[:-1])
 
     def unpack(self, words: np.ndarray) -> np.ndarray:
-        """(...) words to (..., slots) integers, of the smallest type that holds every slot's."""
+        """(...) words to (..., fields) integers, of the smallest type that holds every field's."""
         require(
             words.dtype.kind in "iu" and words.min(initial=0) >= 0 and int(words.max(initial=0)) >> self.bits == 0,
             f"words must be unsigned integers of {self.bits} bits",
         )
-        lowest, highest = min(slot.lowest for slot in self.slots), max(slot.highest for slot in self.slots)
+        lowest, highest = min(field.lowest for field in self.fields), max(field.highest for field in self.fields)
         kind = next(kind for kind in _INTEGERS if np.iinfo(kind).min <= lowest and highest <= np.iinfo(kind).max)
-        flat, values = words.ravel().astype(np.uint64), np.empty((words.size, len(self.slots)), kind)
-        for number, (slot, offset) in enumerate(zip(self.slots, self.offsets, strict=True)):
-            codes = flat >> offset & (1 << slot.bits) - 1
-            sign = -slot.lowest if slot.signed else 0  # flipping this bit makes two's complement a code with a zero
-            values[:, number] = ((codes ^ sign) - (sign + slot.zero)).astype(kind)
-        return values.reshape(*words.shape, len(self.slots))
+        flat, values = words.ravel().astype(np.uint64), np.empty((words.size, len(self.fields)), kind)
+        for number, (field, offset) in enumerate(zip(self.fields, self.offsets, strict=True)):
+            codes = flat >> offset & (1 << field.bits) - 1
+            sign = -field.lowest if field.signed else 0  # flipping this bit makes two's complement a code with a zero
+            values[:, number] = ((codes ^ sign) - (sign + field.zero)).astype(kind)
+        return values.reshape(*words.shape, len(self.fields))
 
 
 @dataclass(frozen=True)
@@ -99,14 +99,16 @@ class View:
     Unsigned pieces have `zero` taken off.
     """
 
-    whole: Slot
+    whole: BitField
     width: int
     zero: int = 0
 
     @lazy
     def pieces(self) -> Layout:
-        piece, (count, rest) = Slot(self.width, zero=self.zero), divmod(self.whole.bits - 1, self.width)
-        return Layout.of([*[piece] * count, Slot(rest + 1, self.whole.signed, 0 if self.whole.signed else self.zero)])
+        piece, (count, rest) = BitField(self.width, zero=self.zero), divmod(self.whole.bits - 1, self.width)
+        return Layout.of(
+            [*[piece] * count, BitField(rest + 1, self.whole.signed, 0 if self.whole.signed else self.zero)]
+        )
 
     def split(self, values: np.ndarray) -> np.ndarray:
         return self.pieces.unpack(Layout.of([self.whole]).pack(values[..., None]))

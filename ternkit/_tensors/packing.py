@@ -1,15 +1,21 @@
-"""Small integers to bytes and back. Each row is packed on its own, first value lowest."""
+"""The packed formats: which codes each holds, and how those go into bytes.
+
+A code is a weight's small integer, which its scale multiplies. Each row is packed on its own, first code lowest.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
 from ternkit._base.errors import require
-from ternkit._tensors.bitfields import Slot, View
+from ternkit._tensors.bitfields import BitField, View
 
-_BYTES = np.arange(256)
-_BASE3 = (_BYTES[:, None] // 3 ** np.arange(5) % 3 - 1).astype(np.int8)
-_TWO_BIT = View(Slot(8), 2, zero=2).split(_BYTES)
-_NIBBLE_PAIR = View(Slot(8), 4, zero=8)
-_NIBBLES = _NIBBLE_PAIR.split(_BYTES)
+_ALL_BYTES = np.arange(256)
+_BASE3 = (_ALL_BYTES[:, None] // 3 ** np.arange(5) % 3 - 1).astype(np.int8)
+_TWO_BIT = View(BitField(8), 2, zero=2).split(_ALL_BYTES)
+_NIBBLE_PAIR = View(BitField(8), 4, zero=8)
+_NIBBLE_TABLE = _NIBBLE_PAIR.split(_ALL_BYTES)
 
 
 def _unpack(packed: np.ndarray, table: np.ndarray, cols: int) -> np.ndarray:
@@ -45,4 +51,23 @@ def pack_nibbles(values: np.ndarray) -> np.ndarray:
 
 
 def unpack_nibbles(packed: np.ndarray, cols: int) -> np.ndarray:
-    return _unpack(packed, _NIBBLES, cols)
+    return _unpack(packed, _NIBBLE_TABLE, cols)
+
+
+def pack_bytes(codes: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(codes, np.int8).view(np.uint8)
+
+
+@dataclass(frozen=True)
+class PackedFormat:
+    code_range: tuple[int, int]  # the lowest and the highest
+    bits: int  # of a code in a backend's memory
+    per_byte: int  # codes in a stored byte
+    group: int  # inputs that share a scale where ternkit chooses: calibrated weights, and inputs rounded to int8
+    pack: Callable[[np.ndarray], np.ndarray]  # int8 (rows, cols) to bytes
+    unpack: Callable[[np.ndarray, int], np.ndarray]  # bytes and the number of columns to int8 (rows, cols)
+
+
+TRITS = PackedFormat((-1, 1), bits=2, per_byte=5, group=128, pack=pack_base3, unpack=unpack_base3)
+NIBBLES = PackedFormat((-8, 7), bits=4, per_byte=2, group=32, pack=pack_nibbles, unpack=unpack_nibbles)
+BYTES = PackedFormat((-127, 127), bits=8, per_byte=1, group=32, pack=pack_bytes, unpack=lambda x, _: x.view(np.int8))

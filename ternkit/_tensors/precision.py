@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from ternkit._base.errors import TernkitError, require
+from ternkit._tensors import packing
 
 
 class Precision(StrEnum):
@@ -40,6 +41,16 @@ class Precision(StrEnum):
         """The numpy type of a float precision."""
         return _DTYPES[self]
 
+    @property
+    def code_bits(self) -> int:
+        """The bits that hold a code of t1_58, i4 or i8 in a backend's memory."""
+        return PACKED[self].bits
+
+    @property
+    def code_range(self) -> tuple[int, int]:
+        """The lowest and the highest code of t1_58, i4 or i8."""
+        return PACKED[self].code_range
+
     def holds(self, other: "Precision") -> bool:
         """Whether promotion from `other` to this precision is exact. Only floats have a rank."""
         return self is other or (self is Precision.F32 and other.is_float)
@@ -50,10 +61,10 @@ _DTYPES: dict[Precision, np.dtype[Any]] = {
     Precision.F16: np.dtype(np.float16),
     Precision.BF16: np.dtype(ml_dtypes.bfloat16),
 }
-CODE_BITS = {Precision.T1_58: 2, Precision.I4: 4, Precision.I8: 8}  # in memory
+PACKED = {Precision.T1_58: packing.TRITS, Precision.I4: packing.NIBBLES, Precision.I8: packing.BYTES}
 
-Slot = Literal["param", "compute", "stable", "optimizer"]
-SLOTS: tuple[Slot, ...] = ("param", "compute", "stable", "optimizer")
+ProfileField = Literal["param", "compute", "stable", "optimizer"]
+PROFILE_FIELDS: tuple[ProfileField, ...] = ("param", "compute", "stable", "optimizer")
 
 
 @dataclass(frozen=True)
@@ -66,15 +77,15 @@ class Profile:
     optimizer: Precision = Precision.F32
 
     def __post_init__(self) -> None:
-        for slot in SLOTS[1:]:
-            value = getattr(self, slot)
+        for name in PROFILE_FIELDS[1:]:
+            value = getattr(self, name)
             require(
                 value in (Precision.F16, Precision.F32),
-                f"{value} is a precision for weights only; slot {slot} takes f16 or f32",
+                f"{value} is a precision for weights only; the {name} precision is f16 or f32",
             )
 
-    def overridden(self, changes: dict[Slot, Precision]) -> "Profile":
-        return replace(self, **{str(slot): value for slot, value in changes.items()})
+    def overridden(self, changes: dict[ProfileField, Precision]) -> "Profile":
+        return replace(self, **{str(name): value for name, value in changes.items()})
 
 
 PRESETS: dict[str, Profile] = {

@@ -6,11 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from ternkit._base.errors import require
-from ternkit._tensors.precision import Precision
-from ternkit._tensors.tensor import GROUP_STEP, Scales, Tensor, pack_codes, row_blocks, row_bytes
+from ternkit._tensors.precision import PACKED, Precision
+from ternkit._tensors.tensor import GROUP_STEP, Scales, Tensor, finite_weights, row_blocks, row_bytes
 
-CODE_RANGES = {Precision.T1_58: (-1, 1), Precision.I4: (-8, 7), Precision.I8: (-127, 127)}
-INTEGER_GROUP = 32
 # Codes are chosen against the rounded scale, so a scale needs range more than digits.
 _INTEGER_SCALES = Precision.BF16.dtype
 # Absurd weights overflow on the way. The checks of values and scales report that, so numpy need not.
@@ -24,7 +22,7 @@ def in_groups(values: np.ndarray, group: int) -> np.ndarray:
 
 
 @_quietly
-def quantize(tensor: Tensor, precision: Precision, group: int = INTEGER_GROUP) -> Tensor:
+def quantize(tensor: Tensor, precision: Precision, group: int = PACKED[Precision.I4].group) -> Tensor:
     """`tensor` in another precision. Ternary scales are per row; `group` is for i4 and i8."""
     rows, cols = tensor.shape
     if precision is tensor.precision:
@@ -34,7 +32,7 @@ def quantize(tensor: Tensor, precision: Precision, group: int = INTEGER_GROUP) -
     if precision.is_float:
         data = np.empty(tensor.shape, precision.dtype)
         for block in row_blocks(rows, cols):
-            data[block] = _finite(tensor, block)
+            data[block] = finite_weights(tensor.floats(block))
             require(np.isfinite(data[block]).all(), f"its values overflow {precision}; use f32")
         return Tensor.from_floats(data)
     if tensor.scales and tensor.precision in (Precision.T1_58, Precision.I4):
@@ -42,12 +40,12 @@ def quantize(tensor: Tensor, precision: Precision, group: int = INTEGER_GROUP) -
 
     group = min(group, cols)
     scales = np.empty((rows, -(-cols // group)), _INTEGER_SCALES)
-    choose = _i8_scales if precision is Precision.I8 else _i4_scales
+    choose = {Precision.I4: _i4_scales, Precision.I8: _i8_scales}[precision]
 
     def codes(block: slice) -> np.ndarray:
-        groups = in_groups(_finite(tensor, block), group)
+        groups = in_groups(finite_weights(tensor.floats(block)), group)
         scales[block] = choose(groups)
-        rounded = _rounded(groups, scales[block].astype(np.float32)[..., None], *CODE_RANGES[precision])
+        rounded = _rounded(groups, scales[block].astype(np.float32)[..., None], *precision.code_range)
         return rounded.astype(np.int8).reshape(len(groups), -1)[:, :cols]
 
     result = _packed(tensor.shape, precision, codes, Scales(scales, group))
@@ -61,7 +59,10 @@ def absmean_scales(latent: Tensor, like: Scales | None = None) -> Scales:
     rows, cols = latent.shape
     like = like or Scales(np.empty((rows, 1), np.float32), cols)
     starts = np.arange(0, cols, like.group)
-    sums = [np.add.reduceat(np.abs(_finite(latent, block)), starts, 1, np.float64) for block in row_blocks(rows, cols)]
+    sums = [
+        np.add.reduceat(np.abs(finite_weights(latent.floats(block))), starts, 1, np.float64)
+        for block in row_blocks(rows, cols)
+    ]
     means = np.concatenate(sums) / np.diff(starts, append=cols)
     if len(like.values) < rows:
         means = means.mean(axis=0, keepdims=True)
@@ -92,7 +93,7 @@ def from_latent(tensor: Tensor) -> Tensor:
 
     def codes(block: slice) -> np.ndarray:
         factors = scales.spread(block, tensor.shape[1])
-        return _rounded(tensor.floats(block), factors, *CODE_RANGES[tensor.rounds_to]).astype(np.int8)
+        return _rounded(tensor.floats(block), factors, *tensor.rounds_to.code_range).astype(np.int8)
 
     return _packed(tensor.shape, tensor.rounds_to, codes, scales)
 
@@ -142,7 +143,7 @@ def find_ternary(values: np.ndarray) -> Tensor | None:
     if (shared := _single_magnitudes(grid.T, rows)) is not None:
         grid = shared.T
     scales = Scales(np.ascontiguousarray(grid).view(values.dtype), min(width * GROUP_STEP, cols))
-    require(np.isfinite(scales.factors()).all(), "it holds NaN or infinity")
+    finite_weights(scales.factors())
 
     def trits(block: slice) -> np.ndarray:
         return (bits[block] & ~sign != 0).view(np.int8) - 2 * (bits[block] > sign).view(np.int8)
@@ -166,14 +167,8 @@ def _packed(
 ) -> Tensor:
     data = np.empty((shape[0], row_bytes(precision, shape[1])), np.uint8)
     for block in row_blocks(*shape):
-        data[block] = pack_codes(precision, codes(block))
+        data[block] = PACKED[precision].pack(codes(block))
     return Tensor(precision, shape, data, scales)
-
-
-def _finite(tensor: Tensor, block: slice) -> np.ndarray:
-    values = tensor.floats(block)
-    require(np.isfinite(values).all(), "it holds NaN or infinity")
-    return values
 
 
 def _single_magnitudes(magnitudes: np.ndarray, group: int) -> np.ndarray | None:
@@ -189,7 +184,7 @@ def _rounded(values: np.ndarray, scales: np.ndarray, lowest: int, highest: int) 
 
 
 def _i8_scales(groups: np.ndarray) -> np.ndarray:
-    return np.abs(groups).max(axis=2) / 127
+    return np.abs(groups).max(axis=2) / Precision.I8.code_range[1]
 
 
 def _i4_scales(groups: np.ndarray) -> np.ndarray:
@@ -197,7 +192,7 @@ def _i4_scales(groups: np.ndarray) -> np.ndarray:
     extreme = np.take_along_axis(groups, np.abs(groups).argmax(axis=2, keepdims=True), axis=2)[..., 0]
     best, best_gain = np.zeros_like(extreme), np.zeros_like(extreme)
     for reach in (7.4, 8.0, 8.6, 9.4):
-        codes = _rounded(groups, extreme[..., None] / -reach, -8, 7)
+        codes = _rounded(groups, extreme[..., None] / -reach, *Precision.I4.code_range)
         overlap = np.einsum("rgk,rgk->rg", codes, groups)
         scale = overlap / np.maximum(np.einsum("rgk,rgk->rg", codes, codes), 1)
         gain = scale * overlap  # the fall in squared error

@@ -7,11 +7,11 @@ import numpy as np
 
 from ternkit._base.errors import require
 from ternkit._base.mapping import MappedFile
-from ternkit._tensors import packing
-from ternkit._tensors.precision import Precision
+from ternkit._tensors.precision import PACKED, Precision
 
 GROUP_STEP = 16  # a group of inputs is a whole row or a multiple of this
 _BLOCK_VALUES = 1 << 17  # float temporaries of this size stay in cache
+_NOT_FINITE = "it holds NaN or infinity"
 
 
 def row_blocks(rows: int, cols: int) -> Iterator[slice]:
@@ -23,7 +23,7 @@ def row_blocks(rows: int, cols: int) -> Iterator[slice]:
 def row_bytes(precision: Precision, cols: int) -> int:
     if precision.is_float:
         return cols * precision.dtype.itemsize
-    return -(-cols // {Precision.T1_58: 5, Precision.I4: 2, Precision.I8: 1}[precision])
+    return -(-cols // PACKED[precision].per_byte)
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +83,7 @@ class Tensor:
     @classmethod
     def from_codes(cls, precision: Precision, codes: np.ndarray, scales: Scales) -> "Tensor":
         """From int8 (rows, cols): trits, -8..7 or -127..127."""
-        return cls(precision, (codes.shape[0], codes.shape[1]), pack_codes(precision, codes), scales)
+        return cls(precision, (codes.shape[0], codes.shape[1]), PACKED[precision].pack(codes), scales)
 
     @property
     def is_latent(self) -> bool:
@@ -99,10 +99,7 @@ class Tensor:
         return self.data.nbytes + (self.scales.values.nbytes if self.scales else 0)
 
     def codes(self, rows: slice | np.ndarray = slice(None)) -> np.ndarray:
-        if self.precision is Precision.I8:
-            return self.data[rows].view(np.int8)
-        unpack = packing.unpack_base3 if self.precision is Precision.T1_58 else packing.unpack_nibbles
-        return unpack(self.data[rows], self.shape[1])
+        return PACKED[self.precision].unpack(self.data[rows], self.shape[1])
 
     @np.errstate(over="ignore")
     def floats(self, rows: slice | np.ndarray = slice(None)) -> np.ndarray:
@@ -112,11 +109,15 @@ class Tensor:
         return self.codes(rows) * self.scales.spread(rows, self.shape[1])
 
     def check_finite(self) -> None:
-        """For a tensor of floats. Comparing bits is many times faster than `isfinite` on 16-bit types."""
-        bits = self.data.view(f"u{self.data.itemsize}")
-        infinity = np.array(np.inf, self.data.dtype).view(bits.dtype)
-        for block in row_blocks(*self.shape):
-            require((bits[block] & infinity).max() < infinity, "it holds NaN or infinity")
+        """Raises TernkitError if a float or a scale is NaN or infinite."""
+        if self.scales:
+            check_scales(self.scales)
+        if self.precision.is_float:
+            # Comparing bits is many times faster than `isfinite` on 16-bit types.
+            bits = self.data.view(f"u{self.data.itemsize}")
+            infinity = np.array(np.inf, self.data.dtype).view(bits.dtype)
+            for block in row_blocks(*self.shape):
+                require((bits[block] & infinity).max() < infinity, _NOT_FINITE)
 
     def release(self) -> None:
         """Drops mapped pages from memory. They come back if `data` is read again."""
@@ -124,10 +125,20 @@ class Tensor:
             self.file.release(self.offset, self.data.nbytes)
 
 
-def pack_codes(precision: Precision, codes: np.ndarray) -> np.ndarray:
-    if precision is Precision.I8:
-        return np.ascontiguousarray(codes, np.int8).view(np.uint8)
-    return packing.pack_base3(codes) if precision is Precision.T1_58 else packing.pack_nibbles(codes)
+@np.errstate(all="ignore")
+def check_scales(scales: Scales) -> None:
+    require(np.isfinite(scales.factors()).all(), "a scale is NaN or infinite")
+
+
+def finite_weights(values: np.ndarray) -> np.ndarray:
+    """`values`, which are some of a tensor's, if none is NaN or infinite."""
+    require(np.isfinite(values).all(), _NOT_FINITE)
+    return values
+
+
+def check_result(values: np.ndarray | float) -> None:
+    """Raises TernkitError if something that a model computed is NaN or infinite."""
+    require(np.isfinite(values).all(), "the model computed NaN or infinity: its weights are broken")
 
 
 class LazyWeights(Mapping[str, Tensor]):

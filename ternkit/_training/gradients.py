@@ -9,12 +9,13 @@ import numpy as np
 
 from ternkit._program import ops
 from ternkit._program.ops import Buffer, Op
-from ternkit._program.program import Builder
+from ternkit._program.program import Builder, with_buffers
 from ternkit._tensors.precision import Precision
 from ternkit._tensors.tensor import Tensor
 
 # These are always run again: that takes little time, and halves what a step keeps.
-_CHEAP = (ops.Norm, ops.HeadNorm, ops.RunningNorm, ops.Activate, ops.TanhGelu, ops.Rope, ops.Round, ops.Slice)
+_NORMS = ops.Norm | ops.HeadNorm | ops.RunningNorm
+_CHEAP = _NORMS | ops.Activate | ops.TanhGelu | ops.Round | ops.Slice | ops.Rope | ops.PartialRope
 
 
 def gradient_of(parameter: str) -> str:
@@ -36,7 +37,7 @@ class Backward:
                 self._varying.add(op.out)
 
     def _parameters(self, op: Op) -> list[str]:
-        return [value for value in vars(op).values() if isinstance(value, str) and value in self._trained]
+        return [name for name in op.weights_read if name in self._trained]
 
     def emit(self, output: Buffer, gradient: Buffer, finished: Callable[[str], None] = lambda name: None) -> None:
         """Calls `finished` as soon as a parameter's gradient is whole and the parameter is no longer read."""
@@ -73,13 +74,9 @@ class Backward:
         if precision is not Precision.F32:
             x = self.b.emit(ops.Round, x.width, self.saved(x), precision, block)
         elif op and not self._keeps(op):
-            reads: dict[str, Any] = {
-                field: self.saved(value)
-                for field, value in vars(op).items()
-                if isinstance(value, Buffer) and field != "out"
-            }
             x = replace(x, name=f"{x.name}'")
-            self.b.ops.append(replace(op, out=x, **reads))
+            again = with_buffers(op, self.saved)  # this emits whatever those need
+            self.b.ops.append(replace(again, out=x))
         self._saved[key] = x
         return x
 
@@ -140,6 +137,10 @@ def _elementwise(op: ops.Elementwise, dy: Buffer, g: Backward) -> None:
     g.give(op.x, lambda: g.b.emit(ops.ElementwiseGradient, dy.width, g.saved(op.x), dy, op.function, op.alpha))
 
 
+def _partial_rope(op: ops.PartialRope, dy: Buffer, g: Backward) -> None:
+    g.give(op.x, lambda: g.b.emit(ops.PartialRope, dy.width, dy, op.table, op.head_dim, backwards=True))
+
+
 def _attention(op: ops.Attention, dy: Buffer, g: Backward) -> None:
     q, k, v = g.saved(op.queries), g.saved(op.keys, g.cache), g.saved(op.values, g.cache)
     joined = g.b.emit(ops.AttentionGradient, q.width + 2 * k.width, q, k, v, dy, op.head_dim, op.slopes)
@@ -189,6 +190,7 @@ _RULES: dict[type[Op], Callable[[Any, Buffer, Backward], None]] = {
     ops.TanhGelu: _tanh_gelu,
     ops.Elementwise: _elementwise,
     ops.Rope: lambda op, dy, g: g.give(op.x, lambda: g.b.emit(ops.Rope, dy.width, dy, op.waves, True)),
+    ops.PartialRope: _partial_rope,
     ops.Attention: _attention,
     ops.MatMul: _matmul,
     ops.Conv: _conv,

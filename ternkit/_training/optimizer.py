@@ -33,7 +33,7 @@ def _moments(options: Options, precision: Precision, parameter: Parameter) -> di
     kind = _kind(options, parameter)
     require(
         precision is Precision.F32 or kind not in ("sgd", "adamwquant", *blocks.LAYOUTS),
-        f"optimiser {kind} does not support {precision} in slot optimizer; allowed: f32",
+        f"optimiser {kind} does not support {precision} as its optimizer precision; allowed: f32",
     )
     if kind in blocks.LAYOUTS:
         return {f"{parameter.name}:moment0": (blocks.state_shape(kind, parameter.shape), Precision.F32)}

@@ -10,7 +10,7 @@ from ternkit._base.errors import require
 from ternkit._model import Model
 from ternkit._networks.specs import validated
 from ternkit._plugins.importing import PathLike
-from ternkit._tensors.precision import Precision, Slot
+from ternkit._tensors.precision import Precision, ProfileField
 from ternkit._training.checkpoint import Progress
 from ternkit._training.options import MAX_STEPS, Options
 from ternkit._training.scratch import SHAPE_OPTIONS
@@ -37,7 +37,7 @@ class Request:
     threads: int | None
     device: int | str | None
     activations: str | None
-    precisions: dict[Slot, Precision]
+    precisions: dict[ProfileField, Precision]
     given: dict[str, Any]  # the fields of Options and of a new model's shape that the user set
 
     def __post_init__(self) -> None:

@@ -16,7 +16,7 @@ from ternkit._networks.specs import MlpSpec
 from ternkit._plugins.backends import open_backend
 from ternkit._plugins.importing import open_source
 from ternkit._runtime.runtime import Runtime
-from ternkit._tensors.precision import CODE_BITS, Precision
+from ternkit._tensors.precision import Precision
 from ternkit._text.input import read_text
 from ternkit._training import checkpoint, scratch
 from ternkit._training.checkpoint import Progress
@@ -217,7 +217,7 @@ def _trainer(
     source = runtime.source
     sizes = {name: math.prod(parameter.shape) for name, parameter in optimizer.parameters.items()}
     latent = {name for name in sizes if source.weights[name].is_latent}
-    codes = sum(sizes[name] * CODE_BITS[source.weights[name].effective] // 8 for name in latent)
+    codes = sum(sizes[name] * source.weights[name].effective.code_bits // 8 for name in latent)
     frozen = sum(tensor.nbytes for name, tensor in source.weights.items() if name not in sizes)
     # All of a step's batches are held. A token has its inputs, a Step's 4 numbers, and a class and weight a target.
     batches = options.accumulate * tokens * 4 * (sum(x.width for x in trainer.program.inputs) + 4)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ternkit._base.errors import TernkitError
-from ternkit._measure.probe import probe_inputs, results, weights_of
+from ternkit._measure.probe import probe_inputs, results
 from ternkit._networks import parameters_of
 from ternkit._networks.specs import DecoderSpec
 from ternkit._plugins.formats import OwnRuntime, Trace
@@ -94,7 +94,7 @@ class Outputs:
         """Its output. `seen` gets the result of each layer that has weights."""
         layers = set()
         for op, values in results(model, self._inputs, self._backend):
-            for name in weights_of(op, model)[:1]:
+            for name in op.weights_read[:1]:
                 if (layer := name.rpartition(".")[0] or name) not in layers:  # a tied head is no second embedding
                     layers.add(layer)
                     seen(layer, values)

@@ -12,7 +12,7 @@ from ternkit._networks.layers import Parameter
 from ternkit._plugins.exporting import program_of
 from ternkit._program import ops
 from ternkit._tensors.precision import Precision
-from ternkit._tensors.quantize import CODE_RANGES, quantize, relative_error
+from ternkit._tensors.quantize import quantize, relative_error
 from ternkit._tensors.tensor import Tensor, row_blocks
 from ternkit._verify.findings import Finding, and_more
 from ternkit._weights.source import Source
@@ -131,7 +131,7 @@ def _compensates(coarse: Tensor, fine: Tensor) -> bool:
     assert coarse.scales
     rows = _sampled_rows(coarse)
     steps = coarse.scales.spread(rows, coarse.shape[1])
-    nearest = np.clip(np.rint(fine.floats(rows) / np.where(steps, steps, 1)), *CODE_RANGES[coarse.precision])
+    nearest = np.clip(np.rint(fine.floats(rows) / np.where(steps, steps, 1)), *coarse.precision.code_range)
     return bool(np.mean((nearest != coarse.codes(rows)) & (steps != 0)) > _MOVED_CODES)
 
 

@@ -8,7 +8,7 @@ from ternkit._base.threads import lazy
 from ternkit._networks import network_of, parameters_of, shortlist
 from ternkit._networks.decoder import Decoder
 from ternkit._networks.layers import Parameter
-from ternkit._tensors.precision import Precision, Slot
+from ternkit._tensors.precision import Precision, ProfileField
 from ternkit._tensors.quantize import from_latent, quantize, relative_error
 from ternkit._tensors.tensor import LazyWeights, Tensor
 from ternkit._weights.source import Source
@@ -22,7 +22,7 @@ class Conversion:
     """A lazy view of `original` in other precisions. `errors` fills as its tensors are read."""
 
     original: Source
-    changes: dict[Slot, Precision] = field(default_factory=dict)
+    changes: dict[ProfileField, Precision] = field(default_factory=dict)
     embedding: Precision | None = None
     errors: dict[str, float] = field(default_factory=dict)
     plan: dict[str, Precision] = field(default_factory=dict)  # if given, the precision of all that changes

@@ -6,16 +6,18 @@ from copy import deepcopy
 from dataclasses import replace
 
 from ternkit._networks import parameters_of, shortlist
-from ternkit._tensors.precision import Precision, Slot
+from ternkit._tensors.precision import Precision, ProfileField
 from ternkit._tensors.quantize import absmean_scales, to_latent
 from ternkit._weights.conversion import Conversion
 from ternkit._weights.source import Source
 
 
-def conversion_to(source: Source, changes: Mapping[Slot, Precision]) -> Conversion:
+def conversion_to(source: Source, changes: Mapping[ProfileField, Precision]) -> Conversion:
     """Asking for the precision that the weights have already must not round their latents."""
     kept = source.converted and changes.get("param") is source.profile.param
-    return Conversion(source, {slot: value for slot, value in changes.items() if slot != "param" or not kept})
+    return Conversion(
+        source, {field_name: value for field_name, value in changes.items() if field_name != "param" or not kept}
+    )
 
 
 def trainable(conversion: Conversion, frozen: Collection[str] = (), latents: Precision = Precision.F32) -> Source:

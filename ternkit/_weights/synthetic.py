@@ -6,7 +6,6 @@ import numpy as np
 
 from ternkit._networks.layers import Parameter
 from ternkit._tensors.precision import Precision
-from ternkit._tensors.quantize import CODE_RANGES
 from ternkit._tensors.tensor import Scales, Tensor
 
 
@@ -17,7 +16,7 @@ def random_matrix(
     rows, cols = shape
     if precision.is_float:
         return Tensor.from_floats((random.standard_normal(shape, np.float32) / cols**0.5).astype(precision.dtype))
-    lowest, highest = CODE_RANGES[precision]
+    lowest, highest = precision.code_range
     group = min(group or cols, cols)
     scales = random.uniform(0.8, 2.4, (rows, -(-cols // group))) / (highest * cols**0.5)
     codes = random.integers(lowest, highest + 1, shape, np.int8)

@@ -41,7 +41,7 @@ def _show_summary(model: str, as_json: bool) -> None:
         print_json(summary)
         return
     tensors, spec, profile = (summary.pop(key) for key in ("tensors", "spec", "profile"))
-    summary["profile"] = ", ".join(f"{slot} {precision}" for slot, precision in profile.items())
+    summary["profile"] = ", ".join(f"{name} {precision}" for name, precision in profile.items())
     print_table([*summary.items(), *spec.items()])
     click.echo()
     print_records(tensors, ["name", "shape", "precision", "latent", "scales", "bytes"])

@@ -9,7 +9,7 @@ import click
 from ternkit._base.errors import require
 from ternkit._generate.sampling import Sampling
 from ternkit._runtime.runtime import ACTIVATIONS, CACHE_PRECISIONS
-from ternkit._tensors.precision import PRESETS, SLOTS, Precision, Profile, Slot
+from ternkit._tensors.precision import PRESETS, PROFILE_FIELDS, Precision, Profile, ProfileField
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 POSITIVE, NON_NEGATIVE = click.IntRange(min=1), click.IntRange(min=0)
@@ -58,7 +58,7 @@ def take_sampling(options: dict[str, Any]) -> dict[str, Any]:
     return {name: options.pop(name) for name in Sampling.__dataclass_fields__}
 
 
-def profile_changes() -> dict[Slot, Precision]:
+def profile_changes() -> dict[ProfileField, Precision]:
     """What the `precision` options of the running command ask for."""
     return click.get_current_context().meta.setdefault("ternkit.profile", {})
 
@@ -67,21 +67,23 @@ def profile_changes() -> dict[Slot, Precision]:
 def _apply_preset(context: click.Context, option: click.Parameter, count: int) -> None:
     require(count <= 1, f"{option.opts[0]} is given twice")
     if count:
-        profile_changes().update({slot: getattr(PRESETS[str(option.name)], slot) for slot in SLOTS})
+        profile_changes().update(
+            {field_name: getattr(PRESETS[str(option.name)], field_name) for field_name in PROFILE_FIELDS}
+        )
         del profile_changes()["optimizer"]  # back to its default, which commands without one accept too
 
 
-def _apply_slot(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> None:
+def _apply_precision(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> None:
     require(len(values) <= 1, f"{option.opts[0]} is given twice")
-    slot = next(slot for slot in SLOTS if f"precision_{slot}" == option.name)
+    field_name = next(field_name for field_name in PROFILE_FIELDS if f"precision_{field_name}" == option.name)
     for value in values:
-        profile_changes()[slot] = Precision.parse(value)
+        profile_changes()[field_name] = Precision.parse(value)
         Profile().overridden(profile_changes())
 
 
-def _slot(slot: Slot, purpose: str, *aliases: str) -> Decorator:
-    names = (*aliases, f"--precision-{slot}", f"precision_{slot}")
-    return click.option(*names, metavar="P", multiple=True, expose_value=False, callback=_apply_slot, help=purpose)
+def _precision(field_name: ProfileField, purpose: str, *aliases: str) -> Decorator:
+    names = (*aliases, f"--precision-{field_name}", f"precision_{field_name}")
+    return click.option(*names, metavar="P", multiple=True, expose_value=False, callback=_apply_precision, help=purpose)
 
 
 def _preset(name: str, purpose: str) -> Decorator:
@@ -89,10 +91,10 @@ def _preset(name: str, purpose: str) -> Decorator:
 
 
 precision = together(
-    _slot("param", "Of the linear layers' weights: t1_58, i4, i8, f16, bf16 or f32.", "--precision"),
-    _slot("compute", "Of products and activations: f16 or f32."),
-    _slot("stable", "Of norms, softmax and loss: f16 or f32."),
-    _slot("optimizer", "Of the optimiser's state: f16 or f32."),
+    _precision("param", "Of the linear layers' weights: t1_58, i4, i8, f16, bf16 or f32.", "--precision"),
+    _precision("compute", "Of products and activations: f16 or f32."),
+    _precision("stable", "Of norms, softmax and loss: f16 or f32."),
+    _precision("optimizer", "Of the optimiser's state: f16 or f32."),
     _preset("f16", "Preset: param and compute f16, the others f32."),
     _preset("t1_58", "Preset: param t1_58, compute f16, the others f32."),
 )

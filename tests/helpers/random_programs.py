@@ -42,7 +42,7 @@ from ternkit._weights.synthetic import random_matrix, random_weights
 EDGES = [4, 8, 10, 12, 16, 20, 24, 28, 32, 48, 64, 80, 128, 192, 256, 384, 512, 1792, 3456, 4096]  # of kernels' tiles
 FLOATS = [Precision.F32, Precision.F16, Precision.BF16]
 INTEGERS = [Precision.T1_58, Precision.T1_58, Precision.I4, Precision.I8]
-FUNCTIONS, CURVES = get_args(ops.Function), get_args(ops.Curve)
+FUNCTIONS, CURVES = get_args(ops.Function), get_args(ops.ElementwiseFunction)
 OPTIMIZERS = get_args(ops.Optimizer) + get_args(ops.BlockOptimizer)
 TIGHT, DEEP, COARSE = 2e-5, 5e-4, 5e-3
 ROUNDED = 0.1  # a sum's last bit can tip a value that is then rounded to 8 bits
@@ -188,6 +188,11 @@ def row_ops(dice, backend):
         b.emit(ops.Elementwise, width, x, curve, 0.3),
         b.emit(ops.ElementwiseGradient, width, x, y, curve, 0.3),
         *([] if size % 2 else [b.emit(ops.Rope, width, x, b.input(size), dice.coin())]),
+        *(
+            [b.emit(ops.PartialRope, width, x, b.input(2 * dice.size(size // 2)), size, dice.coin())]
+            if size > 1
+            else []
+        ),
     ]
     yield run(dice, backend, b, results, tokens, ids=dice.integers(table.shape[0], size=tokens, dtype=np.int32)), 2e-6
 

@@ -1,4 +1,4 @@
-"""Slot layouts against Python's own integers, and the kernels' layouts against them."""
+"""Layouts of bit fields against Python's own integers, and the kernels' layouts against them."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from ternkit import TernkitError
 from ternkit._plugins.backends import open_backend
-from ternkit._tensors.bitfields import Layout, Slot, View
+from ternkit._tensors.bitfields import BitField, Layout, View
 from ternkit._tensors.precision import Precision
 from ternkit._tensors.tensor import Tensor
 from ternkit._weights.synthetic import random_matrix
@@ -18,68 +18,73 @@ SHAPE = (21, 100)
 
 
 def decoded_in_c(layout, words):
-    slots = [(at, slot.bits, slot.signed, slot.zero) for slot, at in zip(layout.slots, layout.offsets, strict=True)]
-    size, values = -(-layout.bits // 8), np.empty((*words.shape, len(slots)), np.int64)
+    fields = [
+        (at, field.bits, field.signed, field.zero) for field, at in zip(layout.fields, layout.offsets, strict=True)
+    ]
+    size, values = -(-layout.bits // 8), np.empty((*words.shape, len(fields)), np.int64)
     data = b"".join(int(word).to_bytes(size, "little") for word in words.ravel())
-    lib.tk_decode_slots(slots, len(slots), data, size, words.size, address(values))
+    lib.tk_decode_bitfields(fields, len(fields), data, size, words.size, address(values))
     return values
 
 
 def test_the_worked_examples():
-    layout = Layout.of([Slot(8), Slot(12, signed=True), Slot(16)], first_highest=True)
+    layout = Layout.of([BitField(8), BitField(12, signed=True), BitField(16)], first_highest=True)
     assert layout.offsets == (28, 16, 0)
     assert layout.pack(np.array([0xAB, -2, 0x1234])) == 0xABFFE1234
     assert layout.unpack(np.array(0xABFFE1234)).tolist() == [0xAB, -2, 0x1234]
-    assert View(Slot(16), 8).split(np.array(0x1234)).tolist() == [0x34, 0x12]
-    assert View(Slot(16), 8).concatenate(np.array([0x34, 0x12])) == 0x1234
-    assert View(Slot(16, signed=True), 8).split(np.array(-1234)).tolist() == [46, -5]
-    assert View(Slot(8, signed=True), 4).concatenate(np.array([15, -1])) == -1
+    assert View(BitField(16), 8).split(np.array(0x1234)).tolist() == [0x34, 0x12]
+    assert View(BitField(16), 8).concatenate(np.array([0x34, 0x12])) == 0x1234
+    assert View(BitField(16, signed=True), 8).split(np.array(-1234)).tolist() == [46, -5]
+    assert View(BitField(8, signed=True), 4).concatenate(np.array([15, -1])) == -1
 
 
 @st.composite
-def slots(draw, most=64):
+def fields(draw, most=64):
     bits, signed = draw(st.sampled_from([most, *range(1, most)])), draw(st.booleans())
-    return Slot(bits, signed, 0 if signed or bits == 64 else draw(st.integers(0, 2**bits - 1)))
+    return BitField(bits, signed, 0 if signed or bits == 64 else draw(st.integers(0, 2**bits - 1)))
 
 
-def values_of(slot):
-    return st.sampled_from([slot.lowest, slot.highest]) | st.integers(slot.lowest, slot.highest)
+def values_of(field):
+    return st.sampled_from([field.lowest, field.highest]) | st.integers(field.lowest, field.highest)
 
 
 @given(st.data(), st.integers(1, 8), st.booleans())
-def test_words_are_their_slots_bits_side_by_side(data, count, first_highest):
-    chosen = [data.draw(slots(64 // count)) for _ in range(count)]
+def test_words_are_their_fields_bits_side_by_side(data, count, first_highest):
+    chosen = [data.draw(fields(64 // count)) for _ in range(count)]
     layout = Layout.of(chosen, first_highest)
     rows = data.draw(st.lists(st.tuples(*map(values_of, chosen)), min_size=1, max_size=4))
     digits = [[f"{(v + s.zero) % 2**s.bits:0{s.bits}b}" for v, s in zip(row, chosen, strict=True)] for row in rows]
-    values = np.array(rows, np.uint64 if chosen == [Slot(64)] else np.int64)
+    values = np.array(rows, np.uint64 if chosen == [BitField(64)] else np.int64)
     words = layout.pack(values)
     assert words.tolist() == [int("".join(row if first_highest else row[::-1]), 2) for row in digits]
     assert layout.unpack(words).tolist() == decoded_in_c(layout, words).view(values.dtype).tolist() == values.tolist()
 
 
-@given(st.data(), slots(), st.integers(1, 64))
+@given(st.data(), fields(), st.integers(1, 64))
 def test_split_and_concatenate_are_inverses(data, whole, width):
     view, value = View(whole, width), data.draw(values_of(whole))
     pieces = view.split(np.array([value]))
     assert sum(piece << width * i for i, piece in enumerate(pieces[0].tolist())) == value + whole.zero
     assert view.concatenate(pieces).tolist() == [value]
-    others = np.array([data.draw(values_of(slot)) for slot in view.pieces.slots], pieces.dtype)
+    others = np.array([data.draw(values_of(field)) for field in view.pieces.fields], pieces.dtype)
     assert view.split(view.concatenate(others)).tolist() == others.tolist()
 
 
 @pytest.mark.parametrize(
     ("attempt", "cause"),
     [
-        (lambda: Layout.of([Slot(4), Slot(4, True)]).pack(np.array([[0, 0], [15, 8]])), "8 does not fit slot 1"),
-        (lambda: Layout.of([Slot(2, zero=1)]).pack(np.array([-2])), "-2 does not fit slot 0: -1 to 2"),
-        (lambda: Layout.of([Slot(8)]).pack(np.array([0.5])), "takes 1 integers"),
-        (lambda: Layout.of([Slot(4)]).unpack(np.array([16])), "of 4 bits"),
-        (lambda: Layout.of([Slot(33), Slot(32)]), "within 64 bits"),
-        (lambda: Layout((Slot(4), Slot(4)), (3, 0)), "overlap"),
-        (lambda: View(Slot(8, signed=True), 4).split(np.array(128)), "128 does not fit"),
-        (lambda: Slot(0), "1 to 64"),
-        (lambda: Slot(2, zero=4), "cannot stand for zero"),
+        (
+            lambda: Layout.of([BitField(4), BitField(4, True)]).pack(np.array([[0, 0], [15, 8]])),
+            "8 does not fit field 1",
+        ),
+        (lambda: Layout.of([BitField(2, zero=1)]).pack(np.array([-2])), "-2 does not fit field 0: -1 to 2"),
+        (lambda: Layout.of([BitField(8)]).pack(np.array([0.5])), "takes 1 integers"),
+        (lambda: Layout.of([BitField(4)]).unpack(np.array([16])), "of 4 bits"),
+        (lambda: Layout.of([BitField(33), BitField(32)]), "within 64 bits"),
+        (lambda: Layout((BitField(4), BitField(4)), (3, 0)), "overlap"),
+        (lambda: View(BitField(8, signed=True), 4).split(np.array(128)), "128 does not fit"),
+        (lambda: BitField(0), "1 to 64"),
+        (lambda: BitField(2, zero=4), "cannot stand for zero"),
     ],
 )
 def test_what_does_not_fit_is_refused(attempt, cause):
@@ -100,7 +105,7 @@ def test_the_cpus_panels(matrix):
     """As tk.h has it: input j of quad q is field q of byte j."""
     tensor, codes, bits = matrix
     offsets = tuple(8 * j + bits * q for q in range(8 // bits) for j in range(4))
-    layout = Layout((Slot(bits, zero={2: 1, 4: 8}[bits]),) * len(offsets), offsets)
+    layout = Layout((BitField(bits, zero={2: 1, 4: 8}[bits]),) * len(offsets), offsets)
     store = PanelStore(open_backend("cpu")._engine)
     store.add([tensor])
     words = store[tensor].owners[0].view(np.uint32).reshape(2, -1, 16).transpose(0, 2, 1).reshape(32, -1)
@@ -114,7 +119,7 @@ def test_the_shaders_words(matrix, vulkan):
 
     tensor, codes, bits = matrix
     offsets = tuple(8 * j + 8 - bits * (q + 1) for q in range(8 // bits) for j in range(4))
-    layout, backend = Layout((Slot(bits, signed=True),) * len(offsets), offsets), open_backend("vulkan")
+    layout, backend = Layout((BitField(bits, signed=True),) * len(offsets), offsets), open_backend("vulkan")
     with backend._device.held():
         (part,) = backend._store.matrix(tensor).parts
         (staging,) = backend._space.staging.place([part.words.size])

@@ -128,7 +128,7 @@ def test_what_pandas_adds_is_pointed_out(content, doubt, tmp_path, run):
         ("a.txt", "words", ["--width", 24576, "--layers", 100], "GB"),
         ("a.txt", "words", ["--eager-updates", "--clip", 1], "cannot clip"),
         ("a.txt", "words", ["--precision", "f32", "--latent-lr", 1], "needs a ternary weight"),
-        ("a.txt", "words", ["--optimizer", "sgd", "--precision-optimizer", "f16"], "slot optimizer"),
+        ("a.txt", "words", ["--optimizer", "sgd", "--precision-optimizer", "f16"], "f16 as its optimizer precision"),
         ("a.txt", "words", ["--teacher-weight", 1], "needs --teacher"),
         ("a.txt", "words", ["--resume", "default", "--layers", 2], "--layers shapes a new model"),
         ("a.txt", "words", ["--resume", "default", "--context", 9999], "longer than the model's"),

@@ -82,9 +82,11 @@ static void activate(float *y, const float *x, const float *up, int n, int funct
     }
 }
 
-static void rope(float *y, const float *x, const float *cos_sin, int n, int head_dim, int backwards) {
-    int half = head_dim / 2;
+/* Rotates the first `rotated` columns of each head, and copies the others. */
+static void rope(float *y, const float *x, const float *cos_sin, int n, int head_dim, int rotated, int backwards) {
+    int half = rotated / 2;
     for (int head = 0; head < n; head += head_dim) {
+        for (int i = rotated; i < head_dim; i++) y[head + i] = x[head + i];
         for (int i = 0; i < half; i += LANES) {
             int left = half - i;
             vf a = load_some(x + head + i, left), b = load_some(x + head + half + i, left);

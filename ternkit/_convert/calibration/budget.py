@@ -12,11 +12,10 @@ import numpy as np
 from ternkit._base.errors import TernkitError, about, require
 from ternkit._base.progress import progress_bar
 from ternkit._convert.calibration.layers import damping
-from ternkit._convert.calibration.rounding import GROUPS, compensated
+from ternkit._convert.calibration.rounding import CALIBRATED, compensated
 from ternkit._convert.calibration.sample import spread
 from ternkit._files.entries import ALIGNMENT
 from ternkit._files.writer import write_file
-from ternkit._measure.probe import weights_of
 from ternkit._measure.stream import Stream
 from ternkit._networks import parameters_of
 from ternkit._networks.layers import Parameter
@@ -26,9 +25,9 @@ from ternkit._program import ops
 from ternkit._program.backend import Backend
 from ternkit._tensors.allocation import knapsack
 from ternkit._tensors.logits import log_softmax
-from ternkit._tensors.precision import Precision
+from ternkit._tensors.precision import PACKED, Precision
 from ternkit._tensors.quantize import quantize
-from ternkit._tensors.tensor import Tensor, row_bytes
+from ternkit._tensors.tensor import Tensor, check_result, row_bytes
 from ternkit._weights.source import Source
 
 Sizes = Mapping[str, Mapping[Precision, int]]  # the bytes of each matrix in each precision that it may take
@@ -67,7 +66,7 @@ def _size(parameter: Parameter, own: Tensor, precision: Precision) -> int:
     if precision is own.precision:
         return own.nbytes
     if precision is Precision.T1_58 and parameter.role == "linear":
-        return rows * (row_bytes(precision, cols) + 2 * -(-cols // GROUPS[precision]))
+        return rows * (row_bytes(precision, cols) + 2 * -(-cols // PACKED[precision].group))
     scales = quantize(Tensor.from_floats(np.ones((1, cols), np.float32)), precision).scales
     inherited = own.scales.values.nbytes if scales and own.scales else 0  # wider codes keep their scales
     return rows * row_bytes(precision, cols) + max(rows * scales.values.nbytes if scales else 0, inherited)
@@ -100,7 +99,7 @@ def _losses(source: Source, sizes: Sizes, windows: np.ndarray, backend: Backend)
     fitting = Stream(program, source.spec, windows[spread(len(windows), _MOMENT_WINDOWS)], backend)
     probe = Stream(program, source.spec, judged, backend)
     expected = log_softmax(probe.result(program.ops, weights))
-    require(np.isfinite(expected).all(), "the model computed NaN or infinity: its weights are broken")
+    check_result(expected)
     likelihoods = np.exp(expected)
 
     def divergence(start: int, name: str, trial: Tensor) -> float:
@@ -115,7 +114,7 @@ def _losses(source: Source, sizes: Sizes, windows: np.ndarray, backend: Backend)
         assert isinstance(op, ops.MatMul)
         values, moments = own.floats(), fitting.buffers[op.x].T @ fitting.buffers[op.x]
         moments += damping(moments)
-        trials = {p: compensated(values, moments, p) if p in GROUPS else quantize(own, p) for p in lossy}
+        trials = {p: compensated(values, moments, p) if p in CALIBRATED else quantize(own, p) for p in lossy}
         errors = {p: float(np.square(probe.buffers[op.x] @ (t.floats() - values).T).sum()) for p, t in trials.items()}
         run = Precision.I4 if Precision.I4 in lossy else lossy[0]
         rate = divergence(start, name, trials[run]) / max(errors[run], 1e-30)
@@ -124,7 +123,7 @@ def _losses(source: Source, sizes: Sizes, windows: np.ndarray, backend: Backend)
     losses: dict[str, dict[Precision, float]] = {}
     with progress_bar("Measuring", len(sizes)) as advance:
         for start, op in enumerate(program.ops):
-            for name in (name for name in weights_of(op, source) if name in sizes and name not in losses):
+            for name in (name for name in op.weights_read if name in sizes and name not in losses):
                 with about(f"tensor {name}"):
                     losses[name] = measure(start, op, name)
                 advance(1)

@@ -8,9 +8,8 @@ import numpy as np
 from ternkit._base.errors import about, require
 from ternkit._base.progress import progress_bar
 from ternkit._convert.calibration.rounding import compensated
-from ternkit._measure.probe import weights_of
 from ternkit._measure.stream import Stream
-from ternkit._networks.layers import INPUT_BLOCKS
+from ternkit._networks.layers import input_block
 from ternkit._networks.specs import DecoderSpec
 from ternkit._plugins.exporting import program_of
 from ternkit._program import ops
@@ -40,7 +39,7 @@ def calibrated(
         for op in program.ops:
             if len(done) == len(chosen):
                 break
-            theirs = {name: source.weights[name] for name in weights_of(op, source)}
+            theirs = {name: source.weights[name] for name in op.weights_read}
             exact.advance(op, theirs)
             if isinstance(op, ops.MatMul) and op.weight in chosen:
                 x, y = rounded.buffers[op.x], exact.buffers[op.out]
@@ -56,7 +55,7 @@ def calibrated(
                 advance(1)
             ours = {name: done[name] if name in done else plain[name] for name in theirs}
             if isinstance(op, ops.MatMul):
-                op = replace(op, block=INPUT_BLOCKS.get(ours[op.weight].precision, 0))
+                op = replace(op, block=input_block(ours[op.weight].precision))
             rounded.advance(op, ours)
     return done
 

@@ -7,11 +7,11 @@ of the weight is contiguous.
 
 import numpy as np
 
-from ternkit._tensors.precision import Precision
-from ternkit._tensors.quantize import CODE_RANGES, in_groups, quantize
+from ternkit._tensors.precision import PACKED, Precision
+from ternkit._tensors.quantize import in_groups, quantize
 from ternkit._tensors.tensor import Scales, Tensor
 
-GROUPS = {Precision.T1_58: 128, Precision.I4: 32}  # inputs that share a scale
+CALIBRATED = (Precision.T1_58, Precision.I4)  # i8 loses too little to gain by it
 _BLOCK = 64  # columns whose effect on the others is applied in one product
 _SWEEPS = {Precision.T1_58: 3, Precision.I4: 1}
 _SCALES = Precision.BF16.dtype
@@ -19,7 +19,7 @@ _SCALES = Precision.BF16.dtype
 
 def compensated(weight: np.ndarray, moments: np.ndarray, precision: Precision) -> Tensor:
     """`weight` (outputs, inputs) as i4 or t1_58. `moments` (inputs, inputs) must be positive definite."""
-    group, limits = min(GROUPS[precision], weight.shape[1]), CODE_RANGES[precision]
+    group, limits = min(PACKED[precision].group, weight.shape[1]), precision.code_range
     target, cells = np.ascontiguousarray(weight.T, np.float32), np.arange(weight.shape[1]) // group
     scales = _first_scales(weight, np.diag(moments), precision, group)  # (groups, outputs)
     order = np.argsort(-np.diag(moments), kind="stable")  # strong inputs first, while many others can make up for them

@@ -16,7 +16,7 @@ from ternkit._convert.calibration import budget
 from ternkit._convert.calibration.distil import BATCH, distilled
 from ternkit._convert.calibration.layers import calibrated
 from ternkit._convert.calibration.request import DEFAULT_TOKENS, Calibration
-from ternkit._convert.calibration.rounding import GROUPS
+from ternkit._convert.calibration.rounding import CALIBRATED
 from ternkit._convert.calibration.sample import Sample
 from ternkit._networks import parameters_of
 from ternkit._networks.specs import DecoderSpec
@@ -25,6 +25,7 @@ from ternkit._program.backend import Backend
 from ternkit._runtime.runtime import Runtime
 from ternkit._tensors.logits import mean_kl
 from ternkit._tensors.precision import Precision
+from ternkit._tensors.tensor import check_result
 from ternkit._weights.conversion import Conversion
 from ternkit._weights.source import Source
 
@@ -90,7 +91,7 @@ def _to_round(conversion: Conversion) -> dict[str, Precision]:
     return {
         name: target
         for name, target in targets.items()
-        if target and target in GROUPS and weights[name].precision not in (target, Precision.T1_58)
+        if target and target in CALIBRATED and weights[name].precision not in (target, Precision.T1_58)
     }
 
 
@@ -121,5 +122,5 @@ def _divergence(source: Source, windows: np.ndarray, backend: Backend, result: S
     for ids in windows:
         parts = zip(*(runtime.extend(runtime.new_cache(len(ids)), ids, len(ids)) for runtime in runtimes), strict=True)
         total += sum(mean_kl(expected, actual) * len(expected) for expected, actual in parts)
-    require(math.isfinite(total), "the model computed NaN or infinity: its weights are broken")
+    check_result(total)
     return total / windows.size

@@ -12,7 +12,7 @@ from ternkit._base.errors import require
 from ternkit._measure.bench.workloads import Workload
 from ternkit._program import ops
 from ternkit._program.backend import Backend, CacheMemory, CacheShape, compile_on
-from ternkit._program.program import Builder, Program, Step
+from ternkit._program.program import Builder, Program, Step, with_weights
 from ternkit._program.reference import ReferenceBackend
 from ternkit._tensors.precision import Precision
 from ternkit._tensors.tensor import Tensor
@@ -109,14 +109,13 @@ def _repeated(workload: Workload, copies: list[dict[str, Tensor]], runs: int) ->
     inputs = [b.input(workload.width) for _ in range(2)]
     for run in range(runs):
         first, output = len(b.ops), workload.emit(b, inputs[run % 2])
-        b.ops[first:] = [_on_copy(op, copies[0], run % len(copies)) for op in b.ops[first:]]
+        b.ops[first:] = [_on_copy(op, run % len(copies)) for op in b.ops[first:]]
     b.weights = {f"{name}#{i}": tensor for i, copy in enumerate(copies) for name, tensor in copy.items()}
     return b.finish(output)
 
 
-def _on_copy(op: ops.Op, weights: dict[str, Tensor], number: int) -> ops.Op:
-    names: dict[str, Any] = {key: name for key, name in vars(op).items() if isinstance(name, str) and name in weights}
-    return replace(op, **{key: f"{name}#{number}" for key, name in names.items()})  # type: ignore[arg-type]
+def _on_copy(op: ops.Op, number: int) -> ops.Op:
+    return with_weights(op, lambda name: f"{name}#{number}")
 
 
 def _filled_cache(workload: Workload, backend: Backend) -> CacheMemory | None:

@@ -11,7 +11,7 @@ from ternkit._base.errors import require
 from ternkit._networks import positions
 from ternkit._networks.cnn import Conv2d, Pool2d
 from ternkit._networks.decoder import Attention, Block, FeedForward
-from ternkit._networks.layers import INPUT_BLOCKS, BatchNorm, Layer, Linear, Norm, Parameter
+from ternkit._networks.layers import BatchNorm, Layer, Linear, Norm, Parameter, input_block
 from ternkit._networks.specs import (
     MAX_WIDTH,
     Convolution,
@@ -141,9 +141,9 @@ OPS: dict[str, Callable[[Sizes], Workload]] = {
     "matmul_q_bw": partial(_product, Precision.T1_58, 0, flops=False),
     "matmul_q_t_bw": partial(_product, Precision.T1_58, 0, transposed=True, flops=False),
     "matmul_q_i8_bw": partial(_product, Precision.T1_58, -1, flops=False),
-    "matmul_q_blocks": partial(_product, Precision.T1_58, INPUT_BLOCKS[Precision.T1_58]),
-    "matmul_i4": partial(_product, Precision.I4, INPUT_BLOCKS[Precision.I4]),
-    "matmul_i8": partial(_product, Precision.I8, INPUT_BLOCKS[Precision.I8]),
+    "matmul_q_blocks": partial(_product, Precision.T1_58, input_block(Precision.T1_58)),
+    "matmul_i4": partial(_product, Precision.I4, input_block(Precision.I4)),
+    "matmul_i8": partial(_product, Precision.I8, input_block(Precision.I8)),
     "gather": _gather,
     "add": partial(_rowwise, lambda b, x: b.emit(ops.Add, x.width, x, x)),
     "round_f16": partial(_rowwise, lambda b, x: b.rounded(x, Precision.F16)),

@@ -89,7 +89,7 @@ def _tanh_gelu(op: ops.TanhGelu, c: Context) -> np.ndarray:
     return x / (1 + np.exp(-GELU_SLOPE * (x + GELU_CUBE * x**3))) * (c[op.up] if op.up else 1)
 
 
-def curve(name: ops.Curve, alpha: float, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def curve(name: ops.ElementwiseFunction, alpha: float, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Its values, and its slopes."""
     match name:
         case "relu":
@@ -105,12 +105,13 @@ def curve(name: ops.Curve, alpha: float, x: np.ndarray) -> tuple[np.ndarray, np.
             return x * share, share + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
 
 
-def _rope(op: ops.Rope, c: Context) -> np.ndarray:
-    x, (cos, sin) = c[op.x], np.split(c[op.waves], 2, axis=1)
-    heads = x.reshape(len(x), -1, op.waves.width)  # (tokens, heads, head_dim)
-    a, b = np.split(heads, 2, axis=2)
-    cos, sin = cos[:, None], sin[:, None] * (-1 if op.backwards else 1)
-    return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=2).reshape(x.shape)
+def _rotated(x: np.ndarray, table: np.ndarray, head_dim: int, backwards: bool) -> np.ndarray:
+    """RoPE on as many of each head's columns as `table` (tokens, cosines and sines) has."""
+    cos, sin = np.split(table[:, None], 2, axis=2)
+    sin = -sin if backwards else sin
+    heads = x.reshape(len(x), -1, head_dim)  # (tokens, heads, head_dim)
+    a, b, rest = np.split(heads, [table.shape[1] // 2, table.shape[1]], axis=2)
+    return np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=2).reshape(x.shape)
 
 
 def attention_weights(
@@ -204,7 +205,8 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Activate: lambda op, c: function(op.function, c[op.x]) * (c[op.up] if op.up else 1),
     ops.TanhGelu: _tanh_gelu,
     ops.Elementwise: lambda op, c: curve(op.function, op.alpha, c[op.x])[0],
-    ops.Rope: _rope,
+    ops.Rope: lambda op, c: _rotated(c[op.x], c[op.waves], op.waves.width, op.backwards),
+    ops.PartialRope: lambda op, c: _rotated(c[op.x], c[op.table], op.head_dim, op.backwards),
     ops.Attention: _attention,
     ops.MatMul: lambda op, c: product(c[op.x], c.matrix(op.weight), op.block) + c.vector(op.bias),
     ops.MatMulTransposed: _matmul_transposed,

@@ -113,10 +113,13 @@ def test_a_shard_index_cannot_leave_its_folder(name, folder, tmp_path, refused):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        (["--f16"], "layer blocks.0.attention.q (BitLinear) does not support f16 in slot compute; allowed: f32"),
-        (["--precision-stable", "f16"], "does not support f16 in slot stable"),
-        (["--precision-compute", "t1_58"], "slot compute takes f16 or f32"),
-        (["--precision-compute", "t1_58", "--f16"], "slot compute takes f16 or f32"),
+        (
+            ["--f16"],
+            "layer blocks.0.attention.q (BitLinear) does not support f16 as its compute precision; allowed: f32",
+        ),
+        (["--precision-stable", "f16"], "does not support f16 as its stable precision"),
+        (["--precision-compute", "t1_58"], "the compute precision is f16 or f32"),
+        (["--precision-compute", "t1_58", "--f16"], "the compute precision is f16 or f32"),
         (["--precision-optimizer", "f16"], "no optimiser"),
         (["--precision", "t158"], "unknown precision 't158'"),
         (["--embedding", "f64"], "reserved"),
@@ -129,7 +132,9 @@ def test_bad_profiles(options, cause, folder, refused):
 
 def test_later_precision_options_override_earlier_ones(folder, run, refused):
     run("convert", folder, folder / "m.nnmodel", "--t1_58", "--precision-compute", "f32")
-    assert "slot compute" in refused("convert", folder, folder / "n.nnmodel", "--precision-compute", "f32", "--t1_58")
+    assert "compute precision" in refused(
+        "convert", folder, folder / "n.nnmodel", "--precision-compute", "f32", "--t1_58"
+    )
 
 
 def test_bad_paths(folder, bitnet_file, refused):

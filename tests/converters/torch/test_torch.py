@@ -83,7 +83,7 @@ def test_computes_as_ternkit_does_before_and_after_training(name, tmp_path):
     assert np.array_equal(result(ternkit_torch.load(saved, activations="f32"), x), result(module, x))
 
 
-@pytest.mark.parametrize("function", get_args(ops.Curve))
+@pytest.mark.parametrize("function", get_args(ops.ElementwiseFunction))
 def test_imported_activations(function):
     op = ops.Elementwise(ops.Buffer("y", 9), ops.Buffer("x", 9), function, 0.3)
     x = torch.linspace(-4, 4, 9)
