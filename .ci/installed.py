@@ -23,7 +23,7 @@ def main() -> None:
     assert CHECKOUT / "ternkit" not in Path(conformance.__file__).parents, "this is the checkout's copy"
     backends = {row["name"]: row for row in json.loads(ternkit("backends", "--json"))}
     assert not [name for name in backends if name.startswith("plugin ")], backends
-    for case in conformance.cases(interface=2):
+    for case in conformance.cases(interface=3):
         conformance.check(case, "cpu")
 
     generate = ["generate", "-p", "It was a fine morning, and", "-n", "20", "--temperature", "0"]
@@ -38,7 +38,7 @@ def main() -> None:
     ternkit("convert", "a.nnckpt", "a.safetensors")
     ternkit("pack", "a.nnckpt", "a.nnmodel")
     assert ternkit(*generate, "a.nnmodel") == ternkit(*generate, "a.safetensors")
-    print(f"{sys.platform}: {len(conformance.cases(interface=2))} cases conform; {text.strip()!r}")
+    print(f"{sys.platform}: {len(conformance.cases(interface=3))} cases conform; {text.strip()!r}")
 
 
 if __name__ == "__main__":

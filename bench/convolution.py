@@ -13,7 +13,8 @@ from common import Targets
 from ternkit._plugins.backends import open_backend
 from ternkit._program import ops
 from ternkit._program.backend import Executable
-from ternkit._program.program import Builder, Step
+from ternkit._program.builder import Builder
+from ternkit._program.program import Step
 from ternkit._tensors.tensor import Tensor
 from ternkit_cpu import _windows
 

@@ -14,8 +14,8 @@ import numpy as np
 
 from common import Targets, ternkit_json
 from ternkit._files.writer import write_file
-from ternkit._networks import parameters_of
-from ternkit._networks.specs import DecoderSpec
+from ternkit._networks.architecture import parameters_of
+from ternkit._networks.decoder import DecoderSpec
 from ternkit._plugins.backends import open_backend
 from ternkit._tensors.precision import Precision, Profile
 from ternkit._tensors.tensor import LazyWeights, Tensor

@@ -37,7 +37,7 @@ class Model:
         """float32 (tokens, vocabulary): the scores of the token that follows each of `ids`."""
         runtime = self._runtime
         checked = runtime.checked_ids(ids)
-        result, row = np.empty((len(checked), runtime.spec.vocabulary), np.float32), 0
+        result, row = np.empty((len(checked), runtime.language_model.vocabulary), np.float32), 0
         for part in runtime.extend(runtime.new_cache(len(checked)), checked, len(checked)):
             result[row : row + len(part)] = part
             row += len(part)

@@ -1,14 +1,14 @@
 """Holds a backend to `reference`.
 
-@pytest.mark.parametrize("case", conformance.cases(interface=2))
+@pytest.mark.parametrize("case", conformance.cases(interface=3))
 def test_conforms(case):
     conformance.check(case, "my-backend")
 """
 
 from ternkit._base.errors import require
-from ternkit._conformance import CASES, first
+from ternkit._conformance import CASES, interfaces
 from ternkit._plugins.backends import open_backend
-from ternkit._plugins.registry import INTERFACE_VERSION
+from ternkit._plugins.hooks import INTERFACE_VERSION
 
 __all__ = ["cases", "check"]
 
@@ -16,7 +16,9 @@ __all__ = ["cases", "check"]
 def cases(interface: int = 1) -> list[str]:
     """Those for a backend with the ops of that version of the plugin interface."""
     require(interface in range(1, INTERFACE_VERSION + 1), f"there is no plugin interface {interface}")
-    return first.NAMES.split() if interface == 1 else list(CASES)
+    if interface == 1:
+        return interfaces.OF_INTERFACE_1.split()
+    return [case for case in CASES if interface >= 3 or case not in interfaces.ADDED_IN_3]
 
 
 def check(case: str, backend: str) -> None:

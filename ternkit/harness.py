@@ -50,7 +50,7 @@ class TernkitLM(TemplateLM):
         model = pretrained if isinstance(pretrained, Model) else load(pretrained, **options, exact_head=True)
         self._language = language_of(model)
         self._runtime, self._tokenizer = self._language.runtime, model.tokenizer
-        longest = self._runtime.spec.context
+        longest = self._runtime.language_model.context
         self._runtime.require_head()
         self.max_length = longest if max_length is None else max_length
         require(self.max_length in range(2, longest + 1), f"max_length must be between 2 and the model's {longest}")

@@ -1,16 +1,24 @@
-"""All that a backend or converter plugin may import. docs/plugins.md says how to write one."""
+"""All that a plugin may import. docs/plugins.md says how to write one."""
 
 from ternkit._base.errors import TernkitError, about, notes, require
+from ternkit._base.validation import validated
 from ternkit._files.hub import HubModel
 from ternkit._files.safetensors import Shards
-from ternkit._networks import parameters_of
+from ternkit._files.safetensors_writer import ShardWriter
+from ternkit._networks.architecture import Spec, parameters_of
+from ternkit._networks.blocks import Block
+from ternkit._networks.cnn import CnnSpec
+from ternkit._networks.decoder import DecoderSpec
 from ternkit._networks.layers import Parameter
-from ternkit._networks.specs import CnnSpec, DecoderSpec, MlpSpec, validated
+from ternkit._networks.mlp import MlpSpec
+from ternkit._networks.transformer import Transformer, TransformerSpec
 from ternkit._plugins.exporting import program_of
-from ternkit._plugins.formats import Exporter, Oracle, OwnRuntime, Trace, require_extra
-from ternkit._plugins.registry import INTERFACE_VERSION, BackendFinder, BackendOffer, Importer, hookimpl
+from ternkit._plugins.formats import Exporter, HfFamily, Oracle, OwnRuntime, Trace, require_extra
+from ternkit._plugins.hooks import INTERFACE_VERSION, BackendFinder, BackendOffer, Importer, hookimpl
+from ternkit._plugins.registry import hf_families, spec_from
 from ternkit._program import ops
 from ternkit._program.backend import Backend, CacheMemory, CacheShape, Executable
+from ternkit._program.builder import Builder
 from ternkit._program.program import Program, Step
 from ternkit._program.reference import ReferenceBackend
 from ternkit._tensors.precision import Precision, Profile
@@ -26,12 +34,15 @@ __all__ = [
     "Backend",
     "BackendFinder",
     "BackendOffer",
+    "Block",
+    "Builder",
     "CacheMemory",
     "CacheShape",
     "CnnSpec",
     "DecoderSpec",
     "Executable",
     "Exporter",
+    "HfFamily",
     "HubModel",
     "Importer",
     "LazyWeights",
@@ -44,17 +55,22 @@ __all__ = [
     "Program",
     "ReferenceBackend",
     "Scales",
+    "ShardWriter",
     "Shards",
     "Source",
+    "Spec",
     "Step",
     "Tensor",
     "TernkitError",
     "Text",
     "Tokenizer",
     "Trace",
+    "Transformer",
+    "TransformerSpec",
     "about",
     "find_ternary",
     "frame_tokenizer",
+    "hf_families",
     "hookimpl",
     "notes",
     "open_tokenizer",
@@ -68,6 +84,7 @@ __all__ = [
     "rescaled",
     "row_blocks",
     "sentencepiece_tokenizer",
+    "spec_from",
     "validated",
     "write_trained",
 ]

@@ -15,7 +15,7 @@ import click
 import msgspec
 
 from ternkit import cli
-from ternkit._plugins.registry import _Hooks
+from ternkit._plugins.hooks import Hooks
 from ternkit._training.options import Options
 
 PINNED = Path(__file__).with_name("public_api.txt")
@@ -103,7 +103,7 @@ def current():
     lines.update(members("ternkit.convert()", Report))
     lines.update(members("ternkit_torch.load(classifier)()", Classifier), members("ternkit_torch.load()", Decoder))
     lines.update(f"ternkit.train({f.name}): keyword, {shown(f.default)}" for f in msgspec.structs.fields(Options))
-    lines.update(f"hook {name}" for name in vars(_Hooks) if name.startswith("ternkit_"))
+    lines.update(f"hook {name}" for name in vars(Hooks) if name.startswith("ternkit_"))
     for verb, command in cli._group.commands.items():
         lines.update(flags(verb, command))
     return lines

@@ -47,8 +47,9 @@ class _Written(np.ndarray):
 
 def write_model(source: Source, path: Path, variant: str | None) -> Mapping[str, Tensor]:
     spec = source.spec
-    if not isinstance(spec, DecoderSpec):
-        raise TernkitError(f"GGUF holds language models, not a classifier; {REMEDY}")
+    require(spec.network().takes_tokens, f"GGUF holds language models, not a classifier; {REMEDY}")
+    if type(spec) is not DecoderSpec:
+        raise TernkitError(f"ternkit cannot write a model of architecture {spec.architecture} as GGUF; {REMEDY}")
     architecture = nearest_architecture(spec)
     metadata, divisors = spec_keys(spec, architecture)
     chooser = _TypeChooser(spec, source.profile.param is Precision.T1_58, variant)

@@ -5,9 +5,20 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from ternkit.plugin import Exporter, Importer, Oracle, OwnRuntime, Source, Tensor, hookimpl, require_extra
+from ternkit.plugin import (
+    Exporter,
+    Importer,
+    Oracle,
+    OwnRuntime,
+    Shards,
+    Source,
+    Tensor,
+    about,
+    hookimpl,
+    require_extra,
+)
 
-INTERFACE_VERSION = 2
+INTERFACE_VERSION = 3
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", re.ASCII)  # owner/name, and a revision
 _FILE_SUFFIXES = (".safetensors", ".json", ".gguf", ".onnx", ".bin", ".pt", ".pth")
@@ -23,9 +34,8 @@ def _accepts(location: str) -> bool:
 
 def _read(location: str) -> Source:
     from ternkit_hf._importer import read_checkpoint
-    from ternkit_hf._single import is_single, read_single
 
-    return read_single(location) if is_single(location) else read_checkpoint(location)
+    return read_checkpoint(location)
 
 
 def _write_folder(packed: bool, source: Source, path: Path, variant: str | None) -> Mapping[str, Tensor]:
@@ -34,20 +44,14 @@ def _write_folder(packed: bool, source: Source, path: Path, variant: str | None)
     return write_checkpoint(source, path, packed)
 
 
-def _write_single(source: Source, path: Path, variant: str | None) -> Mapping[str, Tensor]:
-    from ternkit_hf._single import write_single
-
-    write_single(source, path)
-    return {}
-
-
 def _has_config(location: str) -> bool:
     from ternkit_hf._folder import CONFIG, Folder
-    from ternkit_hf._single import is_single
 
-    return (
-        _accepts(location) and not is_single(location) and (not Path(location).exists() or CONFIG in Folder(location))
-    )
+    path = Path(location)
+    with about(location):
+        if not _accepts(location) or (path.is_file() and "ternkit" in Shards([path]).metadata):  # the core's own format
+            return False
+    return not path.exists() or CONFIG in Folder(location)
 
 
 def _open_transformers(location: str, threads: int) -> OwnRuntime:
@@ -69,8 +73,4 @@ def ternkit_importers() -> list[Importer]:
 
 @hookimpl
 def ternkit_exporters() -> list[Exporter]:
-    return [
-        Exporter("hf", partial(_write_folder, False)),
-        Exporter("hf-packed", partial(_write_folder, True)),
-        Exporter("safetensors", _write_single, ".safetensors"),
-    ]
+    return [Exporter("hf", partial(_write_folder, False)), Exporter("hf-packed", partial(_write_folder, True))]

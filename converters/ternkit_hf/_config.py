@@ -1,14 +1,17 @@
 """config.json: which network it is, how its projections are stored, and what its tensors are called."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
+import numpy as np
 
-from ternkit.plugin import DecoderSpec, parameters_of, require, validated
-from ternkit_hf._families import Family, family_of
+from ternkit.plugin import DecoderSpec, HfFamily, Spec, parameters_of, require, validated
+from ternkit_hf._families import Family, family_of, plugin_family
 from ternkit_hf._families.embedding import is_bitnet_embedding
+from ternkit_hf._families.llama import Renames
 from ternkit_hf._folder import Fields
 from ternkit_hf._quantization import LATENT, Quantization, Storage
 
@@ -29,6 +32,12 @@ _RENAMES = [
 ]
 
 
+def _renamed(renames: Renames, name: str) -> str:
+    for pattern, replacement in renames:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
 @dataclass(frozen=True)
 class Names:
     family: Family
@@ -37,24 +46,56 @@ class Names:
 
     def __call__(self, name: str) -> str:
         """The checkpoint's name for a parameter or a layer."""
-        for pattern, replacement in [*self.family.renames, *_RENAMES]:
-            name = re.sub(pattern, replacement, name)
+        name = _renamed([*self.family.renames, *_RENAMES], name)
         name = name.replace(".rms_norm.", f".{self.input_norm}.")
         return f"lm_{name}" if name.startswith("head") else self.prefix + name
 
 
 @dataclass(frozen=True)
 class Layout:
-    spec: DecoderSpec
-    names: Names
-    quantization: Quantization | None
-    quantized: frozenset[str]  # the layers that it covers
+    """Where a checkpoint keeps each parameter of its spec, and in what form."""
+
+    spec: Spec
+    stored: Callable[[str], str]  # from a parameter's name to its tensor's
+    rows: Callable[[str], np.ndarray | None] = lambda name: None  # a parameter's, if it shares that tensor
+    is_offset: Callable[[str], bool] = lambda name: False  # whether a parameter is stored as its value minus 1
+    unused: str | None = r"\.rotary_emb\.inv_freq$"  # old checkpoints store RoPE's frequencies
+    quantization: Quantization | None = None
+    quantized: frozenset[str] = frozenset()  # the layers that it covers
+
+
+def read_config(fields: Fields) -> "Config | PluginConfig":
+    """A plugin's family goes before those here."""
+    family = plugin_family(fields)
+    return PluginConfig(family, fields) if family else Config(fields)
+
+
+class PluginConfig:
+    """Of a family that a plugin adds. Its weights are floats, which may be trits times scales."""
+
+    eos_id = text_end = None
+
+    def __init__(self, family: HfFamily, fields: Fields) -> None:
+        storage = validated(fields, Storage)
+        is_packed = storage.quantization or storage.as_bitnet() or storage.ternkit_int8_inputs
+        require(not is_packed, f"{family.architecture} is read only from floats, and this checkpoint is quantised")
+        self._family = family
+        self._spec = family.read(fields)
+
+    def layout(self, tensors: Collection[str]) -> Layout:
+        family = self._family
+        rows = partial(family.rows, self._spec)
+        return Layout(self._spec, partial(_renamed, family.renames), rows, unused=family.unused)
 
 
 class Config:
+    """Of one of the families here, all of which are decoders."""
+
     def __init__(self, fields: Fields) -> None:
         fields = {key: value for key, value in fields.items() if value is not None or key in _NULLABLE}
         self.family, has_head = family_of(fields)
+        self.eos_id = self.family.eos_id
+        self.text_end = self.family.text_end
         fields = {**self.family.defaults, **fields}
         self.spec = validated(self.family.read(fields) | ({} if has_head else {"head": "none"}), DecoderSpec)
         storage = validated(fields, Storage)
@@ -69,7 +110,7 @@ class Config:
         bare = spec.head == "none" and not any(name.startswith("model.") for name in tensors)
         names = Names(self.family.naming(tensors), "" if bare else "model.", "norm" if own_norms else "rms_norm")
         if not (rule := quantization or self._int8_inputs):
-            return Layout(spec, names, None, frozenset())
+            return Layout(spec, names, is_offset=names.family.is_offset)
         skipped = rule.skips()
         covered = {layer for layer in projections(spec) if not skipped(names(layer))}
         require(spec.head != "tied" or "head" not in covered, "modules_to_not_convert must list the tied lm_head")
@@ -79,7 +120,8 @@ class Config:
             "input_norm_epsilon": rule.rms_norm_eps if rule.use_rms_norm else None,
         }
         spec = validated(msgspec.to_builtins(spec) | inputs, DecoderSpec)
-        return Layout(spec, names, quantization, frozenset(covered if quantization else ()))
+        quantized = frozenset(covered if quantization else ())
+        return Layout(spec, names, is_offset=names.family.is_offset, quantization=quantization, quantized=quantized)
 
 
 def projections(spec: DecoderSpec) -> list[str]:

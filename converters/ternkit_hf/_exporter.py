@@ -12,6 +12,7 @@ from ternkit.plugin import (
     DecoderSpec,
     Parameter,
     Precision,
+    ShardWriter,
     Source,
     Tensor,
     TernkitError,
@@ -28,7 +29,6 @@ from ternkit_hf._families import WRITTEN, Family
 from ternkit_hf._folder import CONFIG, GENERATION, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS, Fields
 from ternkit_hf._quantization import INT8_INPUTS, Quantization
 from ternkit_hf._text import parse_tokenizer
-from ternkit_hf._writer import Writer
 
 _HEADER_ROOM = 384  # bytes for each parameter, with its scale
 _STORAGE_FIELDS = ("int8_inputs", "float_inputs", "input_norm_epsilon")
@@ -37,12 +37,13 @@ _ELSEWHERE = "use --to safetensors or --to onnx"
 
 def write_checkpoint(source: Source, folder: Path, packed: bool) -> dict[str, Tensor]:
     spec = source.spec
-    if not isinstance(spec, DecoderSpec):
-        raise TernkitError(f"transformers has no architecture for a classifier; {_ELSEWHERE}")
+    if type(spec) is not DecoderSpec:
+        kind = f"a model of architecture {spec.architecture}" if spec.network().takes_tokens else "a classifier"
+        raise TernkitError(f"ternkit cannot write {kind} for transformers; {_ELSEWHERE}")
     family, parameters = _family_for(spec), parameters_of(spec)
     folder.mkdir()
     with (folder / WEIGHTS).open("wb") as stream:
-        out = Writer(stream, _HEADER_ROOM * len(parameters))
+        out = ShardWriter(stream, room=_HEADER_ROOM * len(parameters))
         weights = _Weights(spec, Names(family, "" if spec.head == "none" else "model."), out, packed)
         for parameter in parameters:
             tensor = source.weights[parameter.name]
@@ -106,7 +107,7 @@ def _same(ours: Any, theirs: Any) -> bool:
 class _Weights:
     """Takes the parameters in order, in which a layer's weight comes before its bias."""
 
-    def __init__(self, spec: DecoderSpec, names: Names, out: Writer, packed: bool) -> None:
+    def __init__(self, spec: DecoderSpec, names: Names, out: ShardWriter, packed: bool) -> None:
         self._spec, self._names, self._out, self._packed = spec, names, out, packed
         self._rounding = set(projections(spec)) - set(spec.float_inputs) if spec.int8_inputs else set()
         require(

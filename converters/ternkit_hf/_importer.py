@@ -1,5 +1,7 @@
-"""Maps a checkpoint's tensors to a decoder's parameters, and accounts for every one of them."""
+"""Maps a checkpoint's tensors to a spec's parameters, and accounts for every one of them."""
 
+import re
+from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
@@ -19,13 +21,12 @@ from ternkit.plugin import (
     require,
 )
 from ternkit_hf import _ternary
-from ternkit_hf._config import Config, Layout
+from ternkit_hf._config import Layout, read_config
 from ternkit_hf._families import embedding, refuse_rotation
 from ternkit_hf._folder import CONFIG, GENERATION, Folder
 from ternkit_hf._mlx import from_mlx
 from ternkit_hf._text import read_text_parts, with_end_token
 
-_DERIVED = ".rotary_emb.inv_freq"  # old checkpoints store RoPE's frequencies
 _ADAPTER = "adapter_config.json"
 _PROBED_PROJECTIONS, _PROBED_ROWS = 15, 64
 _PERHAPS_LATENT = (
@@ -41,18 +42,16 @@ def read_checkpoint(location: str) -> Source:
         folder.path(CONFIG)  # which must be there
         fields = folder.settings(CONFIG)
         with about(CONFIG):
-            config = Config(fields)
+            config = read_config(fields)
         refuse_rotation(folder)
         shards = folder.shards()  # downloaded only now that the model is known to be supported
         layout = config.layout(shards.names)
-        if layout.spec.head == "none":
+        if not layout.spec.network().as_language_model().has_head:
             embedding.check_pooling(folder)
         checkpoint = _Checkpoint(layout, shards)
-        text = read_text_parts(
-            folder, fields if GENERATION in folder else {"eos_token_id": config.family.eos_id} | fields
-        )
+        text = read_text_parts(folder, fields if GENERATION in folder else {"eos_token_id": config.eos_id} | fields)
         if embedding.is_bitnet_embedding(shards.names):
-            text = with_end_token(text, config.family.text_end)
+            text = with_end_token(text, config.text_end)
     if checkpoint.storage == "float" and fields.get("is_bitnet_config"):
         notes.info(_PERHAPS_LATENT)
     if _ADAPTER in folder:
@@ -68,7 +67,7 @@ class _Checkpoint:
     """A name is a parameter's, unless it is called `stored`."""
 
     def __init__(self, layout: Layout, shards: Shards) -> None:
-        self._layout, self._stored, self._shards = layout, layout.names, shards
+        self._layout, self._stored, self._shards = layout, layout.stored, shards
         self.parameters = {parameter.name: parameter for parameter in parameters_of(layout.spec)}
         quantization = layout.quantization
         self._divides = bool(quantization and quantization.divides)
@@ -97,9 +96,12 @@ class _Checkpoint:
     def _expected_shapes(self) -> dict[str, tuple[int, ...] | None]:
         """By stored name. None where the shape is checked on reading."""
         shapes: dict[str, tuple[int, ...] | None] = {}
+        heights = Counter[str]()  # parameters may share a tensor
         for name, parameter in self.parameters.items():
-            (rows, cols), stored = parameter.shape, self._stored(name)
-            shapes[stored] = (-(-rows // 4) if name in self._packed else rows, cols) if parameter.is_matrix else (rows,)
+            rows, cols = parameter.shape
+            stored = self._stored(name)
+            heights[stored] += -(-rows // 4) if name in self._packed else rows
+            shapes[stored] = (heights[stored], cols) if parameter.is_matrix else (heights[stored],)
             if name in self._scaled:
                 shapes[f"{stored}_scale"] = None
             if name in self._mlx:
@@ -109,7 +111,10 @@ class _Checkpoint:
     def _check_tensors(self) -> None:
         shapes, present = self._expected_shapes(), self._shards.names
         _require_none((stored for stored in shapes if stored not in present), "is missing")
-        spare = dict.fromkeys(stored for stored in present if stored not in shapes and not stored.endswith(_DERIVED))
+        unused = self._layout.unused
+        spare = dict.fromkeys(
+            name for name in present if name not in shapes and not (unused and re.search(unused, name))
+        )
         for head, table in zip(self._mlx_names("head.weight"), self._mlx_names("embedding"), strict=True):
             if head in spare and table in present:  # a tied head may be stored as a copy
                 with about(f"tensor {head}"):
@@ -133,12 +138,14 @@ class _Checkpoint:
     def _floats(self, name: str) -> np.ndarray:
         stored, weight = self._stored(name), f"{name.rpartition('.')[0]}.weight"
         values = self._shards.read(stored)
+        if (rows := self._layout.rows(name)) is not None:
+            values = values[rows]
         require(self._shards.holds_floats(stored), "it holds integers, but the config does not say that it is packed")
         if weight in self._scaled and not self._divides:
             # This class of layer scales its bias along with the product.
             scale = _ternary.single_scale(self._shards.read(f"{self._stored(weight)}_scale"))
             return values if scale == 1 else values.astype(np.float32) * scale
-        return values.astype(np.float32) + 1 if self._stored.family.is_offset(name) else values
+        return values.astype(np.float32) + 1 if self._layout.is_offset(name) else values
 
     def tensor(self, name: str) -> Tensor:
         stored, parameter = self._stored(name), self.parameters[name]

@@ -1,11 +1,13 @@
 """Reads and writes ONNX files. This package has no public names: reach it through `ternkit.convert`."""
 
+import mmap
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from ternkit.plugin import Exporter, Importer, Oracle, OwnRuntime, Source, Tensor, hookimpl, require_extra
 
-INTERFACE_VERSION = 2
+INTERFACE_VERSION = 3
 
 
 def _accepts(location: str) -> bool:
@@ -27,6 +29,15 @@ def _write(source: Source, path: Path, variant: str | None) -> Mapping[str, Tens
     return {}
 
 
+def _side_files(path: Path) -> list[Path]:
+    """The files `*.data` beside a model whose names stand in it. Searching its bytes needs no `onnx`."""
+    beside = list(path.resolve().parent.glob("*.data"))
+    if not (beside and path.stat().st_size):
+        return []
+    with path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return [side for side in beside if data.find(os.fsencode(side.name)) >= 0]
+
+
 def _open_runtime(location: str, threads: int) -> OwnRuntime:
     require_extra("onnx", "this check", "onnx", "onnxruntime")
     from ternkit_onnx._oracle import OnnxRuntime
@@ -41,7 +52,8 @@ def ternkit_importers() -> list[Importer]:
 
 @hookimpl
 def ternkit_exporters() -> list[Exporter]:
-    return [Exporter("onnx", _write, ".onnx", ("int8", "f32"))]  # the activations, as in `--activations`
+    variants = ("int8", "f32")  # the activations, as in `--activations`
+    return [Exporter("onnx", _write, ".onnx", variants, side_files=_side_files)]
 
 
 @hookimpl

@@ -1,17 +1,27 @@
 """The metadata of an exported model: what a runner needs beside the graph, and ternkit to read it back."""
 
 import hashlib
+from typing import Any
 
 import msgspec
 import onnx
 
-from ternkit.plugin import CnnSpec, DecoderSpec, MlpSpec, Precision, Profile, Source, TernkitError, Text, require
+from ternkit.plugin import (
+    MlpSpec,
+    Precision,
+    Profile,
+    Source,
+    TernkitError,
+    Text,
+    require,
+    spec_from,
+)
 
 _KEY, _JSON_TOKENIZER = "ternkit", "tokenizer.json"
 
 
 class Description(msgspec.Struct, forbid_unknown_fields=True, tag=1, tag_field="version"):
-    spec: MlpSpec | CnnSpec | DecoderSpec
+    spec: Any  # a Spec; in the file, its fields
     profile: Profile
     integers: dict[str, Precision]  # the weights that are not floats
     graph: str  # a digest of its nodes
@@ -54,6 +64,7 @@ def description_of(model: onnx.ModelProto) -> tuple[Description, Text] | None:
         described = msgspec.json.decode(metadata[_KEY], type=Description)
     except (msgspec.DecodeError, RecursionError) as error:
         raise TernkitError(f"its description is invalid, or from a newer ternkit: {error}") from None
+    described.spec = spec_from(described.spec)
     if described.graph != _digest(model.graph):
         require(type(described.spec) is MlpSpec, "its graph has been changed since ternkit wrote it")
         return None

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from ternkit.plugin import DecoderSpec, Precision, Source, TernkitError, notes, ops, program_of, require
+from ternkit.plugin import Precision, Source, TernkitError, notes, ops, program_of, require
 from ternkit_onnx import _attention
 from ternkit_onnx._blocks import code_table, to_blocks
 from ternkit_onnx._description import describe
@@ -20,22 +20,21 @@ _SMALLEST_PEAK = 1e-5  # BitNet's floor
 
 
 def write_model(source: Source, path: Path, activations: str | None) -> None:
-    spec, rounding, side_file = source.spec, activations != "f32", path.with_name(f"{path.name}.data")
+    network, rounding, side_file = source.spec.network(), activations != "f32", path.with_name(f"{path.name}.data")
     program = program_of(source, rounding)
     with side_file.open("w+b") as data:
         g = Graph(data)
         walk = _Walk(g, source, rounding)
-        if isinstance(spec, DecoderSpec):
+        if network.takes_tokens:
             _attention.declare_inputs(g)
-            output = g.output(
-                "last_hidden_state" if spec.head == "none" else "logits", "batch", "sequence", program.output.width
-            )
+            name = "logits" if network.as_language_model().has_head else "last_hidden_state"
+            output = g.output(name, "batch", "sequence", program.output.width)
         else:
-            walk.names[program.inputs[0]] = g.input("features", TensorProto.FLOAT, "batch", spec.widths[0])
+            walk.names[program.inputs[0]] = g.input("features", TensorProto.FLOAT, "batch", program.inputs[0].width)
             output = g.output("scores", "batch", program.output.width)
         for op in program.ops:
             walk.names[op.out] = walk.nodes(op)
-        if isinstance(spec, DecoderSpec):
+        if network.takes_tokens:
             _attention.in_sequences(g, walk.names[program.output], program.output.width, out=output)
         else:
             g("Identity", walk.names[program.output], out=output)

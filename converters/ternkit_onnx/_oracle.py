@@ -8,7 +8,7 @@ import onnx
 import onnxruntime
 from onnx import helper
 
-from ternkit.plugin import DecoderSpec, OwnRuntime, Trace, parameters_of
+from ternkit.plugin import OwnRuntime, Trace, parameters_of
 from ternkit_onnx._attention import IDS, MASK, PAST, POSITIONS, PRESENT
 from ternkit_onnx._description import description_of
 from ternkit_onnx._feed_forward import input_of, read_network
@@ -47,7 +47,7 @@ class OnnxRuntime(OwnRuntime):
             self._output, self._layers = network.output, network.results
             self._exact = input_of(file).type.tensor_type.elem_type == onnx.TensorProto.FLOAT
         _stop_rounding(graph, own=bool(own))
-        self._decodes = bool(own and isinstance(own[0].spec, DecoderSpec))
+        self._decodes = bool(own and own[0].spec.network().takes_tokens)
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 4

@@ -10,9 +10,6 @@ import torch.distributed as distributed
 import torch.nn.functional as F
 
 from ternkit.plugin import (
-    CnnSpec,
-    DecoderSpec,
-    MlpSpec,
     Source,
     TernkitError,
     Tokenizer,
@@ -36,6 +33,7 @@ class Model(torch.nn.Module):
         super().__init__()
         program, description = program_of(source, rounding), Description.of(source)
         self.spec, self._rounding, self._program = source.spec, rounding, cut(program)
+        self._network = source.spec.network()
         modules: dict[str, torch.nn.Module] = {
             part.path: Block(part) for part in self._program.steps if isinstance(part, Part)
         }
@@ -98,14 +96,14 @@ def _loss(logits: torch.Tensor, labels: torch.Tensor, total: torch.Tensor | int 
 
 
 class Classifier(Model):
-    spec: MlpSpec
-
     def forward(self, features: torch.Tensor, labels: torch.Tensor | None = None) -> dict[str, torch.Tensor]:
         """`logits` (batch, out) for features (batch, in), and with labels (batch,) the mean `loss`.
 
         A CNN also takes images (batch, height, width, channels).
         """
-        width, image = self.spec.widths[0], self.spec.image if isinstance(self.spec, CnnSpec) else None
+        classifier = self._network.as_classifier()
+        width = classifier.features
+        image = classifier.image
         features = features.flatten(1) if features.shape[1:] == image else features
         wanted = f"(batch, {width})" + (f" or images of {image}: height, width and then channels" if image else "")
         require(
@@ -117,7 +115,6 @@ class Classifier(Model):
 
 
 class Decoder(Model):
-    spec: DecoderSpec
     # What transformers' Trainer looks for: how to count a batch's labels, and what to shard.
     accepts_loss_kwargs, loss_type, _no_split_modules = True, "ForCausalLM", ("Block",)
 
@@ -141,7 +138,7 @@ class Decoder(Model):
         or the number of those that are not -100.
         """
         (result,) = self._program.run(self, self._tokens(input_ids, attention_mask, position_ids))
-        if self.spec.head == "none":
+        if not self._network.as_language_model().has_head:
             require(labels is None, "an embedding model takes no labels; compute a loss from last_hidden_state")
             return {"last_hidden_state": result}
         if labels is None:
@@ -159,7 +156,7 @@ class Decoder(Model):
             positions = (mask.long().cumsum(1) - 1).clamp(min=0)
         else:
             positions = torch.arange(ids.shape[1], device=ids.device)[None]
-        length, context = int(positions.max()) + 1, self.spec.context
+        length, context = int(positions.max()) + 1, self._network.as_language_model().context
         require(length <= context, f"{length} tokens do not fit the model's context of {context}; shorten the input")
         visible = None if mask is None and given is None else visibility(mask, positions)
         return Tokens(ids, positions, visible, self._rounding)
@@ -175,4 +172,4 @@ class Decoder(Model):
 
 
 def module_of(source: Source, rounding: bool) -> Model:
-    return (Decoder if isinstance(source.spec, DecoderSpec) else Classifier)(source, rounding)
+    return (Decoder if source.spec.network().takes_tokens else Classifier)(source, rounding)

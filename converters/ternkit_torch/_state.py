@@ -2,16 +2,13 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 
 from ternkit.plugin import (
-    CnnSpec,
-    DecoderSpec,
     LazyWeights,
-    MlpSpec,
     Precision,
     Profile,
     Scales,
@@ -25,6 +22,7 @@ from ternkit.plugin import (
     parameters_of,
     require,
     rescaled,
+    spec_from,
     validated,
 )
 
@@ -48,7 +46,7 @@ class Grid(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 class Description(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     version: Literal[1]
-    spec: DecoderSpec | MlpSpec | CnnSpec
+    spec: Any  # a Spec; in the bytes, its fields
     profile: Profile
     text: Text
     grids: dict[str, Grid]
@@ -62,9 +60,10 @@ class Description(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @classmethod
     def decode(cls, data: np.ndarray) -> "Description":
         try:
-            return msgspec.msgpack.decode(data.tobytes(), type=cls)
+            stored = msgspec.msgpack.decode(data.tobytes(), type=cls)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise TernkitError(f"its description is damaged, or from a newer ternkit: {error}") from None
+        return msgspec.structs.replace(stored, spec=spec_from(stored.spec))
 
     def encode(self) -> np.ndarray:
         return np.frombuffer(msgspec.msgpack.encode(self), np.uint8)
@@ -87,13 +86,13 @@ def source_of(description: Description, array: Callable[[str], np.ndarray]) -> S
             wanted = shape if parameters[name].is_matrix else shape[:1]
             require(values.shape == wanted, f"its shape is {values.shape}, but the model needs {wanted}")
             floats = Tensor.from_floats(values.astype(np.float32, copy=False))
-            floats.check_finite()
             if not (grid := description.grids.get(name)):
+                floats.check_finite()
                 return floats
             scales = Scales(array(f"{module}.scales").astype(Precision(grid.scales).dtype), grid.group, grid.divide)
             latents = Tensor(Precision.F32, shape, floats.data, scales, rounds_to=Precision(grid.codes))
-            Tensor.from_floats(scales.values).check_finite()  # an infinite divisor too
             latents.check_finite()
+            require(np.isfinite(scales.values).all(), "a scale is NaN or infinite")  # a divisor too
             return rescaled(latents)
 
     weights, origin = LazyWeights(parameters, tensor), {"format": "state dict", "version": description.version}

@@ -5,7 +5,7 @@ import ternkit
 from ternkit import conformance
 
 
-@pytest.mark.parametrize("case", conformance.cases(interface=2))
+@pytest.mark.parametrize("case", conformance.cases(interface=3))
 def test_conforms(case):
     conformance.check(case, "popcount")
 

@@ -14,10 +14,18 @@ class TernkitError(Exception):
 @contextmanager
 def about(subject: object) -> Iterator[None]:
     """Names the file or tensor that an error raised inside concerns."""
+    with os_errors(subject):
+        try:
+            yield
+        except TernkitError as error:
+            raise TernkitError(f"{subject}: {error}") from None
+
+
+@contextmanager
+def os_errors(subject: object) -> Iterator[None]:
+    """Turns an OSError into a TernkitError that names the file."""
     try:
         yield
-    except TernkitError as error:
-        raise TernkitError(f"{subject}: {error}") from None
     except OSError as error:
         raise TernkitError(f"{subject}: {error.strerror or error}") from None
 

@@ -5,10 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from ternkit._base.validation import validated
 from ternkit._conformance.compare import Case, Opener, expect_close
 from ternkit._model import Model
-from ternkit._networks import parameters_of
-from ternkit._networks.specs import Activation, CnnSpec, Convolution, DecoderSpec, MlpSpec, Pooling, Spec, validated
+from ternkit._networks.architecture import Spec, parameters_of
+from ternkit._networks.cnn import CnnSpec, Convolution, Pooling
+from ternkit._networks.decoder import DecoderSpec
+from ternkit._networks.mlp import Activation, MlpSpec
+from ternkit._networks.transformer import TransformerSpec
 from ternkit._program.reference import ReferenceBackend
 from ternkit._runtime.runtime import Runtime
 from ternkit._tensors.precision import Precision, Profile
@@ -19,6 +23,21 @@ from ternkit._weights.synthetic import random_matrix, random_weights
 def _decoder(**fields: Any) -> DecoderSpec:
     sizes = {"vocabulary": 101, "context": 80, "width": 72, "ffn_width": 200, "layers": 2, "heads": 4, "kv_heads": 2}
     return validated(sizes | {"head_dim": 18} | fields, DecoderSpec)
+
+
+def _mixed_blocks() -> TransformerSpec:
+    """Its layers differ in all that they may."""
+    rotating = {"heads": 4, "kv_heads": 2, "head_dim": 18, "rope": {"columns": 6}}
+    sloping = {"heads": 2, "kv_heads": 2, "head_dim": 18, "alibi": True, "bias": True}
+    blocks = [
+        {"mixer": rotating, "ffn": {"width": 200}},
+        {
+            "mixer": sloping,
+            "ffn": {"width": 90, "activation": "gelu_erf", "gate": "none"},
+            "post_norm": {"kind": "layer"},
+        },
+    ]
+    return validated({"vocabulary": 101, "context": 80, "width": 72, "layers": 3, "blocks": blocks}, TransformerSpec)
 
 
 _GPT = {"attention_bias": True, "ffn_bias": True, "head": "linear"}
@@ -37,6 +56,7 @@ MODELS: dict[str, tuple[Spec, Precision, int | None]] = {
         None,
     ),
     "gpt-alibi": (_decoder(positions="alibi", gate="fused", **_GPT), Precision.T1_58, None),
+    "mixed-blocks": (_mixed_blocks(), Precision.I8, 32),
     "mlp": (MlpSpec((13, 50, 33, 7), "layer"), Precision.T1_58, None),
     "mlp-batch-norm": (MlpSpec((13, 50, 7), "batch"), Precision.F32, None),
     "cnn": (CnnSpec((144, 7), steps=((), ()), image=(6, 8, 3), stages=_STAGES, input_scale=0.5), Precision.T1_58, None),
@@ -52,10 +72,10 @@ def random_source(name: str) -> Source:
 
 
 def _outputs(runtime: Runtime) -> np.ndarray:
-    spec, random = runtime.source.spec, np.random.default_rng(1)
-    if isinstance(spec, MlpSpec):
-        return runtime.predict(random.standard_normal((70, spec.widths[0])))
-    return Model(runtime).logits(random.integers(spec.vocabulary, size=70))
+    random = np.random.default_rng(1)
+    if not runtime.network.takes_tokens:
+        return runtime.predict(random.standard_normal((70, runtime.network.as_classifier().features)))
+    return Model(runtime).logits(random.integers(runtime.language_model.vocabulary, size=70))
 
 
 def _model(name: str, opener: Opener) -> None:

@@ -7,7 +7,8 @@ import numpy as np
 from ternkit._conformance.compare import Case, Opener, expect_close, expect_reference
 from ternkit._program import ops
 from ternkit._program.backend import compile_on
-from ternkit._program.program import Builder, Program, Step
+from ternkit._program.builder import Builder
+from ternkit._program.program import Program, Step
 from ternkit._tensors.precision import PACKED, Precision
 from ternkit._tensors.tensor import Scales, Tensor
 from ternkit._weights.synthetic import random_matrix

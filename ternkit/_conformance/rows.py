@@ -12,8 +12,9 @@ from ternkit._networks.layers import BatchNorm, HeadNorm, Norm
 from ternkit._networks.positions import alibi_slopes, sinusoids
 from ternkit._program import ops
 from ternkit._program.backend import Backend, CacheShape, compile_on
+from ternkit._program.builder import Builder
 from ternkit._program.ops import Buffer
-from ternkit._program.program import Builder, Program, Step
+from ternkit._program.program import Program, Step
 from ternkit._program.reference import ReferenceBackend
 from ternkit._tensors.precision import Precision
 from ternkit._weights.synthetic import random_matrix, random_weights
@@ -85,6 +86,11 @@ def _elementwise_gradient(function: ops.ElementwiseFunction, b: Builder, x: Buff
     return b.emit(ops.Add, x.width, y, b.emit(ops.ElementwiseGradient, x.width, x, y, function, 0.3))
 
 
+def _partial_rope(b: Builder, x: Buffer, y: Buffer) -> Buffer:
+    size = _head_size(x.width)
+    return b.emit(ops.PartialRope, x.width, x, sinusoids(b, max(2, size // 6 * 2)), size)
+
+
 _FUNCTIONS: tuple[ops.Function, ...] = ("gelu", "silu", "relu2")
 _EMITTERS: dict[str, Emitter] = {
     **{f"gather-{precision}": partial(_gather, precision) for precision in Precision},
@@ -111,6 +117,7 @@ _EMITTERS: dict[str, Emitter] = {
         for name in get_args(ops.ElementwiseFunction)
     },
     "rope": lambda b, x, y: b.emit(ops.Rope, x.width, x, sinusoids(b, _head_size(x.width))),
+    "partial-rope": _partial_rope,
 }
 CASES: dict[str, Case] = {
     **{name: partial(_rowwise, emit) for name, emit in _EMITTERS.items()},

@@ -7,10 +7,11 @@ import numpy as np
 
 from ternkit._conformance.compare import Case, Opener, expect_close, expect_reference
 from ternkit._conformance.models import MODELS, random_source
-from ternkit._networks.specs import MlpSpec, Spec
+from ternkit._networks.architecture import Network
 from ternkit._program import ops
 from ternkit._program.backend import Backend, compile_on
-from ternkit._program.program import Builder, Step
+from ternkit._program.builder import Builder
+from ternkit._program.program import Step
 from ternkit._program.reference import ReferenceBackend, blocks
 from ternkit._runtime.runtime import Runtime
 from ternkit._tensors.precision import Precision
@@ -27,12 +28,14 @@ _LENGTHS = (70, 2, 45)
 _STOCHASTIC: tuple[ops.Optimizer | ops.BlockOptimizer, ...] = ("adamw", "muon", "adamw8bit", "hc8")
 
 
-def _batch(spec: Spec) -> Batch:
+def _batch(network: Network) -> Batch:
     random = np.random.default_rng(1)
-    if isinstance(spec, MlpSpec):
-        features, labels = random.standard_normal((70, spec.widths[0])), random.integers(spec.widths[-1], size=(70, 1))
-        return Batch(Step.of_rows(features), labels, np.ones((70, 1)))
-    return sequences([(random.integers(spec.vocabulary, size=n, dtype=np.int32), random.random(n)) for n in _LENGTHS])
+    if network.takes_tokens:
+        tokens = network.as_language_model().vocabulary
+        return sequences([(random.integers(tokens, size=n, dtype=np.int32), random.random(n)) for n in _LENGTHS])
+    classifier = network.as_classifier()
+    features = random.standard_normal((70, classifier.features))
+    return Batch(Step.of_rows(features), random.integers(classifier.classes, size=(70, 1)), np.ones((70, 1)))
 
 
 def _start(
@@ -48,7 +51,7 @@ def _gradients(name: str, opener: Opener) -> None:
     def measure(backend: Backend, activations: str | None, recompute: bool = False) -> list[np.ndarray]:
         """Each parameter's gradient, and last the loss with the norm of them all."""
         trainer, optimizer, runtime = _start(name, backend, activations, recompute=recompute)
-        loss = trainer.gradients([_batch(runtime.source.spec)] * 2)
+        loss = trainer.gradients([_batch(runtime.network)] * 2)
         backend.fetch(optimizer.state.values())
         arrays = [optimizer.state[gradient_of(parameter)].data.ravel() for parameter in optimizer.parameters]
         return [*arrays, np.array([loss, optimizer.gradient_norm()])]
@@ -68,7 +71,7 @@ def _gradients(name: str, opener: Opener) -> None:
 def _updates(name: str, kind: ops.Optimizer, moments: Precision, opener: Opener) -> None:
     def change(backend: Backend) -> np.ndarray:
         trainer, _, runtime = _start(name, backend, "f32", moments, optimizer=kind, lr=0.01, weight_decay=0.1)
-        weights, batch = runtime.source.weights.values(), _batch(runtime.source.spec)
+        weights, batch = runtime.source.weights.values(), _batch(runtime.network)
         before = np.concatenate([tensor.data.ravel() for tensor in weights])
         figures = [list(trainer.step([batch], number, 1 / (number + 1)).values()) for number in range(3)]
         backend.fetch(weights)

@@ -8,7 +8,8 @@ import numpy as np
 from ternkit._conformance.compare import Case, Opener, expect_close
 from ternkit._program import ops
 from ternkit._program.backend import Backend, compile_on
-from ternkit._program.program import Builder, Step
+from ternkit._program.builder import Builder
+from ternkit._program.program import Step
 from ternkit._program.reference import ReferenceBackend
 from ternkit._tensors.precision import Precision
 from ternkit._tensors.tensor import Tensor

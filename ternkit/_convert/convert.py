@@ -12,19 +12,19 @@ from pathlib import Path
 from ternkit._base.errors import notes, require
 from ternkit._base.progress import progress_bar
 from ternkit._convert.calibration.request import Calibration
-from ternkit._files.atomic import check_destination, side_files, staging
+from ternkit._files.atomic import check_destination, staging
 from ternkit._files.writer import write_file
 from ternkit._measure.probe import divergence
-from ternkit._networks import parameters_of, shortlist
-from ternkit._networks.specs import DecoderSpec
-from ternkit._plugins.exporting import choose_exporter, streamed
+from ternkit._networks import shortlist
+from ternkit._networks.architecture import parameters_of
+from ternkit._plugins.exporting import choose_exporter, own_side_files, streamed
 from ternkit._plugins.formats import Exporter
 from ternkit._plugins.importing import BUILT_IN, DEFAULT_MODEL, PathLike, open_source
 from ternkit._tensors.precision import Precision, ProfileField
 from ternkit._tensors.quantize import relative_error
 from ternkit._tensors.tensor import LazyWeights
 from ternkit._weights.conversion import Conversion
-from ternkit._weights.source import Source
+from ternkit._weights.source import Source, as_stored
 
 Measure = Callable[[Source], float]  # the KL divergence of a result from its source
 _SHARD = re.compile(r"-\d+-of-\d+")  # in the names of a checkpoint's files
@@ -85,8 +85,11 @@ def convert_with(
     check_destination(path, folder=bool(exporter and not exporter.suffix))
     table_precision = Precision.parse(embedding) if embedding else None
     original = open_source(src)
-    require(not _is_part(path, Path(src), original), f"{path} is the source, or part of it; choose another name")
-    conversion = Conversion(_as_stored(original) if exporter else original, changes, table_precision)
+    require(
+        not _is_part(path, exporter, Path(src), original), f"{path} is the source, or part of it; choose another name"
+    )
+    # A float checkpoint asks to become i8, which suits a .nnmodel. An export keeps its floats.
+    conversion = Conversion(as_stored(original) if exporter else original, changes, table_precision)
     uncalibrated = (table_precision, None if calibration.calibrate else changes.get("param"))
     if Precision.T1_58 in uncalibrated and original.profile.param is not Precision.T1_58:
         notes.warning("Warning: this model was not trained to be ternary, and plain rounding ruins it.")
@@ -96,7 +99,7 @@ def convert_with(
 
         conversion, measure = calibrate(conversion, calibration)
     report = _export(conversion, path, exporter, variant, measure) if exporter else _pack(conversion, path, measure)
-    if isinstance(original.spec, DecoderSpec) and not original.text.tokenizer:
+    if original.spec.network().takes_tokens and not original.text.tokenizer:
         notes.info("The source has no tokenizer: the file will take token ids, but no text.")
     return report
 
@@ -110,7 +113,7 @@ def _pack(conversion: Conversion, path: Path, measure: Measure) -> Report:
 
 def _export(conversion: Conversion, path: Path, exporter: Exporter, variant: str | None, measure: Measure) -> Report:
     before, result = conversion.before(), conversion.after()
-    with staging(path, folder=not exporter.suffix) as staged:
+    with staging(path, not exporter.suffix, own_side_files(exporter, path)) as staged:
         with _progress(result) as written:
             changed = exporter.write(streamed(result, written), staged, variant)
         for name in changed:
@@ -122,7 +125,7 @@ def _export(conversion: Conversion, path: Path, exporter: Exporter, variant: str
         return _report(conversion, lambda: measure(replace(result, weights=held)))
 
 
-def _is_part(path: Path, src: Path, source: Source) -> bool:
+def _is_part(path: Path, exporter: Exporter | None, src: Path, source: Source) -> bool:
     """Whether replacing `path` would change the model at `src`, which may be several files."""
     src = BUILT_IN if src == Path(DEFAULT_MODEL) and not src.exists() else src
     if not (path.is_file() and src.exists()):
@@ -131,17 +134,10 @@ def _is_part(path: Path, src: Path, source: Source) -> bool:
         parts = list(src.glob(f"*.{source.origin.get('format')}"))
     else:
         parts = [src, *src.parent.glob(_SHARD.sub("-*-of-*", glob.escape(src.name)))]
-    shares_side_file = set(side_files(path)) & set(side_files(path, named_by=src))
-    return bool(shares_side_file) or any(part.exists() and path.samefile(part) for part in parts)
-
-
-def _as_stored(source: Source) -> Source:
-    """A float checkpoint's profile asks for i8, which suits a `.nnmodel`. An export keeps its floats."""
-    if source.converted or source.profile.param is Precision.T1_58:
-        return source
-    first = next(parameter for parameter in parameters_of(source.spec) if parameter.role == "linear")
-    profile = replace(source.profile, param=source.weights[first.name].effective)
-    return replace(source, profile=profile, converted=True)
+    sides = own_side_files(exporter, path)
+    if exporter and sides and src.is_file() and set(sides) & set(exporter.side_files(src)):
+        return True
+    return any(part.exists() and path.samefile(part) for part in parts)
 
 
 @contextmanager

@@ -4,27 +4,25 @@ As with `cp`, a symbolic link is followed, and what is replaced hands on its per
 """
 
 import filecmp
-import glob
-import mmap
 import os
 import platform
 import shutil
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from ternkit._base.errors import TernkitError, require
+from ternkit._base.errors import os_errors, require
 
 _STAGE = ".ternkit-"  # begins the name of a folder in which a result is made
 
 
 def check_destination(path: Path, folder: bool = False) -> None:
     """Finds the usual faults before any work is spent."""
-    with _writing(path):
+    with os_errors(path):
         target = _target(path)
         if folder and path.exists():
             require(path.is_dir(), f"{path} is a file, and this format is a folder; choose another name")
@@ -51,7 +49,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         with staging(path) as staged, staged.open("xb") as stream:
             yield stream
         return
-    with _writing(path), nameless:
+    with os_errors(path), nameless:
         yield nameless
         nameless.flush()
         os.fsync(nameless.fileno())
@@ -62,12 +60,15 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def staging(path: Path, folder: bool = False) -> Iterator[Path]:
-    """Yields where to create a file with any side files, or a folder. On success they move to `path`."""
+def staging(path: Path, folder: bool = False, old_sides: Collection[Path] = ()) -> Iterator[Path]:
+    """Yields where to create a file with any side files, or a folder. On success they move to `path`.
+
+    `old_sides` are the side files of what is replaced, and go with it.
+    """
     check_destination(path, folder)
     target = _target(path)
     in_place = target.is_dir() and _must_stay(target)
-    with _writing(path), _stage(target if in_place else target.parent, path) as staged:
+    with os_errors(path), _stage(target if in_place else target.parent, path) as staged:
         yield staged
         for file in filter(Path.is_file, staged.parent.rglob("*")):
             with file.open("rb+") as stream:  # Windows flushes only what may be written
@@ -76,29 +77,11 @@ def staging(path: Path, folder: bool = False) -> Iterator[Path]:
             for entry in list(staged.iterdir()):
                 entry.replace(target / entry.name)
         else:
-            _move_with_sides(staged, target)
-
-
-def side_files(path: Path, named_by: Path | None = None) -> list[Path]:
-    """The files `PATH*.data` whose names stand in the file `path`, or in another: ONNX keeps large weights so."""
-    holder = named_by or path
-    beside = list(_target(path).parent.glob(f"{glob.escape(path.name)}*.data"))
-    if not (beside and holder.is_file() and holder.stat().st_size):
-        return []
-    with holder.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return [side for side in beside if data.find(os.fsencode(side.name)) >= 0]
+            _move_with_sides(staged, target, old_sides)
 
 
 def _target(path: Path) -> Path:
     return Path(os.path.realpath(path))
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise TernkitError(f"{path}: {error.strerror or error}") from None
 
 
 def _open_nameless(folder: Path) -> BinaryIO | None:
@@ -136,10 +119,9 @@ def _must_stay(folder: Path) -> bool:
     )
 
 
-def _move_with_sides(staged: Path, target: Path) -> None:
+def _move_with_sides(staged: Path, target: Path, old_sides: Collection[Path]) -> None:
     """Side files go first, so that the main file never lacks them."""
     sides = {entry: target.with_name(entry.name) for entry in staged.parent.iterdir() if entry != staged}
-    outdated = set(side_files(target.with_name(staged.name), named_by=target)) - set(sides.values())
     for place in sides.values():
         check_destination(place)
     if any(place.exists() and not filecmp.cmp(side, place, shallow=False) for side, place in sides.items()):
@@ -147,7 +129,7 @@ def _move_with_sides(staged: Path, target: Path) -> None:
     for side, place in sides.items():
         _move(side, place)
     _move(staged, target)
-    for place in outdated:
+    for place in set(old_sides) - set(sides.values()):
         place.unlink()
 
 

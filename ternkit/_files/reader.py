@@ -6,11 +6,12 @@ from pathlib import Path
 from ternkit._base.errors import about, require
 from ternkit._base.mapping import MappedFile
 from ternkit._base.records import Cursor, Record
+from ternkit._base.validation import from_json
 from ternkit._files import checksums, entries
-from ternkit._files.header import CHECKPOINT, MAGIC, MODEL, Header, read_header
-from ternkit._networks import parameters_of, shortlist
+from ternkit._files.header import CHECKPOINT, MAGIC, MODEL, Header, SpecReader, read_header
+from ternkit._networks import shortlist
+from ternkit._networks.architecture import parameters_of
 from ternkit._networks.layers import Parameter
-from ternkit._networks.specs import from_json
 from ternkit._tensors.precision import Precision, Profile
 from ternkit._tensors.tensor import Tensor
 from ternkit._text import nnvocab
@@ -31,12 +32,12 @@ def is_model_file(path: Path) -> bool:
         return stream.read(len(MAGIC)) == MAGIC
 
 
-def read_file(path: Path, threads: int = 1) -> ModelFile:
+def read_container(path: Path, read_spec: SpecReader, threads: int) -> ModelFile:
     with about(path):
-        return _read(MappedFile(path), threads)
+        return _read(MappedFile(path), read_spec, threads)
 
 
-def _read(file: MappedFile, threads: int) -> ModelFile:
+def _read(file: MappedFile, read_spec: SpecReader, threads: int) -> ModelFile:
     magic, version, scalar = Cursor(file.mapping[:9]).unpack("4sIB")
     require(magic == MAGIC, "not a model file: it does not begin with NNNN")
     require(4 <= version <= 8, f"file version {version} is not supported, only 4 to 8")
@@ -47,7 +48,7 @@ def _read(file: MappedFile, threads: int) -> ModelFile:
     cursor = Cursor(memoryview(file.mapping)[: table or end], 9)
     role = cursor.unpack("B")[0] if version >= 7 else MODEL
     require(role in (MODEL, CHECKPOINT), f"unknown role {role}")
-    header = read_header(Record(cursor.section("spec")), version)
+    header = read_header(Record(cursor.section("spec")), version, read_spec)
     require(header.plain or (table and version >= 7), "truncated or damaged: its checksums are missing")
     parameters = _parameters(header)
     state, moments = _read_state(file, cursor) if version == 8 else (None, [])
@@ -56,7 +57,7 @@ def _read(file: MappedFile, threads: int) -> ModelFile:
     if not table and version == 7:  # version 8 has its footer, and earlier ones never had a table
         checksums.refuse_remains(cursor.data, cursor.position, len(weights))
     if tokenizer and version < 6:
-        tokenizer = nnvocab.from_json(tokenizer)
+        tokenizer = nnvocab.image_from_json(tokenizer)
 
     origin = {
         "format": "nnckpt" if role == CHECKPOINT else "nnmodel",

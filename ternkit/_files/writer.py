@@ -14,7 +14,7 @@ from ternkit._files import entries
 from ternkit._files.atomic import replacing
 from ternkit._files.checksums import SectionWriter
 from ternkit._files.header import CHECKPOINT, MAGIC, MODEL, SUFFIXES, Header, has_plain_form, header_fields
-from ternkit._networks import parameters_of
+from ternkit._networks.architecture import parameters_of
 from ternkit._tensors.precision import Precision
 from ternkit._tensors.tensor import Tensor
 from ternkit._weights.source import Source

@@ -24,7 +24,7 @@ class Chat:
         context: int | None = None,
         speculate: int = 0,
     ) -> None:
-        runtime, longest = language.runtime, language.runtime.spec.context
+        runtime, longest = language.runtime, language.runtime.language_model.context
         runtime.require_head()
         require(context is None or 1 <= context <= longest, f"the context must be between 1 and the model's {longest}")
         require(is_unicode(system or ""), "the system message is not UTF-8")

@@ -7,7 +7,6 @@ import numpy as np
 
 from ternkit._base.errors import TernkitError, about, require
 from ternkit._base.threads import lazy
-from ternkit._networks.specs import DecoderSpec
 from ternkit._plugins.formats import require_extra
 from ternkit._runtime.runtime import Runtime
 from ternkit._text import Tokenizer, open_tokenizer
@@ -36,9 +35,7 @@ class Language:
 
     @lazy
     def tokenizer(self) -> Tokenizer:
-        require(
-            isinstance(self.runtime.source.spec, DecoderSpec), "this model is a classifier: it takes features, not text"
-        )
+        require(self.runtime.network.takes_tokens, "this model is a classifier: it takes features, not text")
         require(
             self._text.tokenizer,
             "this model has no tokenizer, so it takes no text; convert it from a source that has one",
@@ -47,7 +44,7 @@ class Language:
 
     @lazy
     def _conventions(self) -> Text:
-        return self.tokenizer._conventions(self.runtime.spec.vocabulary)
+        return self.tokenizer._conventions(self.runtime.language_model.vocabulary)
 
     @lazy
     def opening(self) -> list[int]:
@@ -63,7 +60,7 @@ class Language:
         require_extra("serve", "a JSON schema", "llguidance")
         from ternkit._generate.grammar import Vocabulary
 
-        return Vocabulary(self.tokenizer, self._text.tokenizer, self.runtime.spec.vocabulary, self.stop_ids)
+        return Vocabulary(self.tokenizer, self._text.tokenizer, self.runtime.language_model.vocabulary, self.stop_ids)
 
     def template(self, override: str | None = None) -> "ChatTemplate":
         from ternkit._text.template import ChatTemplate  # psutil would slow every start
@@ -89,8 +86,10 @@ class Language:
         """Ids that the runtime can take, from ids or from a text. `context` may be less than the model's."""
         if isinstance(prompt, bytes | bytearray | memoryview):
             raise TypeError("a text must be a string or token ids, not bytes")
-        room = f"the context of {context}" if context else f"the model's context of {self.runtime.spec.context}"
-        context = context or self.runtime.spec.context
+        room = (
+            f"the context of {context}" if context else f"the model's context of {self.runtime.language_model.context}"
+        )
+        context = context or self.runtime.language_model.context
         if isinstance(prompt, str):
             if len(prompt) > min(CHARACTERS_A_TOKEN * context, MAX_PROMPT):
                 raise ContextError(f"{len(prompt)} characters do not fit {room} tokens; shorten the input")

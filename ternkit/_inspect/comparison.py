@@ -9,7 +9,7 @@ import numpy as np
 from ternkit._base.errors import about, require
 from ternkit._base.progress import progress_bar
 from ternkit._inspect.values import STATISTICS, Quantized, ValueSpec
-from ternkit._networks import parameters_of
+from ternkit._networks.architecture import parameters_of
 from ternkit._tensors.tensor import Tensor
 from ternkit._weights.conversion import Conversion
 from ternkit._weights.source import Source

@@ -4,9 +4,7 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-import msgspec
-
-from ternkit._networks import parameters_of
+from ternkit._networks.architecture import parameters_of, spec_fields
 from ternkit._tensors.tensor import Tensor
 from ternkit._text import nnvocab
 from ternkit._weights.source import Source
@@ -23,7 +21,7 @@ def summarize(source: Source) -> dict[str, Any]:
         "chat_template": bool(text.chat_template),
         "stop_ids": list(text.stop_ids),
         "profile": asdict(source.profile),
-        "spec": {"type": spec.__struct_config__.tag, **msgspec.to_builtins(msgspec.structs.asdict(spec))},
+        "spec": spec_fields(spec),
         "tensors": tensors,
     }
 

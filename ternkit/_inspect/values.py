@@ -9,7 +9,8 @@ import msgspec
 import numpy as np
 
 from ternkit._base.errors import about, require
-from ternkit._networks.specs import Count, from_json, validated
+from ternkit._base.validation import from_json, validated
+from ternkit._networks.architecture import Count
 from ternkit._tensors.tensor import finite_weights
 
 # Each takes magnitudes (rows, cells, values) to (rows, cells).

@@ -25,7 +25,7 @@ class Perplexity:
 def perplexity(model: Model, text: Input, context: int, chunks: int | None = None) -> Perplexity:
     """Cuts the text into windows of `context` tokens, and scores every token of a window but the first."""
     runtime, ids = runtime_of(model), array("I")
-    longest = runtime.spec.context
+    longest = runtime.language_model.context
     require(2 <= context <= longest, f"--context must be between 2 and the model's {longest}, not {context}")
     for part in encoded(model.tokenizer, text.blocks(), text):
         ids.extend(part)

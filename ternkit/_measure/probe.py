@@ -2,19 +2,16 @@
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from ternkit._base.errors import TernkitError
-from ternkit._networks.specs import DecoderSpec, MlpSpec
+from ternkit._measure.stream import Stream
 from ternkit._plugins.backends import open_backend
 from ternkit._plugins.exporting import program_of
-from ternkit._program.backend import Backend, CacheShape, compile_on
+from ternkit._program.backend import Backend
 from ternkit._program.ops import Op
-from ternkit._program.program import Program, Step
 from ternkit._tensors.logits import mean_kl
-from ternkit._tensors.precision import Precision
 from ternkit._text import open_tokenizer
 from ternkit._weights.source import Source
 
@@ -28,37 +25,27 @@ _TEXT = (
 
 def probe_inputs(source: Source) -> np.ndarray:
     """The ids of a few English sentences; random ids where there is no tokenizer, or random features."""
-    spec, random = source.spec, np.random.default_rng(0)
-    if isinstance(spec, MlpSpec):
-        return random.standard_normal((_ROWS, spec.widths[0]), np.float32)
+    network = source.spec.network()
+    random = np.random.default_rng(0)
+    if not network.takes_tokens:
+        return random.standard_normal((_ROWS, network.as_classifier().features), np.float32)
+    model = network.as_language_model()
     words = open_tokenizer(source.text.tokenizer).encode(_TEXT) if source.text.tokenizer else []
-    known = [token for token in words if token < spec.vocabulary]
-    ids = np.array(known) if known else random.integers(spec.vocabulary, size=_ROWS)
-    return ids[: min(_ROWS, spec.context)]
+    known = [token for token in words if token < model.vocabulary]
+    ids = np.array(known) if known else random.integers(model.vocabulary, size=_ROWS)
+    return ids[: min(_ROWS, model.context)]
 
 
 def results(source: Source, inputs: np.ndarray, backend: Backend) -> Iterator[tuple[Op, np.ndarray]]:
     """Each op with what it computes when no activation is rounded. The last gives the model's output."""
-    spec, program = source.spec, program_of(source)
-    if isinstance(spec, DecoderSpec):
-        step = Step.of_sequence(inputs, 0, len(inputs))
-        cache = backend.allocate_cache(
-            CacheShape(spec.layers, spec.kv_heads, spec.head_dim, 1, len(inputs), Precision.F32)
-        )
-    else:
-        step, cache = Step.of_rows(inputs), None
-    buffers = dict(zip(program.inputs, step.inputs, strict=True))
-    last_reader = {buffer: op for op in program.ops for buffer in op.reads}
+    program = program_of(source)
+    stream = Stream(program, source.spec.network(), inputs[None], backend)
     for op in program.ops:
-        reads = tuple(dict.fromkeys(op.reads))
         weights = {name: source.weights[name] for name in op.weights_read}
-        executable = compile_on(backend, Program((op,), weights, reads, op.out))
-        buffers[op.out] = executable.run(replace(step, inputs=tuple(buffers[x] for x in reads)), cache)
-        for tensor in weights.values():
-            tensor.release()
-        del executable, weights
-        yield op, buffers[op.out]
-        buffers = {buffer: values for buffer, values in buffers.items() if last_reader.get(buffer, op) is not op}
+        stream.advance(op, weights)
+        while weights:
+            weights.popitem()[1].release()
+        yield op, stream.buffers[op.out]
 
 
 def divergence(original: Source, converted: Source) -> float:

@@ -1,12 +1,12 @@
-"""A model's activations on some windows of text, advanced one op at a time."""
+"""Runs a program one op at a time, so that each result can be looked at and each weight replaced."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from ternkit._networks.specs import DecoderSpec
-from ternkit._program.backend import Backend, CacheShape, compile_on
+from ternkit._networks.architecture import Network
+from ternkit._program.backend import Backend, compile_on
 from ternkit._program.ops import Buffer, Op
 from ternkit._program.program import Program, Step
 from ternkit._tensors.precision import Precision
@@ -14,14 +14,20 @@ from ternkit._tensors.tensor import Tensor
 
 
 class Stream:
-    def __init__(self, program: Program, spec: DecoderSpec, windows: np.ndarray, backend: Backend) -> None:
-        """`windows` are ids, (count, length). Each buffer is (count * length, width)."""
-        self.buffers: dict[Buffer, np.ndarray] = {}
-        self._backend, self._steps = backend, [Step.of_sequence(ids, 0, len(ids)) for ids in windows]
+    """The activations of a network on some inputs. Each of `buffers` has the rows of all inputs, one after another."""
+
+    def __init__(self, program: Program, network: Network, inputs: np.ndarray, backend: Backend) -> None:
+        """`inputs` are ids (sequences, tokens), or features (batches, rows, features)."""
+        self._backend = backend
         self._last_reader = {buffer: op.out for op in program.ops for buffer in op.reads}
-        self._cache = backend.allocate_cache(
-            CacheShape(spec.layers, spec.kv_heads, spec.head_dim, 1, windows.shape[1], Precision.F32)
-        )
+        self._cache = None
+        if network.takes_tokens:
+            shape = network.as_language_model().cache_shape(1, inputs.shape[1], Precision.F32)
+            self._cache = backend.allocate_cache(shape)
+            self._steps = [Step.of_sequence(ids, 0, len(ids)) for ids in inputs]
+        else:
+            self._steps = [Step.of_rows(rows) for rows in inputs]
+        self.buffers: dict[Buffer, np.ndarray] = {x: np.concatenate(inputs, dtype=np.float32) for x in program.inputs}
 
     def result(self, ops: tuple[Op, ...], weights: Mapping[str, Tensor]) -> np.ndarray:
         """That of the last of `ops`, which come next. The stream stays where it is."""

@@ -6,12 +6,14 @@ from typing import Literal
 
 from ternkit._base.errors import require
 from ternkit._program import ops
+from ternkit._program.builder import Builder
 from ternkit._program.ops import Buffer
-from ternkit._program.program import Builder
 from ternkit._tensors.precision import PACKED, Precision, Profile, ProfileField
 from ternkit._tensors.tensor import Tensor
 
 Role = Literal["linear", "table", "gain", "bias", "mean", "variance"]
+GateFunction = Literal["gelu", "silu", "relu2", "gelu_tanh"]  # `gelu` is x * sigmoid(1.702 x)
+ActivationName = Literal[GateFunction, ops.ElementwiseFunction]
 
 
 def input_block(precision: Precision) -> int:
@@ -127,3 +129,15 @@ class BitLinear(Linear):
         if b.rounding and not b.weights[self.weight.name].effective.is_float:
             return self._multiply(b, x, block=x.width)
         return self._multiply(b, b.rounded(x, Precision.I8), block=0)
+
+
+def activate(b: Builder, x: Buffer, function: ActivationName, up: Buffer | None = None, alpha: float = 0.0) -> Buffer:
+    """Emits function(x), times `up` if there is one. Only a `GateFunction` takes that."""
+    match function:
+        case "gelu" | "silu" | "relu2":
+            y = b.emit(ops.Activate, x.width, x, up, function)
+        case "gelu_tanh":
+            y = b.emit(ops.TanhGelu, x.width, x, up)
+        case _:
+            y = b.emit(ops.Elementwise, x.width, x, function, alpha)
+    return b.rounded(y, b.profile.compute)

@@ -1,48 +1,77 @@
-"""Multilayer perceptrons: neuralnet.cpp's, and imported ones with other norms and activations."""
+"""The architecture `mlp`: neuralnet.cpp's multilayer perceptrons, and imported ones with other steps."""
 
 from itertools import count
+from typing import Annotated, Literal
 
-from ternkit._networks.layers import BatchNorm, Layer, Linear, Norm
-from ternkit._networks.specs import Activation, MlpSpec, Normalization
+import msgspec
+
+from ternkit._base.errors import require
+from ternkit._networks.architecture import MAX_LAYERS, Classifier, Positive, Spec, Stored, Width
+from ternkit._networks.layers import ActivationName, BatchNorm, Layer, Linear, Norm, activate
 from ternkit._program import ops
-from ternkit._program.program import Builder
+from ternkit._program.builder import Builder
+
+
+class Activation(Stored, frozen=True, tag="activation"):
+    function: ActivationName
+    alpha: Annotated[float, msgspec.Meta(ge=-1e30, le=1e30)] = 0.0  # of `relu` and `elu`
+
+
+class Normalization(Stored, frozen=True, tag="norm"):
+    kind: Literal["layer", "rms", "batch"]
+    epsilon: Positive = 1e-5
+
+
+class MlpSpec(Spec, frozen=True, tag="mlp"):
+    widths: Annotated[tuple[Width, ...], msgspec.Meta(min_length=2, max_length=MAX_LAYERS)]  # input first
+    norm: Literal["layer", "rms", "batch"] = "layer"
+    # What comes before the first linear layer, and after each. Without them, a `norm` and `gelu` lie between layers.
+    steps: tuple[Annotated[tuple[Activation | Normalization, ...], msgspec.Meta(max_length=8)], ...] = ()
+
+    def __post_init__(self) -> None:
+        require(len(self.steps) in (0, len(self.widths)), "an MLP needs a list of steps for each of its widths")
+
+    def network(self) -> Classifier:
+        return Mlp(self)
 
 
 def _norm(name: str, width: int, step: Normalization) -> Norm | BatchNorm:
     return BatchNorm(name, width, step.epsilon) if step.kind == "batch" else Norm(name, width, step.kind, step.epsilon)
 
 
-def activate(b: Builder, x: ops.Buffer, step: Activation) -> ops.Buffer:
-    match step.function:
-        case "gelu" | "silu" | "relu2":
-            y = b.emit(ops.Activate, x.width, x, None, step.function)
-        case "gelu_tanh":
-            y = b.emit(ops.TanhGelu, x.width, x, None)
-        case _:
-            y = b.emit(ops.Elementwise, x.width, x, step.function, step.alpha)
-    return b.rounded(y, b.profile.compute)
+class Activate(Layer):
+    def __init__(self, step: Activation) -> None:
+        self.name = step.function
+        self._step = step
+
+    def __call__(self, b: Builder, x: ops.Buffer) -> ops.Buffer:
+        return activate(b, x, self._step.function, alpha=self._step.alpha)
 
 
-class Mlp(Layer):
+class Mlp(Classifier):
     def __init__(self, spec: MlpSpec, inputs: int | None = None) -> None:
-        """At the end of a CNN, its `inputs` are not the model's."""
-        self.name, self.spec = "mlp", spec
-        widths, norms = (inputs or spec.widths[0], *spec.widths[1:]), count()
+        """`inputs` replaces the first width, for the MLP at the end of a CNN."""
+        self.name = "mlp"
+        self.features = inputs or spec.widths[0]
+        self.classes = spec.widths[-1]
+        widths = (self.features, *spec.widths[1:])
+        norms = count()
         between = (Normalization(spec.norm), Activation("gelu"))
-        self.chain: list[Linear | Norm | BatchNorm | Activation] = []
+        self.parts: list[Linear | Norm | BatchNorm | Activate] = []
         for i, steps in enumerate(spec.steps or [(), *[between] * (len(widths) - 2), ()]):
             if i:
-                self.chain.append(Linear(f"layers.{i - 1}", widths[i], widths[i - 1], bias=True))
-            self.chain += [
-                step if isinstance(step, Activation) else _norm(f"norms.{next(norms)}", widths[i], step)
-                for step in steps
-            ]
-        self.parts = [link for link in self.chain if isinstance(link, Layer)]
+                self.parts.append(Linear(f"layers.{i - 1}", widths[i], widths[i - 1], bias=True))
+            for step in steps:
+                if isinstance(step, Activation):
+                    self.parts.append(Activate(step))
+                else:
+                    self.parts.append(_norm(f"norms.{next(norms)}", widths[i], step))
 
     def __call__(self, b: Builder) -> ops.Buffer:
-        return self.follow(b, b.input(self.spec.widths[0]))  # (batch, features)
+        return self.scores(b, b.input(self.features))
 
-    def follow(self, b: Builder, x: ops.Buffer) -> ops.Buffer:
-        for link in self.chain:
-            x = activate(b, x, link) if isinstance(link, Activation) else link(b, x)
+    def scores(self, b: Builder, x: ops.Buffer) -> ops.Buffer:
+        """From (batch, features) to (batch, classes)."""
+        for layer in self.parts:
+            x = layer(b, x)
         return x

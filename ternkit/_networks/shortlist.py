@@ -9,8 +9,8 @@ import numpy as np
 
 from ternkit._networks.layers import Parameter
 from ternkit._program import ops
+from ternkit._program.builder import Builder
 from ternkit._program.ops import Buffer
-from ternkit._program.program import Builder
 from ternkit._tensors.precision import Precision
 from ternkit._tensors.quantize import quantize
 from ternkit._tensors.tensor import Scales, Tensor, row_blocks

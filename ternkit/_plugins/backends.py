@@ -4,7 +4,8 @@ from typing import Any
 
 from ternkit._base.errors import TernkitError, notes, require
 from ternkit._base.threads import thread_count
-from ternkit._plugins.registry import BackendFinder, BackendOffer, registry
+from ternkit._plugins.hooks import BackendFinder, BackendOffer
+from ternkit._plugins.registry import registry
 from ternkit._program.backend import Backend
 
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from ternkit._base.errors import TernkitError, require
 from ternkit._files.header import CHECKPOINT, SUFFIXES
-from ternkit._networks import network_of
 from ternkit._plugins.formats import Exporter
 from ternkit._plugins.registry import registry
-from ternkit._program.program import Builder, Program
+from ternkit._program.builder import Builder
+from ternkit._program.program import Program
 from ternkit._tensors.tensor import LazyWeights, Tensor
 from ternkit._weights.source import Source
 
@@ -44,6 +44,12 @@ def choose_exporter(path: Path, to: str | None) -> tuple[Exporter | None, str | 
     return exporter, variants.get(wanted.lower())
 
 
+def own_side_files(exporter: Exporter | None, path: Path) -> list[Path]:
+    """The side files of `path` that are named after it. Any others may be another model's."""
+    sides = exporter.side_files(path) if exporter and path.is_file() else []
+    return [side for side in sides if side.name.startswith(path.name)]
+
+
 def streamed(source: Source, reading: Callable[[str], None] = lambda name: None) -> Source:
     """A view in which asking for a tensor drops the mapped pages of the one before."""
     mapped: list[Tensor] = []
@@ -64,4 +70,4 @@ def program_of(source: Source, rounding: bool = False) -> Program:
     # Layers choose further rounding by their weight's precision. A float in its place asks for none.
     floats = LazyWeights(source.weights, lambda name: Tensor.from_floats(np.zeros(1, np.float32)))
     builder = Builder(floats, rounding=rounding)
-    return replace(builder.finish(network_of(source.spec)(builder)), weights=source.weights)
+    return replace(builder.finish(source.spec.network()(builder)), weights=source.weights)

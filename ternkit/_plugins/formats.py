@@ -1,13 +1,15 @@
-"""What a converter plugin provides beside importers: writers, and each format's own runtime."""
+"""What a converter plugin provides beside importers: writers, Hugging Face families, and each format's own runtime."""
 
 import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ternkit._base.errors import TernkitError, require
+from ternkit._networks.architecture import Spec
 from ternkit._tensors.tensor import Tensor
 from ternkit._weights.source import Source
 
@@ -25,6 +27,22 @@ class Exporter:
     write: Callable[[Source, Path, str | None], Mapping[str, Tensor]]
     suffix: str | None = None  # of its files, such as ".gguf"; None if it writes a folder
     variants: tuple[str, ...] = ()  # for `--to NAME:VARIANT`
+    # The files beside an existing one that it reads from. Those named after it are removed when it is replaced.
+    side_files: Callable[[Path], list[Path]] = field(default=lambda path: [], kw_only=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HfFamily:
+    """How one architecture of transformers is read: its config as a spec, and where each parameter is stored."""
+
+    architecture: str  # as in the config's `architectures`, such as "MistralForCausalLM"
+    model_type: str
+    read: Callable[[dict[str, Any]], Spec]  # from config.json; it raises TernkitError for what it cannot honour
+    # Patterns and their replacements. Applied in order, they turn a parameter's name into its tensor's.
+    renames: Sequence[tuple[str, str]]
+    # For parameters that share a tensor: from the spec and a parameter's name to its rows there, or None for all.
+    rows: Callable[[Any, str], np.ndarray | None] = lambda spec, name: None
+    unused: str | None = None  # a pattern for stored tensors that are no weights, such as a causal mask
 
 
 @dataclass(frozen=True)

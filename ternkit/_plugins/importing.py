@@ -6,14 +6,19 @@ from pathlib import Path
 from ternkit._base.errors import TernkitError, about, require
 from ternkit._base.threads import thread_count
 from ternkit._files.header import SUFFIXES
-from ternkit._files.reader import is_model_file, read_file
-from ternkit._plugins.registry import registry
+from ternkit._files.reader import ModelFile, is_model_file, read_container
+from ternkit._plugins.registry import registry, spec_from
 from ternkit._weights.source import Source
 
 PathLike = str | os.PathLike[str]
 
 DEFAULT_MODEL = "default"  # the name of the built-in model, unless a file or folder has it
 BUILT_IN = Path(__file__).parents[1] / "_files" / "default.nnmodel"
+
+
+def read_file(path: Path, threads: int = 1) -> ModelFile:
+    """Opens a `.nnmodel` or a `.nnckpt` of any installed architecture."""
+    return read_container(path, spec_from, threads)
 
 
 def open_source(location: PathLike, threads: int | None = None) -> Source:

@@ -1,4 +1,4 @@
-"""The hooks, and what the installed plugins offer through them."""
+"""What the core and the installed plugins offer through the hooks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,67 +8,41 @@ from typing import Any
 
 import pluggy
 
-from ternkit._base.errors import require
-from ternkit._plugins.formats import Exporter, Oracle
+from ternkit._base.errors import TernkitError, about, require
+from ternkit._base.validation import validated
+from ternkit._files.single import is_single, read_single, write_single
+from ternkit._networks.architecture import Spec
+from ternkit._networks.cnn import CnnSpec
+from ternkit._networks.decoder import DecoderSpec
+from ternkit._networks.mlp import MlpSpec
+from ternkit._networks.transformer import TransformerSpec
+from ternkit._plugins.formats import Exporter, HfFamily, Oracle
+from ternkit._plugins.hooks import INTERFACE_VERSION, BackendFinder, BackendOffer, Hooks, Importer, hookimpl
 from ternkit._program.backend import Backend
 from ternkit._program.reference import ReferenceBackend
-from ternkit._weights.source import Source
-
-INTERFACE_VERSION = 2  # it adds exporters and oracles
-hookimpl = pluggy.HookimplMarker("ternkit")
-_hookspec = pluggy.HookspecMarker("ternkit")
 
 
-@dataclass(frozen=True)
-class BackendOffer:
-    name: str
-    # Takes the kernel that the user named after a colon, if any, and a thread count.
-    # Raises TernkitError with the reason where the backend cannot run.
-    open: Callable[[str | None, int], Backend]
-    priority: int | None  # `auto` takes the highest that opens; None: only when named
-    family: str | None = None  # a second name, which stands for the best of its members
-    device: str | None = None  # the name of the GPU, which `--device` chooses by
+class _Models:
+    """The core's own architectures and its one-file safetensors format, as a plugin."""
 
+    INTERFACE_VERSION = INTERFACE_VERSION
 
-@dataclass(frozen=True)
-class BackendFinder:
-    """A backend that has to look for its devices. It is asked only when it may be chosen."""
+    @hookimpl
+    def ternkit_architectures(self) -> list[type[Spec]]:
+        return [DecoderSpec, TransformerSpec, MlpSpec, CnnSpec]
 
-    name: str
-    find: Callable[[], list[BackendOffer]]  # one for each device, or TernkitError with the reason for none
-
-
-@dataclass(frozen=True)
-class Importer:
-    description: str  # what it reads, for messages
-    accepts: Callable[[str], bool]
-    read: Callable[[str], Source]
-    priority: int = 0  # of those that accept a name, the highest reads it
-
-
-class _Hooks:
-    @_hookspec
-    def ternkit_backends(self) -> list[BackendOffer | BackendFinder]:
-        """The backends that this plugin provides."""
-        raise NotImplementedError
-
-    @_hookspec
+    @hookimpl
     def ternkit_importers(self) -> list[Importer]:
-        """The checkpoint formats that this plugin reads."""
-        raise NotImplementedError
+        return [Importer("ternkit's .safetensors", is_single, lambda location: read_single(location, spec_from))]
 
-    @_hookspec
+    @hookimpl
     def ternkit_exporters(self) -> list[Exporter]:
-        """The formats that this plugin writes."""
-        raise NotImplementedError
-
-    @_hookspec
-    def ternkit_oracles(self) -> list[Oracle]:
-        """The runtimes that this plugin's formats come from."""
-        raise NotImplementedError
+        return [Exporter("safetensors", write_single, ".safetensors")]
 
 
-class _BuiltIn:
+class _Reference:
+    """The `reference` backend, as a plugin."""
+
     INTERFACE_VERSION = INTERFACE_VERSION
 
     @hookimpl
@@ -84,45 +58,68 @@ class _BuiltIn:
 @dataclass
 class Registry:
     backends: list[BackendOffer | BackendFinder] = field(default_factory=list)
-    importers: list[Importer] = field(default_factory=list)
-    failures: dict[str, str] = field(default_factory=dict)  # plugin to reason
+    architectures: list[type[Spec]] = field(default_factory=list)
+    importers: list[Importer] = field(default_factory=list)  # the highest priority first
+    hf_families: list[HfFamily] = field(default_factory=list)
     exporters: list[Exporter] = field(default_factory=list)
     oracles: list[Oracle] = field(default_factory=list)
+    failures: dict[str, str] = field(default_factory=dict)  # from a plugin's name to why it did not load
 
     def add(self, name: str, load: Callable[[], Any]) -> None:
-        """Each plugin has a manager of its own, so that one that fails takes no other with it."""
+        """Takes all that a plugin offers or, if any of that fails, nothing."""
         try:
-            plugin = load()
-            version = getattr(plugin, "INTERFACE_VERSION", None)
-            require(
-                version in range(1, INTERFACE_VERSION + 1),
-                f"it needs plugin interface {version}, not {INTERFACE_VERSION}",
-            )
-            manager = pluggy.PluginManager("ternkit")
-            manager.add_hookspecs(_Hooks)
-            manager.register(plugin)
-            manager.check_pending()
-            backends = [offer for offers in manager.hook.ternkit_backends() for offer in offers]
-            importers = [importer for found in manager.hook.ternkit_importers() for importer in found]
-            exporters = [exporter for found in manager.hook.ternkit_exporters() for exporter in found]
-            oracles = [oracle for found in manager.hook.ternkit_oracles() for oracle in found]
+            offers = _offers(load())
+            names = [kind.__struct_config__.tag for kind in (*self.architectures, *offers["architectures"])]
+            for tag in names:
+                require(names.count(tag) == 1, f"the architecture {tag!r} exists already; give it a tag of its own")
         except Exception as error:
             self.failures[name] = f"{type(error).__name__}: {error}"
-        else:
-            self.backends += backends
-            self.importers += importers
-            self.importers.sort(key=lambda importer: -importer.priority)
-            self.exporters += exporters
-            self.oracles += oracles
+            return
+        for kind, found in offers.items():
+            getattr(self, kind).extend(found)
+        self.importers.sort(key=lambda importer: -importer.priority)
 
     def failure_note(self) -> str:
+        """For the end of a message about something missing, which a broken plugin may have offered."""
         return "".join(f" (plugin {name} failed to load: {reason})" for name, reason in self.failures.items())
+
+
+def _offers(plugin: Any) -> dict[str, list[Any]]:
+    """A plugin's answer to each hook. It has a manager of its own, so that one that fails takes no other with it."""
+    version = getattr(plugin, "INTERFACE_VERSION", None)
+    require(version in range(1, INTERFACE_VERSION + 1), f"it needs plugin interface {version}, not {INTERFACE_VERSION}")
+    manager = pluggy.PluginManager("ternkit")
+    manager.add_hookspecs(Hooks)
+    manager.register(plugin)
+    manager.check_pending()
+    hooks = vars(manager.hook).items()
+    return {name.removeprefix("ternkit_"): [offer for answer in hook() for offer in answer] for name, hook in hooks}
 
 
 @cache
 def registry() -> Registry:
     found = Registry()
+    found.add("models", _Models)  # first, so that no plugin takes their names
     for entry in sorted(entry_points(group="ternkit"), key=lambda entry: entry.name):
         found.add(entry.name, entry.load)
-    found.add("built-in", _BuiltIn)
+    found.add("reference", _Reference)  # last, as it is listed
     return found
+
+
+def spec_from(fields: Any) -> Spec:
+    """A stored spec, given as plain data, as the checked spec of the architecture that its `type` names."""
+    found = registry()
+    invalid = "its spec is invalid, or from a newer ternkit"
+    with about(invalid):
+        name = validated(validated(fields, dict[str, Any]).get("type"), str)
+    kind = next((kind for kind in found.architectures if kind.__struct_config__.tag == name), None)
+    if not kind:
+        missing = f"no installed plugin provides its architecture, {name[:80]!r}"
+        raise TernkitError(f"{missing}; install the one that does, or a newer ternkit{found.failure_note()}")
+    with about(invalid):
+        return validated(fields, kind)
+
+
+def hf_families() -> list[HfFamily]:
+    """Those that the installed plugins add."""
+    return list(registry().hf_families)

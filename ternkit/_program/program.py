@@ -1,16 +1,13 @@
 """A program is a flat list of ops over named buffers; a step is one set of inputs for it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Concatenate, ParamSpec
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from ternkit._program.ops import Buffer, Op, Round, Scale, Select, Unselect
-from ternkit._tensors.precision import Precision, Profile
+from ternkit._program.ops import Buffer, Op
 from ternkit._tensors.tensor import Tensor
-
-_Fields = ParamSpec("_Fields")
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,43 +65,3 @@ def with_buffers(op: Op, new: Callable[[Buffer], Buffer]) -> Op:
 def with_weights(op: Op, new: Callable[[str], Any]) -> Op:
     """A copy of `op` that reads the weight called `new(name)` in place of each that it reads."""
     return replace(op, **{name: new(old) for name in op._weights if (old := getattr(op, name))})
-
-
-@dataclass
-class Builder:
-    """What layers emit their ops into."""
-
-    weights: Mapping[str, Tensor]
-    profile: Profile = field(default_factory=Profile)
-    rounding: bool = True  # False keeps every activation in f32
-    shortlist: bool = False  # the output head is approximate outside its best rows
-    training: bool = False
-    boundaries: set[Buffer] = field(default_factory=set)  # what is kept when activations are recomputed
-    ops: list[Op] = field(default_factory=list)
-    inputs: list[Buffer] = field(default_factory=list)
-
-    def input(self, width: int) -> Buffer:
-        self.inputs.append(Buffer(f"input{len(self.inputs)}", width))
-        return self.inputs[-1]
-
-    def emit(
-        self,
-        kind: Callable[Concatenate[Buffer, _Fields], Op],
-        width: int,
-        *args: _Fields.args,
-        **kwargs: _Fields.kwargs,
-    ) -> Buffer:
-        """Appends an op whose result has `width` columns."""
-        inherited = kind is not Unselect and any(isinstance(arg, Buffer) and arg.selected for arg in args)
-        out = Buffer(f"t{len(self.ops)}", width, kind is Select or inherited)
-        self.ops.append(kind(out, *args, **kwargs))
-        return out
-
-    def rounded(self, x: Buffer, precision: Precision) -> Buffer:
-        return self.emit(Round, x.width, x, precision) if self.rounding and precision is not Precision.F32 else x
-
-    def scaled(self, x: Buffer, factor: float) -> Buffer:
-        return x if factor == 1 else self.emit(Scale, x.width, x, factor)
-
-    def finish(self, output: Buffer, chunk: int = 0) -> Program:
-        return Program(tuple(self.ops), self.weights, tuple(self.inputs), output, chunk)

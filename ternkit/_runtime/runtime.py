@@ -1,18 +1,20 @@
 """A network compiled for a backend. Everything that reaches native code is checked here."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ternkit._base.errors import TernkitError, require
 from ternkit._base.threads import lazy
-from ternkit._networks import network_of, shortlist
-from ternkit._networks.decoder import Decoder
-from ternkit._networks.specs import Activation, CnnSpec, DecoderSpec, MlpSpec, describe_image
-from ternkit._program.backend import Backend, CacheShape, Executable, compile_on
-from ternkit._program.program import Builder, Step
+from ternkit._networks import shortlist
+from ternkit._networks.architecture import LanguageModel
+from ternkit._networks.cnn import describe_image
+from ternkit._program.backend import Backend, Executable, compile_on
+from ternkit._program.builder import Builder
+from ternkit._program.ops import Buffer
+from ternkit._program.program import Step
 from ternkit._runtime.cache import KVCache
 from ternkit._tensors.precision import Precision
 from ternkit._tensors.tensor import check_result
@@ -20,7 +22,6 @@ from ternkit._weights.source import Source
 
 ACTIVATIONS = ("int8", "f32")
 CACHE_PRECISIONS = ("f16", "i8", "f32")
-_IMAGE_VALUES = 1 << 23  # of the widest buffer of a CNN's step
 _SMALLEST_SLOT = 16  # backends round a slot's capacity up
 
 
@@ -39,61 +40,61 @@ class Runtime:
             activations != "f32" or kv_cache in (None, "f32"),
             f"f32 activations keep the KV cache in f32, not {kv_cache}",
         )
-        require(not kv_cache or isinstance(source.spec, DecoderSpec), "a classifier has no KV cache")
+        self.network = source.spec.network()
+        self.network.check(source.profile)
+        require(not kv_cache or self.network.takes_tokens, "a classifier has no KV cache")
         integers = any(not tensor.effective.is_float for tensor in source.weights.values())
-        trained = isinstance(source.spec, DecoderSpec) and source.spec.int8_inputs
-        require(activations != "int8" or integers or trained, "float weights take no int8 activations")
+        require(activations != "int8" or integers or self.network.int8_inputs, "float weights take no int8 activations")
         self.source, self.backend = source, backend
         self.rounding = activations != "f32"
         self.cache_precision = Precision(kv_cache or ("f16" if self.rounding else "f32"))
         self.shortlists = self.rounding and not exact_head and shortlist.COARSE in source.weights
-        self._sampling = self._compile(self.shortlists)
+        self._sampling = self._compile(self.network, self.shortlists)
 
-    def _compile(self, shortlists: bool) -> Executable:
+    def builder(self, shortlist: bool = False, training: bool = False) -> Builder:
+        """An empty program on this model's weights, with its rounding."""
         source = self.source
-        network, builder = network_of(source.spec), Builder(source.weights, source.profile, self.rounding, shortlists)
-        network.check(source.profile)
-        return compile_on(self.backend, builder.finish(network(builder)))
+        return Builder(
+            source.weights, profile=source.profile, rounding=self.rounding, shortlist=shortlist, training=training
+        )
+
+    def _compile(self, emit: Callable[[Builder], Buffer], shortlist: bool = False) -> Executable:
+        builder = self.builder(shortlist)
+        return compile_on(self.backend, builder.finish(emit(builder)))
 
     @lazy
     def _exact(self) -> Executable:
-        return self._compile(shortlists=False) if self.shortlists else self._sampling
+        return self._compile(self.network) if self.shortlists else self._sampling
 
     @lazy
     def _states(self) -> Executable:
-        if self.spec.head == "none":
-            return self._sampling
-        builder = Builder(self.source.weights, self.source.profile, self.rounding)
-        return compile_on(self.backend, builder.finish(Decoder(self.spec).states(builder)))
+        return self._compile(self.language_model.states) if self.language_model.has_head else self._sampling
 
     @property
-    def spec(self) -> DecoderSpec:
-        if isinstance(self.source.spec, MlpSpec):
-            raise TernkitError("this model is a classifier: it takes features, not tokens")
-        return self.source.spec
+    def language_model(self) -> LanguageModel:
+        """The network, which must be one that takes tokens."""
+        return self.network.as_language_model()
 
     def new_cache(self, capacity: int, slots: int = 1) -> KVCache:
-        spec = self.spec
-        shape = CacheShape(
-            spec.layers, spec.kv_heads, spec.head_dim, slots, min(capacity, spec.context), self.cache_precision
-        )
-        return KVCache(self.backend, shape)
+        model = self.language_model
+        return KVCache(self.backend, model.cache_shape(slots, min(capacity, model.context), self.cache_precision))
 
     def checked_ids(self, ids: ArrayLike) -> np.ndarray:
-        array, spec = _array(ids), self.spec
+        array = _array(ids)
+        context = self.language_model.context
         require(array.size, "there are no tokens to run on")
         require(array.ndim == 1 and array.dtype.kind in "iu", "token ids must be a flat sequence of integers")
         require(
-            len(array) <= spec.context,
-            f"{len(array)} tokens do not fit the model's context of {spec.context}; shorten the input",
+            len(array) <= context,
+            f"{len(array)} tokens do not fit the model's context of {context}; shorten the input",
         )
         return self.known_ids(array)
 
     def known_ids(self, array: np.ndarray) -> np.ndarray:
-        spec = self.spec
-        outside = array[(array < 0) | (array >= spec.vocabulary)]
+        vocabulary = self.language_model.vocabulary
+        outside = array[(array < 0) | (array >= vocabulary)]
         if len(outside):
-            raise TernkitError(f"token id {outside[0]} is outside the model's vocabulary of {spec.vocabulary}")
+            raise TernkitError(f"token id {outside[0]} is outside the model's vocabulary of {vocabulary}")
         return array.astype(np.int32)
 
     def step(self, step: Step, cache: KVCache, exact: bool = True) -> np.ndarray:
@@ -102,7 +103,7 @@ class Runtime:
         return _run(self._exact if exact else self._sampling, step, cache)
 
     def require_head(self) -> None:
-        require(self.spec.head != "none", "this is an embedding model: it has no output head; use `ternkit embed`")
+        require(self.language_model.has_head, "this is an embedding model: it has no output head; use `ternkit embed`")
 
     def states(self, step: Step, cache: KVCache) -> np.ndarray:
         """Like `step`, but the last norm's results (rows, width) instead of logits."""
@@ -110,7 +111,7 @@ class Runtime:
 
     def embed(self, sequences: Sequence[np.ndarray]) -> np.ndarray:
         """(sequences, width) for checked ids: the state of each one's last token, at unit length."""
-        parts, chunk = [np.empty((0, self.spec.width), np.float32)], self.backend.chunk
+        parts, chunk = [np.empty((0, self.language_model.width), np.float32)], self.backend.chunk
         for group in _groups(sequences, chunk):
             cache, whole = self.new_cache(max(map(len, group)), len(group)), Step.of_sequences(group)
             parts += [self.states(whole.part(start, start + chunk), cache) for start in range(0, len(whole.ids), chunk)]
@@ -126,20 +127,19 @@ class Runtime:
                 yield logits
 
     def predict(self, features: ArrayLike) -> np.ndarray:
-        spec, x = self.source.spec, _array(features)
-        if not isinstance(spec, MlpSpec):
-            raise TernkitError("this is a language model: it takes tokens, not features")
+        classifier = self.network.as_classifier()
+        x = _array(features)
         require(x.dtype.kind in "biuf", "features must be numbers")
-        if isinstance(spec, CnnSpec):
-            x = image_rows(x, spec.image)
+        if classifier.image:
+            x = image_rows(x, classifier.image)
         require(
-            x.ndim == 2 and x.shape[1] == spec.widths[0],
-            f"features must have shape (batch, {spec.widths[0]}), not {x.shape}",
+            x.ndim == 2 and x.shape[1] == classifier.features,
+            f"features must have shape (batch, {classifier.features}), not {x.shape}",
         )
         require((np.abs(x) <= np.finfo(np.float32).max).all(), "features must be finite in f32")
-        chunk = min(self.backend.chunk, _images_at_once(spec)) if isinstance(spec, CnnSpec) else self.backend.chunk
+        chunk = min(self.backend.chunk, classifier.largest_batch)
         parts = [self._exact.run(Step.of_rows(x[start : start + chunk]), None) for start in range(0, len(x), chunk)]
-        return np.concatenate([np.empty((0, spec.widths[-1]), np.float32), *parts])
+        return np.concatenate([np.empty((0, classifier.classes), np.float32), *parts])
 
 
 def image_rows(x: np.ndarray, image: tuple[int, int, int]) -> np.ndarray:
@@ -152,12 +152,6 @@ def image_rows(x: np.ndarray, image: tuple[int, int, int]) -> np.ndarray:
         " height, width and then channels",
     )
     return x.reshape(len(x), math.prod(image))
-
-
-def _images_at_once(spec: CnnSpec) -> int:
-    images = spec.images()
-    windows = [s.window(image) for s, image in zip(spec.stages, images, strict=False) if not isinstance(s, Activation)]
-    return _IMAGE_VALUES // max([*map(math.prod, images), *(math.prod(w.positions) * w.patch for w in windows)])
 
 
 def unit_length(states: np.ndarray) -> np.ndarray:

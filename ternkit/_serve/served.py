@@ -68,7 +68,7 @@ class Decoding:
         if request.logit_bias:
             with blaming("logit_bias"):
                 tokens = served.runtime.known_ids(np.array([int(token) for token in request.logit_bias]))
-            self._fixed = np.zeros(served.runtime.spec.vocabulary, np.float32)
+            self._fixed = np.zeros(served.runtime.language_model.vocabulary, np.float32)
             self._fixed[tokens] = list(request.logit_bias.values())
 
     def sequences(

@@ -39,11 +39,13 @@ class Server(uvicorn.Server):
         slots: int | None = None,
         queue: int = 64,
     ) -> None:
-        runtime, spec = language.runtime, language.runtime.spec
-        context = context or min(spec.context, DEFAULT_CONTEXT)
-        require(context <= spec.context, f"the context must be between 1 and the model's {spec.context}")
+        runtime = language.runtime
+        longest = runtime.language_model.context
+        context = context or min(longest, DEFAULT_CONTEXT)
+        require(context <= longest, f"the context must be between 1 and the model's {longest}")
         served = Served(language, name, context, template)
-        slot_bytes = context * 2 * spec.layers * spec.kv_heads * row_bytes(runtime.cache_precision, spec.head_dim)
+        shape = runtime.language_model.cache_shape(1, context, runtime.cache_precision)
+        slot_bytes = context * 2 * shape.layers * shape.kv_heads * row_bytes(shape.precision, shape.head_dim)
         slots = slots or max(1, min(DEFAULT_SLOTS, int(DEFAULT_CACHE_BYTES / slot_bytes)))
         size = f"{slots} slots of {context} tokens, in up to {slots * slot_bytes / 1e6:.0f} MB of cache"
         with about(size):

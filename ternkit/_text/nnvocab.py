@@ -10,7 +10,7 @@ import msgspec
 
 from ternkit._base.errors import TernkitError, about, require
 from ternkit._base.records import Cursor, Field, Record, sized, write_addressed_record
-from ternkit._networks import specs
+from ternkit._base.validation import from_json
 from ternkit._text.tokenizer import Tokenizer
 from ternkit._weights.source import Text
 
@@ -59,10 +59,10 @@ class _Json(msgspec.Struct):
     merges: list[tuple[_Id, _Id, _Id]] = []
 
 
-def from_json(data: bytes) -> bytes:
+def image_from_json(data: bytes) -> bytes:
     """The image of a tokenizer as files of versions 4 and 5 hold it."""
     with about("the tokenizer cannot be read"):
-        old = specs.from_json(data, _Json)
+        old = from_json(data, _Json)
         kind = old.type.removesuffix("_tokenizer")
         require(kind in _KINDS, f"type {old.type[:80]!r} is not supported, only bpe and char_bpe")
         count = max(old.vocab, default=-1) + 1

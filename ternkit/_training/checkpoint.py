@@ -6,9 +6,9 @@ import msgspec
 
 from ternkit._base.errors import about, require
 from ternkit._base.records import Field
+from ternkit._base.validation import from_json
 from ternkit._files.reader import ModelFile
 from ternkit._files.writer import write_file
-from ternkit._networks.specs import from_json
 from ternkit._tensors.precision import Precision
 from ternkit._training.levels import Level
 from ternkit._training.optimizer import Optimizer

@@ -7,7 +7,6 @@ import msgspec
 import numpy as np
 
 from ternkit._base.errors import require
-from ternkit._networks.decoder import Decoder
 from ternkit._program import ops
 from ternkit._program.backend import Executable
 from ternkit._program.program import Program
@@ -49,7 +48,7 @@ class PairTrainer(Trainer):
 
     def _loss_program(self, count: int, backward: bool) -> Program:
         b = self._builder()
-        states = Decoder(self._runtime.spec).states(b)
+        states = self._runtime.language_model.states(b)
         output = b.emit(ops.Unselect, states.width, states)
         if backward:
             rules = Backward(b, self._optimizer.parameters, self._runtime.cache_precision, self._options.recompute)

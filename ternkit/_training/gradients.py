@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ternkit._program import ops
+from ternkit._program.builder import Builder
 from ternkit._program.ops import Buffer, Op
-from ternkit._program.program import Builder, with_buffers
+from ternkit._program.program import with_buffers
 from ternkit._tensors.precision import Precision
 from ternkit._tensors.tensor import Tensor
 

@@ -8,10 +8,10 @@ import msgspec
 import numpy as np
 
 from ternkit._base.errors import require
-from ternkit._networks import network_of, parameters_of
+from ternkit._networks.architecture import parameters_of
 from ternkit._program import ops
 from ternkit._program.ops import Buffer, Op
-from ternkit._program.program import Builder, Program
+from ternkit._program.program import Program
 from ternkit._runtime.runtime import Runtime
 from ternkit._tensors.allocation import bit_error, greedy_bits
 from ternkit._tensors.precision import Precision
@@ -48,8 +48,8 @@ class Scheduler:
 
     def __init__(self, runtime: Runtime, trained: Collection[str], budget: int, saved: Mapping[str, Level]) -> None:
         source = runtime.source
-        b = Builder(source.weights, source.profile, runtime.rounding, training=True)
-        network_of(source.spec)(b)
+        b = runtime.builder(training=True)
+        runtime.network(b)
         linear = {p.name for p in parameters_of(source.spec) if p.role == "linear" and p.name in trained}
         products = {op.weight: op for op in b.ops if isinstance(op, ops.MatMul) and op.weight in linear}
         count = len(products)

@@ -9,7 +9,7 @@ import numpy as np
 from ternkit._base.errors import require
 from ternkit._networks.layers import Parameter
 from ternkit._program import ops
-from ternkit._program.program import Builder
+from ternkit._program.builder import Builder
 from ternkit._program.reference import blocks
 from ternkit._tensors.precision import Precision
 from ternkit._tensors.tensor import Tensor

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from ternkit._base.errors import require
+from ternkit._base.validation import validated
 from ternkit._model import Model
-from ternkit._networks.specs import validated
 from ternkit._plugins.importing import PathLike
 from ternkit._tensors.precision import Precision, ProfileField
 from ternkit._training.checkpoint import Progress

@@ -10,24 +10,12 @@ import msgspec
 import numpy as np
 
 from ternkit._base.errors import about, require
-from ternkit._networks import parameters_of
+from ternkit._base.validation import validated
+from ternkit._networks.architecture import Count, Spec, Width, parameters_of
+from ternkit._networks.cnn import CnnSpec, Image, Kernel, Pooling, Side, describe_image
+from ternkit._networks.decoder import DecoderSpec
 from ternkit._networks.layers import Parameter
-from ternkit._networks.specs import (
-    Activation,
-    CnnSpec,
-    Count,
-    DecoderSpec,
-    Image,
-    Kernel,
-    MlpSpec,
-    Normalization,
-    Pooling,
-    Side,
-    Spec,
-    Width,
-    describe_image,
-    validated,
-)
+from ternkit._networks.mlp import Activation, MlpSpec, Normalization
 from ternkit._tensors.precision import Precision, Profile
 from ternkit._tensors.tensor import LazyWeights, Tensor
 from ternkit._text.corpus import WORD_END, documents, is_jsonl, require_word_end
@@ -85,7 +73,8 @@ def new_source(data: Table | Input, shape: dict[str, Any], context: int, seed: i
         widths = [features.shape[1], *validated(shape, MlpShape).hidden, classes]
         spec, text = validated({"widths": widths}, MlpSpec), Text()
     parameters = {parameter.name: (index, parameter) for index, parameter in enumerate(parameters_of(spec))}
-    weights = LazyWeights(parameters, lambda name: _initial(spec, seed, *parameters[name]))
+    spread = 0.5 if isinstance(data, Input) else 1
+    weights = LazyWeights(parameters, lambda name: _initial(spread, seed, *parameters[name]))
     return Source(spec, weights, Profile(Precision.F32), text, converted=True)
 
 
@@ -131,9 +120,9 @@ def _cnn(data: Table, shape: CnnShape) -> CnnSpec:
 def _gpt(data: Input, options: dict[str, Any], context: int, teacher: Source | None) -> tuple[DecoderSpec, Text]:
     shape = validated(options, GptShape)
     require(shape.width % shape.heads == 0, f"{shape.heads} heads do not divide the width {shape.width}; set --heads")
-    if teacher and isinstance(teacher.spec, DecoderSpec):
+    if teacher and teacher.spec.network().takes_tokens:
         require("vocabulary" not in options, "a student has its teacher's vocabulary; leave out --vocabulary")
-        text, vocabulary = teacher.text, teacher.spec.vocabulary
+        text, vocabulary = teacher.text, teacher.spec.network().as_language_model().vocabulary
     else:
         text, vocabulary = _learn_tokenizer(data, shape.vocabulary)
     sizes = {"vocabulary": vocabulary, "context": context, "width": shape.width, "layers": shape.layers}
@@ -167,8 +156,9 @@ def _bites(data: Input) -> Iterator[str]:
             yield bite[0]
 
 
-def _initial(spec: Spec, seed: int, index: int, parameter: Parameter) -> Tensor:
+def _initial(spread: float, seed: int, index: int, parameter: Parameter) -> Tensor:
+    """A matrix is normal noise that turns inputs of size 1 into outputs of size `spread`."""
     if not parameter.is_matrix:
         return Tensor.from_floats(np.full(parameter.shape, parameter.role == "gain", np.float32))
-    size = parameter.shape[1] ** -0.5 * (1 if isinstance(spec, MlpSpec) else 0.5)
+    size = parameter.shape[1] ** -0.5 * spread
     return Tensor.from_floats(np.random.default_rng([seed, index]).standard_normal(parameter.shape, np.float32) * size)

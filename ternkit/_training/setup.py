@@ -9,12 +9,11 @@ import msgspec
 from ternkit._base.errors import about, notes, require
 from ternkit._base.memory import require_memory
 from ternkit._base.threads import thread_count
-from ternkit._files.reader import ModelFile, is_model_file, read_file
+from ternkit._files.reader import ModelFile, is_model_file
 from ternkit._model import Model, load, runtime_of
-from ternkit._networks import parameters_of
-from ternkit._networks.specs import MlpSpec
+from ternkit._networks.architecture import parameters_of
 from ternkit._plugins.backends import open_backend
-from ternkit._plugins.importing import open_source
+from ternkit._plugins.importing import open_source, read_file
 from ternkit._runtime.runtime import Runtime
 from ternkit._tensors.precision import Precision
 from ternkit._text.input import read_text
@@ -55,7 +54,7 @@ class Run:
 def prepare(request: Request) -> Run:
     source, file = _resumed(request)
     earlier = _earlier_run(request, file)
-    data = open_data(request.data, source.spec if source else None)
+    data = open_data(request.data, source.spec.network() if source else None)
     options = request.continued_options(earlier) if earlier else request.new_options(isinstance(data, Table))
     teaching = _teaching(request)
     if not source:
@@ -69,7 +68,7 @@ def prepare(request: Request) -> Run:
     runtime = runtime_of(model)
     source = runtime.source
 
-    validation = open_data(request.validation, source.spec) if request.validation else None
+    validation = open_data(request.validation, runtime.network) if request.validation else None
     examples, held_out = split_examples(data, validation, model, options.context)
     optimizer = Optimizer(source, options, earlier.sizes if earlier else None)
     _require_effect(request, options, optimizer, source)
@@ -122,13 +121,14 @@ def _teaching(request: Request) -> Runtime | None:
 
 
 def _with_context(options: Options, source: Source) -> Options:
-    if isinstance(source.spec, MlpSpec):
+    network = source.spec.network()
+    if not network.takes_tokens:
         require(
             options.context is None and not options.recompute,
             "a classifier has no --context, and no blocks to --recompute",
         )
         return options
-    longest = source.spec.context
+    longest = network.as_language_model().context
     require((options.context or 0) <= longest, f"--context {options.context} is longer than the model's {longest}")
     return msgspec.structs.replace(options, context=options.context or min(longest, _DEFAULT_CONTEXT))
 

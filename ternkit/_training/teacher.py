@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from ternkit._base.errors import require
-from ternkit._networks.specs import MlpSpec
 from ternkit._program.program import Step
 from ternkit._runtime.runtime import Runtime
 from ternkit._tensors.logits import log_softmax
@@ -18,17 +17,21 @@ _BEST = 64
 
 class Teacher:
     def __init__(self, runtime: Runtime, student: Source, context: int | None, weight: float) -> None:
-        theirs, ours = runtime.source.spec, student.spec
-        if isinstance(ours, MlpSpec):
-            classes = ours.widths[-1]
+        network = student.spec.network()
+        if not network.takes_tokens:
+            ours = network.as_classifier()
+            theirs = None if runtime.network.takes_tokens else runtime.network.as_classifier()
+            classes = ours.classes
             require(
-                isinstance(theirs, MlpSpec) and (theirs.widths[0], theirs.widths[-1]) == (ours.widths[0], classes),
+                theirs and (theirs.features, theirs.classes) == (ours.features, classes),
                 "the teacher must take the student's features and have its classes",
             )
         else:
-            classes, longest = ours.vocabulary, runtime.spec.context
+            classes = network.as_language_model().vocabulary
+            longest = runtime.language_model.context
             require(
-                runtime.spec.vocabulary == classes and runtime.source.text.tokenizer == student.text.tokenizer,
+                runtime.language_model.vocabulary == classes
+                and runtime.source.text.tokenizer == student.text.tokenizer,
                 "the teacher must have the student's tokenizer and vocabulary",
             )
             require((context or 0) <= longest, f"the teacher's context is only {longest}; lower --context")

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from ternkit._base.errors import require
-from ternkit._networks import network_of
-from ternkit._networks.specs import DecoderSpec
 from ternkit._program import ops
-from ternkit._program.backend import CacheShape, Executable, compile_on
-from ternkit._program.program import Builder, Program, Step
+from ternkit._program.backend import Executable, compile_on
+from ternkit._program.builder import Builder
+from ternkit._program.program import Program, Step
 from ternkit._runtime.runtime import Runtime
 from ternkit._tensors.precision import Precision
 from ternkit._training.data.examples import Batch
@@ -36,12 +36,11 @@ class Trainer:
     ) -> None:
         require(runtime.cache_precision is not Precision.I8, "training needs an f16 or f32 KV cache")
         self._runtime, self._optimizer, self._options = runtime, optimizer, options
-        self._cache, spec = None, runtime.source.spec
-        if isinstance(spec, DecoderSpec):
-            shape = CacheShape(
-                1, spec.kv_heads, spec.head_dim, options.batch, options.context or spec.context, runtime.cache_precision
-            )
-            self._cache = runtime.backend.allocate_cache(shape)
+        self._cache = None
+        if runtime.network.takes_tokens:
+            model = runtime.language_model
+            shape = model.cache_shape(options.batch, options.context or model.context, runtime.cache_precision)
+            self._cache = runtime.backend.allocate_cache(replace(shape, layers=1))
         program = self._loss_program(targets, backward=True)
         self.program = scheduler.applied_to(program) if scheduler else program
         self._gradients = compile_on(runtime.backend, self.program)
@@ -50,14 +49,12 @@ class Trainer:
         self._updates = self._for_each_parameter(optimizer.emit_update)
 
     def _builder(self) -> Builder:
-        source = self._runtime.source
-        return Builder(
-            {**source.weights, **self._optimizer.state}, source.profile, self._runtime.rounding, training=True
-        )
+        b = self._runtime.builder(training=True)
+        return replace(b, weights={**b.weights, **self._optimizer.state})
 
     def _loss_program(self, count: int, backward: bool) -> Program:
         b, optimizer = self._builder(), self._optimizer
-        logits = network_of(self._runtime.source.spec)(b)
+        logits = self._runtime.network(b)
         rules = Backward(b, optimizer.parameters, self._runtime.cache_precision, self._options.recompute)
         targets = b.input(2 * count)
         targets = b.emit(ops.Select, targets.width, targets) if logits.selected else targets

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from ternkit._base.errors import TernkitError
 from ternkit._base.threads import thread_count
-from ternkit._networks.specs import DecoderSpec
 from ternkit._plugins.formats import Oracle
 from ternkit._plugins.importing import open_source
 from ternkit._plugins.registry import registry
@@ -47,7 +46,7 @@ def _against_source(model: Source, source: Source, outputs: Outputs) -> Iterator
     yield compare_architectures(model, source)
     finding, changes = compare_weights(model, source)
     yield finding
-    if isinstance(model.spec, DecoderSpec) and isinstance(source.spec, DecoderSpec):
+    if model.spec.network().takes_tokens and source.spec.network().takes_tokens:
         ours, theirs = Reading(model), Reading(source)
         yield compare_ids(ours, theirs, "the source", theirs.texts(None))
         yield compare_templates(ours, theirs, "the source")
@@ -63,8 +62,10 @@ def _against_runtime(
     except TernkitError as error:
         yield Finding("runtime", "not checked", str(error))
         return
-    if isinstance(source.spec, DecoderSpec):
+    network = source.spec.network()
+    if network.takes_tokens:
         ours = Reading(source)
-        yield compare_ids(ours, runtime, oracle.name, ours.texts(_SAMPLED_TOKENS), source.spec.head == "none")
+        embeds = not network.as_language_model().has_head
+        yield compare_ids(ours, runtime, oracle.name, ours.texts(_SAMPLED_TOKENS), embeds)
         yield compare_templates(ours, runtime, oracle.name)
     yield outputs.compare_runtime(runtime, oracle.name)

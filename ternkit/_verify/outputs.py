@@ -7,8 +7,7 @@ import numpy as np
 
 from ternkit._base.errors import TernkitError
 from ternkit._measure.probe import probe_inputs, results
-from ternkit._networks import parameters_of
-from ternkit._networks.specs import DecoderSpec
+from ternkit._networks.architecture import parameters_of
 from ternkit._plugins.formats import OwnRuntime, Trace
 from ternkit._program.backend import Backend
 from ternkit._tensors.logits import mean_kl
@@ -31,7 +30,8 @@ class Outputs:
 
     def __init__(self, source: Source, backend: Backend) -> None:
         self._source, self._backend, self._inputs = source, backend, probe_inputs(source)
-        self._logits = isinstance(source.spec, DecoderSpec) and source.spec.head != "none"
+        network = source.spec.network()
+        self._logits = network.takes_tokens and network.as_language_model().has_head
         self._check = "logits" if self._logits else "outputs"
         self._layers: dict[str, np.ndarray] = {}
         self._output = self._run(source, self._layers.__setitem__)
@@ -56,11 +56,12 @@ class Outputs:
 
     def compare_model(self, model: Source, changes: Changes) -> Finding:
         """Rounding would hide a fault, so the tensors that it changed are the source's at first."""
-        spec, inputs, source = model.spec, self._inputs, self._source
-        if isinstance(spec, DecoderSpec):
-            fits = inputs.ndim == 1 and len(inputs) <= spec.context and inputs.max() < spec.vocabulary
+        network, inputs, source = model.spec.network(), self._inputs, self._source
+        if network.takes_tokens:
+            sizes = network.as_language_model()
+            fits = inputs.ndim == 1 and len(inputs) <= sizes.context and inputs.max() < sizes.vocabulary
         else:
-            fits = inputs.shape[1:] == spec.widths[:1]
+            fits = inputs.shape[1:] == (network.as_classifier().features,)
         if not fits:
             return Finding(self._check, "not checked", "the two take different inputs")
 

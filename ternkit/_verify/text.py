@@ -8,7 +8,6 @@ import numpy as np
 
 from ternkit._base.errors import TernkitError, require
 from ternkit._base.isolated import LimitError
-from ternkit._networks.specs import DecoderSpec
 from ternkit._plugins.formats import OwnRuntime
 from ternkit._text import Tokenizer, open_tokenizer
 from ternkit._text.template import ChatTemplate
@@ -31,8 +30,7 @@ class Reading(OwnRuntime):
     """What ternkit makes of a model's text parts."""
 
     def __init__(self, source: Source) -> None:
-        assert isinstance(source.spec, DecoderSpec)
-        self.text, self._vocabulary = source.text, source.spec.vocabulary
+        self.text, self._vocabulary = source.text, source.spec.network().as_language_model().vocabulary
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

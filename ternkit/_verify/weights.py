@@ -4,10 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
 import numpy as np
 
-from ternkit._networks import parameters_of
+from ternkit._networks.architecture import parameters_of, spec_fields
 from ternkit._networks.layers import Parameter
 from ternkit._plugins.exporting import program_of
 from ternkit._program import ops
@@ -29,9 +28,11 @@ _LEAST_COSINE = 0.15  # to the source. Calibrated trits have 0.5 to 0.8 in early
 
 
 def compare_architectures(model: Source, source: Source) -> Finding:
-    ours, theirs = _fields(model), _fields(source)
+    ours, theirs = spec_fields(model.spec), spec_fields(source.spec)
     names = [name for name in ours if name in theirs and not _equal(ours[name], theirs[name])]
-    if "rope_scaling" in names and _equal(_waves(model), _waves(source)):  # two ways to say one thing
+    if "rope_scaling" in names and _equal(
+        _rope_frequencies(model), _rope_frequencies(source)
+    ):  # two ways to say one thing
         names.remove("rope_scaling")
     if not names:
         return Finding("architecture", "same", "")
@@ -40,11 +41,7 @@ def compare_architectures(model: Source, source: Source) -> Finding:
     return Finding("architecture", "close" if names[0] in _INPUT_ROUNDING else "differs", detail)
 
 
-def _fields(source: Source) -> dict[str, Any]:
-    return {"type": source.spec.__struct_config__.tag, **msgspec.to_builtins(msgspec.structs.asdict(source.spec))}
-
-
-def _waves(source: Source) -> list[list[float]]:
+def _rope_frequencies(source: Source) -> list[list[float]]:
     return [[op.amplitude, *op.frequencies.tolist()] for op in program_of(source).ops if isinstance(op, ops.Waves)]
 
 

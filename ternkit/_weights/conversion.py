@@ -5,63 +5,69 @@ from dataclasses import dataclass, field, replace
 
 from ternkit._base.errors import about, require
 from ternkit._base.threads import lazy
-from ternkit._networks import network_of, parameters_of, shortlist
-from ternkit._networks.decoder import Decoder
+from ternkit._networks import shortlist
+from ternkit._networks.architecture import parameters_of
 from ternkit._networks.layers import Parameter
 from ternkit._tensors.precision import Precision, ProfileField
 from ternkit._tensors.quantize import from_latent, quantize, relative_error
 from ternkit._tensors.tensor import LazyWeights, Tensor
-from ternkit._weights.source import Source
+from ternkit._weights.source import Source, as_stored, requested_precision
 
 # What token tables become beside linear layers of these precisions. They are sensitive: four bits are too few.
-_TABLES = {Precision.T1_58: None, Precision.I4: Precision.I8}
+_TABLES: dict[Precision | None, Precision | None] = {Precision.T1_58: None, Precision.I4: Precision.I8}
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a model's tensors should become. None leaves them as they are."""
+
+    linear: Precision | None  # the other tensors follow from it
+    tables: Precision | None  # if they are not to follow
+    plan: Mapping[str, Precision]  # if not empty, it overrides both with a precision for each tensor that changes
+
+    def of(self, parameter: Parameter) -> Precision | None:
+        if self.plan:
+            return self.plan.get(parameter.name)
+        if parameter.role == "table":
+            return self.tables or _TABLES.get(self.linear, self.linear)
+        return self.linear if parameter.role == "linear" or self.linear is Precision.F32 else None
 
 
 @dataclass
 class Conversion:
-    """A lazy view of `original` in other precisions. `errors` fills as its tensors are read."""
+    """A lazy view of `original` in other precisions. The profile of each of its results says what that is."""
 
     original: Source
-    changes: dict[ProfileField, Precision] = field(default_factory=dict)
+    changes: dict[ProfileField, Precision] = field(default_factory=dict)  # the user's, to the profile
     embedding: Precision | None = None
-    errors: dict[str, float] = field(default_factory=dict)
-    plan: dict[str, Precision] = field(default_factory=dict)  # if given, the precision of all that changes
+    errors: dict[str, float] = field(default_factory=dict)  # relative, of each tensor that was rounded so far
+    plan: dict[str, Precision] = field(default_factory=dict)
     ready: dict[str, Tensor] = field(default_factory=dict)  # results that take the place of plain rounding
 
     def __post_init__(self) -> None:
-        self._network = network_of(self.original.spec)
+        network = self.original.spec.network()
+        self.target = Target(self.changes.get("param") or requested_precision(self.original), self.embedding, self.plan)
+        self.profile = self.original.profile.overridden(self.changes)  # of the result
+        network.check(self.profile)
+        require(not self.embedding or network.takes_tokens, "a classifier has no embedding to set a precision for")
         self._parameters = {parameter.name: parameter for parameter in parameters_of(self.original.spec)}
-        self.profile = self.original.profile.overridden(self.changes)
-        self._network.check(self.profile)
-        require(
-            not self.embedding or isinstance(self._network, Decoder),
-            "a classifier has no embedding to set a precision for",
-        )
+        self._head = network.as_language_model().shortlist_head if network.takes_tokens else None
 
     def before(self) -> Source:
         """The original as it computes: latents are packed, and nothing else is rounded."""
-        return replace(self.original, weights=LazyWeights(self._parameters, self._packed), stored_as={})
+        weights = LazyWeights(self._parameters, self._packed)
+        return replace(as_stored(self.original), weights=weights, converted=True, stored_as={})
 
     def after(self) -> Source:
+        """The result, whose tensors are converted each time that they are read."""
         names = [*self._parameters, *(shortlist.NAMES if self._wants_coarse_head() else [])]
-        return replace(self.original, profile=self.profile, weights=LazyWeights(names, self._converted), stored_as={})
+        weights = LazyWeights(names, self._converted)
+        return replace(self.original, profile=self.profile, weights=weights, converted=True, stored_as={})
 
     def in_memory(self) -> Source:
+        """The result, with every tensor converted now."""
         result = self.after()
-        return replace(result, weights=dict(result.weights), converted=True)
-
-    def target(self, parameter: Parameter) -> Precision | None:
-        """None leaves a tensor as it is."""
-        if self.plan:
-            return self.plan.get(parameter.name)
-        if parameter.role == "table" and self.embedding:
-            return self.embedding
-        param = self.profile.param
-        if "param" not in self.changes and (self.original.converted or param is Precision.T1_58):
-            return None
-        if parameter.role == "table":
-            return _TABLES.get(param, param)
-        return param if parameter.role == "linear" or param is Precision.F32 else None
+        return replace(result, weights=dict(result.weights))
 
     def _packed(self, name: str) -> Tensor:
         tensor = self.original.weights[name]
@@ -76,7 +82,9 @@ class Conversion:
             return self._coarse_head[name]
         tensor = self._packed(name)
         with about(f"tensor {name}"):
-            result = self.ready.get(name) or quantize(tensor, self.target(self._parameters[name]) or tensor.precision)
+            result = self.ready.get(name) or quantize(
+                tensor, self.target.of(self._parameters[name]) or tensor.precision
+            )
         if result is not tensor:
             widened = name not in self.ready and result.precision.holds(tensor.precision)
             if not widened and name not in self.errors and (error := relative_error(tensor, result)):
@@ -85,10 +93,10 @@ class Conversion:
         return result
 
     def _wants_coarse_head(self) -> bool:
-        if self.plan or not isinstance(self._network, Decoder) or not self._network.suits_shortlist:
+        head = self._head
+        if self.plan or not head:
             return False
-        head = self._network.head.weight
-        if target := self.target(head):
+        if target := self.target.of(head):
             return target.is_float and not self.profile.param.is_float
         if self.original.converted:
             return shortlist.COARSE in self.original.weights or shortlist.COARSE in self.original.stored_as
@@ -96,9 +104,9 @@ class Conversion:
 
     @lazy
     def _coarse_head(self) -> Mapping[str, Tensor]:
-        assert isinstance(self._network, Decoder)
-        head = self._network.head.weight
-        if shortlist.COARSE not in self.original.weights or self.target(head):
+        head = self._head
+        assert head
+        if shortlist.COARSE not in self.original.weights or self.target.of(head):
             with about(f"tensor {head.name}"):
                 return shortlist.derive(self._converted(head.name))
         stored = {name: self.original.weights[name] for name in shortlist.NAMES}

@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 from copy import deepcopy
 from dataclasses import replace
 
-from ternkit._networks import parameters_of, shortlist
+from ternkit._networks import shortlist
+from ternkit._networks.architecture import parameters_of
 from ternkit._tensors.precision import Precision, ProfileField
 from ternkit._tensors.quantize import absmean_scales, to_latent
 from ternkit._weights.conversion import Conversion
@@ -28,7 +29,7 @@ def trainable(conversion: Conversion, frozen: Collection[str] = (), latents: Pre
     )
     weights = {}
     for parameter in parameters_of(original.spec):
-        name, target = parameter.name, conversion.target(parameter)
+        name, target = parameter.name, conversion.target.of(parameter)
         tensor = original.weights[name]
         if target is Precision.T1_58 and tensor.precision.is_float:  # floats are better latents than their trits
             tensor = replace(tensor, scales=tensor.scales or absmean_scales(tensor), rounds_to=target)
@@ -44,4 +45,4 @@ def trainable(conversion: Conversion, frozen: Collection[str] = (), latents: Pre
         if weights[name].is_latent:  # one at a time, so that the model is never whole in f32
             data = weights[name].data.astype(latents.dtype, copy=False)
             weights[name] = replace(weights[name], precision=latents, data=data)
-    return replace(converted, weights=weights, converted=True, stored_as=dict(sorted(stored_as.items())))
+    return replace(converted, weights=weights, stored_as=dict(sorted(stored_as.items())))

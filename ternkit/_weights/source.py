@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from ternkit._networks.specs import MAX_COUNT, Spec
+from ternkit._networks.architecture import MAX_COUNT, Spec, parameters_of
 from ternkit._tensors.precision import Precision, Profile
 from ternkit._tensors.tensor import Tensor
 
@@ -20,9 +20,10 @@ class Text:
 
 @dataclass(frozen=True)
 class Source:
-    """`weights` has a tensor for each of `parameters_of(spec)`, in that order, and may be lazy.
+    """A model as data. `weights` has a tensor for each of `parameters_of(spec)`, in that order, and may be lazy.
 
-    `profile.param` is the precision that the model is meant to run in; conversion brings the weights to it.
+    If `converted`, `profile.param` says what the linear layers are. If not, an importer says with it what they should
+    become, and conversion brings them to that.
     """
 
     spec: Spec
@@ -38,3 +39,17 @@ class Source:
         """A stop id that no vocabulary has never occurs, and would fit no array of ids."""
         possible = tuple(token for token in self.text.stop_ids if 0 <= token < MAX_COUNT)
         object.__setattr__(self, "text", replace(self.text, stop_ids=possible))
+
+
+def requested_precision(source: Source) -> Precision | None:
+    """What the importer wants the linear layers to become. None if they are to stay, as ternary ones do."""
+    return None if source.converted or source.profile.param is Precision.T1_58 else source.profile.param
+
+
+def as_stored(source: Source) -> Source:
+    """`source` without its importer's request: the profile says what the linear layers are."""
+    if not requested_precision(source):
+        return source
+    first = next(parameter for parameter in parameters_of(source.spec) if parameter.role == "linear")
+    profile = replace(source.profile, param=source.weights[first.name].effective)
+    return replace(source, profile=profile, converted=True)

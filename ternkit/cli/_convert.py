@@ -8,7 +8,7 @@ import click
 
 from ternkit._convert.calibration.request import DEFAULT_TOKENS, Calibration
 from ternkit._convert.convert import convert_with
-from ternkit._files.atomic import side_files
+from ternkit._plugins.exporting import choose_exporter, own_side_files
 from ternkit.cli import _options
 from ternkit.cli._output import file_size, print_table
 
@@ -45,7 +45,7 @@ def command(src: str, dst: str, embedding: str | None, to: str | None, **calibra
         print_table([("tensor", "precision", "blocks"), *_plan_rows(report.plan)])
     kind = "held-out KL" if calibration["calibrate"] else "KL"
     outcome = "lossless" if report.lossless else f"lossy, {kind} divergence {report.kl_divergence:.3g} nats a token"
-    click.echo(f"Wrote {click.format_filename(dst)} ({file_size(_bytes(Path(dst)))}): {outcome}")
+    click.echo(f"Wrote {click.format_filename(dst)} ({file_size(_bytes(Path(dst), to))}): {outcome}")
     for name, error in islice(report.errors.items(), _WORST_SHOWN):
         click.echo(f"  {error:.2%} error in {name}")
 
@@ -58,7 +58,7 @@ def _plan_rows(plan: dict[str, str]) -> list[tuple[str, str, str]]:
     return [(name, precision, " ".join(numbers)) for (name, precision), numbers in sorted(blocks.items())]
 
 
-def _bytes(path: Path) -> int:
+def _bytes(path: Path, to: str | None) -> int:
     """Of a folder, or of a file with its side files."""
-    files = path.rglob("*") if path.is_dir() else [path, *side_files(path)]
+    files = path.rglob("*") if path.is_dir() else [path, *own_side_files(choose_exporter(path, to)[0], path)]
     return sum(file.stat().st_size for file in files if file.is_file())

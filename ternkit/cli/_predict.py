@@ -4,9 +4,8 @@ from typing import Any
 import click
 import numpy as np
 
-from ternkit._base.errors import TernkitError, notes, require
+from ternkit._base.errors import notes, require
 from ternkit._model import load, runtime_of
-from ternkit._networks.specs import MlpSpec
 from ternkit._text.input import Input
 from ternkit._training.data.tables import read_table
 from ternkit.cli import _options
@@ -22,10 +21,10 @@ from ternkit.cli._output import print_json
 def command(model: str, data: Path, as_json: bool, **options: Any) -> None:
     """Print a classifier's class for each row of DATA, a .csv, .tsv or .npz, and its accuracy if it has labels."""
     loaded = load(model, **options)
-    spec = runtime_of(loaded).source.spec
-    if not isinstance(spec, MlpSpec):
-        raise TernkitError(f"{model} is a language model; use `ternkit generate`")
-    features, labels = read_table(Input(data)).rows_for(spec)
+    network = runtime_of(loaded).network
+    require(not network.takes_tokens, f"{model} is a language model; use `ternkit generate`")
+    classifier = network.as_classifier()
+    features, labels = read_table(Input(data)).rows(classifier.features, classifier.image)
     scores = loaded.predict(features)
     is_finite = np.isfinite(scores).all(axis=1)
     require(is_finite.all(), f"the model computed NaN or infinity for row {is_finite.argmin() + 1} of {data}")

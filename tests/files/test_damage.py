@@ -16,9 +16,9 @@ from fuzz_targets.model_file import BYTES, GPT, LLAMA, MLP, ROWS, SEAL, TEXT, WO
 from mutations import flipped, truncated
 from ternkit._base.records import MAX_FIELDS, MAX_SECTION, sized
 from ternkit._files.checksums import MAX_ENTRIES
-from ternkit._files.reader import read_file
 from ternkit._files.writer import write_file
-from ternkit._networks.specs import MAX_LAYERS, MAX_WIDTH
+from ternkit._networks.architecture import MAX_LAYERS, MAX_WIDTH
+from ternkit._plugins.importing import read_file
 from ternkit._tensors.precision import Precision
 from ternkit._tensors.quantize import quantize, to_latent
 from ternkit._tensors.tensor import Tensor

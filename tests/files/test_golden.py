@@ -7,12 +7,13 @@ import pytest
 
 import ternkit
 from support import GOLDEN, error, unpack
-from ternkit._files.reader import read_file
 from ternkit._files.writer import write_file
+from ternkit._plugins.importing import read_file
 
 
 @pytest.mark.parametrize(
-    "name", ["plain-gpt", "v1-bitnet-shortlist", "v1-llama-dividing", "v1-llama-groups", "v1-llama-i4"]
+    "name",
+    ["plain-gpt", "v1-bitnet-shortlist", "v1-llama-dividing", "v1-llama-groups", "v1-llama-i4", "v1-transformer"],
 )
 def test_models_open_whole(name, tmp_path):
     path, expected = unpack(f"{name}.nnmodel", tmp_path)

@@ -10,21 +10,15 @@ from typing import get_args
 import numpy as np
 
 from ternkit._model import Model
-from ternkit._networks import parameters_of
-from ternkit._networks.specs import (
-    Activation,
-    CnnSpec,
-    Convolution,
-    DecoderSpec,
-    MlpSpec,
-    Normalization,
-    Pooling,
-    image_after,
-)
+from ternkit._networks.architecture import parameters_of
+from ternkit._networks.cnn import CnnSpec, Convolution, Pooling, image_after
+from ternkit._networks.decoder import DecoderSpec
+from ternkit._networks.mlp import Activation, MlpSpec, Normalization
 from ternkit._plugins.backends import open_backend
 from ternkit._program import ops
 from ternkit._program.backend import CacheShape
-from ternkit._program.program import Builder, Step
+from ternkit._program.builder import Builder
+from ternkit._program.program import Step
 from ternkit._program.reference import ReferenceBackend
 from ternkit._runtime.runtime import Runtime
 from ternkit._tensors.precision import Precision, Profile

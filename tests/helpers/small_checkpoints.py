@@ -8,10 +8,10 @@ import safetensors.numpy
 import tokenizers
 from sentencepiece import sentencepiece_model_pb2
 
+from ternkit._files.single import write_single
 from ternkit._weights.synthetic import random_weights
 from ternkit.plugin import DecoderSpec, Precision, Profile, Source, Text, parameters_of, validated
 from ternkit_hf._config import Config
-from ternkit_hf._single import write_single
 
 SIZES = {"vocab_size": 8, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8, "max_position_embeddings": 32}
@@ -52,7 +52,7 @@ def _tensors(config, storage, marker):
     """`marker` is a tensor's name that tells the variant, where the config does not."""
     layout, random, tensors = Config(config).layout([marker]), np.random.default_rng(0), {}
     for parameter in parameters_of(layout.spec):
-        name, (rows, cols) = layout.names(parameter.name), parameter.shape
+        name, (rows, cols) = layout.stored(parameter.name), parameter.shape
         codes, layer = random.integers(3, size=(rows, cols), dtype=np.uint8), name.removesuffix("weight")
         if parameter.role != "linear" or storage == "float":
             tensors[name] = random.uniform(-1, 1, (rows, cols) if parameter.is_matrix else rows).astype(np.float16)
@@ -110,8 +110,8 @@ def source():
 
 
 def single_file(folder):
-    write_single(source(), folder / "single.safetensors")
-    return {"single.safetensors": (folder / "single.safetensors").read_bytes()}
+    write_single(source(), folder / "single.safetensors", None)
+    return {"single.safetensors": (folder / "single.safetensors", None).read_bytes()}
 
 
 def state_dict():

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +45,17 @@ def unpack(name, folder):
     """A golden file, decompressed into `folder`, and the results that were recorded with it."""
     (path := folder / name).write_bytes(lzma.decompress((GOLDEN / f"{name}.xz").read_bytes()))
     return path, json.loads((GOLDEN / f"{path.stem}.json").read_text())
+
+
+def install_plugin(project, folder):
+    """Puts a plugin's modules and its entry points into `folder`, as pip would. That must then be on the path."""
+    shutil.copytree(project, folder, dirs_exist_ok=True)
+    settings = tomllib.loads((project / "pyproject.toml").read_text())["project"]
+    info = folder / f"{settings['name'].replace('-', '_')}-0.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text(f"Name: {settings['name']}\nVersion: 0\n")
+    entries = "".join(f"{name} = {module}\n" for name, module in settings["entry-points"]["ternkit"].items())
+    (info / "entry_points.txt").write_text(f"[ternkit]\n{entries}")
 
 
 def error(actual, expected):

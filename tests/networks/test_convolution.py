@@ -18,7 +18,8 @@ from ternkit._networks.cnn import Conv2d, Pool2d
 from ternkit._plugins.backends import open_backend
 from ternkit._plugins.importing import open_source
 from ternkit._program import ops
-from ternkit._program.program import Builder, Step
+from ternkit._program.builder import Builder
+from ternkit._program.program import Step
 from ternkit._tensors.precision import Precision
 from ternkit._tensors.tensor import Tensor
 from ternkit._training.gradients import Backward, gradient_of

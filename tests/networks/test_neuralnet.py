@@ -64,7 +64,7 @@ def test_char_bpe():
     tokens = [b"<pad>", b"<unk>", b"<bos>", b"<eos>", *BYTES, "你".encode(), "好".encode(), "你好".encode()]
     old = {"type": "char_bpe_tokenizer", "merges": [[260, 261, 262]]}
     old["vocab"] = {str(i): token.decode() if i < 4 else token.hex() for i, token in enumerate(tokens)}
-    image = nnvocab.from_json(json.dumps(old).encode())
+    image = nnvocab.image_from_json(json.dumps(old).encode())
     assert image == nnvocab.write_image("char_bpe", tokens, [260, 261, 262])
     assert open_tokenizer(image).encode("你好a 世 <|user|> \n") == [262, 101, 36, 1, 265]
     assert open_tokenizer(image).decode([2, 262, 1, 101, 3]) == "你好a"

@@ -57,6 +57,14 @@ def test_a_backend_of_the_first_interface_still_conforms(offer):
         conformance.check("head-norm", "mine")
 
 
+def test_a_backend_of_the_second_interface_still_conforms(offer):
+    offer(type("Second", (ReferenceBackend,), {"ops": ReferenceBackend.ops - {ops.PartialRope}}))
+    assert len(conformance.cases(interface=2)) == 121  # as it was released
+    for case in set(conformance.cases(interface=3)) - set(conformance.cases(interface=2)):
+        with pytest.raises(ternkit.TernkitError, match="lacks the op PartialRope"):
+            conformance.check(case, "mine")
+
+
 class Faulty(ReferenceBackend):
     """Uses SiLU where relu² is asked for."""
 

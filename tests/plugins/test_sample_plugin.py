@@ -1,19 +1,12 @@
 """The tutorial's plugin, found through its entry point. `.ci/packages --all` installs it and runs every case."""
 
-import shutil
-import tomllib
-
-from support import ROOT, python
+from support import ROOT, install_plugin, python
 
 SAMPLE = ROOT / "examples" / "ternkit-sample"
 
 
 def test_its_own_code_conforms_and_a_fault_in_it_would_show(tmp_path):
-    shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
-    entries = tomllib.loads((SAMPLE / "pyproject.toml").read_text())["project"]["entry-points"]["ternkit"]
-    (info := tmp_path / "ternkit_sample-0.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: ternkit-sample\nVersion: 0\n")
-    (info / "entry_points.txt").write_text("[ternkit]\n" + "".join(f"{k} = {v}\n" for k, v in entries.items()))
+    install_plugin(SAMPLE, tmp_path)
 
     def summary(cases, before=""):
         code = f"import sys, pytest; {before}pytest.main(['-q', '--tb=no', '-k', *sys.argv[1:]])"

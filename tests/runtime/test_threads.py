@@ -200,7 +200,8 @@ def test_without_memory_a_step_fails_in_one_line_and_later_works():
     from ternkit._program import ops
     from ternkit._program.backend import CacheShape
     from ternkit._tensors.precision import Precision
-    from ternkit._program.program import Builder, Step
+    from ternkit._program.builder import Builder
+    from ternkit._program.program import Step
 
     b, backend = Builder({}), open_backend("cpu", 2)
     x = b.scaled(b.input(16), 2)

@@ -13,7 +13,8 @@ from ternkit._plugins.backends import open_backend
 from ternkit._plugins.importing import open_source
 from ternkit._program import ops
 from ternkit._program.backend import compile_on
-from ternkit._program.program import Builder, Step
+from ternkit._program.builder import Builder
+from ternkit._program.program import Step
 from ternkit._program.reference import blocks
 from ternkit._tensors.precision import Precision
 from ternkit._tensors.tensor import Tensor

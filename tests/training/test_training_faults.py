@@ -14,8 +14,8 @@ import pytest
 
 import ternkit
 from mutations import changed
-from ternkit._files.reader import read_file
 from ternkit._files.writer import write_file
+from ternkit._plugins.importing import read_file
 from ternkit._training import loop, saving
 
 FIXED = {"hidden": [8], "schedule": "fixed", "warmup": 0, "batch": 4}

@@ -2,7 +2,7 @@
 
 import re
 
-from ternkit.plugin import TernkitError, require, validated
+from ternkit.plugin import HfFamily, TernkitError, hf_families, require, validated
 from ternkit_hf._families.bitnet import BitNet, OneBitLlm
 from ternkit_hf._families.gemma3 import Gemma3
 from ternkit_hf._families.llama import Llama
@@ -32,14 +32,39 @@ _UNSUPPORTED = {
 }
 
 
-def family_of(config: Fields) -> tuple[Family, bool]:
-    """And whether the architecture has a head."""
-    model_type = validated(config.get("model_type", ""), str)
+def _identity(config: Fields) -> tuple[str, str]:
+    """The config's architecture and its model_type. One of them may be empty."""
+    model_type = validated(config.get("model_type") or "", str)
     name = validated(config.get("architectures") or [""], list[str])[0]
     require(name or model_type, "it names neither architectures nor a model_type")
-    _refuse_by_kind(config, name or model_type)
+    return name, model_type
+
+
+def _require_plain(config: Fields, expected_type: str) -> None:
+    """Refuses what transformers would run otherwise than as the family that the config names."""
+    name, model_type = _identity(config)
     for key, (usual, meaning) in _UNSUPPORTED.items():
-        require(config.get(key, usual) == usual, f"{key} is not supported: it asks for {meaning}")
+        require(config.get(key) in (None, usual), f"{key} is not supported: it asks for {meaning}")
+    # transformers goes by the model_type, unless the checkpoint brings its own code.
+    require(
+        model_type in ("", expected_type) or config.get("auto_map") is not None,
+        f"architecture {name} has model_type {expected_type}, not {model_type}; correct the one that is wrong",
+    )
+
+
+def plugin_family(config: Fields) -> HfFamily | None:
+    name, model_type = _identity(config)
+    for family in hf_families():
+        if name.lower() == family.architecture.lower() or (not name and model_type == family.model_type):
+            _require_plain(config, family.model_type)
+            return family
+    return None
+
+
+def family_of(config: Fields) -> tuple[Family, bool]:
+    """One of the families here, and whether the config's architecture has a head."""
+    name, model_type = _identity(config)
+    _refuse_by_kind(config, name or model_type)
     matches = [
         family
         for family in _READ
@@ -47,14 +72,12 @@ def family_of(config: Fields) -> tuple[Family, bool]:
         or (not name and family.model_type == model_type)
     ]
     if not matches:
-        known = ", ".join(dict.fromkeys(family.name for family in _READ))
-        raise TernkitError(f"architecture {name or model_type} is not supported, only {known}")
+        known = dict.fromkeys([*(family.name for family in _READ), *(family.architecture for family in hf_families())])
+        raise TernkitError(
+            f"architecture {name or model_type} is not supported, only {', '.join(known)}; a plugin can add it"
+        )
     family = next((family for family in matches if family.model_type == model_type), matches[0])
-    # transformers goes by the model_type, unless the checkpoint brings its own code.
-    require(
-        model_type in ("", family.model_type) or "auto_map" in config,
-        f"architecture {name} has model_type {family.model_type}, not {model_type}; correct the one that is wrong",
-    )
+    _require_plain(config, family.model_type)
     return family, name.lower() != family.base_model.lower()
 
 

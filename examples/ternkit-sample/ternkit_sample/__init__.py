@@ -4,7 +4,7 @@ from ternkit.plugin import BackendOffer, Exporter, Importer, hookimpl
 from ternkit_sample import npz
 from ternkit_sample.popcount import PopcountBackend
 
-INTERFACE_VERSION = 2  # the one that this plugin was written for
+INTERFACE_VERSION = 3  # the one that this plugin was written for
 
 
 @hookimpl

@@ -17,9 +17,8 @@ from ternkit._convert.calibration.sample import spread
 from ternkit._files.entries import ALIGNMENT
 from ternkit._files.writer import write_file
 from ternkit._measure.stream import Stream
-from ternkit._networks import parameters_of
+from ternkit._networks.architecture import parameters_of
 from ternkit._networks.layers import Parameter
-from ternkit._networks.specs import DecoderSpec
 from ternkit._plugins.exporting import program_of
 from ternkit._program import ops
 from ternkit._program.backend import Backend
@@ -92,12 +91,11 @@ def _losses(source: Source, sizes: Sizes, windows: np.ndarray, backend: Backend)
 
     A linear layer runs the rest of the model in one precision. The others follow by their error at its output.
     """
-    assert isinstance(source.spec, DecoderSpec)
     program, weights = program_of(source), dict(source.weights)
     roles = {parameter.name: parameter.role for parameter in parameters_of(source.spec)}
     judged = windows[::-1][spread(len(windows), _PROBE[0]), : _PROBE[1]]
-    fitting = Stream(program, source.spec, windows[spread(len(windows), _MOMENT_WINDOWS)], backend)
-    probe = Stream(program, source.spec, judged, backend)
+    fitting = Stream(program, source.spec.network(), windows[spread(len(windows), _MOMENT_WINDOWS)], backend)
+    probe = Stream(program, source.spec.network(), judged, backend)
     expected = log_softmax(probe.result(program.ops, weights))
     check_result(expected)
     likelihoods = np.exp(expected)

@@ -11,7 +11,7 @@ import numpy as np
 from ternkit._base.errors import notes
 from ternkit._base.progress import progress_bar
 from ternkit._convert.calibration.sample import Sample
-from ternkit._networks import parameters_of
+from ternkit._networks.architecture import parameters_of
 from ternkit._program.backend import Backend
 from ternkit._runtime.runtime import Runtime
 from ternkit._tensors.precision import Precision

@@ -10,7 +10,6 @@ from ternkit._base.progress import progress_bar
 from ternkit._convert.calibration.rounding import compensated
 from ternkit._measure.stream import Stream
 from ternkit._networks.layers import input_block
-from ternkit._networks.specs import DecoderSpec
 from ternkit._plugins.exporting import program_of
 from ternkit._program import ops
 from ternkit._program.backend import Backend
@@ -31,9 +30,8 @@ def calibrated(
     source: Source, plain: Mapping[str, Tensor], chosen: Mapping[str, Precision], windows: np.ndarray, backend: Backend
 ) -> dict[str, Tensor]:
     """The `chosen` matrices of `source` in their precisions. `plain` has the new model's other tensors."""
-    assert isinstance(source.spec, DecoderSpec)
     program, done = program_of(source), dict[str, Tensor]()
-    exact, rounded = (Stream(program, source.spec, windows, backend) for _ in range(2))
+    exact, rounded = (Stream(program, source.spec.network(), windows, backend) for _ in range(2))
     sums = {op.y: op.x for op in program.ops if isinstance(op, ops.Add)}  # each branch's residual stream
     with progress_bar("Calibrating", len(chosen)) as advance:
         for op in program.ops:

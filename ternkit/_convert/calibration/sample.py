@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from ternkit._base.errors import TernkitError, require
-from ternkit._networks.specs import DecoderSpec
 from ternkit._text import open_tokenizer
 from ternkit._text.corpus import documents
 from ternkit._text.input import Input
@@ -24,9 +23,9 @@ def spread(count: int, most: int) -> np.ndarray:
 
 class Sample:
     def __init__(self, path: Path, source: Source) -> None:
-        assert isinstance(source.spec, DecoderSpec)
-        self._data, self._vocabulary = Input(path).rereadable(), source.spec.vocabulary
-        self._tokenizer, self.length = open_tokenizer(source.text.tokenizer), min(_WINDOW, source.spec.context)
+        model = source.spec.network().as_language_model()
+        self._data, self._vocabulary = Input(path).rereadable(), model.vocabulary
+        self._tokenizer, self.length = open_tokenizer(source.text.tokenizer), min(_WINDOW, model.context)
         text = self._extent()
         cut = len(text) * 9 // 10
         self._usable, self.held_out = text[:cut], self._windows(text[cut:], _HELD_OUT)

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from ternkit._base.errors import TernkitError, notes, require
+from ternkit._base.errors import notes, require
 from ternkit._base.memory import require_memory
 from ternkit._base.threads import thread_count
 from ternkit._convert.calibration import budget
@@ -18,8 +18,7 @@ from ternkit._convert.calibration.layers import calibrated
 from ternkit._convert.calibration.request import DEFAULT_TOKENS, Calibration
 from ternkit._convert.calibration.rounding import CALIBRATED
 from ternkit._convert.calibration.sample import Sample
-from ternkit._networks import parameters_of
-from ternkit._networks.specs import DecoderSpec
+from ternkit._networks.architecture import parameters_of
 from ternkit._plugins.backends import open_backend
 from ternkit._program.backend import Backend
 from ternkit._runtime.runtime import Runtime
@@ -35,10 +34,12 @@ _TRAINED_BYTES = 16  # a latent, its gradient and two moments
 
 def calibrate(conversion: Conversion, request: Calibration) -> tuple[Conversion, Callable[[Source], float]]:
     """The conversion with its plan and its tensors, and what gives a result's KL divergence on held-out text."""
-    source, spec = conversion.before(), conversion.original.spec
+    source = conversion.before()
+    network = source.spec.network()
     assert request.calibrate
-    if not isinstance(spec, DecoderSpec) or spec.head == "none":
-        raise TernkitError("--calibrate needs a model that predicts text")
+    require(
+        network.takes_tokens and network.as_language_model().has_head, "--calibrate needs a model that predicts text"
+    )
     require(source.text.tokenizer, "--calibrate needs a model with a tokenizer")
     require(
         request.budget is None or "param" not in conversion.changes,
@@ -56,7 +57,10 @@ def calibrate(conversion: Conversion, request: Calibration) -> tuple[Conversion,
             "--calibrate has nothing to round here: add --budget, or a --precision of i4 or t1_58 below the model's",
         )
     windows = sample.windows(request.calibrate_tokens or DEFAULT_TOKENS)
-    require_memory(windows.size * _TOKEN_BYTES * (spec.width + spec.ffn_width), "lower --calibrate-tokens")
+    widest = max(p.shape[1] for p in network.parameters() if p.role == "linear")
+    require_memory(
+        windows.size * _TOKEN_BYTES * (network.as_language_model().width + widest), "lower --calibrate-tokens"
+    )
     notes.info(f"Calibrating on {windows.size:,} tokens of {request.calibrate}; {sample.held_out.size:,} are held out.")
     measure = partial(_divergence, source, sample.held_out, backend)
     with threadpool_limits(thread_count(request.threads)):
@@ -72,7 +76,7 @@ def calibrate(conversion: Conversion, request: Calibration) -> tuple[Conversion,
 
 def _ternary_weights(conversion: Conversion) -> int:
     linear = (p for p in parameters_of(conversion.original.spec) if p.role == "linear")
-    return sum(math.prod(p.shape) for p in linear if conversion.target(p) is Precision.T1_58)
+    return sum(math.prod(p.shape) for p in linear if conversion.target.of(p) is Precision.T1_58)
 
 
 def _planned(conversion: Conversion, plan: dict[str, Precision]) -> Conversion:
@@ -87,7 +91,7 @@ def _planned(conversion: Conversion, plan: dict[str, Precision]) -> Conversion:
 def _to_round(conversion: Conversion) -> dict[str, Precision]:
     """The linear layers that become i4 or ternary, and lose by it."""
     weights = conversion.before().weights
-    targets = {p.name: conversion.target(p) for p in parameters_of(conversion.original.spec) if p.role == "linear"}
+    targets = {p.name: conversion.target.of(p) for p in parameters_of(conversion.original.spec) if p.role == "linear"}
     return {
         name: target
         for name, target in targets.items()

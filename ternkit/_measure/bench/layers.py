@@ -12,7 +12,8 @@ from ternkit._base.errors import require
 from ternkit._measure.bench.workloads import Workload
 from ternkit._program import ops
 from ternkit._program.backend import Backend, CacheMemory, CacheShape, compile_on
-from ternkit._program.program import Builder, Program, Step, with_weights
+from ternkit._program.builder import Builder
+from ternkit._program.program import Program, Step, with_weights
 from ternkit._program.reference import ReferenceBackend
 from ternkit._tensors.precision import Precision
 from ternkit._tensors.tensor import Tensor

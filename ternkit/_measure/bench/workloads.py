@@ -4,27 +4,30 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeVar
 
 import msgspec
 
 from ternkit._base.errors import require
-from ternkit._networks import positions
-from ternkit._networks.cnn import Conv2d, Pool2d
-from ternkit._networks.decoder import Attention, Block, FeedForward
-from ternkit._networks.layers import BatchNorm, Layer, Linear, Norm, Parameter, input_block
-from ternkit._networks.specs import (
-    MAX_WIDTH,
-    Convolution,
-    DecoderSpec,
-    Pooling,
-    describe_image,
-    image_after,
-    validated,
+from ternkit._base.validation import validated
+from ternkit._networks.architecture import MAX_WIDTH
+from ternkit._networks.blocks import (
+    Attention,
+    AttentionSpec,
+    Block,
+    BlockSpec,
+    FeedForward,
+    FeedForwardSpec,
+    Int8Inputs,
+    NormSpec,
 )
+from ternkit._networks.cnn import Conv2d, Convolution, Pool2d, Pooling, describe_image, image_after
+from ternkit._networks.layers import BatchNorm, Layer, Linear, Norm, Parameter, input_block
+from ternkit._networks.positions import RopeSpec, rope_table
 from ternkit._program import ops
 from ternkit._program.backend import CacheShape
+from ternkit._program.builder import Builder
 from ternkit._program.ops import Buffer
-from ternkit._program.program import Builder
 from ternkit._tensors.precision import Precision
 
 DEFAULT_SIZES = {
@@ -49,6 +52,7 @@ DEFAULT_SIZES = {
     "padding": (0, "conv2d: zeros around an image."),
 }
 _MAX_VALUES = 1 << 30  # of one matrix or buffer
+_Part = TypeVar("_Part", AttentionSpec, FeedForwardSpec)
 
 
 @dataclass
@@ -176,34 +180,39 @@ def _layer(
     return workload
 
 
-def _spec(sizes: Sizes, attention: bool, ffn: bool) -> DecoderSpec:
-    width, heads = sizes["dmodel"], sizes["heads"] if attention else 1
+def _attention_spec(sizes: Sizes) -> AttentionSpec:
+    width = sizes["dmodel"]
+    heads = sizes["heads"]
     require(width % heads == 0, f"{heads} heads do not divide --dmodel {width}")
-    fields = {"vocabulary": 1, "context": 1, "layers": 1, "width": width, "ffn_width": sizes["dff"] if ffn else 1}
-    fields |= {
-        "heads": heads,
-        "kv_heads": (attention and sizes["kv_heads"]) or heads,
-        "head_dim": width // heads if attention else 2,
-    }
-    return validated(fields, DecoderSpec)
+    fields = {"heads": heads, "kv_heads": sizes["kv_heads"] or heads, "head_dim": width // heads}
+    return validated(fields | {"rope": {"columns": width // heads}}, AttentionSpec)
 
 
-def _bitnet(sizes: Sizes, attention: bool, ffn: bool) -> DecoderSpec:
-    """With --f16 it stays a Llama."""
-    spec = _spec(sizes, attention, ffn)
-    return spec if sizes["f16"] else msgspec.structs.replace(spec, int8_inputs=True, sub_norms=True, activation="relu2")
+def _as_bitnet(sizes: Sizes, spec: _Part, **more: str) -> _Part:
+    """With --f16 it stays a Llama's."""
+    return spec if sizes["f16"] else msgspec.structs.replace(spec, sub_norm=NormSpec(), **more)
+
+
+def _ffn_spec(sizes: Sizes) -> FeedForwardSpec:
+    return _as_bitnet(sizes, validated({"width": sizes["dff"]}, FeedForwardSpec), activation="relu2")
+
+
+def _inputs(sizes: Sizes) -> Int8Inputs | None:
+    return None if sizes["f16"] else Int8Inputs()
+
+
+def _table(b: Builder, spec: AttentionSpec) -> Buffer:
+    return rope_table(b, RopeSpec(columns=spec.head_dim))
 
 
 def _attending(
-    sizes: Sizes, spec: DecoderSpec, layer: Layer | None, emit: Callable[[Builder, Buffer], Buffer]
+    sizes: Sizes, spec: AttentionSpec, layer: Layer | None, emit: Callable[[Builder, Buffer], Buffer]
 ) -> Workload:
-    workload = _layer(
-        sizes, layer, emit, spec.width, f"{spec.width}, {spec.heads}/{spec.kv_heads} heads, depth {sizes['depth']}"
-    )
-    workload.depth = sizes["depth"]
-    workload.cache = CacheShape(
-        1, spec.kv_heads, spec.head_dim, sizes["batch"], sizes["depth"] + sizes["seq"], Precision.F16
-    )
+    width = sizes["dmodel"]
+    depth = sizes["depth"]
+    workload = _layer(sizes, layer, emit, width, f"{width}, {spec.heads}/{spec.kv_heads} heads, depth {depth}")
+    workload.depth = depth
+    workload.cache = CacheShape(1, spec.kv_heads, spec.head_dim, sizes["batch"], depth + sizes["seq"], Precision.F16)
     return workload
 
 
@@ -224,18 +233,13 @@ def _swiglu(sizes: Sizes) -> Workload:
 
 
 def _rope(sizes: Sizes) -> Workload:
-    spec = _spec(sizes, attention=True, ffn=False)
-    return _layer(
-        sizes,
-        None,
-        lambda b, x: b.emit(ops.Rope, x.width, x, positions.rope_waves(b, spec)),
-        spec.width,
-        str(spec.width),
-    )
+    spec = _attention_spec(sizes)
+    width = sizes["dmodel"]
+    return _layer(sizes, None, lambda b, x: b.emit(ops.Rope, width, x, _table(b, spec)), width, str(width))
 
 
 def _causal_attention(sizes: Sizes) -> Workload:
-    spec = _spec(sizes, attention=True, ffn=False)
+    spec = _attention_spec(sizes)
 
     def emit(b: Builder, x: Buffer) -> Buffer:
         keys = b.emit(ops.Slice, spec.kv_heads * spec.head_dim, x, 0)
@@ -245,21 +249,21 @@ def _causal_attention(sizes: Sizes) -> Workload:
 
 
 def _mha(sizes: Sizes) -> Workload:
-    spec = _bitnet(sizes, attention=True, ffn=False)
-    layer = Attention(spec, "attention", 0)
-    return _attending(sizes, spec, layer, lambda b, x: layer(b, x, positions.rope_waves(b, spec)))
+    spec = _as_bitnet(sizes, _attention_spec(sizes))
+    layer = Attention("attention", spec, sizes["dmodel"], 0, _inputs(sizes))
+    return _attending(sizes, spec, layer, lambda b, x: layer(b, x, _table(b, spec)))
 
 
 def _feedforward(sizes: Sizes) -> Workload:
-    spec = _bitnet(sizes, attention=False, ffn=True)
-    layer = FeedForward(spec, "ffn")
-    return _layer(sizes, layer, layer, spec.width, f"{spec.width}x{spec.ffn_width}")
+    width = sizes["dmodel"]
+    layer = FeedForward("ffn", _ffn_spec(sizes), width, _inputs(sizes))
+    return _layer(sizes, layer, layer, width, f"{width}x{sizes['dff']}")
 
 
 def _block(sizes: Sizes) -> Workload:
-    spec = _bitnet(sizes, attention=True, ffn=True)
-    layer = Block(spec, 0)
-    return _attending(sizes, spec, layer, lambda b, x: layer(b, x, positions.rope_waves(b, spec)))
+    spec = _as_bitnet(sizes, _attention_spec(sizes))
+    layer = Block(BlockSpec(mixer=spec, ffn=_ffn_spec(sizes)), sizes["dmodel"], 0, _inputs(sizes))
+    return _attending(sizes, spec, layer, lambda b, x: layer(b, x, _table(b, spec)))
 
 
 def _on_images(sizes: Sizes, stage: Convolution | Pooling) -> Workload:

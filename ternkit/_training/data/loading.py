@@ -5,7 +5,7 @@ from pathlib import Path
 from ternkit._base.errors import about, notes, require
 from ternkit._base.memory import require_memory
 from ternkit._model import Model, runtime_of
-from ternkit._networks.specs import MlpSpec, Spec
+from ternkit._networks.architecture import Network
 from ternkit._text import corpus
 from ternkit._text.input import STDIN, Input
 from ternkit._training.data import tables, texts
@@ -16,44 +16,46 @@ from ternkit._training.data.tables import Table
 Data = Table | Input  # a table is read at once, and a text when there is a tokenizer for it
 
 
-def open_data(path: Path, spec: Spec | None) -> Data:
-    """Without a `spec` the model is yet to be made, and the suffix decides its kind."""
+def open_data(path: Path, network: Network | None) -> Data:
+    """Without a `network` the model is yet to be made, and the suffix decides its kind."""
     require(path == STDIN or path.exists(), f"{path}: no such file or folder")
     data = Input(path)
-    if isinstance(spec, MlpSpec) or (not spec and data.suffix in tables.SUFFIXES):
+    takes_table = not network.takes_tokens if network else data.suffix in tables.SUFFIXES
+    if takes_table:
         return tables.read_table(data)
     require(data.suffix not in tables.SUFFIXES, f"{data} is a table, but this is a language model")
     size = sum(file.path.stat().st_size for file in corpus.files(data) if file.path.is_file())
     with about(data):
         require_memory(size, "use less of it")  # an id has 4 bytes, and stands for about as many
-    return data if spec else data.rereadable()  # a new model reads it for its vocabulary first
+    return data if network else data.rereadable()  # a new model reads it for its vocabulary first
 
 
 def split_examples(
     data: Data, validation: Data | None, model: Model, context: int | None
 ) -> tuple[Examples, Examples | None]:
     """Those to train on, and any that are held out."""
-    examples, spec = _examples(data, model, context), runtime_of(model).source.spec
+    examples = _examples(data, model, context)
+    network = runtime_of(model).network
     held_out = _examples(validation, model, context) if validation else None
     require(
         not held_out or isinstance(examples, Pairs) == isinstance(held_out, Pairs),
         "--data and --validation must both be pairs of texts, or both plain text",
     )
-    if not isinstance(spec, MlpSpec) and spec.head == "none" and not isinstance(examples, Pairs):
+    if network.takes_tokens and not network.as_language_model().has_head and not isinstance(examples, Pairs):
         notes.info("On plain text it learns to predict tokens; for better embeddings give a .jsonl of pairs.")
     return (examples, held_out) if held_out else examples.split()
 
 
 def _examples(data: Data, model: Model, context: int | None) -> Examples:
     if isinstance(data, Table):
-        spec = runtime_of(model).source.spec
-        assert isinstance(spec, MlpSpec)
-        features, labels = data.rows_for(spec)
-        rows, classes = Rows(features, data.required(labels)), spec.widths[-1]
+        classifier = runtime_of(model).network.as_classifier()
+        features, labels = data.rows(classifier.features, classifier.image)
+        rows, classes = Rows(features, data.required(labels)), classifier.classes
         highest = rows.labels.max()
         require(highest < classes, f"{data.name} has the label {highest}, but the model has {classes} classes")
         return rows
     assert context
     if not corpus.is_jsonl(data):
         return texts.read_windows(data, model, context)
-    return (read_pairs if runtime_of(model).spec.head == "none" else texts.read_conversations)(data, model, context)
+    read = texts.read_conversations if runtime_of(model).language_model.has_head else read_pairs
+    return read(data, model, context)

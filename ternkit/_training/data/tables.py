@@ -11,7 +11,8 @@ from numpy.lib import format as npy
 
 from ternkit._base.errors import TernkitError, about, require
 from ternkit._base.memory import require_memory
-from ternkit._networks.specs import MAX_WIDTH, CnnSpec, Image, MlpSpec
+from ternkit._networks.architecture import MAX_WIDTH
+from ternkit._networks.cnn import Image
 from ternkit._runtime.runtime import image_rows
 from ternkit._text.input import Input
 from ternkit._training.data.delimited import read_numbers
@@ -28,9 +29,6 @@ class Table:
     values: np.ndarray  # f32 (rows, ...)
     labels: np.ndarray | None
     may_end_in_labels: bool = False  # a CSV that names no column `label`
-
-    def rows_for(self, spec: MlpSpec) -> tuple[np.ndarray, np.ndarray | None]:
-        return self.rows(spec.widths[0], spec.image if isinstance(spec, CnnSpec) else None)
 
     def rows(self, width: int | None = None, image: Image | None = None) -> tuple[np.ndarray, np.ndarray | None]:
         """f32 features (rows, width), and int32 labels if there are any."""

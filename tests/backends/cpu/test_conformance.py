@@ -10,6 +10,6 @@ KERNELS = [f"{row['name']}:{kernel}" for row in NATIVE for kernel in row.get("ke
 
 
 @pytest.mark.parametrize("backend", KERNELS)
-@pytest.mark.parametrize("case", conformance.cases(interface=2))
+@pytest.mark.parametrize("case", conformance.cases(interface=3))
 def test_conforms(case, backend):
     conformance.check(case, backend)

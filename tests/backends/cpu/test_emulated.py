@@ -13,7 +13,7 @@ TIERS = ["portable", "avx2", "avx-vnni", "avx512", "avx512-vnni", "avx512-zen", 
 CHECK = """
 import sys
 from ternkit import conformance
-for case in conformance.cases(interface=2):
+for case in conformance.cases(interface=3):
     if case.startswith(tuple(sys.argv[2:])):
         conformance.check(case, sys.argv[1])
         print(case)

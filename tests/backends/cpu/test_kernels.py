@@ -15,12 +15,14 @@ import ternkit
 from support import ROOT, need_program
 from ternkit._base.mapping import MappedFile
 from ternkit._model import Model
-from ternkit._networks import parameters_of
-from ternkit._networks.specs import MAX_COUNT, MAX_WIDTH, DecoderSpec, MlpSpec
+from ternkit._networks.architecture import MAX_COUNT, MAX_WIDTH, parameters_of
+from ternkit._networks.decoder import DecoderSpec
+from ternkit._networks.mlp import MlpSpec
 from ternkit._plugins.backends import open_backend
 from ternkit._program import ops
 from ternkit._program.backend import CacheShape
-from ternkit._program.program import Builder, Step
+from ternkit._program.builder import Builder
+from ternkit._program.program import Step
 from ternkit._runtime.runtime import Runtime, unit_length
 from ternkit._tensors.precision import Precision, Profile
 from ternkit._tensors.tensor import Scales, Tensor

@@ -50,7 +50,7 @@ def used_memory(monkeypatch):
         monkeypatch.setattr(vk, "vkAllocateMemory", filled)
 
 
-@pytest.mark.parametrize("case", conformance.cases(interface=2))
+@pytest.mark.parametrize("case", conformance.cases(interface=3))
 def test_conforms(case, used_memory):
     conformance.check(case, "vulkan")
 
@@ -75,7 +75,7 @@ def test_other_subgroup_sizes(size, kernel):
 @pytest.mark.parametrize("kernel", ["int8-dot", "plain"])
 @pytest.mark.parametrize("size", [4, 8, 16])
 def test_every_case_on_every_subgroup_size(size, kernel):
-    on_subgroups(size, kernel, conformance.cases(interface=2))
+    on_subgroups(size, kernel, conformance.cases(interface=3))
 
 
 @pytest.mark.parametrize("case", ["product-i4-blocks", "model-gemma-scaled", "rescore"])

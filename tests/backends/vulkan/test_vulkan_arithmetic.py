@@ -11,7 +11,8 @@ import pytest
 from support import ROOT, need_program
 from ternkit._plugins.backends import open_backend
 from ternkit._program import ops
-from ternkit._program.program import Builder, Step
+from ternkit._program.builder import Builder
+from ternkit._program.program import Step
 from ternkit._tensors.precision import Precision
 from ternkit._tensors.tensor import Scales, Tensor
 

@@ -13,7 +13,8 @@ import ternkit
 from support import COMMAND, VULKAN, python
 from ternkit._plugins.backends import open_backend
 from ternkit._program import ops
-from ternkit._program.program import Builder, Step
+from ternkit._program.builder import Builder
+from ternkit._program.program import Step
 
 pytestmark = pytest.mark.usefixtures("vulkan")
 GENERATE = ["generate", "-p", "In the", "-n", "1"]

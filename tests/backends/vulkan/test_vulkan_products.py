@@ -6,7 +6,8 @@ import pytest
 from support import error
 from ternkit._plugins.backends import open_backend
 from ternkit._program import ops
-from ternkit._program.program import Builder, Step
+from ternkit._program.builder import Builder
+from ternkit._program.program import Step
 from ternkit._tensors.precision import Precision
 from ternkit._tensors.tensor import Scales, Tensor
 from ternkit._weights.synthetic import random_matrix

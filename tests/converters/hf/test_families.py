@@ -82,7 +82,7 @@ def test_gradients_match_autograd(name, tmp_path_factory):
         expected = oracle(ids, labels=ids).loss
     expected.backward()
     theirs = dict(oracle.named_parameters())
-    stored = Config(json.loads((pair.twin / "config.json").read_text())).layout(theirs).names
+    stored = Config(json.loads((pair.twin / "config.json").read_text())).layout(theirs).stored
     for backend in BACKENDS:
         model = ternkit.load(pair.published, backend, intent="trainable", activations="f32")
         loss, gradients = our_gradients(model, text_batch(ids))

@@ -18,11 +18,13 @@ import ternkit
 from containers import container, entry, record
 from mutations import EDGES, changed
 from ternkit._base.records import Cursor, sized
-from ternkit._files.reader import read_file
 from ternkit._files.writer import write_file
 from ternkit._inspect.summary import summarize
-from ternkit._networks import parameters_of
-from ternkit._networks.specs import CnnSpec, DecoderSpec, Spec, validated
+from ternkit._networks.architecture import parameters_of
+from ternkit._networks.cnn import CnnSpec
+from ternkit._networks.decoder import DecoderSpec
+from ternkit._plugins.importing import read_file
+from ternkit._plugins.registry import spec_from
 from ternkit._tensors.precision import Precision, Profile
 from ternkit._tensors.quantize import to_latent
 from ternkit._text import nnvocab
@@ -46,6 +48,9 @@ LLAMA = {"type": "decoder", "vocabulary": 3, "context": 8, "width": 4, "ffn_widt
 LLAMA |= {"heads": 2, "kv_heads": 1, "head_dim": 2}
 GPT = LLAMA | {"vocabulary": 258, "width": 2, "heads": 1, "ffn_width": 3, "gate": "fused", "head": "tied"}
 GPT |= {"attention_bias": True, "ffn_bias": True}
+MIXER = {"heads": 2, "kv_heads": 1, "head_dim": 4}
+PARTS = {"type": "transformer", "vocabulary": 3, "context": 8, "width": 4, "layers": 2, "blocks": []}
+PARTS["blocks"] += [{"mixer": mixer, "ffn": {"width": 5}} for mixer in (MIXER, MIXER | {"rope": {"columns": 2}})]
 YARN = {"type": "yarn", "factor": 2, "original_context": 4, "amplitude": 1, "beta_fast": 9, "beta_slow": 1}
 LLAMA3 = {"type": "llama3", "factor": 2, "original_context": 4, "low_frequency_factor": 1, "high_frequency_factor": 4}
 FEATURES = {
@@ -68,7 +73,7 @@ MOST_WORK = 1 << 16  # values in a layer or a batch: above it a valid file is ju
 
 
 def written(path, fields, precision=Precision.T1_58, text=None, group=None):
-    spec = validated(fields, Spec)
+    spec = spec_from(fields)
     weights = random_weights(np.random.default_rng(0), parameters_of(spec), precision, group)
     write_file(path, Source(spec, weights, Profile(precision), text or Text(), converted=True))
     return path
@@ -108,6 +113,7 @@ def seeds(folder):
         "cnn": written(folder / "cnn.nnmodel", CNN, Precision.I8),
         "gpt": written(folder / "gpt.nnmodel", GPT, text=BYTES),
         "llama": written(folder / "llama.nnmodel", LLAMA, Precision.I4, TEXT, 16),
+        "parts": written(folder / "parts.nnmodel", PARTS, Precision.I8, TEXT),
         "bitnet": written(folder / "bitnet.nnmodel", LLAMA | {"int8_inputs": True, "head": "tied"}, text=TEXT),
     }
     files = [path.read_bytes() for path in models.values()]
@@ -139,7 +145,7 @@ def check(data, folder):
     if not is_small(spec):
         return
     model, choice = ternkit.load(path, "cpu", 1), zlib.crc32(data) % 8
-    if not isinstance(spec, DecoderSpec):
+    if not spec.network().takes_tokens:
         assert model.predict(np.ones((2, spec.widths[0]))).shape == (2, spec.widths[-1])
     elif spec.head == "none":
         assert model.embed([[0]]).shape == (1, spec.width)
@@ -158,7 +164,7 @@ def resume(path, file):
         options = json.loads(file.state.blob("ternkit_run"))["options"]
         if options["accumulate"] > 4 or options["batch"] * (options["context"] or 1) > 256:
             return
-    data = path.with_name("data.txt" if isinstance(file.source.spec, DecoderSpec) else "data.csv")
+    data = path.with_name("data.txt" if file.source.spec.network().takes_tokens else "data.csv")
     ternkit.train(data, 2, resume=path, threads=1, backend="cpu")
 
 
@@ -223,7 +229,7 @@ def rebuilt(data, dice):
             fields |= {key: dice.choice(FEATURES[key]) for key in dice.sample(list(FEATURES), dice.randrange(1, 8))}
         elif dice.random() < 0.7:
             fields = changed(fields, dice)
-        spec = validated(fields, Spec)
+        spec = spec_from(fields)
         if not is_small(spec) or len(parameters := parameters_of(spec)) > 64:
             return data
         random, precision = np.random.default_rng(dice.getrandbits(32)), dice.choice(list(Precision))

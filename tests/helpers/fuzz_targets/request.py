@@ -16,8 +16,8 @@ from ternkit import TernkitError
 from ternkit._base import isolated
 from ternkit._generate.engine import Engine
 from ternkit._generate.language import Language
-from ternkit._networks import parameters_of
-from ternkit._networks.specs import DecoderSpec
+from ternkit._networks.architecture import parameters_of
+from ternkit._networks.decoder import DecoderSpec
 from ternkit._plugins.backends import open_backend
 from ternkit._runtime.runtime import Runtime
 from ternkit._serve import tools

@@ -5,16 +5,18 @@ import json
 import msgspec
 
 from mutations import changed
-from ternkit._networks import parameters_of
-from ternkit._networks.specs import MlpSpec, from_json
+from ternkit._base.validation import from_json
+from ternkit._conformance.models import MODELS
+from ternkit._networks.architecture import parameters_of
+from ternkit._plugins.registry import spec_from
 
 
 def seeds(folder):
-    return [msgspec.json.encode(MlpSpec(widths=(4, 3, 2)))]
+    return [msgspec.json.encode(spec) for spec, _, _ in MODELS.values()]
 
 
 def check(data, folder):
-    parameters_of(from_json(data, MlpSpec))
+    parameters_of(spec_from(from_json(data, dict)))
 
 
 def mutate(data, dice):

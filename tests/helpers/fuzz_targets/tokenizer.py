@@ -10,7 +10,7 @@ import struct
 from mutations import EDGES, changed
 from ternkit import TernkitError
 from ternkit._base.records import Record, sized, write_addressed_record
-from ternkit._networks.specs import from_json
+from ternkit._base.validation import from_json
 from ternkit._text import nnvocab, open_tokenizer
 from ternkit._text.pieces import frame_tokenizer, sentencepiece_tokenizer
 from ternkit._text.tokenizer import TextStream
@@ -83,7 +83,7 @@ def stored(data):
         built = sentencepiece_tokenizer(*columns, dummy_prefix=dummy_prefix, unigram=unigram)
         frame_tokenizer(built, first, last)
         return built.to_str().encode()
-    return nnvocab.from_json(rest) if kind == OLD else rest if kind == JSON else data
+    return nnvocab.image_from_json(rest) if kind == OLD else rest if kind == JSON else data
 
 
 def check(data, folder):

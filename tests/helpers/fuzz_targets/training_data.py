@@ -73,7 +73,7 @@ def check(data, folder):
         assert np.isfinite(features).all() and (labels is None or len(labels) == len(features))
         return
     model = _models(folder)[name]
-    runtime, opened = model._runtime, open_data(path, model._runtime.source.spec)
+    runtime, opened = model._runtime, open_data(path, model._runtime.network)
     examples, held_out = split_examples(opened, None, model, 48)
     examples.digest()
     for batch in [examples.shuffled(0, len(examples) - 1, 3), *(held_out.in_order(3) if held_out else [])]:

@@ -11,10 +11,10 @@ _DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "uint8": "U8"
 _ALIGNMENT = 8
 
 
-class Writer:
+class ShardWriter:
     """Leaves `room` bytes for the header and fills them last, once it knows every tensor's type and place."""
 
-    def __init__(self, stream: BinaryIO, room: int) -> None:
+    def __init__(self, stream: BinaryIO, *, room: int) -> None:
         self._stream, self._room = stream, room + -room % _ALIGNMENT
         self._entries: dict[str, Any] = {}
         self._odd: list[tuple[str, np.ndarray]] = []  # the format allows no gaps, so these would misalign the rest

@@ -1,6 +1,7 @@
-"""The cases of interface 1. Backends written for it run these, so none may come to need a later op."""
+"""Which cases belong to which plugin interface. A backend written for one passes its cases for ever."""
 
-NAMES = """
+ADDED_IN_3 = ("partial-rope", "model-mixed-blocks", "gradients-mixed-blocks")
+OF_INTERFACE_1 = """
     product-f32 product-f16 product-bf16 product-t1_58-float product-t1_58-groups-float product-t1_58-int8
     product-t1_58-blocks product-t1_58-groups-int8 product-t1_58-groups-blocks product-i4-float product-i4-blocks
     product-i4-wide-blocks product-i8-float product-i8-blocks product-i8-int8 batches-f32 batches-f16 batches-bf16

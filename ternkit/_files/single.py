@@ -1,29 +1,20 @@
 """Any model as one .safetensors file, with its spec in the metadata. docs/file-format.md has the layout."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 
-from ternkit.plugin import (
-    CnnSpec,
-    DecoderSpec,
-    LazyWeights,
-    MlpSpec,
-    Precision,
-    Profile,
-    Scales,
-    Shards,
-    Source,
-    Tensor,
-    TernkitError,
-    Text,
-    about,
-    parameters_of,
-    require,
-)
-from ternkit_hf._writer import Writer
+from ternkit._base.errors import TernkitError, about, require
+from ternkit._base.validation import from_json
+from ternkit._files.header import SpecReader
+from ternkit._files.safetensors import Shards
+from ternkit._files.safetensors_writer import ShardWriter
+from ternkit._networks.architecture import parameters_of
+from ternkit._tensors.precision import Precision, Profile
+from ternkit._tensors.tensor import LazyWeights, Scales, Tensor
+from ternkit._weights.source import Source, Text
 
 _KEY, _VERSION = "ternkit", 1
 _TOKENIZER = "tokenizer"
@@ -38,7 +29,7 @@ class _Packed(msgspec.Struct, forbid_unknown_fields=True):
 
 class _Description(msgspec.Struct, forbid_unknown_fields=True):
     version: int
-    spec: MlpSpec | CnnSpec | DecoderSpec
+    spec: Any
     profile: Profile
     chat_template: str | None
     special_tokens: dict[str, str]
@@ -46,14 +37,15 @@ class _Description(msgspec.Struct, forbid_unknown_fields=True):
     packed: dict[str, _Packed]  # the tensors that are not floats
 
 
-def write_single(source: Source, path: Path) -> None:
+def write_single(source: Source, path: Path, variant: str | None) -> dict[str, Tensor]:
+    """An exporter's `write`. It changes no tensor."""
     text = source.text
     described = _Description(
         _VERSION, source.spec, source.profile, text.chat_template, text.special_tokens, text.stop_ids, {}
     )
     escaped = 3 * len(msgspec.json.encode(described))  # as a string inside the header's own JSON
     with path.open("wb") as stream:
-        out = Writer(stream, escaped + _HEADER_ROOM * len(source.weights))
+        out = ShardWriter(stream, room=escaped + _HEADER_ROOM * len(source.weights))
         for name in source.weights:
             tensor = source.weights[name]
             out.add(name, tensor.data)
@@ -63,19 +55,22 @@ def write_single(source: Source, path: Path) -> None:
         if text.tokenizer:
             out.add(_TOKENIZER, np.frombuffer(text.tokenizer, np.uint8))
         out.finish({_KEY: msgspec.json.encode(described).decode()})
+    return {}
 
 
 def is_single(location: str) -> bool:
     with about(location):
-        return Path(location).is_file() and _KEY in Shards([Path(location)]).metadata
+        path = Path(location)
+        return path.suffix.lower() == ".safetensors" and path.is_file() and _KEY in Shards([path]).metadata
 
 
-def read_single(location: str) -> Source:
+def read_single(location: str, read_spec: SpecReader) -> Source:
     with about(location):
         shards = Shards([Path(location)])
         described = _description(shards.metadata[_KEY])
-        present, own = set(shards.names), parameters_of(described.spec)
-        every = parameters_of(described.spec, derived=True)
+        spec = read_spec(described.spec)
+        present, own = set(shards.names), parameters_of(spec)
+        every = parameters_of(spec, derived=True)
         parameters = {p.name: p for p in (every if every[-1].name in present else own)}
         expected = {*parameters, *(f"{name}.scales" for name in described.packed), *({_TOKENIZER} & present)}
         if odd := expected ^ present:
@@ -86,27 +81,23 @@ def read_single(location: str) -> Source:
         with about(f"{location}: tensor {name}"):
             data, shape, packed = shards.read(name), parameters[name].shape, described.packed.get(name)
             require(data.ndim == 2 and len(data) == shape[0], f"its shape is {data.shape}, but the model needs {shape}")
-            if not packed:
+            if packed:
+                require(data.dtype == np.uint8 and not packed.precision.is_float, "it must hold packed codes")
+                scales = Scales(shards.read(f"{name}.scales"), packed.group, packed.divide)
+                Precision.of(scales.values)
+                found = Tensor(packed.precision, shape, data, scales)
+            else:
                 found = Tensor(Precision.of(data), shape, data)
-                found.check_finite()
-                return found
-            require(data.dtype == np.uint8 and not packed.precision.is_float, "it must hold packed codes")
-            scales = Scales(shards.read(f"{name}.scales"), packed.group, packed.divide)
-            Precision.of(scales.values)
-            found = Tensor(packed.precision, shape, data, scales)
-            with np.errstate(all="ignore"):
-                require(np.isfinite(scales.factors()).all(), "a scale is NaN or infinite")
+            found.check_finite()
             return found
 
     text = Text(tokenizer, described.chat_template, described.special_tokens, described.stop_ids)
     origin = {"format": "safetensors", "form": "ternkit", "version": described.version}
-    return Source(described.spec, LazyWeights(parameters, tensor), described.profile, text, origin, converted=True)
+    return Source(spec, LazyWeights(parameters, tensor), described.profile, text, origin, converted=True)
 
 
 def _description(data: str) -> _Description:
-    try:
-        described = msgspec.json.decode(data, type=_Description)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise TernkitError(f"its description is invalid, or from a newer ternkit: {error}") from None
+    with about("its description is invalid, or from a newer ternkit"):
+        described = from_json(data, _Description)
     require(described.version == _VERSION, f"its version is {described.version}; this ternkit reads 1: upgrade it")
     return described

@@ -1,0 +1,108 @@
+"""What an architecture is, and all that the core asks of one.
+
+An architecture is a subclass of `Spec`. Its tag is the name that files store, its fields are the numbers of one model,
+and `network` builds the layers.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Annotated, Any
+
+import msgspec
+
+from ternkit._base.errors import TernkitError
+from ternkit._networks import shortlist
+from ternkit._networks.layers import Layer, Parameter
+from ternkit._program.backend import CacheShape
+from ternkit._program.builder import Builder
+from ternkit._program.ops import Buffer
+from ternkit._tensors.precision import Precision
+
+MAX_WIDTH = 131072  # exact int8 sums fit 32 bits up to this many inputs
+MAX_LAYERS = 1024
+MAX_COUNT = 1 << 24
+
+Width = Annotated[int, msgspec.Meta(ge=1, le=MAX_WIDTH)]
+Depth = Annotated[int, msgspec.Meta(ge=1, le=MAX_LAYERS)]
+Count = Annotated[int, msgspec.Meta(ge=1, le=MAX_COUNT)]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
+
+
+class Stored(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, tag_field="type"):
+    """A spec, or a part of one. Files hold it as a JSON object whose `type` is the class's tag."""
+
+
+class Spec(Stored, frozen=True):
+    """Every number and choice that fixes a network's arithmetic."""
+
+    @property
+    def architecture(self) -> str:
+        return str(self.__struct_config__.tag)
+
+    def network(self) -> "Network":
+        raise NotImplementedError
+
+
+class Network(Layer, ABC):
+    """A whole model's layers. It is a `LanguageModel` if it `takes_tokens`, and else a `Classifier`."""
+
+    takes_tokens = False
+    int8_inputs = False  # whether it was trained on inputs rounded to int8
+
+    @abstractmethod
+    def __call__(self, b: Builder) -> Buffer:
+        """Emits the forward pass, and returns its result."""
+
+    def as_language_model(self) -> "LanguageModel":
+        raise TernkitError("this model is a classifier: it takes features, not tokens")
+
+    def as_classifier(self) -> "Classifier":
+        raise TernkitError("this is a language model: it takes tokens, not features")
+
+
+class LanguageModel(Network):
+    """From token ids to logits or, without a head, to the states that an embedding is made of."""
+
+    takes_tokens = True
+    vocabulary: int
+    context: int  # the most tokens in a sequence
+    width: int  # of a state
+    has_head: bool
+    shortlist_head: Parameter | None = None  # the head's weight, if generation may approximate it by a shortlist
+
+    def as_language_model(self) -> "LanguageModel":
+        return self
+
+    @abstractmethod
+    def states(self, b: Builder) -> Buffer:
+        """Emits all that comes before the head. The result is (rows that need a result, width)."""
+
+    @abstractmethod
+    def cache_shape(self, slots: int, capacity: int, precision: Precision) -> CacheShape:
+        """What it keeps for `slots` sequences of up to `capacity` tokens."""
+
+
+class Classifier(Network):
+    """From rows of features to a score for each class."""
+
+    features: int
+    classes: int
+    image: tuple[int, int, int] | None = None  # height, width and channels, if the features are an image
+    largest_batch = MAX_COUNT  # rows that a step may take
+
+    def as_classifier(self) -> "Classifier":
+        return self
+
+
+def parameters_of(spec: Spec, derived: bool = False) -> list[Parameter]:
+    """A model's parameters in the order of its file. Running statistics come last, and then any that are `derived`."""
+    network = spec.network()
+    parameters = sorted(network.parameters(), key=lambda parameter: parameter.role in ("mean", "variance"))
+    if derived and network.takes_tokens:
+        model = network.as_language_model()
+        parameters += shortlist.parameters(model.vocabulary, model.width)
+    return parameters
+
+
+def spec_fields(spec: Spec) -> dict[str, Any]:
+    """A spec as plain data. Unlike a file's, it has the fields that hold their defaults too."""
+    return {"type": spec.architecture, **msgspec.to_builtins(msgspec.structs.asdict(spec))}

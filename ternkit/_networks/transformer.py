@@ -1,0 +1,108 @@
+"""The architecture `transformer`: a causal stack of blocks, which may differ from layer to layer."""
+
+from itertools import cycle, islice
+from typing import Annotated, Literal
+
+import msgspec
+
+from ternkit._base.errors import require
+from ternkit._networks import shortlist
+from ternkit._networks.architecture import MAX_LAYERS, Count, Depth, LanguageModel, Positive, Spec, Width
+from ternkit._networks.blocks import Block, BlockSpec, Int8Inputs, NormSpec, projection
+from ternkit._networks.layers import Linear, Parameter
+from ternkit._networks.positions import rope_table, sinusoids
+from ternkit._program import ops
+from ternkit._program.backend import CacheShape
+from ternkit._program.builder import Builder
+from ternkit._program.ops import Buffer
+from ternkit._tensors.precision import Precision
+
+# A `table` is stored like the embedding, and a `tied` head is the embedding. A `linear` head has a bias, and the
+# projections' precision. With `none` it is an embedding model, whose result is the last norm's.
+Head = Literal["tied", "table", "linear", "none"]
+
+
+class TransformerSpec(Spec, frozen=True, kw_only=True, tag="transformer"):
+    """A language model as its parts. docs/development/architectures.md lists the fields of each."""
+
+    vocabulary: Count
+    context: Count
+    width: Width
+    layers: Depth
+    # Repeated in order until there are `layers` of them, so a model whose blocks are all alike needs only one.
+    blocks: Annotated[tuple[BlockSpec, ...], msgspec.Meta(min_length=1, max_length=MAX_LAYERS)]
+    norm: NormSpec = NormSpec()  # after the last block
+    positions: Literal["learned", "sinusoidal"] | None = None  # added to the embedding; RoPE and ALiBi are a mixer's
+    head: Head = "table"
+    embedding_scale: Positive = 1.0
+    head_scale: Positive = 1.0  # a factor on the head's input
+    int8_inputs: Int8Inputs | None = None
+
+    def __post_init__(self) -> None:
+        require(len(self.blocks) <= self.layers, f"{len(self.blocks)} blocks are too many for {self.layers} layers")
+        shapes = {(block.mixer.kv_heads, block.mixer.head_dim) for block in self.blocks}
+        require(len(shapes) == 1, "all layers must have the same kv_heads and head_dim, since they share the cache")
+        inputs = self.int8_inputs
+        if inputs and inputs.norm_epsilon and "head" not in inputs.float_layers:
+            require(self.head in ("table", "linear"), "a head that borrows the embedding has no norm of its own")
+
+    def network(self) -> LanguageModel:
+        return Transformer(self)
+
+
+class Transformer(LanguageModel):
+    """An embedding, blocks of the class `block`, a norm and a head."""
+
+    def __init__(self, spec: TransformerSpec, *, block: type[Block] = Block) -> None:
+        self.name = spec.architecture
+        self.vocabulary = spec.vocabulary
+        self.context = spec.context
+        self.width = spec.width
+        self.has_head = spec.head != "none"
+        self.int8_inputs = spec.int8_inputs is not None
+        self._spec = spec
+
+        table = (spec.vocabulary, spec.width)
+        self._embedding = Parameter("embedding", table, "table")
+        self._positions = None
+        if spec.positions == "learned":
+            self._positions = Parameter("positions", (spec.context, spec.width), "table")
+        layers = list(islice(cycle(spec.blocks), spec.layers))
+        self._blocks = [block(layer, spec.width, index, spec.int8_inputs) for index, layer in enumerate(layers)]
+        self._ropes = [layer.mixer.rope for layer in layers]
+        self._norm = spec.norm.layer("norm", spec.width)
+
+        tied = spec.head in ("tied", "none")
+        has_bias = spec.head == "linear"
+        weight = self._embedding if tied else Parameter("head.weight", table, "linear" if has_bias else "table")
+        plain = Linear("head", *table, has_bias, weight)
+        self._head = projection(plain, spec.int8_inputs)
+        if self.has_head and self._head is plain and not has_bias and shortlist.suits(*table):
+            self.shortlist_head = weight
+        self.parts = [self._embedding, self._positions, *self._blocks, self._norm, None if tied else self._head]
+
+    def __call__(self, b: Builder) -> Buffer:
+        """Logits, or an embedding model's states. To train on plain text, that borrows its table as a head."""
+        x = self.states(b)
+        if not self.has_head and not b.training:
+            return x
+        x = b.scaled(x, self._spec.head_scale)
+        return shortlist.emit(b, x, self._head.weight) if b.shortlist else self._head(b, x)
+
+    def states(self, b: Builder) -> Buffer:
+        x = b.emit(ops.Gather, self.width, self._embedding.name)  # (tokens, width)
+        x = b.scaled(x, self._spec.embedding_scale)
+        if self._positions:
+            x = b.emit(ops.Add, x.width, x, b.emit(ops.Gather, x.width, self._positions.name, by_position=True))
+        elif self._spec.positions == "sinusoidal":
+            x = b.emit(ops.Add, x.width, x, sinusoids(b, x.width))
+        tables = {rope: rope_table(b, rope) for rope in dict.fromkeys(self._ropes) if rope}
+        for block, rope in zip(self._blocks, self._ropes, strict=True):
+            b.boundaries.add(x)
+            select = block is self._blocks[-1] and not b.training
+            x = block(b, x, tables[rope] if rope else None, select)
+        return self._norm(b, b.selected(x))
+
+    def cache_shape(self, slots: int, capacity: int, precision: Precision) -> CacheShape:
+        mixer = self._spec.blocks[0].mixer
+        return CacheShape(self._spec.layers, mixer.kv_heads, mixer.head_dim, slots, capacity, precision)

@@ -1,0 +1,76 @@
+"""The hooks that a plugin answers, and what it answers with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pluggy
+
+from ternkit._networks.architecture import Spec
+from ternkit._plugins.formats import Exporter, HfFamily, Oracle
+from ternkit._program.backend import Backend
+from ternkit._weights.source import Source
+
+INTERFACE_VERSION = 3  # 2 added exporters and oracles, and 3 architectures and Hugging Face families
+hookimpl = pluggy.HookimplMarker("ternkit")
+_hookspec = pluggy.HookspecMarker("ternkit")
+
+
+@dataclass(frozen=True)
+class BackendOffer:
+    name: str
+    # Takes the kernel that the user named after a colon, if any, and a thread count.
+    # Raises TernkitError with the reason where the backend cannot run.
+    open: Callable[[str | None, int], Backend]
+    priority: int | None  # `auto` takes the highest that opens; None: only when named
+    family: str | None = None  # a second name, which stands for the best of its members
+    device: str | None = None  # the name of the GPU, which `--device` chooses by
+
+
+@dataclass(frozen=True)
+class BackendFinder:
+    """A backend that has to look for its devices. It is asked only when it may be chosen."""
+
+    name: str
+    find: Callable[[], list[BackendOffer]]  # one for each device, or TernkitError with the reason for none
+
+
+@dataclass(frozen=True)
+class Importer:
+    description: str  # what it reads, for messages
+    accepts: Callable[[str], bool]
+    read: Callable[[str], Source]
+    priority: int = 0  # of those that accept a name, the highest reads it
+
+
+class Hooks:
+    """Each hook `ternkit_NAME` fills the registry's list `NAME`."""
+
+    @_hookspec
+    def ternkit_architectures(self) -> list[type[Spec]]:
+        """The architectures that this plugin adds. Each class gives a name, a spec's fields and a network."""
+        raise NotImplementedError
+
+    @_hookspec
+    def ternkit_backends(self) -> list[BackendOffer | BackendFinder]:
+        """The backends that this plugin provides."""
+        raise NotImplementedError
+
+    @_hookspec
+    def ternkit_importers(self) -> list[Importer]:
+        """The checkpoint formats that this plugin reads."""
+        raise NotImplementedError
+
+    @_hookspec
+    def ternkit_hf_families(self) -> list[HfFamily]:
+        """The architectures of transformers that this plugin teaches the Hugging Face importer."""
+        raise NotImplementedError
+
+    @_hookspec
+    def ternkit_exporters(self) -> list[Exporter]:
+        """The formats that this plugin writes."""
+        raise NotImplementedError
+
+    @_hookspec
+    def ternkit_oracles(self) -> list[Oracle]:
+        """The runtimes that this plugin's formats come from."""
+        raise NotImplementedError

@@ -1,0 +1,61 @@
+"""The builder, into which layers emit their ops."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Concatenate, ParamSpec
+
+from ternkit._program.ops import Add, Buffer, Op, Round, Scale, Select, Unselect
+from ternkit._program.program import Program
+from ternkit._tensors.precision import Precision, Profile
+from ternkit._tensors.tensor import Tensor
+
+_Fields = ParamSpec("_Fields")
+
+
+@dataclass
+class Builder:
+    """Collects a program's ops, and tells the layers what kind of program is wanted."""
+
+    weights: Mapping[str, Tensor]
+    _: KW_ONLY
+    profile: Profile = field(default_factory=Profile)
+    rounding: bool = True  # False keeps every activation in f32
+    shortlist: bool = False  # the output head is approximate outside its best rows
+    training: bool = False
+    boundaries: set[Buffer] = field(default_factory=set)  # what is kept when activations are recomputed
+    ops: list[Op] = field(default_factory=list)
+    inputs: list[Buffer] = field(default_factory=list)
+
+    def input(self, width: int) -> Buffer:
+        self.inputs.append(Buffer(f"input{len(self.inputs)}", width))
+        return self.inputs[-1]
+
+    def emit(
+        self,
+        kind: Callable[Concatenate[Buffer, _Fields], Op],
+        width: int,
+        *args: _Fields.args,
+        **kwargs: _Fields.kwargs,
+    ) -> Buffer:
+        """Appends an op whose result has `width` columns."""
+        inherited = kind is not Unselect and any(isinstance(arg, Buffer) and arg.selected for arg in args)
+        out = Buffer(f"t{len(self.ops)}", width, kind is Select or inherited)
+        self.ops.append(kind(out, *args, **kwargs))
+        return out
+
+    def rounded(self, x: Buffer, precision: Precision) -> Buffer:
+        return self.emit(Round, x.width, x, precision) if self.rounding and precision is not Precision.F32 else x
+
+    def scaled(self, x: Buffer, factor: float) -> Buffer:
+        return x if factor == 1 else self.emit(Scale, x.width, x, factor)
+
+    def added(self, x: Buffer, y: Buffer) -> Buffer:
+        """x + y, in the profile's `compute` precision."""
+        return self.rounded(self.emit(Add, x.width, x, y), self.profile.compute)
+
+    def selected(self, x: Buffer) -> Buffer:
+        """The rows of x that need a result."""
+        return x if x.selected else self.emit(Select, x.width, x)
+
+    def finish(self, output: Buffer, chunk: int = 0) -> Program:
+        return Program(tuple(self.ops), self.weights, tuple(self.inputs), output, chunk)
