@@ -27,7 +27,8 @@ def main(model: str, text: Path, other_text: Path, budget: int, tokens: int, min
         rest.write_text("".join(text.read_text().splitlines(keepends=True)[SCORED_LINES:]))
 
         def measured(name: str, path: Path, *command: object) -> Figures:
-            seconds, size = run(*command).seconds, path.stat().st_size
+            seconds = run(*command).seconds
+            size = path.stat().st_size
             own, other = (
                 ternkit_json("perplexity", path, scored, "--context", context, "--chunks", 8)["perplexity"]
                 for scored in (text, other_text)

@@ -19,7 +19,8 @@ def main(model: str, formats: tuple[str, ...], scratch: str | None) -> None:
     targets = Targets()
     for name in formats or FORMATS:
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
-            there, back = Path(folder, FORMATS[name]), Path(folder, "back.nnmodel")
+            there = Path(folder, FORMATS[name])
+            back = Path(folder, "back.nnmodel")
             for way, arguments in (("to", (model, there, "--to", name)), ("from", (there, back))):
                 done = run(*TERNKIT, "convert", *arguments)
                 print(done.output.replace(folder, "."), end="")

@@ -25,13 +25,15 @@ def digits() -> None:
     """Five folds, so every image is held out once."""
     from sklearn.datasets import load_digits  # type: ignore[import-untyped]
 
-    data, targets = load_digits(), Targets()
+    data = load_digits()
+    targets = Targets()
     folds = np.array_split(np.random.default_rng(1).permutation(len(data.target)), 5)
     for precision in ("t1_58", "f32"):
         scores = []
         for seed, held in enumerate(folds):
             with tempfile.TemporaryDirectory() as folder:
-                table, path = Path(folder, "digits.npz"), Path(folder, "digits.nnmodel")
+                table = Path(folder, "digits.npz")
+                path = Path(folder, "digits.nnmodel")
                 np.savez(table, x=np.delete(data.images, held, 0), y=np.delete(data.target, held))
                 ternkit.train(table, 300, image="8x8", save=path, precision=precision, seed=seed)
                 scores.append((ternkit.load(path).predict(data.images[held]).argmax(1) == data.target[held]).mean())
@@ -43,7 +45,8 @@ def digits() -> None:
 
 def col2im() -> None:
     """A convolution's input gradient, 5 times a call, with col2im on one thread and on all, in turns."""
-    backend, random = open_backend("cpu"), np.random.default_rng(0)
+    backend = open_backend("cpu")
+    random = np.random.default_rng(0)
     print(backend.describe()["kernel"], backend.describe()["threads"], "threads; serial below", _windows.SERIAL_BELOW)
 
     def compiled(window: ops.Window, serial_below: int) -> Executable:
@@ -57,13 +60,15 @@ def col2im() -> None:
         window = ops.Window((8, 8, channels), (3, 3), (1, 1), (1, 1))
         pair = compiled(window, 2**31 - 1), compiled(window, 0)
         for images in (1, 2, 3, 4, 6, 8, 12, 16, 28):
-            step, seconds = Step.of_rows(random.standard_normal((images, 64 * FILTERS))), np.zeros((201, 2))
+            step = Step.of_rows(random.standard_normal((images, 64 * FILTERS)))
+            seconds = np.zeros((201, 2))
             for number, row in enumerate(seconds):
                 for side in (number % 2, 1 - number % 2):
                     start = time.perf_counter()
                     pair[side].run(step, None)
                     row[side] = (time.perf_counter() - start) / 5
-            (serial, shared), median = seconds.min(axis=0), np.median(seconds[:, 0] / seconds[:, 1])
+            serial, shared = seconds.min(axis=0)
+            median = np.median(seconds[:, 0] / seconds[:, 1])
             print(
                 f"{channels:2} channels, {images * 64 * window.patch:7,} values: at best {serial * 1e6:6.1f} us serial,"
                 f" and {serial / shared:.2f} times as fast on threads; median {median:.2f}"

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from common import TERNKIT, Targets, run
 
-CONTEXT, CHUNKS = 512, 8
+CONTEXT = 512
+CHUNKS = 8
 EXPORTS = {
     "as stored": [],
     "f16": ["--precision", "f16"],
@@ -30,7 +31,8 @@ def in_transformers(checkpoint: str, text: str) -> float:
 
     ids = transformers.AutoTokenizer.from_pretrained(checkpoint).encode(Path(text).read_text())
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
-    losses, half = [], CONTEXT // 2
+    losses = []
+    half = CONTEXT // 2
     with torch.no_grad():
         for window in torch.tensor(ids[: CHUNKS * CONTEXT]).split(CONTEXT):
             logits = model(window[None]).logits[0, half:-1]
@@ -45,7 +47,8 @@ def in_llama_cpp(model: Path, text: str) -> float:
 
 
 def main(path: Path, checkpoint: str, text: str) -> None:
-    expected, targets = in_transformers(checkpoint, text), Targets()
+    expected = in_transformers(checkpoint, text)
+    targets = Targets()
     print(f"transformers: {expected:.3f}")
     for name, options in EXPORTS.items():
         run(*TERNKIT, "convert", checkpoint, path, *options)

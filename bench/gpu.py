@@ -34,7 +34,8 @@ def write_stand_in(path: Path, layers: int) -> None:
     parameters = {parameter.name: parameter for parameter in parameters_of(spec)}
 
     def make(name: str) -> Tensor:
-        random, parameter = np.random.default_rng(list(name.encode())), parameters[name]
+        random = np.random.default_rng(list(name.encode()))
+        parameter = parameters[name]
         if parameter.role == "table":
             return random_matrix(random, parameter.shape, Precision.BF16)
         return random_weights(random, [parameter], Precision.T1_58)[name]
@@ -73,7 +74,9 @@ def whole_model(software: bool, targets: Targets) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-tests", action="store_true", help="only the figures")
-    arguments, device, targets = parser.parse_args(), open_backend("vulkan").describe(), Targets()
+    arguments = parser.parse_args()
+    device = open_backend("vulkan").describe()
+    targets = Targets()
     print(*(f"{key}: {value}" for key, value in device.items()), sep=", ", flush=True)
     if not arguments.no_tests:
         status = subprocess.run([sys.executable, "-m", "pytest", "-q", TESTS], check=False)

@@ -13,7 +13,8 @@ import transformers
 
 from common import TERNKIT, Targets, run
 
-_WINDOWS, _CONTEXT = 8, 512
+_WINDOWS = 8
+_CONTEXT = 512
 
 
 def perplexity(location: str | Path, text: str) -> float:
@@ -25,11 +26,13 @@ def perplexity(location: str | Path, text: str) -> float:
 
 
 def main(source: str, text_file: str) -> None:
-    targets, text = Targets(), Path(text_file).read_text()
+    targets = Targets()
+    text = Path(text_file).read_text()
     original = perplexity(source, text)
     for precision in ("bf16", "i8"):
         with tempfile.TemporaryDirectory() as scratch:
-            packed, folder = Path(scratch, "m.nnmodel"), Path(scratch, "hf")
+            packed = Path(scratch, "m.nnmodel")
+            folder = Path(scratch, "hf")
             run(*TERNKIT, "convert", source, packed, "--precision", precision)
             run(*TERNKIT, "convert", packed, folder, "--to", "hf")
             exported = perplexity(folder, text)

@@ -15,7 +15,10 @@ import ternkit
 from common import TERNKIT, Figures, Targets, interleave, run, ternkit_json
 from ternkit._tensors.logits import log_softmax
 
-CONTEXT, CHUNKS, DECODED, THREADS = 512, 8, 32, 2
+CONTEXT = 512
+CHUNKS = 8
+DECODED = 32
+THREADS = 2
 
 
 def step(session: Any, ids: list[int], cache: list[np.ndarray] | None = None) -> list[np.ndarray]:
@@ -51,7 +54,8 @@ def decode(session: Any) -> Figures:
 @click.option("--to", default="onnx", help="onnx, or onnx:f32.")
 def main(model: str, text: Path | None, to: str) -> None:
     """MODEL is a .nnmodel."""
-    options, targets = onnxruntime.SessionOptions(), Targets()
+    options = onnxruntime.SessionOptions()
+    targets = Targets()
     options.intra_op_num_threads = THREADS
     with tempfile.TemporaryDirectory() as folder:
         print(run(*TERNKIT, "convert", model, Path(folder, "m.onnx"), "--to", to).output.replace(folder, "."), end="")

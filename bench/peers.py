@@ -8,7 +8,8 @@ import click
 
 from common import Figures, Targets, interleave, run, ternkit_json
 
-PROMPT, DECODE = 512, 128
+PROMPT = 512
+DECODE = 128
 
 
 def ours(model: str, backend: str, threads: int, *options: object) -> Figures:
@@ -54,7 +55,8 @@ def main(
         contenders["ternkit, grouped"] = partial(ours, grouped, backend, threads)
     if depth:
         contenders["ternkit, deep"] = partial(ours, model, backend, threads, "-p", 0, "--depth", depth)
-    results, targets = interleave(contenders, rounds), Targets()
+    results = interleave(contenders, rounds)
+    targets = Targets()
     for phase, ratio in zip(("prefill", "decode"), ratios, strict=True):
         speed = results["ternkit"][phase]
         targets.at_least(f"{phase} over the best peer's", speed / max(results[name][phase] for name, _ in peers), ratio)

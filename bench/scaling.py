@@ -92,7 +92,8 @@ def bend(costs: list[float], noise: float) -> float:
 @click.option("--only", "subjects", multiple=True, type=click.Choice(list(SUBJECTS)), help="[default: all]")
 @click.option("--rounds", default=3)
 def main(text_file: Path, subjects: tuple[str, ...], rounds: int) -> None:
-    text, targets = text_file.read_text(), Targets()
+    text = text_file.read_text()
+    targets = Targets()
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         Path("small.txt").write_text(text[:300_000])
         for subject in subjects or SUBJECTS:

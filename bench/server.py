@@ -56,13 +56,16 @@ def main() -> None:
 @click.option("--rounds", default=7)
 def speed(path: str, tokens: int, rounds: int) -> None:
     """Tokens a second from the request to its end, streamed. No prompt shares a prefix with another."""
-    model, targets, dice = ternkit.load(path, threads=2), Targets(), random.Random(0)
+    model = ternkit.load(path, threads=2)
+    targets = Targets()
+    dice = random.Random(0)
 
     def prompt() -> list[int]:
         return dice.choices(range(1000), k=16)
 
     def library() -> Figures:
-        ids, start = prompt(), time.perf_counter()
+        ids = prompt()
+        start = time.perf_counter()
         text = "".join(model.generate(ids, tokens, temperature=0.7, seed=0))
         seconds = time.perf_counter() - start
         # A piece of text may be several tokens, and a stop token may come early. The server counts them.
@@ -128,7 +131,9 @@ def _mixed_request(address: str, number: int) -> None:
 @click.option("--requests", default=1000)
 def memory(arguments: tuple[str, ...], requests: int) -> None:
     """Resident memory after a warm-up and after each fifth of the requests. ARGUMENTS are those of `serve`."""
-    targets, part, sizes = Targets(), requests // 5, []
+    targets = Targets()
+    part = requests // 5
+    sizes = []
     with server(*arguments) as address, ThreadPoolExecutor(CLIENTS) as pool:
         for start in range(0, 6 * part, part):
             list(pool.map(_mixed_request, [address] * part, range(start, start + part)))

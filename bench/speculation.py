@@ -25,12 +25,14 @@ TOKENS = 64
 @click.argument("path")
 @click.option("--speculate", default=4)
 def main(path: str, speculate: int) -> None:
-    model, targets = ternkit.load(path, threads=2), Targets()
+    model = ternkit.load(path, threads=2)
+    targets = Targets()
     texts: set[str] = set()
 
     def speed(prompt: str, guesses: int) -> Figures:
         pieces = model.generate(prompt, TOKENS, temperature=0, speculate=guesses)
-        first, start = next(pieces), time.perf_counter()
+        first = next(pieces)
+        start = time.perf_counter()
         rest = list(pieces)
         texts.add(first + "".join(rest))
         return {"pieces_s": len(rest) / (time.perf_counter() - start)}

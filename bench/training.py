@@ -10,7 +10,11 @@ import click
 
 from common import TERNKIT, Figures, Targets, interleave, run
 
-STEPS, WARM_UP, BATCH, CONTEXT, THREADS = 8, 2, 4, 256, 2
+STEPS = 8
+WARM_UP = 2
+BATCH = 4
+CONTEXT = 256
+THREADS = 2
 PYTORCH = [sys.executable, Path(__file__).with_name("training_peer.py")]
 
 

@@ -27,7 +27,8 @@ device = torch.device("cpu")
 if torch.cuda.is_available():
     torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
 distributed.init_process_group()
-rank, processes = distributed.get_rank(), distributed.get_world_size()
+rank = distributed.get_rank()
+processes = distributed.get_world_size()
 if options.batch % processes:
     parser.error(f"--batch must be a multiple of the {processes} processes")
 
@@ -41,7 +42,8 @@ optimizer = torch.optim.AdamW(model.parameter_groups(), weight_decay=0)
 ids = torch.tensor(model.tokenizer.encode(options.text.read_text("utf-8-sig")))
 if len(ids) < options.context:
     parser.error(f"the text has {len(ids)} tokens, fewer than --context")
-windows, random = ids.unfold(0, options.context, 1), torch.Generator().manual_seed(0)
+windows = ids.unfold(0, options.context, 1)
+random = torch.Generator().manual_seed(0)
 for step in range(1, options.steps + 1):
     starts = torch.randint(len(windows), [options.batch], generator=random)  # the same in every process
     batch = windows[starts.chunk(processes)[rank]].to(device)

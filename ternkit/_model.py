@@ -27,7 +27,9 @@ class Model:
     """A model ready to run; `ternkit.load` makes one. Several threads may use it, taking turns step by step."""
 
     def __init__(self, runtime: Runtime, trainable: bool = False) -> None:
-        self._runtime, self._language, self._trainable = runtime, Language(runtime), trainable
+        self._runtime = runtime
+        self._language = Language(runtime)
+        self._trainable = trainable
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -37,7 +39,8 @@ class Model:
         """float32 (tokens, vocabulary): the scores of the token that follows each of `ids`."""
         runtime = self._runtime
         checked = runtime.checked_ids(ids)
-        result, row = np.empty((len(checked), runtime.language_model.vocabulary), np.float32), 0
+        result = np.empty((len(checked), runtime.language_model.vocabulary), np.float32)
+        row = 0
         for part in runtime.extend(runtime.new_cache(len(checked)), checked, len(checked)):
             result[row : row + len(part)] = part
             row += len(part)
@@ -75,7 +78,8 @@ class Model:
         `speculate` tokens a step are guessed from the text so far, which changes the speed and never the result.
         With a `json_schema`, the text is one value that follows it; running out of tokens first is an error.
         """
-        runtime, language = self._runtime, self._language
+        runtime = self._runtime
+        language = self._language
         sampling = Sampling(repetition_penalty, temperature, top_k, top_p, min_p, seed)
         ending = Ending(max_tokens, [stop] if isinstance(stop, str) else list(stop))
         check_draft(speculate)
@@ -89,7 +93,8 @@ class Model:
 
     def save(self, path: PathLike) -> None:
         """Writes a packed `.nnmodel` or, from a trainable model, a `.nnckpt` of its latents."""
-        target, source = Path(path), self._runtime.source
+        target = Path(path)
+        source = self._runtime.source
         self._runtime.backend.fetch(source.weights.values())
         if role_of(target) == MODEL:
             write_file(target, Conversion(source).after() if self._trainable else source)

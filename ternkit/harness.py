@@ -49,7 +49,8 @@ class TernkitLM(TemplateLM):
         require(not (isinstance(pretrained, Model) and options), "a loaded model keeps its backend and its rounding")
         model = pretrained if isinstance(pretrained, Model) else load(pretrained, **options, exact_head=True)
         self._language = language_of(model)
-        self._runtime, self._tokenizer = self._language.runtime, model.tokenizer
+        self._runtime = self._language.runtime
+        self._tokenizer = model.tokenizer
         longest = self._runtime.language_model.context
         self._runtime.require_head()
         self.max_length = longest if max_length is None else max_length
@@ -99,7 +100,8 @@ class TernkitLM(TemplateLM):
 
     def _score(self, context: Sequence[int], continuation: Sequence[int]) -> tuple[float, bool]:
         """The continuation's log-probability, and whether greedy decoding gives it."""
-        count, longest = len(continuation), self.max_length
+        count = len(continuation)
+        longest = self.max_length
         require(count <= longest, f"a continuation of {count} tokens is longer than max_length, {longest}")
         if not count:
             return 0.0, True
@@ -137,7 +139,8 @@ class TernkitLM(TemplateLM):
         return results
 
     def _generate(self, prompt: str, settings: dict[str, Any]) -> str:
-        limit, stops = settings.pop("max_gen_toks"), [stop for stop in settings.pop("until") if stop]
+        limit = settings.pop("max_gen_toks")
+        stops = [stop for stop in settings.pop("until") if stop]
         del settings["do_sample"]  # the temperature says the same
         unknown = ", ".join(sorted(set(settings) - set(Sampling.__dataclass_fields__)))
         require(not unknown, f"generation takes no {unknown}")

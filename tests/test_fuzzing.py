@@ -15,7 +15,8 @@ from support import need
 
 @pytest.mark.parametrize("name", fuzzing.TARGETS)
 def test_damaged_input_is_taken_or_refused(name, tmp_path):
-    target, dice = fuzzing.load(name), random.Random(0)
+    target = fuzzing.load(name)
+    dice = random.Random(0)
     seeds = target.seeds(tmp_path)
     assert all(fuzzing.attempt(target, seed, tmp_path) for seed in seeds)
     changes = [damaged, getattr(target, "mutate", damaged)]

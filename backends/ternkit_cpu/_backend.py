@@ -30,7 +30,8 @@ class CpuBackend(Backend):
         runnable = f"this processor runs {', '.join(tiers())}"
         usable = [tier for tier in tiers() if tier in _TIERS[name] and kernel in (None, tier)]
         require(usable, f"it has no kernel {kernel!r} here; {runnable}" if kernel else runnable)
-        self._name, self._engine = name, Engine(usable[-1], threads)
+        self._name = name
+        self._engine = Engine(usable[-1], threads)
         self._store = PanelStore(self._engine)
 
     def describe(self) -> dict[str, Any]:
@@ -53,7 +54,8 @@ class CpuBackend(Backend):
     def memory_bandwidth(self) -> float:
         (memory,) = allocate([_STREAM_BYTES], "measuring bandwidth")
         memory.fill(1)  # untouched pages would all be one page of zeros
-        pool, seconds = self._engine.pool, []
+        pool = self._engine.pool
+        seconds = []
         with pool.lock:
             for _ in range(7):
                 start = time.perf_counter()

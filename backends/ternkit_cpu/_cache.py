@@ -13,7 +13,8 @@ class Cache(CacheMemory):
     """Only the positions in use become resident."""
 
     def __init__(self, shape: CacheShape) -> None:
-        capacity, rounded = round_up(shape.capacity, PANEL), shape.precision is Precision.I8
+        capacity = round_up(shape.capacity, PANEL)
+        rounded = shape.precision is Precision.I8
         dtype = np.dtype(np.int8) if rounded else shape.precision.dtype
 
         def by_head(kind: np.dtype, *sizes: int) -> np.ndarray:

@@ -16,7 +16,8 @@ class Pool:
     """
 
     def __init__(self, tier: str, threads: int) -> None:
-        self.lock, self.handle = threading.Lock(), lib.tk_open(tiers()[tier], threads)
+        self.lock = threading.Lock()
+        self.handle = lib.tk_open(tiers()[tier], threads)
         require(self.handle, f"cannot start {threads} threads; ask for fewer")
         weakref.finalize(self, _close, self.handle, os.getpid()).atexit = False
 
@@ -28,7 +29,8 @@ def _close(handle: Any, owner: int) -> None:
 
 class Engine:
     def __init__(self, tier: str, threads: int) -> None:
-        self.tier, self.threads = tier, threads
+        self.tier = tier
+        self.threads = threads
         self._pools = {os.getpid(): Pool(tier, threads)}
 
     @property

@@ -47,7 +47,8 @@ class _Room:
     """A program's inner buffers, for steps of up to so many tokens and output rows."""
 
     def __init__(self, inner: Sequence[ops.Buffer], outside: int, tokens: int, outputs: int) -> None:
-        self.tokens, self.outputs = tokens, outputs
+        self.tokens = tokens
+        self.outputs = outputs
         sizes = [4 * buffer.width * (outputs if buffer.selected else tokens) for buffer in inner]
         self.arrays = allocate(sizes, "a step's activations")
         self.pointers = ffi.new("float *[]", [*[ffi.NULL] * outside, *map(address, self.arrays)])
@@ -56,7 +57,9 @@ class _Room:
 class CpuExecutable(Executable):
     def __init__(self, program: Program, engine: Engine, store: PanelStore) -> None:
         assert not (program.chunk and program.output.selected), "each chunk would overwrite the last"
-        self._engine, self._output, self._chunk = engine, program.output, program.chunk
+        self._engine = engine
+        self._output = program.output
+        self._chunk = program.chunk
         self._lowering = Lowering(program, store)
         outside = [*program.inputs, program.output]
         numbers = _number_buffers(self._lowering.instructions, outside)
@@ -74,7 +77,9 @@ class CpuExecutable(Executable):
 
     def run(self, step: Step, cache: CacheMemory | None) -> np.ndarray:
         assert cache is None or isinstance(cache, Cache)
-        tokens, outputs, pool = len(step.ids), len(step.rows), self._engine.pool
+        tokens = len(step.ids)
+        outputs = len(step.rows)
+        pool = self._engine.pool
         result = np.empty((outputs if self._output.selected else tokens, self._output.width), np.float32)
         indices = [ffi.from_buffer("int32_t[]", array) for array in (step.ids, step.slots, step.positions, step.rows)]
         with pool.lock:

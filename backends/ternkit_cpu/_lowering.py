@@ -52,7 +52,8 @@ class Lowering:
     def __init__(self, program: Program, store: PanelStore) -> None:
         self.instructions: list[Instruction] = []
         self._owned: list[object] = []
-        self.weights, self._store = dict(program.weights), store
+        self.weights = dict(program.weights)
+        self._store = store
         products = (self.weights[op.weight] for op in program.ops if isinstance(op, _WeightOp))
         store.add(tensor for tensor in products if not tensor.effective.is_float)
         for op in program.ops:
@@ -105,15 +106,21 @@ class Lowering:
         return shape | {"factor": size**-0.5, "slopes": self.floats(op.slopes)}
 
     def update(self, op: ops.Update | ops.StochasticUpdate) -> Any:
-        weight, moments = self.weights[op.weight], [self.weights[name] for name in op.moments]
+        weight = self.weights[op.weight]
+        moments = [self.weights[name] for name in op.moments]
         update = ffi.new("tk_update *")
-        update.optimizer, (update.rows, update.cols) = _named(op.optimizer), weight.shape
+        update.optimizer = _named(op.optimizer)
+        update.rows, update.cols = weight.shape
         update.moments = [address(moment.data) for moment in moments]
         update.moment_format = FORMATS[moments[0].precision if moments else Precision.F32]
-        update.weight, update.weight_format = address(weight.data), FORMATS[weight.precision]
-        update.gradient, update.schedule = self.floats(op.gradient), self.floats(op.schedule)
+        update.weight = address(weight.data)
+        update.weight_format = FORMATS[weight.precision]
+        update.gradient = self.floats(op.gradient)
+        update.schedule = self.floats(op.schedule)
         update.seed = op.seed if isinstance(op, ops.StochasticUpdate) else 0
-        update.rate, update.decay, update.epsilon = op.rate, op.decay, op.epsilon
+        update.rate = op.rate
+        update.decay = op.decay
+        update.epsilon = op.epsilon
         update.beta1, update.beta2 = op.betas
         return self._hold(Held(update, (weight, *moments)))
 
@@ -128,7 +135,8 @@ class Lowering:
 
     def _int8_product(self, op: ops.MatMul, weight: Tensor) -> Instruction:
         """The last instruction, if that rounds the same input in the same way and has room; else a new one."""
-        block, segment = min(op.block, weight.shape[1]), _segment(weight, op.block)
+        block = min(op.block, weight.shape[1])
+        segment = _segment(weight, op.block)
         fields = {"format": FORMATS[weight.effective], "block": block, "segment": segment}
         last = self.instructions[-1] if self.instructions else None
         alike = last and (last.kind, last.ins, last.fields) == (lib.TK_MATMUL_INT8, op.reads, fields)

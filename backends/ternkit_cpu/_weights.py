@@ -24,12 +24,18 @@ class Held:
 def stored_matrix(tensor: Tensor) -> Held:
     """A `tk_matrix` on the tensor's own memory."""
     matrix = ffi.new("tk_matrix *")
-    matrix.format, (matrix.rows, matrix.cols) = FORMATS[tensor.precision], tensor.shape
-    matrix.data, matrix.row_bytes = address(tensor.data), tensor.data.nbytes // tensor.shape[0]
-    matrix.fd, matrix.offset = tensor.file.descriptor if tensor.file else -1, tensor.offset
+    matrix.format = FORMATS[tensor.precision]
+    matrix.rows, matrix.cols = tensor.shape
+    matrix.data = address(tensor.data)
+    matrix.row_bytes = tensor.data.nbytes // tensor.shape[0]
+    matrix.fd = tensor.file.descriptor if tensor.file else -1
+    matrix.offset = tensor.offset
     if scales := tensor.scales:
-        matrix.scales, matrix.scale_format = address(scales.values), FORMATS[Precision.of(scales.values)]
-        matrix.scale_rows, matrix.group, matrix.divide = len(scales.values), scales.group, scales.divide
+        matrix.scales = address(scales.values)
+        matrix.scale_format = FORMATS[Precision.of(scales.values)]
+        matrix.scale_rows = len(scales.values)
+        matrix.group = scales.group
+        matrix.divide = scales.divide
         matrix.code_format = FORMATS[tensor.effective]
     return Held(matrix, (tensor,))
 
@@ -67,14 +73,19 @@ class PanelStore:
 
     def _pack(self, tensor: Tensor, lines: np.ndarray, scale_memory: np.ndarray) -> Held:
         assert tensor.scales
-        (rows, cols), scales = tensor.shape, tensor.scales
+        rows, cols = tensor.shape
+        scales = tensor.scales
         panels = ffi.new("tk_panels *")
-        panels.format, panels.rows, panels.cols = FORMATS[tensor.effective], rows, cols
+        panels.format = FORMATS[tensor.effective]
+        panels.rows = rows
+        panels.cols = cols
         panels.depth = round_up(cols, PANEL)
         panels.group = scales.group if scales.group < cols else panels.depth
         panels.scale_format = FORMATS[_scale_precision(scales)]
-        panels.lines, panels.scales = address(lines), address(scale_memory)
-        source, pool = stored_matrix(tensor), self._engine.pool
+        panels.lines = address(lines)
+        panels.scales = address(scale_memory)
+        source = stored_matrix(tensor)
+        pool = self._engine.pool
         with pool.lock:
             lib.tk_pack(pool.handle, source.pointer, panels)
         return Held(panels, (lines, scale_memory))

@@ -31,8 +31,12 @@ def _shared(op: ops.Attention | ops.AttentionGradient, c: Context) -> dict[str, 
 
 def _attention(op: ops.Attention, c: Context) -> None:
     assert c.cache
-    plan, storage, shared, quads = c.plan, c.cache.storage, _shared(op, c), groups(op.head_dim, 4)
-    heads, splits = shared["heads"], min(storage.tiles, _MOST_SPLITS)
+    plan = c.plan
+    storage = c.cache.storage
+    shared = _shared(op, c)
+    quads = groups(op.head_dim, 4)
+    heads = shared["heads"]
+    splits = min(storage.tiles, _MOST_SPLITS)
     layout = {"tiles": storage.tiles, "FORMAT": FORMATS[storage.form.precision]}
     parts: list[dict[str, Any]] = [
         {"cache": tracks.region, "first_track": tracks.first, "tracks": tracks.count, **layout}
@@ -43,7 +47,9 @@ def _attention(op: ops.Attention, c: Context) -> None:
         grid = c.columns(shared["kv_heads"] * quads, 64)
         plan.run("cache_store", grid, keys=c[op.keys], values=c[op.values], **sizes, **part)
 
-    whole, y, row_bytes = plan.window, c.result(op), 16 * heads * splits * (quads + 1)
+    whole = plan.window
+    y = c.result(op)
+    row_bytes = 16 * heads * splits * (quads + 1)
     step = max(1, min(_SHARE_BYTES, c.gpu.binding_bytes) // row_bytes)
     shares = Temporary(min(step, whole.rows) * row_bytes)
     for first in range(0, whole.rows, step):
@@ -56,8 +62,10 @@ def _attention(op: ops.Attention, c: Context) -> None:
 
 
 def _gradient(op: ops.AttentionGradient, c: Context) -> None:
-    shared, gpu = _shared(op, c), c.gpu
-    heads, kv_heads = shared["heads"], shared["kv_heads"]
+    shared = _shared(op, c)
+    gpu = c.gpu
+    heads = shared["heads"]
+    kv_heads = shared["kv_heads"]
     longest = min(c.rows, c.cache.shape.capacity) if c.cache else c.rows
     turns = heads // kv_heads * groups(longest, TILE) * (op.head_dim // 4 + 48)  # at most, in the pass for the keys
     require(

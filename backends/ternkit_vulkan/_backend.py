@@ -41,16 +41,20 @@ class VulkanBackend(Backend):
         require(
             kernel in (None, *self._kernels), f"it has no kernel {kernel!r}; {gpu.name} runs {', '.join(self._kernels)}"
         )
-        self._device, self._kernel, self._threads = open_device(gpu), kernel or self._kernels[-1], threads
+        self._device = open_device(gpu)
+        self._kernel = kernel or self._kernels[-1]
+        self._threads = threads
         with self._device.held():
             self._space = Workspace(self._device)
-        self._store, self._spares = Store(self._space), deque[Storage](maxlen=1)
+        self._store = Store(self._space)
+        self._spares = deque[Storage](maxlen=1)
         self._check_sums()
 
     def _check_sums(self) -> None:
         """A driver that miscompiles the integer product would otherwise just write worse text."""
         random = np.random.default_rng(0)
-        codes, x = random.integers(-1, 2, (19, 1100), np.int8), random.integers(-127, 128, (1, 1100))
+        codes = random.integers(-1, 2, (19, 1100), np.int8)
+        x = random.integers(-127, 128, (1, 1100))
         x[0, 0] = 127  # which makes the inputs' scale 1
         weight = Tensor.from_codes(Precision.T1_58, codes, Scales(np.ones((1, 1), np.float32), 1100))
         given = ops.Buffer("x", 1100)
@@ -60,7 +64,8 @@ class VulkanBackend(Backend):
         require(np.array_equal(sums, x @ codes.T), f"{self._device.gpu.name} computes wrong sums; {remedy}")
 
     def describe(self) -> dict[str, Any]:
-        gpu, uses_dot = self._device.gpu, self._kernel == "int8-dot"
+        gpu = self._device.gpu
+        uses_dot = self._kernel == "int8-dot"
         return {
             "name": "vulkan",
             "device": gpu.name,
@@ -89,7 +94,8 @@ class VulkanBackend(Backend):
     def memory_bandwidth(self) -> float:
         """Of copies on the device, counting what they read and what they write."""
         with self._device.held():
-            plan, seconds = Plan(self._space), []
+            plan = Plan(self._space)
+            seconds = []
             source, target = (Heap(self._device).take(_STREAM_BYTES) for _ in range(2))
             for _ in range(_STREAM_PASSES):
                 plan.copy(source, target)

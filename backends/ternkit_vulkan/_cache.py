@@ -36,14 +36,17 @@ class Storage:
     def tracks(self, numbers: range) -> list[Region]:
         regions = []
         for parts in self.layers:
-            step, size = parts[0].count, parts[0].region.size // parts[0].count
+            step = parts[0].count
+            size = parts[0].region.size // parts[0].count
             regions += [parts[number // step].region.cut(number % step * size, size) for number in numbers]
         return regions
 
 
 class Cache(CacheMemory):
     def __init__(self, space: Workspace, shape: CacheShape, spares: deque[Storage]) -> None:
-        self._space, self.shape, form = space, shape, replace(shape, capacity=0)
+        self._space = space
+        self.shape = shape
+        form = replace(shape, capacity=0)
         row = groups(shape.head_dim, 4) * _QUAD_BYTES[shape.precision] + 4 * (shape.precision is Precision.I8)
         self._tile_bytes = 2 * TILE * row
         spare = spares.pop() if spares else None
@@ -51,24 +54,30 @@ class Cache(CacheMemory):
         weakref.finalize(self, spares.append, self.storage)
 
     def reserve(self, length: int) -> None:
-        shape, storage = self.shape, self.storage
+        shape = self.shape
+        storage = self.storage
         if length <= storage.tiles * TILE:
             return
         tiles = min(max(groups(length, TILE), 2 * storage.tiles, _FIRST_TILES), groups(shape.capacity, TILE))
-        size, total, heap = tiles * self._tile_bytes, shape.slots * shape.kv_heads, Heap(self._space.device)
+        size = tiles * self._tile_bytes
+        total = shape.slots * shape.kv_heads
+        heap = Heap(self._space.device)
         step = max(1, self._space.device.gpu.binding_bytes // size)
         spans = [(first, min(step, total - first)) for first in range(0, total, step)]
         layers = [[Tracks(*span, heap.take(span[1] * size)) for span in spans] for _ in range(shape.layers)]
         if storage.layers:
-            old, new = storage.tracks(range(total)), replace(storage, layers=layers).tracks(range(total))
+            old = storage.tracks(range(total))
+            new = replace(storage, layers=layers).tracks(range(total))
             self._space.copy([*map(Copy, old, new)])
         storage.replays.clear()
-        storage.layers, storage.tiles = layers, tiles
+        storage.layers = layers
+        storage.tiles = tiles
 
     def copy(self, source: int, target: int, length: int) -> None:
         if not length or source == target:
             return
-        heads, size = self.shape.kv_heads, groups(length, TILE) * self._tile_bytes
+        heads = self.shape.kv_heads
+        size = groups(length, TILE) * self._tile_bytes
         with self._space.device.held():
             self.reserve(length)
             old, new = (self.storage.tracks(range(slot * heads, (slot + 1) * heads)) for slot in (source, target))

@@ -117,7 +117,8 @@ class Recording:
             vk.vkQueueWaitIdle(self._device.queue)
 
     def _command_buffers(self, count: int) -> list[Any]:
-        handle, family = self._device.handle, self._device.gpu.family
+        handle = self._device.handle
+        family = self._device.gpu.family
         pool = vk.vkCreateCommandPool(handle, vk.VkCommandPoolCreateInfo(queueFamilyIndex=family), None)
         self._pools.callback(vk.vkDestroyCommandPool, handle, pool, None)
         info = vk.VkCommandBufferAllocateInfo(commandPool=pool, commandBufferCount=count)
@@ -126,7 +127,8 @@ class Recording:
     def _descriptor_sets(self, dispatches: Sequence[Dispatch], unused: Region) -> list[Any]:
         if not dispatches:
             return []
-        device, kind = self._device, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
+        device = self._device
+        kind = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
         bindings = [(i, n, d.bindings.get(n, unused)) for i, d in enumerate(dispatches) for n in d.shader.numbers]
         sizes = [vk.VkDescriptorPoolSize(kind, len(bindings))]
         info = vk.VkDescriptorPoolCreateInfo(maxSets=len(dispatches), pPoolSizes=sizes)
@@ -154,7 +156,8 @@ def _copy(buffer: Any, source: Region, target: Region) -> None:
 
 
 def _dispatch(buffer: Any, dispatch: Dispatch, pipelines: Pipelines, descriptors: Any) -> None:
-    point, arguments = vk.VK_PIPELINE_BIND_POINT_COMPUTE, dispatch.arguments
+    point = vk.VK_PIPELINE_BIND_POINT_COMPUTE
+    arguments = dispatch.arguments
     layout = pipelines.layout(dispatch.shader).pipeline
     vk.lib.vkCmdBindPipeline(buffer, point, pipelines.pipeline(dispatch.shader, dispatch.constants))
     vk.lib.vkCmdBindDescriptorSets(buffer, point, layout, 0, 1, [descriptors], 0, _NULL)

@@ -20,7 +20,8 @@ class Device:
     def __init__(self, gpu: Gpu) -> None:
         require(gpu.family is not None, f"{gpu.name} runs no compute shaders")
         require(gpu.subgroup_sums, f"{gpu.name} lacks subgroup arithmetic")
-        self.gpu, self._lock = gpu, threading.RLock()
+        self.gpu = gpu
+        self._lock = threading.RLock()
         self.allocated: list[int] = []  # the bytes of device memory in each block
         wanted = {DOT_EXTENSION: gpu.int8_dot, _PORTABILITY_SUBSET: _PORTABILITY_SUBSET in gpu.extensions}
         dot = vk.VkPhysicalDeviceShaderIntegerDotProductFeatures(shaderIntegerDotProduct=True)

@@ -36,7 +36,10 @@ class _Replay:
 
 class VulkanExecutable(Executable):
     def __init__(self, program: Program, space: Workspace, store: Store, int8_dot: bool) -> None:
-        self._program, self._space, self._store, self._int8_dot = program, space, store, int8_dot
+        self._program = program
+        self._space = space
+        self._store = store
+        self._int8_dot = int8_dot
         self._weights = dict(program.weights)
         schedules = {op.schedule for op in program.ops if isinstance(op, ops.Update | ops.StochasticUpdate)}
         self._schedules = [*schedules, *{op.widths for op in program.ops if isinstance(op, ops.RoundToWidth)}]
@@ -80,7 +83,8 @@ class VulkanExecutable(Executable):
 
     def run(self, step: Step, cache: CacheMemory | None) -> np.ndarray:
         assert cache is None or isinstance(cache, Cache)
-        tokens, outputs = len(step.ids), len(step.rows)
+        tokens = len(step.ids)
+        outputs = len(step.rows)
         with self._space.device.held():
             replay = self._replay(step, cache)
             replay.table[0, :3] = tokens, outputs, _NO_BOUND

@@ -117,7 +117,9 @@ def _probe(handle: Any) -> Gpu:
     chain = vk.VkPhysicalDeviceProperties2(pNext=subgroups)
     vk.vkGetPhysicalDeviceProperties2(handle, chain)
     vk.vkGetPhysicalDeviceFeatures2(handle, vk.VkPhysicalDeviceFeatures2(pNext=dot if has_dot else None))
-    facts, limits, types = chain.properties, chain.properties.limits, _memory_types(handle)
+    facts = chain.properties
+    limits = chain.properties.limits
+    types = _memory_types(handle)
     name = vk.ffi.string(facts.deviceName).decode(errors="replace")
     families = vk.vkGetPhysicalDeviceQueueFamilyProperties(handle)
     return Gpu(

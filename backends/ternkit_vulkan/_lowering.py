@@ -24,7 +24,8 @@ def _lower_run(run: Iterable[ops.Op], c: Context) -> None:
         op = pending.popleft()
         mix: _rows.Mix | None = None
         if isinstance(op, _rows.Mix) and pending and isinstance(pending[0], ops.Norm) and pending[0].x is op.out:
-            mix, op = op, pending.popleft()
+            mix = op
+            op = pending.popleft()
         if isinstance(op, ops.Norm):
             after = pending[0] if pending else None
             _rows.norm(op, c, mix, isinstance(after, ops.MatMul) and after.x is op.out and after.block >= op.out.width)
@@ -34,7 +35,8 @@ def _lower_run(run: Iterable[ops.Op], c: Context) -> None:
 
 def lower(program: Program, c: Context, outputs: int, result: Region | None) -> None:
     """For up to `c.tokens` tokens and `outputs` selected rows. Those go a window at a time: logits are wide."""
-    output, widest = program.output, max((op.out.width for op in program.ops if op.out.selected), default=1)
+    output = program.output
+    widest = max((op.out.width for op in program.ops if op.out.selected), default=1)
     step = max(1, min(outputs, program.chunk or outputs, c.gpu.binding_bytes // (4 * widest)))
     selected = [Window(SELECTED, first, min(step, outputs - first)) for first in range(0, outputs, step)]
     for on_selected, group in groupby(program.ops, _on_selected):

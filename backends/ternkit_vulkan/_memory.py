@@ -13,7 +13,8 @@ from ternkit_vulkan._device import Device
 from ternkit_vulkan._gpus import Gpu
 
 _ALIGNMENT = 256  # the most that a device may ask of a binding's offset
-_SMALLEST_BLOCK, _USUAL_BLOCK = 1 << 20, 128 << 20
+_SMALLEST_BLOCK = 1 << 20
+_USUAL_BLOCK = 128 << 20
 _USAGE = (
     vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
 )
@@ -38,7 +39,8 @@ def memory_type(gpu: Gpu, allowed: int, wanted: Sequence[int]) -> int:
 
 def _check_room(device: Device, size: int) -> None:
     """Past these bounds a driver need not fail. Some go on in the host's memory, silently and many times slower."""
-    gpu, blocks = device.gpu, device.allocated
+    gpu = device.gpu
+    blocks = device.allocated
     if sum(blocks) + size > gpu.memory or len(blocks) >= gpu.allocations:
         gc.collect()
     require(
@@ -53,7 +55,9 @@ class Block:
     """One allocation, as one buffer."""
 
     def __init__(self, device: Device, size: int, host: bool) -> None:
-        self.size, counted, handle = size, 0 if host else size, device.handle
+        self.size = size
+        counted = 0 if host else size
+        handle = device.handle
         _check_room(device, counted)
         with ExitStack() as undo:
             self.buffer = vk.vkCreateBuffer(handle, vk.VkBufferCreateInfo(size=size, usage=_USAGE), None)
@@ -97,11 +101,13 @@ class Heap:
     """For what stays: each region is new."""
 
     def __init__(self, device: Device) -> None:
-        self._device, self._taken = device, 0
+        self._device = device
+        self._taken = 0
         self._rest: Region | None = None
 
     def take(self, size: int) -> Region:
-        room, block = round_up(size, _ALIGNMENT), min(max(self._taken // 2, _SMALLEST_BLOCK), _USUAL_BLOCK)
+        room = round_up(size, _ALIGNMENT)
+        block = min(max(self._taken // 2, _SMALLEST_BLOCK), _USUAL_BLOCK)
         self._taken += room
         if 4 * room > block:
             return Region(Block(self._device, room, host=False), 0, round_up(size, 4))
@@ -116,11 +122,13 @@ class Arena:
     """For what lives during one step: each placing uses the same memory again."""
 
     def __init__(self, device: Device, host: bool) -> None:
-        self._device, self._host = device, host
+        self._device = device
+        self._host = host
         self._blocks: list[Block] = []
 
     def place(self, sizes: Sequence[int]) -> list[Region]:
-        used, regions = dict.fromkeys(self._blocks, 0), {}
+        used = dict.fromkeys(self._blocks, 0)
+        regions = {}
         left = sum(round_up(size, _ALIGNMENT) for size in sizes)
         for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
             room = round_up(sizes[index], _ALIGNMENT)
@@ -129,5 +137,6 @@ class Arena:
                 block = Block(self._device, max(room, _SMALLEST_BLOCK, min(left, _USUAL_BLOCK)), self._host)
                 self._blocks.append(block)
             regions[index] = Region(block, used.get(block, 0), sizes[index])
-            used[block], left = regions[index].offset + room, left - room
+            used[block] = regions[index].offset + room
+            left = left - room
         return [regions[index] for index in range(len(sizes))]

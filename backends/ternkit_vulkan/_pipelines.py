@@ -32,9 +32,12 @@ def _checksum(data: bytes) -> bytes:
 
 class Pipelines:
     def __init__(self, device: Any, gpu: Gpu) -> None:
-        self._device, self._gpu, self._unsaved = device, gpu, False
+        self._device = device
+        self._gpu = gpu
+        self._unsaved = False
         self._path = platformdirs.user_cache_path("ternkit") / f"vulkan-{gpu.driver}.bin"
-        self.layout, self.pipeline = cache(self._layout), cache(self._pipeline)
+        self.layout = cache(self._layout)
+        self.pipeline = cache(self._pipeline)
         data = self._saved()
         info = vk.VkPipelineCacheCreateInfo(initialDataSize=len(data), pInitialData=vk.ffi.from_buffer(data))
         self._cache = vk.vkCreatePipelineCache(device, info, None)
@@ -50,7 +53,8 @@ class Pipelines:
     def save(self) -> None:
         if not self._unsaved:
             return
-        self._unsaved, size = False, vk.ffi.new("size_t *")
+        self._unsaved = False
+        size = vk.ffi.new("size_t *")
         vk.lib.vkGetPipelineCacheData(self._device, self._cache, size, vk.ffi.NULL)
         data = bytearray(size[0])
         if vk.lib.vkGetPipelineCacheData(self._device, self._cache, size, vk.ffi.from_buffer(data)) != vk.VK_SUCCESS:
@@ -67,7 +71,8 @@ class Pipelines:
             len(shader.numbers) <= self._gpu.bindings,
             f"{self._gpu.name} binds {self._gpu.bindings} buffers at a time, and {len(shader.numbers)} are needed",
         )
-        device, stage = self._device, vk.VK_SHADER_STAGE_COMPUTE_BIT
+        device = self._device
+        stage = vk.VK_SHADER_STAGE_COMPUTE_BIT
         bindings = [
             vk.VkDescriptorSetLayoutBinding(number, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1, stage)
             for number in shader.numbers
@@ -83,7 +88,8 @@ class Pipelines:
         )
 
     def _pipeline(self, shader: Shader, constants: Constants) -> Any:
-        layout, values = self.layout(shader), vk.ffi.new("uint32_t[]", [value for _, value in constants])
+        layout = self.layout(shader)
+        values = vk.ffi.new("uint32_t[]", [value for _, value in constants])
         entries = [vk.VkSpecializationMapEntry(number, 4 * i, 4) for i, (number, _) in enumerate(constants)]
         stage = vk.VkPipelineShaderStageCreateInfo(
             stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,

@@ -36,8 +36,10 @@ class Workspace:
     """The memory of one backend."""
 
     def __init__(self, device: Device) -> None:
-        self.device, self.heap = device, Heap(device)
-        self.scratch, self.staging = Arena(device, host=False), Arena(device, host=True)
+        self.device = device
+        self.heap = Heap(device)
+        self.scratch = Arena(device, host=False)
+        self.staging = Arena(device, host=True)
         self.unused = self.heap.take(256)  # bound where a shader's constants leave a buffer alone
 
     def copy(self, copies: Sequence[Copy]) -> None:
@@ -63,9 +65,12 @@ class Plan:
 
     def run(self, name: str, grid: Grid, **values: Operand | float | None) -> None:
         """`values` are the shader's buffers, arguments and constants, by the names in its source."""
-        program, gpu, window = shader(name), self.space.device.gpu, self.window
+        program = shader(name)
+        gpu = self.space.device.gpu
+        window = self.window
         require(max(grid) <= gpu.groups, f"this step is too large for {gpu.name}")
-        operands, constants = {0: self.step} if self.step else {}, []
+        operands = {0: self.step} if self.step else {}
+        constants = []
         arguments: dict[str, float] = {"kind": window.kind, "first": window.first, "window": window.rows}
         for key, value in values.items():
             if isinstance(value, Region | Temporary):
@@ -90,7 +95,8 @@ class Plan:
         """Temporaries of one size share memory when their lives do not overlap."""
         last_use = {operand: i for i, (_, operands) in enumerate(self._entries) for operand in operands.values()}
         free: defaultdict[int, list[int]] = defaultdict(list)
-        numbers, sizes = dict[Temporary, int](), list[int]()
+        numbers = dict[Temporary, int]()
+        sizes = list[int]()
         for i, (_, operands) in enumerate(self._entries):
             own = [operand for operand in dict.fromkeys(operands.values()) if isinstance(operand, Temporary)]
             for temporary in own:
@@ -106,7 +112,8 @@ class Plan:
         return {temporary: regions[number] for temporary, number in numbers.items()}
 
     def record(self) -> Recording:
-        placed, commands = self._placed(), list[Command]()
+        placed = self._placed()
+        commands = list[Command]()
         for dispatch, operands in self._entries:
             bound = {
                 n: placed[operand] if isinstance(operand, Temporary) else operand for n, operand in operands.items()

@@ -11,11 +11,15 @@ from ternkit_vulkan._weights import UNIT
 
 FORWARD, TRANSPOSED, GRADIENT = range(3)  # as in gemm.comp
 _MOST_NARROW = 16  # tokens; a GEMV takes 4 at a time, and reads the weights again for the next
-_NARROW_ROWS, _NARROW_TOKENS, _TILE = 16, 4, 64
+_NARROW_ROWS = 16
+_NARROW_TOKENS = 4
+_TILE = 64
 
 
 def gemm(plan: Plan, product: int, **values: Any) -> None:
-    rows, cols, tokens = values["rows"], values["cols"], plan.window.rows
+    rows = values["rows"]
+    cols = values["cols"]
+    tokens = plan.window.rows
     across, down = {FORWARD: (rows, tokens), TRANSPOSED: (cols, tokens), GRADIENT: (cols, rows)}[product]
     aligned = cols % 4 == 0 and product == FORWARD  # the others read single values
     plan.run("gemm", (groups(across, _TILE), groups(down, _TILE)), PRODUCT=product, ALIGNED=aligned, **values)
@@ -23,11 +27,13 @@ def gemm(plan: Plan, product: int, **values: Any) -> None:
 
 def _matmul(op: ops.MatMul, c: Context) -> None:
     weight = c.matrix(op.weight)
-    cols, narrow = weight.cols, c.rows <= _MOST_NARROW
+    cols = weight.cols
+    narrow = c.rows <= _MOST_NARROW
     values: dict[str, Operand | int | None] = {"all_rows": weight.rows, "biased": bool(op.bias)}
     if op.block:
         require(not weight.precision.is_float, f"float weight {op.weight} takes no int8 inputs")
-        coded, cuts = quantized(c, op.x, op.block), [size for size in (weight.group, op.block) if size < cols]
+        coded = quantized(c, op.x, op.block)
+        cuts = [size for size in (weight.group, op.block) if size < cols]
         runs = math.gcd(UNIT, *cuts) // 16 if cuts else 0
         values |= {"codes": coded.codes, "steps": coded.steps, "block": coded.block, "RUNS": runs}
         suffix = "_int8_dot" if c.int8_dot else "_int8"
@@ -46,7 +52,8 @@ def _matmul(op: ops.MatMul, c: Context) -> None:
 
 
 def _transposed(op: ops.MatMulTransposed, c: Context) -> None:
-    weight, y = c.matrix(op.weight), c.result(op)
+    weight = c.matrix(op.weight)
+    y = c.result(op)
     for part in weight.parts:
         gemm(c.plan, TRANSPOSED, x=c[op.x], y=y, all_rows=weight.rows, **weight.operands(part))
 
@@ -59,7 +66,8 @@ def _gradient(op: ops.MatMulGradient, c: Context) -> None:
 
 
 def _rescore(op: ops.Rescore, c: Context) -> None:
-    weight, found = c.matrix(op.weight), {"scores": c[op.scores], "thresholds": Temporary(4 * c.rows)}
+    weight = c.matrix(op.weight)
+    found = {"scores": c[op.scores], "thresholds": Temporary(4 * c.rows)}
     require(weight.precision.is_float, f"{op.weight} must hold floats to rescore a shortlist")
     c.plan.run("threshold", (1, c.rows), THREADS=c.threads(weight.rows), width=weight.rows, keep=op.keep, **found)
     values: dict[str, Any] = {"x": c[op.x], "y": c.result(op), "all_rows": weight.rows, "ALIGNED": weight.cols % 4 == 0}

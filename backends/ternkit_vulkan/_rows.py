@@ -34,7 +34,8 @@ def _activate_gradient(op: ops.ActivateGradient | ops.TanhGeluGradient, c: Conte
 
 
 def _curve(op: ops.Elementwise | ops.ElementwiseGradient, c: Context) -> None:
-    dy, width = c.optional(getattr(op, "dy", None)), op.out.width
+    dy = c.optional(getattr(op, "dy", None))
+    width = op.out.width
     constants = {"CURVE": _CURVES.index(op.function), "SLOPE": bool(dy)}
     c.plan.run("curve", c.columns(width), x=c[op.x], dy=dy, y=c.result(op), width=width, alpha=op.alpha, **constants)
 
@@ -53,18 +54,21 @@ def _unselect(op: ops.Unselect, c: Context) -> None:
 
 
 def _gather(op: ops.Gather, c: Context) -> None:
-    table, y = c.matrix(op.table), c.result(op)
+    table = c.matrix(op.table)
+    y = c.result(op)
     for part in table.parts:
         c.plan.run("gather", c.columns(table.cols), **table.operands(part), by_position=op.by_position, y=y)
 
 
 def _waves(op: ops.Waves, c: Context) -> None:
-    waves, width = c.constant(op, np.stack([op.frequencies, op.cosines], axis=1)), op.out.width
+    waves = c.constant(op, np.stack([op.frequencies, op.cosines], axis=1))
+    width = op.out.width
     c.plan.run("waves", c.columns(width), waves=waves, y=c.result(op), width=width, amplitude=op.amplitude)
 
 
 def _new_codes(c: Context, source: Temporary, width: int, block: int) -> dict[str, Temporary]:
-    codes, steps = Temporary(c.rows * round_up(width, UNIT)), Temporary(4 * c.rows * groups(width, block))
+    codes = Temporary(c.rows * round_up(width, UNIT))
+    steps = Temporary(4 * c.rows * groups(width, block))
     c.coded = Coded(source, block, codes, steps)
     return {"codes": codes, "steps": steps}
 
@@ -74,7 +78,8 @@ def _row(c: Context, width: int, heads: int, /, **values: Any) -> None:
 
 
 def quantized(c: Context, x: ops.Buffer, block: int) -> Coded:
-    width, block = x.width, min(block or x.width, x.width)
+    width = x.width
+    block = min(block or x.width, x.width)
     if not c.coded or (c.coded.source, c.coded.block) != (c[x], block):
         results = _new_codes(c, c[x], width, block)
         if block == width:
@@ -88,7 +93,8 @@ def quantized(c: Context, x: ops.Buffer, block: int) -> Coded:
 
 def _round(op: ops.Round, c: Context) -> None:
     if op.precision is Precision.I8:
-        coded, width = quantized(c, op.x, op.block), op.x.width
+        coded = quantized(c, op.x, op.block)
+        width = op.x.width
         operands = {"codes": coded.codes, "steps": coded.steps, "y": c.result(op)}
         c.plan.run("dequantize", c.columns(width), width=width, block=coded.block, **operands)
     elif op.precision is Precision.F16:
@@ -99,7 +105,8 @@ def _round(op: ops.Round, c: Context) -> None:
 
 def norm(op: ops.Norm, c: Context, mix: Mix | None, coded: bool) -> None:
     """With the op that makes its input, if there is a `mix`, and with the rounding of its result if `coded`."""
-    width, normed = op.x.width, c.result(op)
+    width = op.x.width
+    normed = c.result(op)
     values: dict[str, Any] = {"CODED": True, **_new_codes(c, normed, width, width)} if coded else {}
     if mix:
         other, function = (mix.y, 0) if isinstance(mix, ops.Add) else (mix.up, _function(mix))

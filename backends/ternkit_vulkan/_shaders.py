@@ -9,9 +9,18 @@ from functools import cache
 from importlib.resources import files
 
 # Opcodes, decorations and a storage class, as the SPIR-V specification numbers them.
-_NAME, _MEMBER_NAME, _FLOAT, _STRUCT, _POINTER, _FUNCTION, _VARIABLE = 5, 6, 22, 30, 32, 54, 59
-_DECORATE, _MEMBER_DECORATE = 71, 72
-_SPEC_ID, _NON_WRITABLE, _BINDING = 1, 24, 33
+_NAME = 5
+_MEMBER_NAME = 6
+_FLOAT = 22
+_STRUCT = 30
+_POINTER = 32
+_FUNCTION = 54
+_VARIABLE = 59
+_DECORATE = 71
+_MEMBER_DECORATE = 72
+_SPEC_ID = 1
+_NON_WRITABLE = 24
+_BINDING = 33
 _PUSH_CONSTANT = 9
 
 
@@ -37,7 +46,8 @@ class Shader:
 
 
 def _declarations(code: bytes) -> Iterator[tuple[int, "array[int]"]]:
-    words, at = array("I", code), 5
+    words = array("I", code)
+    at = 5
     while (opcode := words[at] & 0xFFFF) != _FUNCTION:
         end = at + (words[at] >> 16)
         yield opcode, words[at + 1 : end]
@@ -60,7 +70,8 @@ def shader(name: str) -> Shader:
 
     names = {o[0]: _text(o[1:]) for o in found[_NAME]}
     members = {(o[0], o[1]): _text(o[2:]) for o in found[_MEMBER_NAME]}
-    pointees, floats = {o[0]: o[2] for o in found[_POINTER]}, {o[0] for o in found[_FLOAT]}
+    pointees = {o[0]: o[2] for o in found[_POINTER]}
+    floats = {o[0] for o in found[_FLOAT]}
     blocks = {o[1]: pointees[o[0]] for o in found[_VARIABLE]}
     read_only = {o[0] for o in found[_MEMBER_DECORATE] if o[2] == _NON_WRITABLE}
     (pushed,) = (blocks[o[1]] for o in found[_VARIABLE] if o[2] == _PUSH_CONSTANT)

@@ -24,7 +24,8 @@ def _total(plan: Plan, values: Temporary, total: Operand) -> None:
 
 def _squares(plan: Plan, matrix: Matrix, total: Operand) -> None:
     counts = [part.rows * matrix.cols for part in matrix.parts]
-    sums, done = Temporary(4 * sum(groups(count, _SPAN) for count in counts)), 0
+    sums = Temporary(4 * sum(groups(count, _SPAN) for count in counts))
+    done = 0
     for part, count in zip(matrix.parts, counts, strict=True):
         grid = flat(count, _SPAN)
         plan.run("sum", grid, SQUARED=True, x=part.values, sums=sums, count=count, span=_SPAN, first_sum=done)
@@ -60,9 +61,14 @@ def _scale_gradient(op: ops.ScaleGradient, c: Context) -> None:
 
 def _orthogonalise(plan: Plan, direction: Matrix) -> None:
     """Five Newton-Schulz steps in place, on the Gram matrix of the shorter side."""
-    (part,), rows, cols, whole = direction.parts, direction.rows, direction.cols, plan.window
+    (part,) = direction.parts
+    rows = direction.rows
+    cols = direction.cols
+    whole = plan.window
     assert part.values
-    size, norm, x = min(rows, cols), Temporary(4), Temporary(4 * rows * cols)
+    size = min(rows, cols)
+    norm = Temporary(4)
+    x = Temporary(4 * rows * cols)
 
     def multiply(kind: int, tokens: int, left: Operand, right: Operand, shape: tuple[int, int], y: Operand) -> None:
         plan.window = Window(FIXED, 0, tokens)
@@ -82,7 +88,8 @@ def _orthogonalise(plan: Plan, direction: Matrix) -> None:
             multiply(GRADIENT, rows, x, x, (cols, cols), gram)
         multiply(FORWARD, size, gram, gram, (size, size), square)
         plan.run("newton_schulz", grid, OP=_POLYNOMIAL, x=gram, other=square, y=mix, rows=size, cols=size)
-        old, x = x, Temporary(x.size)
+        old = x
+        x = Temporary(x.size)
         if rows <= cols:
             multiply(TRANSPOSED, rows, mix, old, (rows, cols), x)
         else:
@@ -124,20 +131,24 @@ def _advance_blocks(op: ops.StochasticUpdate, c: Context) -> None:
 
 def _advance_scales(op: AnyUpdate, c: Context, part: Part, shared: Mapping[str, Any]) -> Temporary:
     """Of adamwquant's moments. Returns each row's, before and after."""
-    scales, (first, second) = Temporary(16 * part.rows), map(c.vector, op.moments[2:])
+    scales = Temporary(16 * part.rows)
+    first, second = map(c.vector, op.moments[2:])
     c.plan.run("moment_scales", flat(part.rows), first_scales=first, second_scales=second, scales=scales, **shared)
     return scales
 
 
 def _update(op: AnyUpdate, c: Context) -> None:
-    weight, gradient = c.matrix(op.weight), c.matrix(op.gradient, gradient=True)
-    rule, moments = str(op.optimizer), [c.matrix(name) for name in op.moments[:2]]
+    weight = c.matrix(op.weight)
+    gradient = c.matrix(op.gradient, gradient=True)
+    rule = str(op.optimizer)
+    moments = [c.matrix(name) for name in op.moments[:2]]
     settings: dict[str, Any] = {"rate": op.rate, "decay": op.decay, "epsilon": op.epsilon, "size": 1}
     if isinstance(op, ops.StochasticUpdate):
         settings |= {"NARROW": c.weights[op.weight].precision is Precision.BF16, "seed": op.seed}
         if rule in get_args(ops.BlockOptimizer):
             _advance_blocks(op, c)
-            rule, moments = "given", []
+            rule = "given"
+            moments = []
     settings["FORMAT"] = FORMATS[moments[0].precision if moments else Precision.F32]
 
     for index, part in enumerate(weight.parts):
@@ -158,14 +169,18 @@ def _update(op: AnyUpdate, c: Context) -> None:
 
 
 def _requantize(op: ops.Requantize, c: Context) -> None:
-    tensor, matrix = c.weights[op.weight], c.matrix(op.weight)
+    tensor = c.weights[op.weight]
+    matrix = c.matrix(op.weight)
     assert tensor.scales
     if matrix.precision is Precision.T1_58:
-        scales, sizes = tensor.scales, {"cols": matrix.cols, "group": matrix.group}
-        per_row, shared = scales.values.shape[1], len(scales.values) < matrix.rows
+        scales = tensor.scales
+        sizes = {"cols": matrix.cols, "group": matrix.group}
+        per_row = scales.values.shape[1]
+        shared = len(scales.values) < matrix.rows
         sums = Temporary(4 * matrix.rows * per_row)
         for part in matrix.parts:
-            grid, rows = flat(part.rows * per_row), {"rows": part.rows, "first_row": part.first_row}
+            grid = flat(part.rows * per_row)
+            rows = {"rows": part.rows, "first_row": part.first_row}
             narrow = tensor.precision is Precision.BF16
             c.plan.run("cell_sums", grid, NARROW=narrow, latents=part.values, sums=sums, **rows, **sizes)
         form = {"SHARED": shared, "format": FORMATS[Precision.of(scales.values)], "divide": scales.divide}

@@ -47,7 +47,8 @@ def requantize(plan: Plan, tensor: Tensor, matrix: Matrix) -> Temporary:
     """Rounds latents to codes, and returns floats whose sum is the number that changed."""
     assert tensor.scales
     words = [part.words.size // 4 for part in matrix.parts if part.words]
-    changes, done = Temporary(4 * sum(groups(count, 128) for count in words)), 0
+    changes = Temporary(4 * sum(groups(count, 128) for count in words))
+    done = 0
     for part, count in zip(matrix.parts, words, strict=True):
         plan.run(
             "requantize",
@@ -96,7 +97,9 @@ class Store:
         return self._upload(np.ascontiguousarray(array, np.float32), self._space.heap.take(4 * array.size))
 
     def fetch(self, tensors: Iterable[Tensor]) -> None:
-        wanted, spans, scales = [tensor for tensor in tensors if tensor in self.changed], [], []
+        wanted = [tensor for tensor in tensors if tensor in self.changed]
+        spans = []
+        scales = []
         for tensor in wanted:
             matrix = self._matrices[tensor]
             spans += [(p.values, tensor.data[p.first_row : p.first_row + p.rows]) for p in matrix.parts if p.values]
@@ -113,7 +116,8 @@ class Store:
 
     def _staged(self, spans: Iterable[tuple[Region, np.ndarray]]) -> Iterator[list[tuple[Region, Region, np.ndarray]]]:
         """Batches of pieces that fit the staging memory: each piece's region, staging region and host bytes."""
-        batches, room = list[list[tuple[Region, np.ndarray]]](), 0
+        batches = list[list[tuple[Region, np.ndarray]]]()
+        room = 0
         for region, array in spans:
             data = array.reshape(-1).view(np.uint8)
             for start in range(0, len(data), _STAGED_BYTES):
@@ -145,7 +149,8 @@ class Store:
 
     def _load(self, tensor: Tensor, gradient: bool) -> Matrix:
         """The parts depend on the shape alone, so a weight, its gradient and its moments have the same ones."""
-        (rows, cols), scales = tensor.shape, tensor.scales
+        rows, cols = tensor.shape
+        scales = tensor.scales
         step = max(1, self._space.device.gpu.binding_bytes // (4 * cols))
         step = min(step, _MOST_ROWS) if cols > 1 else step
         parts = [self._part(tensor, first, min(step, rows - first), gradient) for first in range(0, rows, step)]
@@ -157,7 +162,9 @@ class Store:
         return matrix
 
     def _part(self, tensor: Tensor, first: int, count: int, gradient: bool) -> Part:
-        rows, cols, space = slice(first, first + count), tensor.shape[1], self._space
+        rows = slice(first, first + count)
+        cols = tensor.shape[1]
+        space = self._space
         data = tensor.data[rows]
         if not tensor.scales:
             return Part(first, count, self._floats(data, gradient), None, None)
@@ -166,7 +173,8 @@ class Store:
         words = space.heap.take(count * round_up(cols, UNIT) * tensor.effective.code_bits // 8)
         if tensor.is_latent:
             return Part(first, count, self._floats(data, False), words, scales)
-        (stored,), plan = space.scratch.place([round_up(data.nbytes, 4)]), Plan(space)
+        (stored,) = space.scratch.place([round_up(data.nbytes, 4)])
+        plan = Plan(space)
         plan.run(
             "repack",
             flat(words.size // 4, 128),

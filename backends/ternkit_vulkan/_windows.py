@@ -19,7 +19,8 @@ def _run(c: Context, kind: int, grid: Grid, w: ops.Window, **values: Any) -> Non
 
 
 def _unfolded(c: Context, x: ops.Buffer, w: ops.Window) -> ops.Buffer:
-    patches, width = ops.Buffer("patches", w.patch), math.prod(w.positions) * w.patch
+    patches = ops.Buffer("patches", w.patch)
+    width = math.prod(w.positions) * w.patch
     c.buffers[patches] = Temporary(4 * c.rows * width)
     _run(c, _UNFOLD, c.columns(width), w, x=c[x], y=c[patches])
     return patches
@@ -29,7 +30,8 @@ def _by_position(c: Context, w: ops.Window, product: ops.Op) -> None:
     plan, counts = c.plan, Temporary(32)  # the size of a Step of one token
     _run(c, _COUNT, (1,), w, product_counts=counts)
     outer = plan.step, plan.window
-    plan.step, plan.window = counts, Window(TOKENS, 0, c.rows * math.prod(w.positions))
+    plan.step = counts
+    plan.window = Window(TOKENS, 0, c.rows * math.prod(w.positions))
     _products.RULES[type(product)](product, c)
     plan.step, plan.window = outer
 

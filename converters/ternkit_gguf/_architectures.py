@@ -66,7 +66,8 @@ def reordered(tensor: Tensor, parameter: str, architecture: Architecture, head_d
     if not (architecture.llama_graph and _ROTATED.search(parameter)):
         return tensor
     halves = (2, head_dim // 2) if to_file else (head_dim // 2, 2)
-    order, scales = np.arange(tensor.shape[0]).reshape(-1, *halves).swapaxes(1, 2).ravel(), tensor.scales
+    order = np.arange(tensor.shape[0]).reshape(-1, *halves).swapaxes(1, 2).ravel()
+    scales = tensor.scales
     if scales and len(scales.values) > 1:
         scales = replace(scales, values=scales.values[order])
     return Tensor(tensor.precision, tensor.shape, tensor.data[order], scales)

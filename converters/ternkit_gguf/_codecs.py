@@ -17,7 +17,8 @@ class Fields:
     zero: int
 
     def unpack(self, data: np.ndarray) -> np.ndarray:
-        runs, mask = data.reshape(len(data), -1, self.run), (1 << 8 // len(self.shifts)) - 1
+        runs = data.reshape(len(data), -1, self.run)
+        mask = (1 << 8 // len(self.shifts)) - 1
         fields = np.stack([runs >> shift & mask for shift in self.shifts], axis=2)
         return fields.reshape(len(data), -1).view(np.int8) - np.int8(self.zero)
 
@@ -36,7 +37,8 @@ class Fractions:
     runs: Sequence[tuple[int, int]]  # bytes, and digits in each
 
     def unpack(self, data: np.ndarray) -> np.ndarray:
-        digits, start = [], 0
+        digits = []
+        start = 0
         for size, count in self.runs:
             # Multiplying by 3 shifts the leading digit out of the byte.
             digits += [data[:, start : start + size] * np.uint8(3**place) for place in range(count)]
@@ -45,7 +47,8 @@ class Fractions:
         return (rests >= 171).view(np.int8) - (rests < 86).view(np.int8)
 
     def pack(self, codes: np.ndarray) -> np.ndarray:
-        parts, start = [], 0
+        parts = []
+        start = 0
         for size, count in self.runs:
             digits = (codes[:, start : start + size * count] + 1).astype(np.uint16).reshape(-1, count, size)
             number = sum((digits[:, place] * 3 ** (4 - place) for place in range(1, count)), digits[:, 0] * 81)
@@ -106,9 +109,13 @@ def _six_bits(data: np.ndarray) -> np.ndarray:
     return Fields(64, (0, 4), 0).unpack(data[:, :128]) + 16 * Fields(32, _RISING, 2).unpack(data[:, 128:192])
 
 
-_RISING, _FALLING = (0, 2, 4, 6), (6, 4, 2, 0)
-_TQ1, _PTQ1 = Fractions([(32, 5), (16, 5), (4, 4)]), Fractions([(16, 5), (8, 5), (2, 4)])
-_TQ2, _Q2, _NIBBLES = Fields(32, _RISING, 1), Fields(1, _RISING, 1), Fields(16, (0, 4), 8)
+_RISING = (0, 2, 4, 6)
+_FALLING = (6, 4, 2, 0)
+_TQ1 = Fractions([(32, 5), (16, 5), (4, 4)])
+_PTQ1 = Fractions([(16, 5), (8, 5), (2, 4)])
+_TQ2 = Fields(32, _RISING, 1)
+_Q2 = Fields(1, _RISING, 1)
+_NIBBLES = Fields(16, (0, 4), 8)
 
 TQ1_0 = Codec("TQ1_0", 34, 256, 54, False, Precision.T1_58, _TQ1.unpack, _TQ1.pack)
 TQ2_0 = Codec("TQ2_0", 35, 256, 66, False, Precision.T1_58, _TQ2.unpack, _TQ2.pack)
@@ -126,7 +133,8 @@ CODECS = {codec.type: codec for codec in (TQ1_0, TQ2_0, Q1_0, Q2_0, PQ2_0, PTQ1_
 FLOATS = {0: Precision.F32, 1: Precision.F16, 30: Precision.BF16}
 
 # I2_S has no blocks: the flattened tensor's trits, then one f32 scale in a tail.
-I2_S, I2_S_TAIL = 36, 32
+I2_S = 36
+I2_S_TAIL = 32
 I2_S_PUBLISHED = Fields(32, _FALLING, 1)
 
 

@@ -19,7 +19,9 @@ MAX_ENTRIES = 1 << 16  # keys, or tensors
 MAX_ITEMS = 1 << 22  # of all arrays together; Gemma's tokenizer has 1.3 million
 MAX_NAME = 1024  # characters of a key or of a tensor's name
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_FLOAT32, _STRING, _ARRAY = 6, 8, 9
+_FLOAT32 = 6
+_STRING = 8
+_ARRAY = 9
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,10 @@ class Header:
     """Reads a file up to its tensors' data."""
 
     def __init__(self, stream: BinaryIO, size: int) -> None:
-        self._stream, self._size, self._items, self.end = stream, size, 0, 0
+        self._stream = stream
+        self._size = size
+        self._items = 0
+        self.end = 0
         _, version = self._numbers("I", 2)
         require(version not in (2 << 24, 3 << 24), "it is big-endian; convert it with `gguf-convert-endian`")
         require(version in (2, 3), f"GGUF version {version} is not supported, only 2 and 3")
@@ -116,7 +121,8 @@ class Header:
             (value,) = self._values(kind, 1)
             # The shortest decimal, so that an epsilon of 1e-5 comes back as that.
             return float(str(np.float32(value))) if kind == _FLOAT32 else value
-        kind, count = self._number("I"), self._number("Q")
+        kind = self._number("I")
+        count = self._number("Q")
         self._items += count
         require(self._items <= MAX_ITEMS, f"damaged, or its arrays hold more than {MAX_ITEMS:,} items")
         return self._values(kind, count)
@@ -153,7 +159,8 @@ def open_container(path: Path) -> Container:
 
 def _open_part(path: Path) -> Container:
     with path.open("rb") as stream:
-        start, stamp = stream.read(8), _stamp(stream)
+        start = stream.read(8)
+        stamp = _stamp(stream)
         require(start != b"version ", "it is a Git LFS pointer, not the model; run `git lfs pull`")
         require(start, "the file is empty")
         require(start.startswith(MAGIC), "not a GGUF file")

@@ -37,7 +37,9 @@ def obstacle(tensor: Tensor, name: str) -> str | None:
     """Why a type cannot hold a tensor. Q4_0, Q8_0 and the floats may round one that has other codes."""
     if name in _FLOATS:
         return None
-    cols, scales, block = tensor.shape[1], tensor.scales, 128 if name == "I2_S" else _CODECS[name].block
+    cols = tensor.shape[1]
+    scales = tensor.scales
+    block = 128 if name == "I2_S" else _CODECS[name].block
     if name in TERNARY_TYPES and tensor.precision is not Precision.T1_58:
         return f"it holds {tensor.precision}, not trits"
     if cols % block:
@@ -83,7 +85,8 @@ def encode(tensor: Tensor, name: str) -> Encoded:
 
 def _repacked(tensor: Tensor, codec: Codec) -> Encoded:
     assert tensor.scales
-    scales, count = tensor.scales, tensor.shape[1] // codec.block
+    scales = tensor.scales
+    count = tensor.shape[1] // codec.block
     data = np.empty((tensor.shape[0], count * codec.size), np.uint8)
     for rows in row_blocks(*tensor.shape):
         codes = tensor.codes(rows)

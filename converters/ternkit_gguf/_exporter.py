@@ -56,7 +56,8 @@ def write_model(source: Source, path: Path, variant: str | None) -> Mapping[str,
     metadata |= text_keys(source.text, spec.vocabulary)
 
     # The header names each tensor's type, so the library holds the tensors in a file until that is written.
-    writer, changed = gguf.GGUFWriter(path, architecture.name, use_temp_file=True), []
+    writer = gguf.GGUFWriter(path, architecture.name, use_temp_file=True)
+    changed = []
     with closing(writer), tempfile.SpooledTemporaryFile(1, dir=str(path.parent)) as writer.temp_file:
         if divisors:
             writer.add_tensor(ROPE_DIVISORS, np.array(divisors, np.float32).view(_Written))
@@ -82,7 +83,8 @@ def write_model(source: Source, path: Path, variant: str | None) -> Mapping[str,
 
 def _add_tensor(writer: gguf.GGUFWriter, parameter: Parameter, encoded: Encoded) -> None:
     """Given int8, the library takes the shape as it is, and so any type's number."""
-    data, shape = encoded.data.view(np.int8, _Written), parameter.shape[: 2 if parameter.is_matrix else 1]
+    data = encoded.data.view(np.int8, _Written)
+    shape = parameter.shape[: 2 if parameter.is_matrix else 1]
     writer.add_tensor(stored_name(parameter.name), data, shape, encoded.type)  # type: ignore[arg-type]
 
 
@@ -104,7 +106,9 @@ class _TypeChooser:
     """The variant is the type of the projections, and of ternary tables. Other tensors stay as they are."""
 
     def __init__(self, spec: DecoderSpec, ternary: bool, variant: str | None) -> None:
-        self._spec, self._variant, self._forks_only = spec, variant, _fork_reason(spec)
+        self._spec = spec
+        self._variant = variant
+        self._forks_only = _fork_reason(spec)
         if forks_only := self._forks_only:
             require(ternary, f"{forks_only}, and the forks' I2_S holds only ternary weights; {REMEDY}")
             require(variant in (None, "I2_S"), f"{forks_only}; --to gguf:I2_S writes it for the forks that can")
@@ -117,7 +121,8 @@ class _TypeChooser:
         self._used: set[str] = set()
 
     def choose(self, parameter: Parameter, tensor: Tensor) -> str:
-        variant, ternary = self._variant, tensor.precision is Precision.T1_58
+        variant = self._variant
+        ternary = tensor.precision is Precision.T1_58
         if not parameter.is_matrix:
             name = "F32"
         elif parameter.role == "table":
@@ -136,7 +141,8 @@ class _TypeChooser:
 
     def _default(self, tensor: Tensor) -> str:
         """Only a recent llama.cpp has Q2_0. Unless scales call for it, odd rows take Q4_0, as in llama-quantize."""
-        name, grouped = natural_type(tensor), tensor.scales and tensor.scales.group < tensor.shape[1]
+        name = natural_type(tensor)
+        grouped = tensor.scales and tensor.scales.group < tensor.shape[1]
         return "Q4_0" if name == "Q2_0" and not grouped and name not in self._used else name
 
     def _alternative(self, tensor: Tensor) -> str:

@@ -30,7 +30,8 @@ from ternkit_gguf._text import TextReader
 
 _EMBEDDING = stored_name("embedding")
 _PROJECTION = re.compile(r"blk\.\d+\.(attn_(q|k|v|output)|ffn_(gate|up|down))\.weight")
-_PROBED_PROJECTIONS, _PROBED_ROWS = 15, 64
+_PROBED_PROJECTIONS = 15
+_PROBED_ROWS = 64
 
 
 def read_model(location: str) -> Source:
@@ -55,7 +56,8 @@ def read_model(location: str) -> Source:
 class ModelFile:
     def __init__(self, path: Path) -> None:
         container = open_container(path)
-        self.metadata, entries = container.metadata, container.entries
+        self.metadata = container.metadata
+        entries = container.entries
         self.architecture = architecture_of(self.metadata)
         self.tensors = Tensors(entries)
         self.projections = [name for name in entries if _PROJECTION.fullmatch(name)]
@@ -68,9 +70,11 @@ class ModelFile:
         # bitnet.cpp rounds inputs per token for every I2_S tensor.
         rounds = self.architecture.sub_norms or any(entry.type == I2_S for entry in entries.values())
         rope = {name: self.tensors.vector(name).tolist() for name in ROPE_TENSORS if name in entries}
-        vocabulary, ternary = entries[_EMBEDDING].shape[0], self.precision is Precision.T1_58
+        vocabulary = entries[_EMBEDDING].shape[0]
+        ternary = self.precision is Precision.T1_58
         reader = SpecReader(self.metadata, entries, rope, vocabulary, rounds and ternary)
-        self.spec, self.remarks = reader.spec(), reader.remarks
+        self.spec = reader.spec()
+        self.remarks = reader.remarks
         self.parameters = {parameter.name: parameter for parameter in parameters_of(self.spec)}
         self._check_names()
 
@@ -112,7 +116,8 @@ class ModelFile:
         return reordered(tensor, name, self.architecture, self.spec.head_dim, to_file=False)
 
     def _matrix(self, stored: str) -> Tensor:
-        tensor, multiplier = self.tensors.read(stored), _multiplier_name(stored)
+        tensor = self.tensors.read(stored)
+        multiplier = _multiplier_name(stored)
         if self.precision is Precision.T1_58:
             tensor = _as_ternary(tensor)
         if multiplier not in self.tensors.entries:

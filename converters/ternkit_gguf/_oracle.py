@@ -17,14 +17,16 @@ from ternkit_gguf._location import locate, part_names
 from ternkit_gguf._pretokenizers import DEFAULT
 from ternkit_gguf._text import BYTE_LEVEL, PREFIX, TextReader
 
-_TOKENIZE, _RESULTS = "llama-tokenize", "llama-results"
+_TOKENIZE = "llama-tokenize"
+_RESULTS = "llama-results"
 
 
 class LlamaCpp(OwnRuntime):
     def __init__(self, location: str, threads: int) -> None:
         require(shutil.which(_TOKENIZE), f"{_TOKENIZE} is not on PATH")
         path = locate(location)
-        self._path, self._threads = path.absolute().with_name(part_names(path.name)[0]), threads
+        self._path = path.absolute().with_name(part_names(path.name)[0])
+        self._threads = threads
         self._model = model = ModelFile(path)
         self._text = TextReader(model.metadata, model.architecture, model.spec.vocabulary)
         self._tokenizer = self._text.tokenizer()
@@ -49,7 +51,9 @@ class LlamaCpp(OwnRuntime):
 
     def run(self, inputs: np.ndarray) -> Trace:
         """llama.cpp's programs take no ids, so this gives them a text, and checks that it makes the same ids."""
-        spec, architecture, ids = self._model.spec, self._model.architecture, inputs.tolist()
+        spec = self._model.spec
+        architecture = self._model.architecture
+        ids = inputs.tolist()
         require(spec.activation == architecture.activation, f"it does not apply this model's {spec.activation}")
         require(spec.head != "none", f"{_RESULTS} gives no embeddings")
         self._require_tokenizer()
@@ -58,7 +62,8 @@ class LlamaCpp(OwnRuntime):
         settings = {"add_bos_token": opens, "add_eos_token": False}
         overrides = ",".join(f"{PREFIX}{key}=bool:{json.dumps(value)}" for key, value in settings.items())
         with tempfile.TemporaryDirectory() as folder:
-            prompt, results = Path(folder, "prompt"), Path(folder, "results.gguf")
+            prompt = Path(folder, "prompt")
+            results = Path(folder, "results.gguf")
             prompt.write_bytes(self._tokenizer.decode(ids[opens:], skip_special_tokens=False).encode())
             _call(
                 _RESULTS,

@@ -9,7 +9,8 @@ _QWEN2 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _LLAMA3 = _QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
-_PUNCTUATION, _THREE_DIGITS = r"[\p{P}$+<=>^~|%s]+", "[0-9][0-9][0-9]"
+_PUNCTUATION = r"[\p{P}$+<=>^~|%s]+"
+_THREE_DIGITS = "[0-9][0-9][0-9]"
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ ROPE_TENSORS = ROPE_DIVISORS, _ROPE_SHORT, _ROPE_LONG = [
     f"rope_{name}.weight" for name in ("freqs", "factors_short", "factors_long")
 ]
 # GGUF has no key for how a model rounds its inputs.
-INT8_INPUTS, FLOAT_INPUTS = "ternkit.int8_inputs", "ternkit.float_inputs"
+INT8_INPUTS = "ternkit.int8_inputs"
+FLOAT_INPUTS = "ternkit.float_inputs"
 LAST_TOKEN = 3  # as a pooling_type
 GEMMA_PERIOD = 6  # each sixth layer has no window
 
@@ -113,7 +114,8 @@ class SpecReader:
         self._keys = keys_under(self.metadata, f"{self._architecture.name}.", _Keys)
 
     def spec(self) -> DecoderSpec:
-        keys, architecture = self._keys, self._architecture
+        keys = self._keys
+        architecture = self._architecture
         heads = _in_every_layer(keys.attention_head_count)
         require(min(heads, keys.embedding_length, keys.block_count) > 0, "damaged: a size is 0")
         head_dim = keys.attention_key_length or keys.embedding_length // heads
@@ -165,7 +167,8 @@ class SpecReader:
             )
 
     def _activation(self) -> str:
-        architecture, named = self._architecture, self._keys.hidden_activation
+        architecture = self._architecture
+        named = self._keys.hidden_activation
         if not architecture.sub_norms:
             usual = _ACTIVATIONS.get(named or "", named) in (None, architecture.activation)
             require(usual, f"activation {named!r} is not supported in architecture {architecture.name}")
@@ -189,11 +192,13 @@ class SpecReader:
         return "none" if pooling else "table" if "output.weight" in self.tensors else "tied"
 
     def _rope(self) -> dict[str, Any]:
-        keys, kind = self._keys, self._keys.rope_scaling_type
+        keys = self._keys
+        kind = self._keys.rope_scaling_type
         require(kind in ("none", "linear", "yarn", "longrope"), f"RoPE scaling {kind!r} is not supported")
         require(self._architecture.llama_graph or not self.rope, "its architecture takes no RoPE factors")
         factor = 1.0 if kind == "none" else keys.rope_scaling_factor or keys.rope_scale_linear or 1.0
-        context, amplitude = keys.context_length, keys.rope_scaling_attn_factor
+        context = keys.context_length
+        amplitude = keys.rope_scaling_attn_factor
         original = keys.rope_scaling_original_context_length or context
         scaling: dict[str, Any] | None = None
         if self.rope:
@@ -228,10 +233,12 @@ class SpecReader:
         }
 
     def _gemma(self, spec: DecoderSpec) -> dict[str, Any]:
-        keys, fields = self._keys, dict[str, Any](embedding_scale=math.sqrt(spec.width))
+        keys = self._keys
+        fields = dict[str, Any](embedding_scale=math.sqrt(spec.width))
         if spec.layers == 62:  # how llama.cpp recognises the one size that scales queries otherwise
             fields["query_scale"] = math.sqrt(spec.head_dim / max(spec.width // spec.heads, 1))
-        window, pattern = keys.attention_sliding_window, keys.attention_sliding_window_pattern
+        window = keys.attention_sliding_window
+        pattern = keys.attention_sliding_window_pattern
         if isinstance(pattern, int):
             pattern = [not pattern or index % pattern < pattern - 1 for index in range(spec.layers)]
         require(len(pattern) == spec.layers, "damaged: its sliding_window_pattern has not one entry for each layer")

@@ -42,7 +42,8 @@ def spec_keys(spec: DecoderSpec, architecture: Architecture) -> tuple[dict[str, 
         factors = spec.embedding_scale, spec.branch_scale, 1 / spec.head_scale
         keys |= zip(("embedding_scale", "residual_scale", "logit_scale"), map(float, factors), strict=True)
     if architecture is GEMMA3 and spec.local_layers:
-        keys["attention.sliding_window"], keys["rope.freq_base_swa"] = spec.context, float(spec.local_rope_base)
+        keys["attention.sliding_window"] = spec.context
+        keys["rope.freq_base_swa"] = float(spec.local_rope_base)
         keys["attention.sliding_window_pattern"] = min({*range(spec.layers + 1)} - {*spec.local_layers}) + 1
     if spec.head == "none":
         keys["pooling_type"] = LAST_TOKEN
@@ -86,7 +87,8 @@ def _check(spec: DecoderSpec, architecture: Architecture, metadata: dict[str, An
     if architecture is BITNET and spec.head == "table":
         held["head"] = "tied"
     for field, value in wanted.items():
-        ours, theirs = msgspec.to_builtins(value), msgspec.to_builtins(held[field])
+        ours = msgspec.to_builtins(value)
+        theirs = msgspec.to_builtins(held[field])
         if not _agree(ours, theirs):
             raise TernkitError(
                 f"llama.cpp would compute this model wrongly: its nearest architecture, {architecture.name},"

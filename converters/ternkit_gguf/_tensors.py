@@ -32,12 +32,14 @@ class Tensors:
         return "I2_S" if kind == I2_S else (self._codecs.get(kind) or _LIBRARY_TYPES[kind]).name
 
     def _size(self, entry: Entry) -> int:
-        count, cols = math.prod(entry.shape), entry.shape[-1]
+        count = math.prod(entry.shape)
+        cols = entry.shape[-1]
         if entry.type == I2_S:
             require(count % 128 == 0, f"I2_S cannot hold {count} weights, only multiples of 128")
             return count // 4 + I2_S_TAIL
         if codec := self._codecs.get(entry.type):
-            block, size = codec.block, codec.size
+            block = codec.block
+            size = codec.size
         else:
             require(entry.type in _LIBRARY_TYPES, f"its type {entry.type} is unknown")
             block, size = gguf.GGML_QUANT_SIZES[_LIBRARY_TYPES[entry.type]]
@@ -47,12 +49,15 @@ class Tensors:
     def read(self, name: str, limit: int | None = None) -> Tensor:
         """With `limit`, the first rows of a matrix may stand for the whole."""
         entry = self.entries[name]
-        rows, cols = math.prod(entry.shape[:-1]), entry.shape[-1]
+        rows = math.prod(entry.shape[:-1])
+        cols = entry.shape[-1]
         with about(f"tensor {name}"):
             if entry.type == I2_S:
                 return _from_i2_s(entry, rows, cols)
-            stride, rows = self._size(entry) // rows, min(rows, limit or rows)
-            data, codec = entry.read(rows * stride).reshape(rows, stride), self._codecs.get(entry.type)
+            stride = self._size(entry) // rows
+            rows = min(rows, limit or rows)
+            data = entry.read(rows * stride).reshape(rows, stride)
+            codec = self._codecs.get(entry.type)
             return _from_blocks(data, codec, cols) if codec else _from_floats(data, entry.type, cols)
 
     def vector(self, name: str) -> np.ndarray:
@@ -97,12 +102,14 @@ def _from_floats(data: np.ndarray, kind: int, cols: int) -> Tensor:
 
 
 def _from_i2_s(entry: Entry, rows: int, cols: int) -> Tensor:
-    layouts, chosen = _codecs.i2_s_layouts(cols), os.environ.get(_LAYOUT_VARIABLE, "").lower() or "x86"
+    layouts = _codecs.i2_s_layouts(cols)
+    chosen = os.environ.get(_LAYOUT_VARIABLE, "").lower() or "x86"
     require(chosen in layouts, f"{_LAYOUT_VARIABLE} is {chosen!r}; choose from {', '.join(layouts)}")
     size = rows * cols // 4
     require(size % layouts[chosen].run == 0, f"its {rows} rows cannot be in the layout {chosen!r}")
     data = entry.read(size + 4)
-    trits, scale = layouts[chosen].unpack(data[None, :size]).reshape(rows, cols), data[size:].view(np.float32)
+    trits = layouts[chosen].unpack(data[None, :size]).reshape(rows, cols)
+    scale = data[size:].view(np.float32)
     require(trits.max() <= 1, "it holds the code 3, which is no trit")
     require(np.isfinite(scale).all(), f"its scale is {scale.item()}")
     return Tensor.from_codes(Precision.T1_58, trits, Scales(scale.reshape(1, 1).copy(), cols))
@@ -110,12 +117,15 @@ def _from_i2_s(entry: Entry, rows: int, cols: int) -> Tensor:
 
 def _from_blocks(data: np.ndarray, codec: Codec, cols: int) -> Tensor:
     """In the narrowest precision that holds the codes: trits stay trits in whatever type they were stored."""
-    codes, grids = np.empty((len(data), cols), np.int8), []
+    codes = np.empty((len(data), cols), np.int8)
+    grids = []
     for rows in row_blocks(*codes.shape):
         values, scales = codec.decode(data[rows].reshape(-1, codec.size))
         codes[rows] = values.reshape(-1, cols)
         grids.append(scales.reshape(-1, cols // codec.group))
-    grid, lowest, highest = np.concatenate(grids), codes.min(), codes.max()
+    grid = np.concatenate(grids)
+    lowest = codes.min()
+    highest = codes.max()
     require(np.isfinite(grid).all(), "a scale is NaN or infinity")
     if lowest >= -1 and highest <= 1:
         return _ternary(codes, grid)
@@ -127,7 +137,8 @@ def _from_blocks(data: np.ndarray, codec: Codec, cols: int) -> Tensor:
 
 def _ternary(trits: np.ndarray, grid: np.ndarray) -> Tensor:
     """Blocks repeat a scale that belongs to a wider group, a row or the tensor. This finds the coarsest grid again."""
-    (rows, cols), count = trits.shape, grid.shape[1]
+    rows, cols = trits.shape
+    count = grid.shape[1]
     blocks = trits.reshape(rows, count, -1)
     if not (grid > 0).all():
         blocks *= np.sign(grid).astype(np.int8)[..., None]

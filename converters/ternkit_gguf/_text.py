@@ -12,9 +12,13 @@ from ternkit_gguf._architectures import Architecture
 from ternkit_gguf._pretokenizers import DEFAULT, KNOWN, WRITTEN
 from ternkit_gguf._spec import keys_under
 
-PREFIX, TEMPLATE, STOP_IDS = "tokenizer.ggml.", "tokenizer.chat_template", "ternkit.stop_ids"
+PREFIX = "tokenizer.ggml."
+TEMPLATE = "tokenizer.chat_template"
+STOP_IDS = "ternkit.stop_ids"
 ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
-BYTE_LEVEL, SENTENCEPIECE, NO_TOKENIZER = "gpt2", "llama", "no_vocab"
+BYTE_LEVEL = "gpt2"
+SENTENCEPIECE = "llama"
+NO_TOKENIZER = "no_vocab"
 
 _TURN_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>")
 # For a file that does not name its pre-tokenizer: a token, and its id, that only one family has.
@@ -54,12 +58,15 @@ class TextReader:
     """`remarks` fills with what the user should know."""
 
     def __init__(self, metadata: Mapping[str, Any], architecture: Architecture, vocabulary: int) -> None:
-        self._keys, self._chat = keys_under(metadata, PREFIX, _Keys), keys_under(metadata, "", _Chat)
-        self._architecture, self._vocabulary = architecture, vocabulary
+        self._keys = keys_under(metadata, PREFIX, _Keys)
+        self._chat = keys_under(metadata, "", _Chat)
+        self._architecture = architecture
+        self._vocabulary = vocabulary
         self.remarks: list[str] = []
 
     def text(self) -> Text:
-        tokenizer, template = self.tokenizer(), self._chat.tokenizer_chat_template
+        tokenizer = self.tokenizer()
+        template = self._chat.tokenizer_chat_template
         if template and _WRONG_TEMPLATE in template:
             self.remarks.append("The file's chat template is not the one that BitNet was trained on; it is replaced.")
             template = _BITNET_TEMPLATE
@@ -96,11 +103,13 @@ class TextReader:
         )
         count = len(keys.tokens)
         require(count == self._vocabulary, f"it has {count} tokens, but an embedding of {self._vocabulary} rows")
-        kinds, scores = keys.token_type or [TokenType.NORMAL] * count, keys.scores or [0.0] * count
+        kinds = keys.token_type or [TokenType.NORMAL] * count
+        scores = keys.scores or [0.0] * count
         require(len(kinds) == len(scores) == count, "damaged: it has not one type and one score for each token")
         while count and kinds[count - 1] == TokenType.UNUSED:  # padding
             count -= 1
-        tokens, kinds = [token or f"[EMPTY_{index}]" for index, token in enumerate(keys.tokens[:count])], kinds[:count]
+        tokens = [token or f"[EMPTY_{index}]" for index, token in enumerate(keys.tokens[:count])]
+        kinds = kinds[:count]
         require(0 < len(set(tokens)) == count, "damaged: its vocabulary is empty, or holds a token twice")
 
         if keys.model == SENTENCEPIECE:
@@ -108,7 +117,8 @@ class TextReader:
             opens = True
         else:
             pre = self._pre_tokenizer()
-            tokenizer, opens = _byte_level(tokens, kinds, keys.merges), KNOWN[pre] is WRITTEN["llama-bpe"]
+            tokenizer = _byte_level(tokens, kinds, keys.merges)
+            opens = KNOWN[pre] is WRITTEN["llama-bpe"]
             KNOWN[pre].apply_to(tokenizer)
         first = self.token_id("bos") if (opens if keys.add_bos_token is None else keys.add_bos_token) else None
         last = self.token_id("eos") if keys.add_eos_token else None
@@ -117,7 +127,8 @@ class TextReader:
         return tokenizer
 
     def _pre_tokenizer(self) -> str:
-        name, tokens = self._keys.pre or DEFAULT, self._keys.tokens
+        name = self._keys.pre or DEFAULT
+        tokens = self._keys.tokens
         require(name in KNOWN, f"pre-tokenizer {name!r} is not supported, only {', '.join(KNOWN)}")
         if name != DEFAULT:
             return name
@@ -132,7 +143,8 @@ class TextReader:
 
 
 def _byte_level(tokens: list[str], kinds: list[int], merges: list[str]) -> Tokenizer:
-    vocabulary, pairs = {token: index for index, token in enumerate(tokens)}, []
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    pairs = []
     for merge in merges:
         left, _, right = merge.partition(" ")
         known = left in vocabulary and right in vocabulary and left + right in vocabulary

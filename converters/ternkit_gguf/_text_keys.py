@@ -44,13 +44,18 @@ def _prefixed(keys: dict[str, Any]) -> dict[str, Any]:
 
 
 def _vocabulary_keys(tokenizer: Tokenizer, vocabulary: int) -> dict[str, Any]:
-    model, added = json.loads(tokenizer.to_str())["model"], tokenizer.get_added_tokens_decoder()
+    model = json.loads(tokenizer.to_str())["model"]
+    added = tokenizer.get_added_tokens_decoder()
     require(model["type"] == "BPE", f"ternkit writes only BPE tokenizers to GGUF, not {model['type']}; {_REMEDY}")
-    pieces, tokens, kinds = model["byte_fallback"], [], []
+    pieces = model["byte_fallback"]
+    tokens = []
+    kinds = []
     for index in range(vocabulary):
-        token, kind = tokenizer.id_to_token(index), TokenType.NORMAL
+        token = tokenizer.id_to_token(index)
+        kind = TokenType.NORMAL
         if token is None:
-            token, kind = f"[PAD{index}]", TokenType.UNUSED
+            token = f"[PAD{index}]"
+            kind = TokenType.UNUSED
         elif pieces and token == model["unk_token"]:
             kind = TokenType.UNKNOWN
         elif pieces and _BYTE.fullmatch(token):
@@ -77,7 +82,8 @@ def _special_keys(tokenizer: Tokenizer, text: Text, vocabulary: int) -> dict[str
     framed = tokenizer.encode("a")
     inner = [index for index, sequence in enumerate(framed.sequence_ids) if sequence is not None]
     require(inner, f"the tokenizer cannot encode plain text, as llama.cpp needs; {_REMEDY}")
-    before, after = framed.ids[: inner[0]], framed.ids[inner[-1] + 1 :]
+    before = framed.ids[: inner[0]]
+    after = framed.ids[inner[-1] + 1 :]
     require(max(len(before), len(after)) <= 1, f"llama.cpp adds one token at most to each end of a text; {_REMEDY}")
     ids |= {key: tokens[0] for key, tokens in (("bos", before), ("eos", after)) if tokens}
     keys = {f"{key}_token_id": token for key, token in ids.items() if token is not None and token < vocabulary}
@@ -104,7 +110,8 @@ def _splitting_keys(tokenizer: Tokenizer, keys: dict[str, Any], vocabulary: int)
         if rebuilt(settings).encode(probe).ids == expected:
             return settings
     else:
-        copy, agreeing = rebuilt({"pre": "gpt-2"}), {}
+        copy = rebuilt({"pre": "gpt-2"})
+        agreeing = {}
         for name, rules in WRITTEN.items():
             rules.apply_to(copy)
             if copy.encode(probe).ids == expected:

@@ -99,11 +99,14 @@ class Config:
         fields = {**self.family.defaults, **fields}
         self.spec = validated(self.family.read(fields) | ({} if has_head else {"head": "none"}), DecoderSpec)
         storage = validated(fields, Storage)
-        self._quantization, self._int8_inputs = storage.as_bitnet(), storage.ternkit_int8_inputs
+        self._quantization = storage.as_bitnet()
+        self._int8_inputs = storage.ternkit_int8_inputs
 
     def layout(self, tensors: Collection[str]) -> Layout:
         """Completes the spec with what only the names of the tensors tell."""
-        spec, quantization, own_norms = self.spec, self._quantization, is_bitnet_embedding(tensors)
+        spec = self.spec
+        quantization = self._quantization
+        own_norms = is_bitnet_embedding(tensors)
         if own_norms:
             spec = msgspec.structs.replace(spec, head="none")
             quantization = msgspec.structs.replace(LATENT, use_rms_norm=True, rms_norm_eps=spec.epsilon)

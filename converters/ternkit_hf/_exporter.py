@@ -40,7 +40,8 @@ def write_checkpoint(source: Source, folder: Path, packed: bool) -> dict[str, Te
     if type(spec) is not DecoderSpec:
         kind = f"a model of architecture {spec.architecture}" if spec.network().takes_tokens else "a classifier"
         raise TernkitError(f"ternkit cannot write {kind} for transformers; {_ELSEWHERE}")
-    family, parameters = _family_for(spec), parameters_of(spec)
+    family = _family_for(spec)
+    parameters = parameters_of(spec)
     folder.mkdir()
     with (folder / WEIGHTS).open("wb") as stream:
         out = ShardWriter(stream, room=_HEADER_ROOM * len(parameters))
@@ -108,7 +109,10 @@ class _Weights:
     """Takes the parameters in order, in which a layer's weight comes before its bias."""
 
     def __init__(self, spec: DecoderSpec, names: Names, out: ShardWriter, packed: bool) -> None:
-        self._spec, self._names, self._out, self._packed = spec, names, out, packed
+        self._spec = spec
+        self._names = names
+        self._out = out
+        self._packed = packed
         self._rounding = set(projections(spec)) - set(spec.float_inputs) if spec.int8_inputs else set()
         require(
             not (spec.head == "tied" and "head" in self._rounding),
@@ -119,7 +123,9 @@ class _Weights:
         self.changed: dict[str, Tensor] = {}
 
     def add(self, parameter: Parameter, tensor: Tensor) -> None:
-        name, stored, (layer, _, part) = parameter.name, self._names(parameter.name), parameter.name.rpartition(".")
+        name = parameter.name
+        stored = self._names(parameter.name)
+        layer, _, part = parameter.name.rpartition(".")
         rounds = part == "weight" and layer in self._rounding
         ternary = parameter.role == "linear" and tensor.precision is Precision.T1_58
         if self._packed and (rounds if self._spec.int8_inputs else ternary):
@@ -155,7 +161,8 @@ class _Weights:
 
     def _add_vector(self, name: str, tensor: Tensor, undo: np.ufunc, redo: np.ufunc, operand: np.ndarray) -> None:
         """For a vector that transformers will `redo` with `operand`, whose type it gets if that is enough."""
-        wanted, number = tensor.floats().ravel(), operand.astype(np.float32)
+        wanted = tensor.floats().ravel()
+        number = operand.astype(np.float32)
         values = undo(wanted, number)
         narrow = values.astype(operand.dtype)
         values = narrow if np.array_equal(redo(narrow.astype(np.float32), number), wanted) else values

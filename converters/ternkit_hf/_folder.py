@@ -13,10 +13,16 @@ MAX_TOKENIZER = 128 << 20
 MAX_NESTING = 32
 MAX_SHARDS = 1000
 
-CONFIG, GENERATION = "config.json", "generation_config.json"
-WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
-TOKENIZER, SENTENCEPIECE, TEMPLATE = "tokenizer.json", "tokenizer.model", "chat_template.jinja"
-TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+CONFIG = "config.json"
+GENERATION = "generation_config.json"
+WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+TOKENIZER = "tokenizer.json"
+SENTENCEPIECE = "tokenizer.model"
+TEMPLATE = "chat_template.jinja"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
+ADDED_TOKENS = "added_tokens.json"
 POOLING = "1_Pooling/config.json"  # as sentence-transformers saves it
 _SMALL = (
     CONFIG,
@@ -52,7 +58,8 @@ class Folder:
         else:
             repository, _, revision = location.partition("@")
             model = HubModel(repository, revision or "main")
-            names, self._locate = model.files, model.fetch
+            names = model.files
+            self._locate = model.fetch
         self._names = defaultdict[str, list[str]](list)  # by their lower case
         for name in sorted(names):
             self._names[name.lower()].append(name)
@@ -70,7 +77,8 @@ class Folder:
         return path
 
     def bytes(self, name: str) -> bytes:
-        path, limit = self.path(name), MAX_TOKENIZER if name in (TOKENIZER, SENTENCEPIECE) else MAX_TEXT
+        path = self.path(name)
+        limit = MAX_TOKENIZER if name in (TOKENIZER, SENTENCEPIECE) else MAX_TEXT
         with about(name):
             require(path.stat().st_size <= limit, f"it is larger than {limit >> 20} MiB")
             data = path.read_bytes()

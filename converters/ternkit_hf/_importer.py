@@ -28,7 +28,8 @@ from ternkit_hf._mlx import from_mlx
 from ternkit_hf._text import read_text_parts, with_end_token
 
 _ADAPTER = "adapter_config.json"
-_PROBED_PROJECTIONS, _PROBED_ROWS = 15, 64
+_PROBED_PROJECTIONS = 15
+_PROBED_ROWS = 64
 _PERHAPS_LATENT = (
     "The config says is_bitnet_config, but the weights are not ternary, so they count as floats. If they are latents,"
     ' add "quantization_config": {"quant_method": "bitnet", "linear_class": "autobitlinear",'
@@ -67,7 +68,9 @@ class _Checkpoint:
     """A name is a parameter's, unless it is called `stored`."""
 
     def __init__(self, layout: Layout, shards: Shards) -> None:
-        self._layout, self._stored, self._shards = layout, layout.stored, shards
+        self._layout = layout
+        self._stored = layout.stored
+        self._shards = shards
         self.parameters = {parameter.name: parameter for parameter in parameters_of(layout.spec)}
         quantization = layout.quantization
         self._divides = bool(quantization and quantization.divides)
@@ -109,7 +112,8 @@ class _Checkpoint:
         return shapes
 
     def _check_tensors(self) -> None:
-        shapes, present = self._expected_shapes(), self._shards.names
+        shapes = self._expected_shapes()
+        present = self._shards.names
         _require_none((stored for stored in shapes if stored not in present), "is missing")
         unused = self._layout.unused
         spare = dict.fromkeys(
@@ -129,14 +133,16 @@ class _Checkpoint:
     def _looks_baked(self) -> bool:
         """Baked and ordinary models share one config, so a sample of the projections decides."""
         names = [name for name, parameter in self.parameters.items() if parameter.role == "linear"]
-        sample, found = names[:: max(1, len(names) // _PROBED_PROJECTIONS) | 1], 0
+        sample = names[:: max(1, len(names) // _PROBED_PROJECTIONS) | 1]
+        found = 0
         for name in sample:
             with about(f"tensor {self._stored(name)}"), np.errstate(all="ignore"):
                 found += find_ternary(self._floats(name)[:_PROBED_ROWS]) is not None
         return 2 * found > len(sample)
 
     def _floats(self, name: str) -> np.ndarray:
-        stored, weight = self._stored(name), f"{name.rpartition('.')[0]}.weight"
+        stored = self._stored(name)
+        weight = f"{name.rpartition('.')[0]}.weight"
         values = self._shards.read(stored)
         if (rows := self._layout.rows(name)) is not None:
             values = values[rows]
@@ -148,13 +154,15 @@ class _Checkpoint:
         return values.astype(np.float32) + 1 if self._layout.is_offset(name) else values
 
     def tensor(self, name: str) -> Tensor:
-        stored, parameter = self._stored(name), self.parameters[name]
+        stored = self._stored(name)
+        parameter = self.parameters[name]
         with about(f"tensor {stored}"), np.errstate(all="ignore"):  # what is not finite is refused
             if name in self._mlx:
                 words, scales, biases = map(self._shards.read, self._mlx_names(name))
                 return from_mlx(words, scales, biases, parameter.shape)
             if name in self._packed:
-                packed, scale = self._shards.read(stored), self._shards.read(f"{stored}_scale")
+                packed = self._shards.read(stored)
+                scale = self._shards.read(f"{stored}_scale")
                 return _ternary.from_packed(packed, scale, parameter.shape[0], self._divides)
             values = self._floats(name)
             if self.storage == "latent" and name.removesuffix(".weight") in self._layout.quantized:

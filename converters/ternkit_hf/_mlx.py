@@ -7,7 +7,8 @@ from ternkit.plugin import Precision, Scales, Tensor, require, row_blocks
 
 def from_mlx(words: np.ndarray, scales: np.ndarray, biases: np.ndarray, shape: tuple[int, int]) -> Tensor:
     """`words` is uint32 (rows, cols * bits / 32), with the first code lowest."""
-    (rows, cols), misfit = shape, f"its codes, scales and biases do not fit the shape {shape}"
+    rows, cols = shape
+    misfit = f"its codes, scales and biases do not fit the shape {shape}"
     require(words.dtype == np.uint32, f"it has MLX's scales, but holds {words.dtype}, not uint32")
     require(words.ndim == scales.ndim == 2 and len(words) == len(scales) == rows, misfit)
     require(scales.size and scales.shape == biases.shape and cols % scales.shape[1] == 0, misfit)
@@ -17,12 +18,16 @@ def from_mlx(words: np.ndarray, scales: np.ndarray, biases: np.ndarray, shape: t
     for values in (scales, biases):
         Tensor.from_floats(values).check_finite()
 
-    group, by_byte = cols // scales.shape[1], np.arange(256)[:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1
-    table, sizes, parts = by_byte.astype(np.float32), np.empty(scales.shape, np.float32), []
+    group = cols // scales.shape[1]
+    by_byte = np.arange(256)[:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1
+    table = by_byte.astype(np.float32)
+    sizes = np.empty(scales.shape, np.float32)
+    parts = []
     for block in row_blocks(rows, cols):
         codes = table.take(words[block].view(np.uint8), axis=0).reshape(-1, scales.shape[1], group)
         values = codes * scales[block, :, None].astype(np.float32) + biases[block, :, None].astype(np.float32)
-        sizes[block], signs = np.abs(values).max(axis=2), np.sign(values)
+        sizes[block] = np.abs(values).max(axis=2)
+        signs = np.sign(values)
         require(
             np.array_equal(signs * sizes[block, :, None], values),
             "its MLX codes are neither binary nor ternary; convert the float checkpoint that they came from",

@@ -38,7 +38,8 @@ def _asking() -> Iterator[None]:
 class Transformers(OwnRuntime):
     def __init__(self, location: str, threads: int) -> None:
         self._files = Folder(location)
-        self._shards, self._folder = self._files.shards(), self._files.path(CONFIG).parent
+        self._shards = self._files.shards()
+        self._folder = self._files.path(CONFIG).parent
         self._noted = False
         torch.set_num_threads(threads)
 

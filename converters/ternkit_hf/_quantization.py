@@ -13,7 +13,10 @@ from ternkit_hf._folder import Fields
 INT8_INPUTS = "ternkit_int8_inputs"
 
 # A regular expression can take time exponential in its repeats and alternatives. Plain names have no limit.
-MAX_PATTERNS, MAX_PATTERN_LENGTH, MAX_REPEATS, MAX_ALTERNATIVES = 8, 200, 2, 7
+MAX_PATTERNS = 8
+MAX_PATTERN_LENGTH = 200
+MAX_REPEATS = 2
+MAX_ALTERNATIVES = 7
 
 
 class Quantization(msgspec.Struct, frozen=True):

@@ -6,14 +6,16 @@ from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 
 from ternkit.plugin import TernkitError, require, sentencepiece_tokenizer
 
-_UNIGRAM, _BPE = 1, 2
+_UNIGRAM = 1
+_BPE = 2
 _DAMAGED = "it is truncated, or no SentencePiece model"
 
 
 def read_sentencepiece(data: bytes, prefix_space: bool, legacy: bool) -> tuple[Tokenizer, dict[str, int | None]]:
     """Also the ids of its `bos_token` and `eos_token`. With `legacy`, a space follows each control token."""
     model = _parse(data)
-    trainer, rules = model.trainer_spec, model.normalizer_spec
+    trainer = model.trainer_spec
+    rules = model.normalizer_spec
     require(trainer.model_type in (_UNIGRAM, _BPE), "only BPE and unigram models are supported")
     require(rules.escape_whitespaces and not trainer.treat_whitespace_as_suffix, "it must mark spaces before words")
     prefix = rules.add_dummy_prefix and prefix_space

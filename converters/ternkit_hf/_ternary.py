@@ -27,12 +27,14 @@ def from_packed(packed: np.ndarray, scale: np.ndarray, rows: int, divide: bool) 
 
 def to_packed(tensor: Tensor) -> tuple[np.ndarray, np.ndarray, bool]:
     """The arguments of `from_packed`: bytes, the scale, and whether it divides."""
-    (rows, cols), scales = tensor.shape, tensor.scales
+    rows, cols = tensor.shape
+    scales = tensor.scales
     require(tensor.precision is Precision.T1_58, f"it is {tensor.precision}, but hf-packed needs t1_58; use --to hf")
     require(rows % 4 == 0, f"it has {rows} rows, but hf-packed needs a multiple of 4; use --to hf")
     assert scales
     # A row or group of zeros may have any scale, and often has 0.
-    sizes, codes = scales.values[scales.values != 0], tensor.codes()
+    sizes = scales.values[scales.values != 0]
+    codes = tensor.codes()
     scale = sizes[:1] if sizes.size else np.zeros(1, sizes.dtype)
     unit = "row" if scales.group == cols else f"{scales.group} inputs"
     require((sizes == scale).all(), f"it has a scale per {unit}, but hf-packed holds one per tensor; use --to hf")
@@ -53,7 +55,8 @@ def from_latent(latent: np.ndarray) -> Tensor:
     scale = 1 / inverse
     for block in blocks:
         # BitNet rounds a product where ternkit compares with half the scale. They may differ in the last bit.
-        sizes, half = np.abs(block), scale / 2
+        sizes = np.abs(block)
+        half = scale / 2
         disputed = (sizes * inverse > 0.5) != (sizes > half)
         block[disputed] = np.sign(block[disputed]) * np.where(sizes[disputed] > half, half, np.nextafter(half, scale))
     return Tensor(Precision.F32, values.shape, values, Scales(np.full((1, 1), scale, np.float32), values.shape[1]))

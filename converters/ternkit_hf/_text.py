@@ -68,7 +68,8 @@ def read_text_parts(folder: Folder, config: Fields) -> Text:
     fields = folder.settings(TOKENIZER_CONFIG)
     with about(TOKENIZER_CONFIG):
         settings = validated(fields, _Settings)
-    special, template = _special_tokens(folder, fields), _template(folder, settings)
+    special = _special_tokens(folder, fields)
+    template = _template(folder, settings)
     stops = [*_stops(CONFIG, config), *_stops(GENERATION, folder.settings(GENERATION))]
     if TOKENIZER in folder:
         tokenizer = _from_json(folder, settings, special)
@@ -133,7 +134,8 @@ def _from_json(folder: Folder, settings: _Settings, special: dict[str, str]) -> 
 
 
 def _from_sentencepiece(folder: Folder, settings: _Settings, special: dict[str, str]) -> Tokenizer:
-    data, added = folder.bytes(SENTENCEPIECE), _added_tokens(folder, settings, special)
+    data = folder.bytes(SENTENCEPIECE)
+    added = _added_tokens(folder, settings, special)
     with about(SENTENCEPIECE):
         tokenizer, ids = read_sentencepiece(data, settings.add_prefix_space is not False, settings.legacy is not False)
     tokenizer.add_tokens([token.added(normalized=False) for token in added.values()])
@@ -163,8 +165,10 @@ def with_end_token(text: Text, wanted: str | None) -> Text:
     """For a model that pools its last token. Every text ends with `wanted` where there is that, else with the EOS."""
     if not text.tokenizer:
         return text
-    tokenizer, opened = parse_tokenizer(text.tokenizer), open_tokenizer(text.tokenizer)
-    plain, framed = opened.encode("a", special_tokens=False), opened.encode("a")
+    tokenizer = parse_tokenizer(text.tokenizer)
+    opened = open_tokenizer(text.tokenizer)
+    plain = opened.encode("a", special_tokens=False)
+    framed = opened.encode("a")
     first, last = (framed[at] if framed and framed[at] not in plain else None for at in (0, -1))
     choices = (tokenizer.token_to_id(wanted or ""), last, *text.stop_ids)
     end = next((token for token in choices if token is not None), None)

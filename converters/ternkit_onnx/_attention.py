@@ -6,7 +6,11 @@ from onnx import TensorProto
 from ternkit.plugin import ops
 from ternkit_onnx._graph import Graph
 
-IDS, MASK, POSITIONS, PAST, PRESENT = "input_ids", "attention_mask", "position_ids", "past_key_values", "present"
+IDS = "input_ids"
+MASK = "attention_mask"
+POSITIONS = "position_ids"
+PAST = "past_key_values"
+PRESENT = "present"
 _HIDDEN = -1e30  # with -inf, a row of padding would give NaN
 
 
@@ -22,7 +26,8 @@ def in_sequences(g: Graph, x: str, *shape: int, out: str | None = None) -> str:
 
 def _distances(g: Graph) -> str:
     """(sequence, total): how far each key lies behind each query."""
-    zero, one = np.array(0, np.int64), np.array(1, np.int64)
+    zero = np.array(0, np.int64)
+    one = np.array(1, np.int64)
     new, total = (g("Gather", g("Shape", name), one) for name in (IDS, MASK))
     queries = g("Unsqueeze", g("Range", g("Sub", total, new), total, one), [1])
     return g("Cast", g("Sub", queries, g("Range", zero, total, one)), to=TensorProto.FLOAT)
@@ -30,7 +35,8 @@ def _distances(g: Graph) -> str:
 
 def _remember(g: Graph, op: ops.Attention, new: str, kind: str) -> str:
     """The past with the new keys or values: (batch, kv_heads, 1, total, head_dim)."""
-    heads, size = op.keys.width // op.head_dim, op.head_dim
+    heads = op.keys.width // op.head_dim
+    size = op.head_dim
     past = g.input(f"{PAST}.{op.layer}.{kind}", TensorProto.FLOAT, "batch", heads, "past", size)
     present = g.output(f"{PRESENT}.{op.layer}.{kind}", "batch", heads, "total", size)
     by_head = g("Transpose", in_sequences(g, new, heads, size), perm=[0, 2, 1, 3])
@@ -38,8 +44,11 @@ def _remember(g: Graph, op: ops.Attention, new: str, kind: str) -> str:
 
 
 def attend(g: Graph, op: ops.Attention, queries: str, keys: str, values: str) -> str:
-    size, heads, sharing = op.head_dim, op.keys.width // op.head_dim, op.queries.width // op.keys.width
-    keys, values = _remember(g, op, keys, "key"), _remember(g, op, values, "value")
+    size = op.head_dim
+    heads = op.keys.width // op.head_dim
+    sharing = op.queries.width // op.keys.width
+    keys = _remember(g, op, keys, "key")
+    values = _remember(g, op, values, "value")
     queries = in_sequences(g, g("Mul", queries, size**-0.5), heads, sharing, size)
     queries = g("Transpose", queries, perm=[0, 2, 3, 1, 4])  # (batch, kv_heads, sharing, sequence, head_dim)
     scores = g("MatMul", queries, g("Transpose", keys, perm=[0, 1, 2, 4, 3]))  # (..., sequence, total)

@@ -20,10 +20,13 @@ def code_table(bits: int) -> np.ndarray:
 
 def to_blocks(tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
     assert tensor.scales
-    (rows, cols), group, bits = tensor.shape, tensor.scales.group, tensor.precision.code_bits
+    rows, cols = tensor.shape
+    group = tensor.scales.group
+    bits = tensor.precision.code_bits
     whole = min(max(1 << (cols - 1).bit_length(), _SHORTEST), _LONGEST)
     block = math.gcd(group, _LONGEST) if group < cols else whole
-    blocks, per_byte = -(-cols // block), 8 // bits
+    blocks = -(-cols // block)
+    per_byte = 8 // bits
     packed = np.zeros((rows, blocks * block // per_byte), np.uint8)
     for run in row_blocks(rows, cols):
         digits = np.pad(tensor.codes(run), ((0, 0), (0, -cols % block))).view(np.uint8) + np.uint8(1 << bits - 1)
@@ -43,7 +46,9 @@ def from_blocks(packed: np.ndarray, scales: np.ndarray, precision: Precision, co
     require(packed.dtype == np.uint8 and packed.ndim == 3, "it must hold blocks of bytes")
     require(scales.shape == packed.shape[:2], "its scales do not match its shape")
     require(scales.dtype == np.float32 and np.isfinite(scales).all(), "its scales must be finite f32")
-    (rows, blocks), bits, (lowest, highest) = scales.shape, precision.code_bits, precision.code_range
+    rows, blocks = scales.shape
+    bits = precision.code_bits
+    lowest, highest = precision.code_range
     block = packed.shape[2] * 8 // bits
     require(block and -(-cols // block) == blocks, f"its blocks do not hold {cols} inputs")
     codes = np.empty((rows, cols), np.int8)

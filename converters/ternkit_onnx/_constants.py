@@ -24,7 +24,9 @@ _NO_LARGER = {
 class Constants:
     def __init__(self, file: ModelFile, shapes: Mapping[str, Sequence[int]], allowance: Allowance) -> None:
         """`shapes` are those of the values that depend on the input, as far as they are known yet."""
-        self._file, self._shapes, self._allowance = file, shapes, allowance
+        self._file = file
+        self._shapes = shapes
+        self._allowance = allowance
         self._makers = {name: node for node in file.model.graph.node for name in node.output}
         self._computed: dict[str, np.ndarray] = {}
         self.opset = max((e.version for e in file.model.opset_import if e.domain in ("", "ai.onnx")), default=0)
@@ -61,7 +63,8 @@ def _largest_result(node: NodeProto, shapes: Sequence[tuple[int, ...]]) -> int:
     if node.op_type in _BROADCASTING:
         return size_of(np.broadcast_shapes(*shapes))
     if node.op_type in _ALONG_AN_AXIS:  # each index or scale stands for a slice or a block of the first input
-        attributes, (first, *others) = attributes_of(node), shapes
+        attributes = attributes_of(node)
+        first, *others = shapes
         axis = attributes.get("axis", _ALONG_AN_AXIS[node.op_type]) % max(len(first), 1)
         each = max(attributes.get("block_size", 0), 0) or size_of(first[:axis] + first[axis + 1 :])
         return max(size_of(first), each * max(map(size_of, others)))

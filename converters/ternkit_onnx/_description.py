@@ -17,7 +17,8 @@ from ternkit.plugin import (
     spec_from,
 )
 
-_KEY, _JSON_TOKENIZER = "ternkit", "tokenizer.json"
+_KEY = "ternkit"
+_JSON_TOKENIZER = "tokenizer.json"
 
 
 class Description(msgspec.Struct, forbid_unknown_fields=True, tag=1, tag_field="version"):

@@ -15,12 +15,15 @@ from ternkit_onnx._graph import MICROSOFT, Graph
 
 _INT8_INPUTS = 4  # MatMulNBits' accuracy level
 _WIDENED_VALUES = 1 << 27  # onnxruntime widens up to 1 GiB once at load, but more at every step
-_CHANNELS_FIRST, _CHANNELS_LAST = (0, 3, 1, 2), (0, 2, 3, 1)
+_CHANNELS_FIRST = (0, 3, 1, 2)
+_CHANNELS_LAST = (0, 2, 3, 1)
 _SMALLEST_PEAK = 1e-5  # BitNet's floor
 
 
 def write_model(source: Source, path: Path, activations: str | None) -> None:
-    network, rounding, side_file = source.spec.network(), activations != "f32", path.with_name(f"{path.name}.data")
+    network = source.spec.network()
+    rounding = activations != "f32"
+    side_file = path.with_name(f"{path.name}.data")
     program = program_of(source, rounding)
     with side_file.open("w+b") as data:
         g = Graph(data)
@@ -61,13 +64,16 @@ class _Matrix:
 
 class _Walk:
     def __init__(self, g: Graph, source: Source, rounding: bool) -> None:
-        self._g, self._weights, self._rounding = g, source.weights, rounding
+        self._g = g
+        self._weights = source.weights
+        self._rounding = rounding
         self._matrices: dict[str, _Matrix] = {}  # a tied table is stored once
         self.names: dict[ops.Buffer, str] = {}
         self.integers: dict[str, Precision] = {}
 
     def nodes(self, op: ops.Op) -> str:
-        g, reads = self._g, [self.names[buffer] for buffer in op.reads]
+        g = self._g
+        reads = [self.names[buffer] for buffer in op.reads]
         x = reads[0] if reads else ""
         match op:
             case ops.Gather():
@@ -123,18 +129,21 @@ class _Walk:
 
     def _matrix(self, name: str) -> _Matrix:
         if name not in self._matrices:
-            g, tensor = self._g, self._weights[name]
+            g = self._g
+            tensor = self._weights[name]
             if tensor.precision.is_float:
                 self._matrices[name] = _Matrix(g.weight(name, tensor.data))
             else:
-                (packed, scales), bits = to_blocks(tensor), tensor.precision.code_bits
+                packed, scales = to_blocks(tensor)
+                bits = tensor.precision.code_bits
                 stored = g.weight(name, packed), g.weight(f"{name}.scales", scales)
                 self._matrices[name] = _Matrix(*stored, bits, packed.shape[2] * 8 // bits, packed.shape[1])
                 self.integers[name] = tensor.precision
         return self._matrices[name]
 
     def _gather(self, op: ops.Gather) -> str:
-        g, table = self._g, self._matrix(op.table)
+        g = self._g
+        table = self._matrix(op.table)
         indices = g("Reshape", _attention.POSITIONS if op.by_position else _attention.IDS, [-1])
         rows = g("Gather", table.data, indices)
         return self._widen(table, rows, table.scales and g("Gather", table.scales, indices), op.out.width)
@@ -151,21 +160,27 @@ class _Walk:
 
     def _convolve(self, op: ops.Conv, x: str) -> str:
         """ONNX has no Conv on packed weights. A runtime widens them once, as it folds constants."""
-        g, w, weight = self._g, op.window, self._matrix(op.weight)
+        g = self._g
+        w = op.window
+        weight = self._matrix(op.weight)
         rows = g("Reshape", self._widen(weight, weight.data, weight.scales, w.patch), [-1, *w.kernel, w.image[2]])
         operands = [g("Transpose", rows, perm=_CHANNELS_FIRST), *([self._vector(op.bias)] if op.bias else [])]
         return self._slide("Conv", op, x, *operands, out=op.weight.rpartition(".")[0])
 
     def _slide(self, kind: str, op: ops.Conv | ops.Pool, x: str, *operands: str, out: str | None = None) -> str:
-        g, w = self._g, op.window
+        g = self._g
+        w = op.window
         images = g("Transpose", g("Reshape", x, [-1, *w.image]), perm=_CHANNELS_FIRST)
         y = g(kind, images, *operands, kernel_shape=w.kernel, strides=w.stride, pads=w.padding * 2)
         return g("Reshape", g("Transpose", y, perm=_CHANNELS_LAST), [-1, op.out.width], out=out)
 
     def _product(self, op: ops.MatMul, x: str) -> str:
         """Its result has the layer's name."""
-        g, weight, layer = self._g, self._matrix(op.weight), op.weight.rpartition(".")[0] or "head"
-        out, rows = None if op.bias else layer, max(1, _WIDENED_VALUES // op.x.width)
+        g = self._g
+        weight = self._matrix(op.weight)
+        layer = op.weight.rpartition(".")[0] or "head"
+        out = None if op.bias else layer
+        rows = max(1, _WIDENED_VALUES // op.x.width)
         if weight.scales:
             sizes = {"K": op.x.width, "N": op.out.width, "bits": weight.bits, "block_size": weight.block}
             settings: dict[str, Any] = sizes | {"accuracy_level": _INT8_INPUTS if self._rounding else 0}

@@ -52,7 +52,8 @@ def input_of(file: ModelFile) -> onnx.ValueInfoProto:
 
 def _check(file: ModelFile) -> None:
     """That nodes fit their ops' schemas, in order and without cycles. As inputs, the tensors need no data."""
-    model, graph = file.model, file.model.graph
+    model = file.model
+    graph = file.model.graph
     with asking("it is not valid ONNX"):
         names = [input_of(file).name, *file.tensors], [value.name for value in graph.output]
         inputs, outputs = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, ()) for name in n] for n in names)
@@ -62,15 +63,19 @@ def _check(file: ModelFile) -> None:
 
 class _Reader:
     def __init__(self, file: ModelFile, open_length: int) -> None:
-        graph, start, self._allowance = file.model.graph, input_of(file), file.allowance()
+        graph = file.model.graph
+        start = input_of(file)
+        self._allowance = file.allowance()
         stated = [dimension.dim_value for dimension in start.type.tensor_type.shape.dim]  # 0 or -1 if open
         require(2 <= len(stated) <= MAX_RANK, f"its input must have a batch and features, in 2 to {MAX_RANK} axes")
         require(size_of(stated) <= MAX_INPUT_VALUES, f"its input has more than {MAX_INPUT_VALUES:,} values")
         # The newest value, and its features. Their number is 0 until the input or the first layer tells it.
-        self._value, self._features = start.name, max(stated[-1], 0)
+        self._value = start.name
+        self._features = max(stated[-1], 0)
         self._shape = [*(length if length > 0 else open_length for length in stated[:-1]), self._features]
         self._shapes = {start.name: self._shape}
-        self._network, self._constants = Network(self._allowance), Constants(file, self._shapes, self._allowance)
+        self._network = Network(self._allowance)
+        self._constants = Constants(file, self._shapes, self._allowance)
 
         self._varying = {start.name}  # the values that depend on the data
         self._nodes: list[NodeProto] = []  # and the nodes that make them
@@ -83,7 +88,9 @@ class _Reader:
         self._last_use |= dict.fromkeys(self._outputs, len(self._nodes))
 
     def read(self) -> Network:
-        network, nodes, done = self._network, self._nodes, 0
+        network = self._network
+        nodes = self._nodes
+        done = 0
         while done < len(nodes):
             node = nodes[done]
             with about(f"{node.op_type} {node.name or node.output[0]}"):
@@ -99,7 +106,8 @@ class _Reader:
 
     def _picks_a_class(self, rest: Sequence[NodeProto]) -> bool:
         """Whether `rest` only turns scores into probabilities and a class."""
-        first, others = rest[0], {node.op_type for node in rest[1:]}
+        first = rest[0]
+        others = {node.op_type for node in rest[1:]}
         if first.op_type in ("Softmax", "LogSoftmax"):
             axis = attributes_of(first).get("axis", -1 if self._constants.opset >= 13 else 1)
             return others <= _PICKS_A_CLASS and self._holds_features(axis)
@@ -141,7 +149,8 @@ class _Reader:
         return 1
 
     def _link(self, node: NodeProto, attributes: dict[str, Any], operands: list[np.ndarray | None]) -> None:
-        network, kind = self._network, node.op_type
+        network = self._network
+        kind = node.op_type
         first, second, *_ = [*operands, None, None]
         if kind in ("Add", "Sub", "Mul", "Div", "Pow") and "axis" in attributes:  # before opset 7
             require(self._holds_features(attributes["axis"]), "it must act on the last axis")
@@ -204,14 +213,16 @@ class _Reader:
         gets = self._last_width() if self._features else cols
         require(gets == cols, f"its weight takes {cols} inputs, but gets {gets}")
         self._network.linear(weight)
-        self._shape, self._features = [*self._shape[:-1], rows], rows
+        self._shape = [*self._shape[:-1], rows]
+        self._features = rows
 
     def _reshape(self, node: NodeProto, attributes: dict[str, Any]) -> None:
         """Images become rows of features, and a single column may lose its axis."""
         old = self._shape
         if node.op_type == "Flatten" and len(old) == 2 and attributes.get("axis", 1) in (1, -1):
             return
-        width, inputs = self._width(), {name: self._constants.value(name) for name in node.input[1:] if name}
+        width = self._width()
+        inputs = {name: self._constants.value(name) for name in node.input[1:] if name}
         new = list(evaluate([node], self._constants.opset, inputs | {self._value: stand_in(old)}).shape)
         require(len(new) <= MAX_RANK, f"its result has more than {MAX_RANK} axes")
         flattens = len(old) > 2 and self._holds_features(-1) and new == [old[0], math.prod(old[1:])]
@@ -235,7 +246,8 @@ class _Reader:
 
     def _row(self, values: np.ndarray | Sequence[float] | float | None) -> np.ndarray:
         """f32 (width,) from one number, or from one for each feature; zeros from None."""
-        found, width = np.asarray(0 if values is None else values), self._width()
+        found = np.asarray(0 if values is None else values)
+        width = self._width()
         fits = found.size == 1 or found.size == found.shape[-1] == width
         require(fits and found.ndim <= len(self._shape), f"its constant of shape {found.shape} is no row of features")
         self._allowance.spend(width)
@@ -244,7 +256,10 @@ class _Reader:
 
 def _dequantized(attributes: dict[str, Any], codes: Any, scales: Any, zero_points: np.ndarray | None) -> np.ndarray:
     """MatMulNBits' weight as f32 (out, in). Zero points are packed like the codes."""
-    rows, cols, bits, block = attributes["N"], attributes["K"], attributes.get("bits", 4), attributes["block_size"]
+    rows = attributes["N"]
+    cols = attributes["K"]
+    bits = attributes.get("bits", 4)
+    block = attributes["block_size"]
     require(bits in (2, 4, 8), f"codes of {bits} bits are not supported")
     require(min(rows, cols, block) > 0 and codes.dtype == np.uint8, "it needs sizes above 0, and codes in bytes")
     blocks = -(-cols // block)

@@ -15,7 +15,8 @@ from ternkit_onnx._wire import DAMAGED, MAX_FILE, Field, Reader
 
 MAX_RANK = 8
 # Values that a file may stand for: shared weights and broadcasting let a few bytes describe any number.
-MAX_VALUES_A_BYTE, SPARE_VALUES = 64, 1 << 24
+MAX_VALUES_A_BYTE = 64
+SPARE_VALUES = 1 << 24
 FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _LEFT_ON_DISK = 1024  # bytes of a tensor, from which on it is read only when it is needed
 
@@ -68,7 +69,8 @@ class ModelFile:
     """`model` lacks the bytes of the tensors in `extents`. Its Constant nodes have become initialisers."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.model = path, ModelProto()
+        self.path = path
+        self.model = ModelProto()
         self.tensors: dict[str, TensorProto] = {}
         self.extents: dict[str, Extent] = {}
         with path.open("rb") as stream:
@@ -104,7 +106,8 @@ class ModelFile:
     def _bytes(self, extent: Extent) -> np.ndarray:
         with extent.path.open("rb") as stream:
             data = np.fromfile(stream, np.uint8, extent.length, offset=extent.offset)
-            old, new = self._files[extent.path], os.fstat(stream.fileno())
+            old = self._files[extent.path]
+            new = os.fstat(stream.fileno())
         unchanged = (old.st_ino, old.st_size, old.st_mtime_ns) == (new.st_ino, new.st_size, new.st_mtime_ns)
         require(unchanged, f"{extent.path.name} changed while it was read")
         return data
@@ -134,7 +137,8 @@ class ModelFile:
             self.model.graph.node.append(node)
 
     def _read_tensor(self, reader: Reader, field: Field) -> None:
-        tensor, extent = TensorProto(), None
+        tensor = TensorProto()
+        extent = None
         if field.end - field.body < _LEFT_ON_DISK:
             _merge(tensor, reader.read(field.body, field.end))
         else:
@@ -172,7 +176,8 @@ def _merge(message: ModelProto | GraphProto | NodeProto | TensorProto, data: byt
 
 def _side_file(model: Path, location: str) -> Path:
     """A stranger's model must not name a file of the user's. onnx refuses all links, and so the hub's cache."""
-    name, outside = PurePosixPath(location), f"its side file {location!r} is outside the model's folder"
+    name = PurePosixPath(location)
+    outside = f"its side file {location!r} is outside the model's folder"
     require(not name.is_absolute() and ".." not in name.parts, outside)
     path = model.parent / name
     require(os.path.isfile(path), f"its side file {location!r} is missing; keep the two together")  # noqa: PTH113

@@ -15,7 +15,8 @@ from ternkit_onnx._wire import MAX_FILE, field_head
 
 Value = str | float | Sequence[int] | np.ndarray  # a name, or a constant: f32, a list of int64, or as it is
 MICROSOFT = "com.microsoft"
-_OPSETS, _IR_VERSION = {"": 21, MICROSOFT: 1}, 10
+_OPSETS = {"": 21, MICROSOFT: 1}
+_IR_VERSION = 10
 _ALIGNMENT, _ALIGNED_FROM = 1 << 16, 1 << 20  # onnxruntime maps large weights at such offsets
 _COPIED = 1 << 24  # bytes at a time
 
@@ -23,7 +24,8 @@ _COPIED = 1 << 24  # bytes at a time
 class Graph:
     def __init__(self, data: BinaryIO) -> None:
         """`data` is the side file, open for reading and writing."""
-        self.proto, self._data = onnx.GraphProto(name="ternkit"), data
+        self.proto = onnx.GraphProto(name="ternkit")
+        self._data = data
         self._known: dict[bytes, str] = {}
         self._weights: list[tuple[onnx.TensorProto, int, int]] = []  # with offset and length
 

@@ -28,7 +28,8 @@ def _read_export(file: ModelFile, described: Description, text: Text) -> Source:
 
     def tensor(name: str) -> Tensor:
         with about(file.path):
-            values, precision = file.array(name), described.integers.get(name)
+            values = file.array(name)
+            precision = described.integers.get(name)
             scales = file.array(f"{name}.scales") if precision else None
         with about(f"{file.path}: tensor {name}"):
             require(values.size and values.ndim, "it is empty")

@@ -38,19 +38,24 @@ def _contents(file: ModelFile) -> dict[str, np.ndarray]:
 class OnnxRuntime(OwnRuntime):
     def __init__(self, path: Path, threads: int) -> None:
         file = ModelFile(path)
-        graph, own = file.model.graph, description_of(file.model)
+        graph = file.model.graph
+        own = description_of(file.model)
         if own:
             layers = [p.name.removesuffix(".weight") for p in parameters_of(own[0].spec) if p.role == "linear"]
-            self._output, self._layers, self._exact = graph.output[0].name, {name: name for name in layers}, True
+            self._output = graph.output[0].name
+            self._layers = {name: name for name in layers}
+            self._exact = True
         else:
             network = read_network(file)
-            self._output, self._layers = network.output, network.results
+            self._output = network.output
+            self._layers = network.results
             self._exact = input_of(file).type.tensor_type.elem_type == onnx.TensorProto.FLOAT
         _stop_rounding(graph, own=bool(own))
         self._decodes = bool(own and own[0].spec.network().takes_tokens)
 
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads, 4
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 4
         if not own:  # it would fuse DequantizeLinear and MatMul into a product that rounds its inputs
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         inner = {self._output, *self._layers.values()} - {value.name for value in graph.output}
@@ -81,7 +86,8 @@ class OnnxRuntime(OwnRuntime):
     def _decode(self, ids: np.ndarray) -> list[dict[str, Any]]:
         pasts = [value for value in self._session.get_inputs() if value.name.startswith(PAST)]
         cache = {value.name: np.zeros((1, value.shape[1], 0, value.shape[3]), np.float32) for value in pasts}
-        parts, self._rows = [], len(ids)
+        parts = []
+        self._rows = len(ids)
         for positions in np.split(np.arange(len(ids)), range(max(1, len(ids) - _DECODED), len(ids))):
             mask = np.ones((1, positions[-1] + 1), np.int64)
             feeds = {IDS: ids[None, positions].astype(np.int64), MASK: mask, POSITIONS: positions[None]}

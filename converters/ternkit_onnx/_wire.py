@@ -8,7 +8,8 @@ from ternkit.plugin import require
 MAX_FILE = 2**31 - 1  # bytes: protobuf's limit
 MAX_FIELDS = 1 << 19  # nodes, tensors and their parts; an export of 1,024 layers has less than half as many
 DAMAGED = "truncated, damaged or not ONNX"
-_VARINT, _SIZED = 0, 2
+_VARINT = 0
+_SIZED = 2
 _FIXED_SIZES = {1: 8, 5: 4}
 
 
@@ -23,7 +24,8 @@ class Field(NamedTuple):
 
 class Reader:
     def __init__(self, stream: BinaryIO) -> None:
-        self._stream, self._count = stream, 0
+        self._stream = stream
+        self._count = 0
 
     def fields(self, position: int, end: int) -> Iterator[Field]:
         """Those of the message between two bytes of the file."""

@@ -30,7 +30,8 @@ class Layer(torch.nn.Module):
         return partial(to_float, precision=self._stored_as[attribute]) if attribute in self._stored_as else None
 
     def _value(self, attribute: str) -> torch.Tensor | None:
-        values, rounding = getattr(self, attribute, None), self._rounding(attribute)
+        values = getattr(self, attribute, None)
+        rounding = self._rounding(attribute)
         return straight_through(values, rounding) if rounding else values
 
 
@@ -70,7 +71,8 @@ class Linear(Layer):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = straight_through(x, partial(to_int8, block=self.block)) if self.block else x
-        rounding, bias = self._rounding("weight"), self._value("bias")
+        rounding = self._rounding("weight")
+        bias = self._value("bias")
         y = rounded_product(x, self.weight, rounding) if rounding else F.linear(x, self.weight)
         return y if bias is None else y + bias.to(y.dtype)
 
@@ -91,7 +93,8 @@ class Conv2d(Linear):
         self.window = window
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        w, (weight, bias) = self.window, map(self._value, ("weight", "bias"))
+        w = self.window
+        weight, bias = map(self._value, ("weight", "bias"))
         assert weight is not None and bias is not None
         kernels = as_images(weight.to(x.dtype), (*w.kernel, w.image[2]))
         return as_rows(F.conv2d(as_images(x, w.image), kernels, bias.to(x.dtype), w.stride, w.padding))

@@ -31,8 +31,11 @@ _IGNORED = -100  # a label that does not count
 class Model(torch.nn.Module):
     def __init__(self, source: Source, rounding: bool) -> None:
         super().__init__()
-        program, description = program_of(source, rounding), Description.of(source)
-        self.spec, self._rounding, self._program = source.spec, rounding, cut(program)
+        program = program_of(source, rounding)
+        description = Description.of(source)
+        self.spec = source.spec
+        self._rounding = rounding
+        self._program = cut(program)
         self._network = source.spec.network()
         modules: dict[str, torch.nn.Module] = {
             part.path: Block(part) for part in self._program.steps if isinstance(part, Part)
@@ -49,7 +52,8 @@ class Model(torch.nn.Module):
 
     def _attach(self, path: str, modules: Mapping[str, torch.nn.Module]) -> torch.nn.Module:
         """Puts `modules[path]` in its place, with the modules above it. Those not in `modules` only hold others."""
-        parent, names = self, path.split(".")
+        parent = self
+        names = path.split(".")
         for depth, name in enumerate(names):
             if not hasattr(parent, name):
                 here = ".".join(names[: depth + 1])
@@ -79,7 +83,8 @@ class Model(torch.nn.Module):
 
         sharded = any(isinstance(values, DTensor) for values in self.state_dict().values())
         options = StateDictOptions(full_state_dict=sharded, cpu_offload=sharded)  # gathers on rank 0 alone
-        state, failure = get_model_state_dict(self, options=options), [""]
+        state = get_model_state_dict(self, options=options)
+        failure = [""]
         try:
             if state:
                 write_trained(path, source_of(self.ternkit.description, lambda key: state[key].cpu().float().numpy()))
@@ -116,7 +121,9 @@ class Classifier(Model):
 
 class Decoder(Model):
     # What transformers' Trainer looks for: how to count a batch's labels, and what to shard.
-    accepts_loss_kwargs, loss_type, _no_split_modules = True, "ForCausalLM", ("Block",)
+    accepts_loss_kwargs = True
+    loss_type = "ForCausalLM"
+    _no_split_modules = ("Block",)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -156,7 +163,8 @@ class Decoder(Model):
             positions = (mask.long().cumsum(1) - 1).clamp(min=0)
         else:
             positions = torch.arange(ids.shape[1], device=ids.device)[None]
-        length, context = int(positions.max()) + 1, self._network.as_language_model().context
+        length = int(positions.max()) + 1
+        context = self._network.as_language_model().context
         require(length <= context, f"{length} tokens do not fit the model's context of {context}; shorten the input")
         visible = None if mask is None and given is None else visibility(mask, positions)
         return Tokens(ids, positions, visible, self._rounding)

@@ -35,7 +35,8 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None, None]:
-        (x, latents), (needs_x, needs_latents, _) = context.saved_tensors, context.needs_input_grad
+        x, latents = context.saved_tensors
+        needs_x, needs_latents, _ = context.needs_input_grad
         by_x = dy @ context.rounding(latents.float()).to(dy.dtype) if needs_x else None
         by_latents = dy.reshape(-1, dy.shape[-1]).T @ x.reshape(-1, x.shape[-1]).to(dy.dtype) if needs_latents else None
         return by_x, by_latents, None
@@ -68,7 +69,8 @@ def to_int8(x: torch.Tensor, block: int) -> torch.Tensor:
 
 def to_codes(latents: torch.Tensor, grid: Grid, scales: torch.Tensor) -> torch.Tensor:
     """Codes times scales. Integer `scales` (rows or 1, groups) are fixed; ternary ones give only the grid's shape."""
-    cols, groups = latents.shape[1], _in_groups(latents, grid.group)
+    cols = latents.shape[1]
+    groups = _in_groups(latents, grid.group)
     if grid.codes == "t1_58":
         sizes = (cols - torch.arange(0, cols, grid.group, device=latents.device)).clamp(max=grid.group)
         means = groups.abs().sum(-1) / sizes

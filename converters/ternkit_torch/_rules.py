@@ -60,7 +60,8 @@ def _causal(length: int, device: torch.device) -> torch.Tensor:
 
 def visibility(mask: torch.Tensor | None, positions: torch.Tensor) -> torch.Tensor:
     """A token sees those before it: the unmasked ones or, without a mask, those since its positions began again."""
-    length, device = positions.shape[1], positions.device
+    length = positions.shape[1]
+    device = positions.device
     if mask is None:
         sequences = (positions.diff(prepend=positions[:, :1]) != 1).cumsum(1)
         related = sequences[:, :, None] == sequences[:, None]

@@ -82,7 +82,8 @@ def source_of(description: Description, array: Callable[[str], np.ndarray]) -> S
     def tensor(name: str) -> Tensor:
         module, attribute = place(name)
         with about(f"tensor {name}"), np.errstate(all="ignore"):  # what is not finite is refused
-            values, shape = array(f"{module}.{attribute}"), parameters[name].shape
+            values = array(f"{module}.{attribute}")
+            shape = parameters[name].shape
             wanted = shape if parameters[name].is_matrix else shape[:1]
             require(values.shape == wanted, f"its shape is {values.shape}, but the model needs {wanted}")
             floats = Tensor.from_floats(values.astype(np.float32, copy=False))
@@ -95,7 +96,8 @@ def source_of(description: Description, array: Callable[[str], np.ndarray]) -> S
             require(np.isfinite(scales.values).all(), "a scale is NaN or infinite")  # a divisor too
             return rescaled(latents)
 
-    weights, origin = LazyWeights(parameters, tensor), {"format": "state dict", "version": description.version}
+    weights = LazyWeights(parameters, tensor)
+    origin = {"format": "state dict", "version": description.version}
     return Source(description.spec, weights, description.profile, description.text, origin, True, description.stored_as)
 
 

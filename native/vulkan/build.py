@@ -19,7 +19,8 @@ def with_fixed_fma(code: bytes) -> bytes:
 
     Without it a driver may split or regroup them, and in the GEMV otherwise than in the GEMM.
     """
-    words, starts = array("I", code), [5]
+    words = array("I", code)
+    starts = [5]
     while (end := starts[-1] + (words[starts[-1]] >> 16)) < len(words):
         starts.append(end)
     results = [words[at + 2] for at in starts if words[at] & 0xFFFF == EXTENDED and words[at + 4] == FMA]
@@ -46,7 +47,8 @@ def all_compiled() -> dict[str, bytes]:
 
 
 if __name__ == "__main__":
-    wanted, present = all_compiled(), {path.name: path.read_bytes() for path in SHIPPED.glob("*.spv")}
+    wanted = all_compiled()
+    present = {path.name: path.read_bytes() for path in SHIPPED.glob("*.spv")}
     stale = sorted(name for name in wanted | present if wanted.get(name) != present.get(name))
     if sys.argv[1:] == ["--check"]:
         sys.exit(f"not built from their sources: {', '.join(stale)}; run native/vulkan/build.py" if stale else 0)

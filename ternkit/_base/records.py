@@ -18,7 +18,8 @@ Field = int | str | bytes | Sequence[int]
 
 class Cursor:
     def __init__(self, data: bytes | memoryview, position: int = 0) -> None:
-        self.data, self.position = memoryview(data), position
+        self.data = memoryview(data)
+        self.position = position
 
     def take(self, count: int) -> memoryview:
         end = self.position + count
@@ -62,7 +63,8 @@ class Record:
         (count,) = cursor.unpack("I")
         require(count <= MAX_FIELDS, f"damaged: a record claims {count:,} fields, and the limit is {MAX_FIELDS:,}")
         for index in range(count):
-            key, (kind,) = bytes(cursor.sized("I")), cursor.unpack("B")
+            key = bytes(cursor.sized("I"))
+            (kind,) = cursor.unpack("B")
             self._fields.setdefault((key, kind), bytes(cursor.sized("I")))
             if index == 0 and key == _V2_KEY.encode():
                 require(self.number(_V2_KEY) == 2, f"record version {self.number(_V2_KEY)} is not supported")
@@ -95,11 +97,14 @@ class Record:
 def _encoded(key: str, value: Field) -> tuple[bytes, bytes]:
     """A field's key with its type, and its value."""
     if isinstance(value, int):
-        kind, data = _NUMBER, struct.pack("<Q", value)
+        kind = _NUMBER
+        data = struct.pack("<Q", value)
     elif isinstance(value, str | bytes):
-        kind, data = _STRING, value.encode() if isinstance(value, str) else value
+        kind = _STRING
+        data = value.encode() if isinstance(value, str) else value
     else:
-        kind, data = _ARRAY, struct.pack(f"<{len(value)}Q", *value)
+        kind = _ARRAY
+        data = struct.pack(f"<{len(value)}Q", *value)
     return sized("I", key.encode()) + bytes([kind]), data
 
 

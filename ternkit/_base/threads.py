@@ -20,7 +20,8 @@ class lazy(Generic[_T]):
     """
 
     def __init__(self, compute: Callable[[Any], _T]) -> None:
-        self._compute, self.__doc__ = compute, compute.__doc__
+        self._compute = compute
+        self.__doc__ = compute.__doc__
 
     def __get__(self, instance: object, owner: type | None = None) -> _T:
         if instance is None:

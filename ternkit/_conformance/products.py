@@ -28,7 +28,8 @@ def _product(weight: Tensor, block: int, bias: Tensor | None = None) -> Program:
 
 def _values(precision: Precision, group: int | None, block: int | None, opener: Opener) -> None:
     """A `block` of None is a whole row."""
-    backend, random = opener(3), np.random.default_rng(0)
+    backend = opener(3)
+    random = np.random.default_rng(0)
     for rows, cols, tokens in _SHAPES:
         bias = random_matrix(random, (rows, 1), Precision.F32) if rows % 4 == 3 else None
         program = _product(
@@ -40,13 +41,15 @@ def _values(precision: Precision, group: int | None, block: int | None, opener: 
 
 def _exact_sums(precision: Precision, opener: Opener) -> None:
     """Extreme weights and inputs overflow any 16-bit lane that is kept for too long."""
-    backend, random, (lowest, highest) = opener(2), np.random.default_rng(1), precision.code_range
+    backend = opener(2)
+    random = np.random.default_rng(1)
+    lowest, highest = precision.code_range
     for rows, cols, tokens in [(5, 32768, 5), (195, 4099, 35), (21, 257, 1), (200, 15, 32), (3, 1040, 11)]:
-        codes, x = (
-            random.integers(lowest, highest + 1, (rows, cols), np.int8),
-            random.integers(-127, 128, (tokens, cols)),
-        )
-        codes[0], codes[1], codes[2] = highest, lowest, 0
+        codes = random.integers(lowest, highest + 1, (rows, cols), np.int8)
+        x = random.integers(-127, 128, (tokens, cols))
+        codes[0] = highest
+        codes[1] = lowest
+        codes[2] = 0
         x[:, 0], x[0], x[1:2] = 127, 127, -127  # a peak of 127 makes the inputs' scale 1
         weight = Tensor.from_codes(precision, codes, Scales(np.ones((1, 1), np.float32), cols))
         actual = compile_on(backend, _product(weight, cols)).run(Step.of_rows(x), None)
@@ -56,9 +59,11 @@ def _exact_sums(precision: Precision, opener: Opener) -> None:
 def _any_batch(precision: Precision, group: int | None, block: int, opener: Opener) -> None:
     """Batches of 1 to 65 on three threads give the bits of single tokens on one. Zero in gives zero out."""
     random = np.random.default_rng(2)
-    program, x = _product(random_matrix(random, (203, 300), precision, group), block), random.standard_normal((65, 300))
+    program = _product(random_matrix(random, (203, 300), precision, group), block)
+    x = random.standard_normal((65, 300))
     x[4] = 0
-    single, shared = compile_on(opener(1), program), compile_on(opener(3), program)
+    single = compile_on(opener(1), program)
+    shared = compile_on(opener(3), program)
     expected = np.concatenate([single.run(Step.of_rows(row[None]), None) for row in x])
     expect_close(expected[4], np.zeros(203), 0, "a zero input")
     for tokens in range(1, 66):
@@ -66,7 +71,8 @@ def _any_batch(precision: Precision, group: int | None, block: int, opener: Open
 
 
 def _transposed(precision: Precision, group: int | None, coarse: bool, opener: Opener) -> None:
-    backend, random = opener(3), np.random.default_rng(3)
+    backend = opener(3)
+    random = np.random.default_rng(3)
     for rows, cols, tokens in _SHAPES + _WHOLE_RUNS:
         b = Builder({"weight": random_matrix(random, (rows, cols), precision, group)})
         program = b.finish(b.emit(ops.MatMulTransposed, cols, b.input(rows), "weight", coarse))
@@ -88,7 +94,8 @@ def _gradient(coarse: bool, opener: Opener) -> None:
 
     random = np.random.default_rng(5)
     for rows, cols, tokens in _SHAPES + _WHOLE_RUNS:
-        dy, x = random.standard_normal((tokens, rows)), random.standard_normal((tokens, cols))
+        dy = random.standard_normal((tokens, rows))
+        x = random.standard_normal((tokens, cols))
         dy[:, 0], x[:, 0], sizes = -1, 1, 10 ** random.uniform(-15, 3, rows)  # the largest sum that there can be
         expect_close(gradient(3), 1 + dy.T @ x, _COARSE if coarse else 2e-5, f"{rows}x{cols} over {tokens}")
         expect_close(gradient(1), gradient(3), 0, f"{rows}x{cols} on one thread")
@@ -102,7 +109,9 @@ def _rescore(opener: Opener) -> None:
     expect_reference(opener(3), program, step, 2e-5, "the best 50 of 1003")
 
 
-_T, _I4, _I8 = Precision.T1_58, Precision.I4, Precision.I8
+_T = Precision.T1_58
+_I4 = Precision.I4
+_I8 = Precision.I8
 _KINDS: dict[str, tuple[Precision, int | None, int | None]] = {
     **{str(precision): (precision, None, 0) for precision in (Precision.F32, Precision.F16, Precision.BF16)},
     "t1_58-float": (_T, None, 0),

@@ -32,7 +32,8 @@ def _head_norm(width: int) -> HeadNorm:
 
 
 def _rowwise(emit: Emitter, opener: Opener) -> None:
-    backend, random = opener(3), np.random.default_rng(0)
+    backend = opener(3)
+    random = np.random.default_rng(0)
     for width in (2, 46, 1030):
         weights = random_weights(random, BatchNorm("norm", width, 1e-5).parameters(), Precision.F32)
         weights |= random_weights(random, _head_norm(width).parameters(), Precision.F32)
@@ -46,8 +47,11 @@ def _rowwise(emit: Emitter, opener: Opener) -> None:
 
 def _attend(backend: Backend, program: Program, shape: CacheShape) -> np.ndarray:
     """Two sequences that share steps, one long enough to be split among threads; then a copied slot."""
-    random, lengths, rows = np.random.default_rng(1), np.zeros(3, np.int32), []
-    executable, cache = compile_on(backend, program), backend.allocate_cache(shape)
+    random = np.random.default_rng(1)
+    lengths = np.zeros(3, np.int32)
+    rows = []
+    executable = compile_on(backend, program)
+    cache = backend.allocate_cache(shape)
     for counts in ([5, 0, 270], [1, 0, 1], [0, 0, 1], [17, 2, 3]):
         if counts[1]:
             cache.copy(2, 1, lengths[2])
@@ -62,7 +66,8 @@ def _attend(backend: Backend, program: Program, shape: CacheShape) -> np.ndarray
 
 def _attention(precision: Precision, opener: Opener) -> None:
     for heads, kv_heads, size, alibi in [(1, 1, 2, False), (6, 2, 20, True), (4, 1, 128, False), (3, 3, 64, False)]:
-        b, shape = Builder({}), CacheShape(2, kv_heads, size, 3, 300, precision)
+        b = Builder({})
+        shape = CacheShape(2, kv_heads, size, 3, 300, precision)
         q, k, v = (b.input(count * size) for count in (heads, kv_heads, kv_heads))
         program = b.finish(b.emit(ops.Attention, q.width, q, k, v, 1, size, alibi_slopes(heads) if alibi else None))
         shared = _attend(opener(3), program, shape)

@@ -43,7 +43,8 @@ def _start(
 ) -> tuple[Trainer, Optimizer, Runtime]:
     options = Options(**settings)
     source = trainable(Conversion(random_source(name), {"optimizer": moments}), latents=Precision(options.latents))
-    runtime, optimizer = Runtime(source, backend, activations), Optimizer(source, options)
+    runtime = Runtime(source, backend, activations)
+    optimizer = Optimizer(source, options)
     return Trainer(runtime, optimizer, options), optimizer, runtime
 
 
@@ -71,7 +72,8 @@ def _gradients(name: str, opener: Opener) -> None:
 def _updates(name: str, kind: ops.Optimizer, moments: Precision, opener: Opener) -> None:
     def change(backend: Backend) -> np.ndarray:
         trainer, _, runtime = _start(name, backend, "f32", moments, optimizer=kind, lr=0.01, weight_decay=0.1)
-        weights, batch = runtime.source.weights.values(), _batch(runtime.network)
+        weights = runtime.source.weights.values()
+        batch = _batch(runtime.network)
         before = np.concatenate([tensor.data.ravel() for tensor in weights])
         figures = [list(trainer.step([batch], number, 1 / (number + 1)).values()) for number in range(3)]
         backend.fetch(weights)
@@ -97,7 +99,8 @@ def _stochastic_updates(kind: ops.Optimizer | ops.BlockOptimizer, opener: Opener
         b.emit(ops.MatMulGradient, 0, b.input(shape[0]), b.input(shape[1]), "gradient")
         tensors = ("weight", "gradient", tuple(arrays)[3:], "schedule")
         out = b.emit(ops.StochasticUpdate, 0, *tensors, kind, 0.1, 0.1, (0.9, 0.99), 1e-8, 12345)
-        executable, sizes = compile_on(backend, b.finish(out)), np.append(np.logspace(-7, 0, shape[1] - 1), 0)
+        executable = compile_on(backend, b.finish(out))
+        sizes = np.append(np.logspace(-7, 0, shape[1] - 1), 0)
         for step in range(4):
             arrays["schedule"][:] = 0.9, 0.5, 3, 20, blocks.kalman_gain(step), step
             executable.run(Step.of_rows(np.eye(shape[0]), random.standard_normal(shape) * sizes), None)
@@ -117,7 +120,8 @@ def _narrow_latents(opener: Opener) -> None:
         batch = sequences([(np.arange(9, dtype=np.int32), np.ones(9))])
         return np.array([list(trainer.step([batch], number, 1).values()) for number in range(2)], np.float32)
 
-    actual, expected = losses(opener(3)), losses(ReferenceBackend())
+    actual = losses(opener(3))
+    expected = losses(ReferenceBackend())
     for column, figure in enumerate(("loss", "gradient norm", "flip rate")):
         expect_close(actual[:, column], expected[:, column], 5e-3, figure)
 

@@ -15,7 +15,8 @@ from ternkit._tensors.precision import Precision
 from ternkit._tensors.tensor import Tensor
 from ternkit._weights.synthetic import random_matrix
 
-_IMAGES, _OUTPUTS = 11, 19
+_IMAGES = 11
+_OUTPUTS = 19
 _CONVOLUTIONS = (
     ops.Window((7, 9, 3), (3, 2), (2, 3), (2, 1)),  # strides that leave columns out
     ops.Window((12, 13, 18), (3, 3), (1, 1), (1, 1)),  # more patches than the CPU unfolds at a time
@@ -24,10 +25,12 @@ _POOLS = (ops.Window((7, 9, 5), (2, 2), (2, 2)), ops.Window((12, 13, 18), (3, 2)
 
 
 def _conv_results(w: ops.Window, precision: Precision, backend: Backend) -> list[np.ndarray]:
-    random, shape = np.random.default_rng(0), (_OUTPUTS, w.patch)
+    random = np.random.default_rng(0)
+    shape = (_OUTPUTS, w.patch)
     bias, gradient = (Tensor.from_floats(random.standard_normal(size, np.float32)) for size in (_OUTPUTS, shape))
     b = Builder({"weight": random_matrix(random, shape, precision, 32), "bias": bias, "gradient": gradient})
-    x, dy = b.input(math.prod(w.image)), b.input(math.prod(w.positions) * _OUTPUTS)
+    x = b.input(math.prod(w.image))
+    dy = b.input(math.prod(w.positions) * _OUTPUTS)
     step = Step.of_rows(*(random.standard_normal((_IMAGES, buffer.width)) for buffer in (x, dy)))
     y = compile_on(backend, b.finish(b.emit(ops.Conv, dy.width, x, "weight", "bias", w))).run(step, None)
     b.ops.clear()
@@ -39,8 +42,10 @@ def _conv_results(w: ops.Window, precision: Precision, backend: Backend) -> list
 
 def _pool_results(w: ops.Window, largest: bool, backend: Backend) -> list[np.ndarray]:
     """Few distinct values, so that windows have ties."""
-    random, b = np.random.default_rng(0), Builder({})
-    x, dy = b.input(math.prod(w.image)), b.input(math.prod(w.positions) * w.image[2])
+    random = np.random.default_rng(0)
+    b = Builder({})
+    x = b.input(math.prod(w.image))
+    dy = b.input(math.prod(w.positions) * w.image[2])
     step = Step.of_rows(random.integers(-3, 2, (_IMAGES, x.width)), random.standard_normal((_IMAGES, dy.width)))
     results = b.emit(ops.Pool, dy.width, x, w, largest), b.emit(ops.PoolGradient, x.width, x, dy, w, largest)
     return [compile_on(backend, b.finish(result)).run(step, None) for result in results]

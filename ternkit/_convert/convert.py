@@ -112,7 +112,8 @@ def _pack(conversion: Conversion, path: Path, measure: Measure) -> Report:
 
 
 def _export(conversion: Conversion, path: Path, exporter: Exporter, variant: str | None, measure: Measure) -> Report:
-    before, result = conversion.before(), conversion.after()
+    before = conversion.before()
+    result = conversion.after()
     with staging(path, not exporter.suffix, own_side_files(exporter, path)) as staged:
         with _progress(result) as written:
             changed = exporter.write(streamed(result, written), staged, variant)

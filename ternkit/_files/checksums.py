@@ -23,7 +23,8 @@ class SectionWriter:
 
     def __init__(self, stream: BinaryIO, footer: bool) -> None:
         self.position = 0
-        self._stream, self._rows = stream, bytearray()
+        self._stream = stream
+        self._rows = bytearray()
         self._digest = hashlib.sha256() if footer else None
 
     def _write(self, data: bytes | memoryview) -> None:
@@ -104,7 +105,8 @@ def refuse_remains(data: memoryview, position: int, entries: int) -> None:
     Other programs may append what they like, but not the start of a table, or anything of just a table's size.
     The tokenizer's length may be damaged too, so the start is also sought where the file's end puts it.
     """
-    after, size = data[position:], _table_bytes(entries + 2)
+    after = data[position:]
+    size = _table_bytes(entries + 2)
     begins = len(after) > 0 and _MARK.startswith(after[:4].tobytes())
     require(
         not (begins or len(after) == size or data[-size:][:4] == _MARK),

@@ -33,7 +33,8 @@ def _payload(
     file: MappedFile, cursor: Cursor, precision: Precision, rows: int, cols: int, scales: Scales | None
 ) -> Tensor:
     require(rows and cols, "it is empty")
-    offset, data = cursor.position, cursor.take(rows * row_bytes(precision, cols))
+    offset = cursor.position
+    data = cursor.take(rows * row_bytes(precision, cols))
     values = np.frombuffer(data, precision.dtype if precision.is_float else np.uint8).reshape(rows, -1)
     return Tensor(precision, (rows, cols), values, scales, file, offset)
 
@@ -128,7 +129,8 @@ def plain_entry_head(tensor: Tensor) -> bytes:
 
 def our_entry_head(tensor: Tensor, name: str, position: int) -> bytes:
     """All of an entry but its payload, padded so that the payload is aligned if the entry starts at `position`."""
-    kind, aux = OUR_DENSE, sized("H", name.encode())
+    kind = OUR_DENSE
+    aux = sized("H", name.encode())
     if scales := tensor.scales:
         require(tensor.precision is not Precision.F16, f"tensor {name}: a file holds latents in f32 or bf16, not f16")
         kind = next((kind for kind, held in _LATENTS.items() if held is tensor.precision), OUR_PACKED)

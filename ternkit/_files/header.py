@@ -16,7 +16,8 @@ from ternkit._text import nnvocab
 from ternkit._weights.source import Text
 
 MAGIC = b"NNNN"
-MODEL, CHECKPOINT = 0, 1
+MODEL = 0
+CHECKPOINT = 1
 SUFFIXES = {".nnmodel": MODEL, ".nnckpt": CHECKPOINT}
 OUR_TYPE = "ternkit"
 FORMAT_VERSION = 1

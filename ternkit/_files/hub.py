@@ -24,7 +24,8 @@ class HubModel:
     def __init__(self, repository: str, revision: str = "main") -> None:
         import huggingface_hub as hub
 
-        self._repository, self._revision = repository, revision
+        self._repository = repository
+        self._revision = revision
         self._cached: Path | None = None  # the folder that stands in for the hub
         try:
             # Of the library's ways to list files, only this one has a timeout.
@@ -32,7 +33,8 @@ class HubModel:
                 info = hub.HfApi().model_info(
                     repository, revision=revision, timeout=hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
                 )
-                self.files, self._commit = [file.rfilename for file in info.siblings or ()], info.sha
+                self.files = [file.rfilename for file in info.siblings or ()]
+                self._commit = info.sha
         except TernkitError as failure:
             with suppress(OSError, ValueError):  # it is not in the cache, or no valid name
                 found = hub.snapshot_download(repository, revision=revision, local_files_only=True, allow_patterns=[])

@@ -43,7 +43,8 @@ def _choice(record: Record, key: str, choices: tuple[_T, ...]) -> _T:
 
 
 def _read_gpt(record: Record, norm: str) -> DecoderSpec:
-    width, heads = record.number("d_model"), record.number("num_heads")
+    width = record.number("d_model")
+    heads = record.number("num_heads")
     require(heads and width % heads == 0, f"{heads} heads do not divide d_model {width}")
     activation = _choice(record, "activation", _ACTIVATIONS)
     fields = {

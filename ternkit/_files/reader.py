@@ -67,7 +67,8 @@ def _read(file: MappedFile, read_spec: SpecReader, threads: int) -> ModelFile:
     }
     if state:
         origin["step"] = state.number("global_step")
-    profile, text = _profile(header, parameters, weights), replace(header.text, tokenizer=tokenizer)
+    profile = _profile(header, parameters, weights)
+    text = replace(header.text, tokenizer=tokenizer)
     source = Source(header.spec, weights, profile, text, origin, converted=True, stored_as=_stored_as(state))
     return ModelFile(source, state, moments)
 

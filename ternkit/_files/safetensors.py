@@ -47,7 +47,8 @@ class Shards:
     def read(self, name: str) -> np.ndarray:
         """A matrix, vector or single number that is not empty."""
         file, handle = self._files[name]
-        dtype, shape = handle.get_slice(name).get_dtype(), self.shape(name)
+        dtype = handle.get_slice(name).get_dtype()
+        shape = self.shape(name)
         require(dtype in _DTYPES, f"values of type {dtype} are not supported, only {', '.join(_DTYPES)}")
         require(len(shape) <= 2 and all(shape), f"values of shape {shape} are not supported")
         with _reading(file):

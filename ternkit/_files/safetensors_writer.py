@@ -15,7 +15,8 @@ class ShardWriter:
     """Leaves `room` bytes for the header and fills them last, once it knows every tensor's type and place."""
 
     def __init__(self, stream: BinaryIO, *, room: int) -> None:
-        self._stream, self._room = stream, room + -room % _ALIGNMENT
+        self._stream = stream
+        self._room = room + -room % _ALIGNMENT
         self._entries: dict[str, Any] = {}
         self._odd: list[tuple[str, np.ndarray]] = []  # the format allows no gaps, so these would misalign the rest
         self._start = stream.seek(8 + self._room)

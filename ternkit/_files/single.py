@@ -16,7 +16,8 @@ from ternkit._tensors.precision import Precision, Profile
 from ternkit._tensors.tensor import LazyWeights, Scales, Tensor
 from ternkit._weights.source import Source, Text
 
-_KEY, _VERSION = "ternkit", 1
+_KEY = "ternkit"
+_VERSION = 1
 _TOKENIZER = "tokenizer"
 _HEADER_ROOM = 448  # bytes for each parameter, with its scales and its entry in `packed`
 
@@ -69,7 +70,8 @@ def read_single(location: str, read_spec: SpecReader) -> Source:
         shards = Shards([Path(location)])
         described = _description(shards.metadata[_KEY])
         spec = read_spec(described.spec)
-        present, own = set(shards.names), parameters_of(spec)
+        present = set(shards.names)
+        own = parameters_of(spec)
         every = parameters_of(spec, derived=True)
         parameters = {p.name: p for p in (every if every[-1].name in present else own)}
         expected = {*parameters, *(f"{name}.scales" for name in described.packed), *({_TOKENIZER} & present)}
@@ -79,7 +81,9 @@ def read_single(location: str, read_spec: SpecReader) -> Source:
 
     def tensor(name: str) -> Tensor:
         with about(f"{location}: tensor {name}"):
-            data, shape, packed = shards.read(name), parameters[name].shape, described.packed.get(name)
+            data = shards.read(name)
+            shape = parameters[name].shape
+            packed = described.packed.get(name)
             require(data.ndim == 2 and len(data) == shape[0], f"its shape is {data.shape}, but the model needs {shape}")
             if packed:
                 require(data.dtype == np.uint8 and not packed.precision.is_float, "it must hold packed codes")

@@ -35,7 +35,8 @@ def write_file(
     """With a training `state`, the file is a checkpoint. `written` hears of each tensor that is done."""
     parameters = {parameter.name: parameter for parameter in parameters_of(source.spec)}
     derived = tuple(name for name in source.weights if name not in parameters)
-    header, weights = Header(source.spec, source.profile, False, source.text, derived), source.weights
+    header = Header(source.spec, source.profile, False, source.text, derived)
+    weights = source.weights
     if has_plain_form(header):
         weights = dict(weights)  # every tensor decides the form; neuralnet.cpp's models are small
         ternary = source.profile.param is Precision.T1_58

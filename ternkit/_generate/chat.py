@@ -24,12 +24,16 @@ class Chat:
         context: int | None = None,
         speculate: int = 0,
     ) -> None:
-        runtime, longest = language.runtime, language.runtime.language_model.context
+        runtime = language.runtime
+        longest = language.runtime.language_model.context
         runtime.require_head()
         require(context is None or 1 <= context <= longest, f"the context must be between 1 and the model's {longest}")
         require(is_unicode(system or ""), "the system message is not UTF-8")
-        self._language, self._template = language, language.template(template)
-        self._sampler, self._ending, self._speculate = Sampler(sampling), ending, speculate
+        self._language = language
+        self._template = language.template(template)
+        self._sampler = Sampler(sampling)
+        self._ending = ending
+        self._speculate = speculate
         self._context = min(context or DEFAULT_CONTEXT, longest)
         self._cache = runtime.new_cache(self._context)
         self._system = [] if system is None else [{"role": "system", "content": system}]
@@ -39,7 +43,8 @@ class Chat:
         """What was said before an interruption stays in the conversation."""
         require(len(message) <= MAX_PROMPT, f"the message has more than {MAX_PROMPT:,} characters; shorten it")
         require(is_unicode(message), "the message is not UTF-8")
-        prompt, said = self._add({"role": "user", "content": message}), []
+        prompt = self._add({"role": "user", "content": message})
+        said = []
         sequence = Continuation(self._language, prompt, self._sampler, self._ending, self._context, new_turn=True)
         try:
             for piece in generate(self._language.runtime, self._cache, sequence, self._speculate):
@@ -50,7 +55,9 @@ class Chat:
 
     def _add(self, message: dict[str, str]) -> np.ndarray:
         """The prompt with this message. If it leaves no room for a reply, forgets down to half the context."""
-        turns, exchanges, forgotten = [*self.turns, message], len(self.turns) // 2, 0
+        turns = [*self.turns, message]
+        exchanges = len(self.turns) // 2
+        forgotten = 0
         prompt = self._within(turns, self._context - min(self._ending.max_tokens, self._context // 4))
         if prompt is None:
 

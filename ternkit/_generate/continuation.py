@@ -45,12 +45,16 @@ class StopStrings:
     """Passes text on up to the first stop string, holding back what may begin one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self.held, self.found = stops, "", False
+        self._stops = stops
+        self.held = ""
+        self.found = False
 
     def push(self, piece: str) -> str:
-        text, stops = self.held + piece, self._stops
+        text = self.held + piece
+        stops = self._stops
         if found := [at for stop in stops if (at := text.find(stop)) >= 0]:
-            self.held, self.found = "", True
+            self.held = ""
+            self.found = True
             return text[: min(found)]
         ready = next((at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in stops)), len(text))
         self.held = text[ready:]
@@ -72,11 +76,15 @@ class Continuation:
         context: int,
         new_turn: bool = False,
     ) -> None:
-        self.prompt, self.sampler, self.ending, self._stop_ids = prompt, sampler, ending, language.stop_ids
+        self.prompt = prompt
+        self.sampler = sampler
+        self.ending = ending
+        self._stop_ids = language.stop_ids
         self._text = TextStream(language.tokenizer, [] if new_turn else prompt.tolist())
         self._stops = StopStrings(ending.stops)
         end = min(len(prompt) + int(ending.max_tokens), context + 1)  # the last token is never fed
-        self._ids, self.made = np.empty(end, np.int32), 0
+        self._ids = np.empty(end, np.int32)
+        self.made = 0
         self._ids[: len(prompt)] = prompt
         self.finish: Literal["stop", "length"] | None = None if ending.max_tokens else "length"
 
@@ -140,7 +148,8 @@ def _guess(history: np.ndarray, count: int) -> list[int]:
     """Prompt lookup: what followed the latest earlier occurrence of the last 2 to 4 tokens, longest match first."""
     if not count:
         return []
-    ends, found = np.flatnonzero(history[:-1] == history[-1]), None
+    ends = np.flatnonzero(history[:-1] == history[-1])
+    found = None
     for back in range(1, min(4, len(history))):
         ends = ends[ends >= back]
         ends = ends[history[ends - back] == history[-1 - back]]

@@ -30,7 +30,9 @@ class Order:
     """The jobs of one request. `tell` is called on the engine's thread; any thread may set `cancelled`."""
 
     def __init__(self, jobs: Sequence[Job], tell: Callable[[Event], object]) -> None:
-        self.waiting, self.tell, self.cancelled = deque(enumerate(jobs)), tell, False
+        self.waiting = deque(enumerate(jobs))
+        self.tell = tell
+        self.cancelled = False
 
     def fail(self, error: Exception) -> None:
         if not self.cancelled:
@@ -50,7 +52,10 @@ class _Running:
 class Engine:
     def __init__(self, runtime: Runtime, cache: KVCache, count: Callable[[Figure, int], None]) -> None:
         """`count` is told of the work as it is done, on the engine's thread."""
-        self._runtime, self._cache, self._count, self._slots = runtime, cache, count, Slots(cache)
+        self._runtime = runtime
+        self._cache = cache
+        self._count = count
+        self._slots = Slots(cache)
         self._orders: deque[Order] = deque()  # those with waiting jobs; they take turns at a free slot
         self._running: list[_Running] = []
         self._changed, self._closed = threading.Condition(), False  # it guards `_orders`

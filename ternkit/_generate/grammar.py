@@ -44,7 +44,8 @@ def json_rule(schema: Mapping[str, Any], strict: bool = True) -> str:
 
 
 def _check_size(schema: object) -> None:
-    properties, deepest = 0, dict[tuple[int, str], int]()
+    properties = 0
+    deepest = dict[tuple[int, str], int]()
     for part, depth, base in _objects(schema):
         properties += len(_names(part))
         if isinstance(target := part.get("$ref"), str):

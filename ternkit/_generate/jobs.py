@@ -47,7 +47,8 @@ class Piece:
 
 class Job(ABC):
     def __init__(self, prompt: np.ndarray, output: Output, wanted: int) -> None:
-        self.prompt, self.output = prompt, output
+        self.prompt = prompt
+        self.output = output
         self.wanted = wanted  # the first position whose row it needs; those before may come from the cache
         self.cached = 0  # how many did
 
@@ -76,9 +77,11 @@ class Reply(Job):
     """With `alternatives` not None, pieces have scores. With `echo` too, those of the prompt come first."""
 
     def __init__(self, sequence: Continuation, alternatives: int | None, echo: bool = False) -> None:
-        prompt, scored = sequence.prompt, alternatives is not None
+        prompt = sequence.prompt
+        scored = alternatives is not None
         super().__init__(prompt, "exact" if scored else "sampling", 0 if scored and echo else len(prompt) - 1)
-        self._sequence, self._alternatives = sequence, alternatives
+        self._sequence = sequence
+        self._alternatives = alternatives
         tokens = len(prompt) - 1 - self.wanted + sequence.room
         self.most_logprobs = 0 if alternatives is None else tokens * (1 + alternatives)
         self._scores: list[Score] = []  # of tokens whose text has not gone out yet
@@ -88,7 +91,8 @@ class Reply(Job):
         return self._sequence.ids
 
     def take(self, position: int, row: np.ndarray) -> Piece | None:
-        sequence, text = self._sequence, ""
+        sequence = self._sequence
+        text = ""
         logprobs = None
         if self._alternatives is not None:
             check_result(row)
@@ -101,7 +105,8 @@ class Reply(Job):
             self._score(token, logprobs)
         if not text and not sequence.finish:
             return None
-        scores, self._scores = self._scores, []
+        scores = self._scores
+        self._scores = []
         return Piece(text, scores, sequence.finish)
 
     def _score(self, token: int | None, logprobs: np.ndarray | None) -> None:

@@ -31,7 +31,8 @@ class Language:
     """Each part is made when it is first used, so a model that takes no text can have one too."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self.runtime, self._text = runtime, runtime.source.text
+        self.runtime = runtime
+        self._text = runtime.source.text
 
     @lazy
     def tokenizer(self) -> Tokenizer:

@@ -68,8 +68,10 @@ class Bias:
 
 class Sampler:
     def __init__(self, options: Sampling, grammar: "Grammar | None" = None, bias: Bias | None = None) -> None:
-        self._options, self._random = options, np.random.default_rng(options.seed)
-        self.grammar, self._rules = grammar, [rule for rule in (bias, grammar) if rule]
+        self._options = options
+        self._random = np.random.default_rng(options.seed)
+        self.grammar = grammar
+        self._rules = [rule for rule in (bias, grammar) if rule]
 
     @property
     def complete(self) -> bool:
@@ -100,7 +102,9 @@ class Sampler:
 
     def candidates(self, logits: np.ndarray, peak: float) -> tuple[np.ndarray | None, np.ndarray]:
         """The tokens that pass the filters (None for all), and their weights, of which the largest is 1."""
-        options, tokens, top_k = self._options, None, int(self._options.top_k)
+        options = self._options
+        tokens = None
+        top_k = int(self._options.top_k)
         if 0 < top_k < len(logits):
             tokens = np.argpartition(logits, -top_k)[-top_k:]
             logits = logits[tokens]

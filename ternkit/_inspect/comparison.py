@@ -24,7 +24,8 @@ def compare(source: Source, specs: Sequence[ValueSpec], pattern: str, codes: boo
     """The figures of each spec on each matrix whose name matches, and their means by size."""
     chosen = [p for p in parameters_of(source.spec) if p.is_matrix and fnmatchcase(p.name, pattern)]
     require(chosen, f"no matrix matches {pattern!r}; see `ternkit inspect`")
-    sizes, weights = [p.shape[0] * p.shape[1] for p in chosen], Conversion(source).before().weights
+    sizes = [p.shape[0] * p.shape[1] for p in chosen]
+    weights = Conversion(source).before().weights
     require(
         not codes or sum(sizes) * len(specs) <= _MOST_CODES,
         f"--codes prints at most {_MOST_CODES:,} codes; choose fewer with --tensor and --spec",

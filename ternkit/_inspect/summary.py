@@ -11,7 +11,8 @@ from ternkit._weights.source import Source
 
 
 def summarize(source: Source) -> dict[str, Any]:
-    spec, text = source.spec, source.text
+    spec = source.spec
+    text = source.text
     tensors = [_describe(name, tensor) for name, tensor in source.weights.items()]
     return {
         **source.origin,

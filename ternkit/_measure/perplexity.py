@@ -24,7 +24,8 @@ class Perplexity:
 
 def perplexity(model: Model, text: Input, context: int, chunks: int | None = None) -> Perplexity:
     """Cuts the text into windows of `context` tokens, and scores every token of a window but the first."""
-    runtime, ids = runtime_of(model), array("I")
+    runtime = runtime_of(model)
+    ids = array("I")
     longest = runtime.language_model.context
     require(2 <= context <= longest, f"--context must be between 2 and the model's {longest}, not {context}")
     for part in encoded(model.tokenizer, text.blocks(), text):
@@ -36,7 +37,9 @@ def perplexity(model: Model, text: Input, context: int, chunks: int | None = Non
     require(
         chunks is None or chunks <= available, f"the text has {available} windows of {context} tokens, not {chunks}"
     )
-    windows, cache, loss = chunks or available, runtime.new_cache(context), 0.0
+    windows = chunks or available
+    cache = runtime.new_cache(context)
+    loss = 0.0
     with progress_bar("Scoring", windows) as advance:
         for start in range(0, windows * context, context):
             window = runtime.checked_ids(ids[start : start + context])

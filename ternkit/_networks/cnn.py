@@ -79,7 +79,8 @@ def describe_image(image: tuple[int, ...]) -> str:
 
 
 def image_after(stage: Convolution | Pooling, image: Image) -> Image:
-    window, channels = stage.window(image), stage.channels if isinstance(stage, Convolution) else image[2]
+    window = stage.window(image)
+    channels = stage.channels if isinstance(stage, Convolution) else image[2]
     what = f"a {describe_image(window.kernel)} {stage.__struct_config__.tag} of a {describe_image(image)} image"
     require(min(window.positions) > 0, f"{what} leaves no pixels")
     require(
@@ -96,7 +97,8 @@ class Conv2d(Layer):
     """For a weight in any precision, which has a row (kernel height, kernel width, channels) for each new channel."""
 
     def __init__(self, name: str, channels: int, window: ops.Window) -> None:
-        self.name, self.window = name, window
+        self.name = name
+        self.window = window
         self.weight = Parameter(f"{name}.weight", (channels, window.patch), "linear")
         self.bias = Parameter(f"{name}.bias", (channels, 1), "bias")
         self.parts = [self.weight, self.bias]
@@ -108,7 +110,9 @@ class Conv2d(Layer):
 
 class Pool2d(Layer):
     def __init__(self, window: ops.Window, largest: bool) -> None:
-        self.name, self.window, self._largest = "pool", window, largest
+        self.name = "pool"
+        self.window = window
+        self._largest = largest
 
     def __call__(self, b: Builder, x: ops.Buffer) -> ops.Buffer:
         width = math.prod(self.window.positions) * self.window.image[2]

@@ -63,7 +63,8 @@ class Layer:
 
 class Norm(Layer):
     def __init__(self, name: str, width: int, kind: Literal["rms", "layer"], epsilon: float) -> None:
-        self.name, self.epsilon = name, epsilon
+        self.name = name
+        self.epsilon = epsilon
         self.gain = Parameter(f"{name}.gain", (width, 1), "gain")
         self.shift = Parameter(f"{name}.shift", (width, 1), "bias") if kind == "layer" else None
         self.parts = [self.gain, self.shift]
@@ -75,7 +76,8 @@ class Norm(Layer):
 
 class HeadNorm(Layer):
     def __init__(self, name: str, head_dim: int, epsilon: float) -> None:
-        self.name, self.epsilon = name, epsilon
+        self.name = name
+        self.epsilon = epsilon
         self.gain = Parameter(f"{name}.gain", (head_dim, 1), "gain")
         self.parts = [self.gain]
 
@@ -86,7 +88,8 @@ class HeadNorm(Layer):
 
 class BatchNorm(Layer):
     def __init__(self, name: str, width: int, epsilon: float) -> None:
-        self.name, self.epsilon = name, epsilon
+        self.name = name
+        self.epsilon = epsilon
         roles: dict[str, Role] = {"gain": "gain", "shift": "bias", "mean": "mean", "variance": "variance"}
         self.parts = [Parameter(f"{name}.{part}", (width, 1), role) for part, role in roles.items()]
 

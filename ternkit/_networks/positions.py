@@ -98,8 +98,10 @@ def _slowed_share(rope: RopeSpec, frequencies: np.ndarray) -> np.ndarray:
             periods = scaling.original_context / (2 * np.pi * np.array([scaling.beta_fast, scaling.beta_slow]))
             first, last = rope.columns * np.log(periods) / (2 * np.log(rope.base))
             if scaling.truncate:
-                first, last = np.floor(first), np.ceil(last)
-            first, last = max(first, 0), min(last, rope.columns - 1)
+                first = np.floor(first)
+                last = np.ceil(last)
+            first = max(first, 0)
+            last = min(last, rope.columns - 1)
             return np.clip((np.arange(len(frequencies)) - first) / (last - first or 0.001), 0, 1)
         case _:
             return np.ones_like(frequencies)

@@ -49,7 +49,8 @@ def derive(head: Tensor) -> dict[str, Tensor]:
         directions = np.linalg.qr(sample.T @ (sample @ directions)).Q
     basis = directions.T.astype(np.float32)
 
-    loadings, group = np.empty((rows, _RANK), Precision.F16.dtype), min(_GROUP, cols)
+    loadings = np.empty((rows, _RANK), Precision.F16.dtype)
+    group = min(_GROUP, cols)
     codes = np.empty((rows, -(-cols // 2)), np.uint8)
     scales = np.empty((rows, -(-cols // group)), Precision.BF16.dtype)
     for block in row_blocks(rows, cols):
@@ -58,7 +59,8 @@ def derive(head: Tensor) -> dict[str, Tensor]:
         loadings[block] = quantize(Tensor.from_floats(main), Precision.F16).data
         rest = quantize(Tensor.from_floats(values - main @ basis), Precision.I4, group)
         assert rest.scales
-        codes[block], scales[block] = rest.data, rest.scales.values
+        codes[block] = rest.data
+        scales[block] = rest.scales.values
     floats = {BASIS: basis, REMOVAL: -basis.T, LOADINGS: loadings}
     coarse = Tensor(Precision.I4, head.shape, codes, Scales(scales, group))
     return {name: Tensor.from_floats(values) for name, values in floats.items()} | {COARSE: coarse}

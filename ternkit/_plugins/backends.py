@@ -38,7 +38,9 @@ def _on_device(offers: list[BackendOffer], device: str, choice: str) -> list[Bac
 def open_backend(choice: str, threads: int | None = None, device: int | str | None = None) -> Backend:
     """`choice` is `auto`, a backend or a family, with an optional `:KERNEL`. `device` is a number or part of a name."""
     name, _, kernel = choice.partition(":")
-    found, count, offers = registry(), thread_count(threads), _offers(name)
+    found = registry()
+    count = thread_count(threads)
+    offers = _offers(name)
     names = dict.fromkeys(["auto", *(n for o in found.backends for n in (getattr(o, "family", None), o.name) if n)])
     require(offers, f"no backend {name!r}; choose from {', '.join(names)}{found.failure_note()}")
     if device is not None:

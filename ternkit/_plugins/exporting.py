@@ -20,7 +20,8 @@ _OWN = "nnmodel"
 
 def choose_exporter(path: Path, to: str | None) -> tuple[Exporter | None, str | None]:
     """The exporter, which is None for a `.nnmodel`, and its variant. `to` is NAME or NAME:VARIANT."""
-    found, suffix = registry(), path.suffix.lower()
+    found = registry()
+    suffix = path.suffix.lower()
     require(SUFFIXES.get(suffix) != CHECKPOINT, f"{path}: only training writes checkpoints; end the name in .nnmodel")
     exporters: dict[str, Exporter | None] = {_OWN: None} | {exporter.name: exporter for exporter in found.exporters}
     suffixes = {name: exporter.suffix if exporter else f".{_OWN}" for name, exporter in exporters.items()}

@@ -23,7 +23,8 @@ def read_file(path: Path, threads: int = 1) -> ModelFile:
 
 def open_source(location: PathLike, threads: int | None = None) -> Source:
     """`location` is a file, a folder, or a name that an importer knows, such as a hub id."""
-    name, found = os.fspath(location), registry()
+    name = os.fspath(location)
+    found = registry()
     require(name, "the model's name is empty")  # as a path it would be the working folder
     with about(name):
         path = BUILT_IN if name == DEFAULT_MODEL and not Path(name).exists() else Path(name)

@@ -46,7 +46,8 @@ class Step:
 
     def part(self, start: int, end: int) -> "Step":
         """Some of its tokens, as a step of their own."""
-        cut, rows = slice(start, end), self.rows[(self.rows >= start) & (self.rows < end)] - start
+        cut = slice(start, end)
+        rows = self.rows[(self.rows >= start) & (self.rows < end)] - start
         return Step(self.ids[cut], self.slots[cut], self.positions[cut], rows, tuple(x[cut] for x in self.inputs))
 
     @classmethod

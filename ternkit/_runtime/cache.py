@@ -36,7 +36,8 @@ class KVCache:
         """Replaces a slot with all of another, or with its first `length` tokens."""
         ids = self.ids(source)[:length]
         self.memory.copy(source, target, len(ids))
-        self._ids[target, : len(ids)], self._lengths[target] = ids, len(ids)
+        self._ids[target, : len(ids)] = ids
+        self._lengths[target] = len(ids)
 
     def check(self, step: Step) -> None:
         """Every token must take the next free position of its slot."""

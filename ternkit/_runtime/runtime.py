@@ -45,7 +45,8 @@ class Runtime:
         require(not kv_cache or self.network.takes_tokens, "a classifier has no KV cache")
         integers = any(not tensor.effective.is_float for tensor in source.weights.values())
         require(activations != "int8" or integers or self.network.int8_inputs, "float weights take no int8 activations")
-        self.source, self.backend = source, backend
+        self.source = source
+        self.backend = backend
         self.rounding = activations != "f32"
         self.cache_precision = Precision(kv_cache or ("f16" if self.rounding else "f32"))
         self.shortlists = self.rounding and not exact_head and shortlist.COARSE in source.weights
@@ -111,9 +112,11 @@ class Runtime:
 
     def embed(self, sequences: Sequence[np.ndarray]) -> np.ndarray:
         """(sequences, width) for checked ids: the state of each one's last token, at unit length."""
-        parts, chunk = [np.empty((0, self.language_model.width), np.float32)], self.backend.chunk
+        parts = [np.empty((0, self.language_model.width), np.float32)]
+        chunk = self.backend.chunk
         for group in _groups(sequences, chunk):
-            cache, whole = self.new_cache(max(map(len, group)), len(group)), Step.of_sequences(group)
+            cache = self.new_cache(max(map(len, group)), len(group))
+            whole = Step.of_sequences(group)
             parts += [self.states(whole.part(start, start + chunk), cache) for start in range(0, len(whole.ids), chunk)]
         return unit_length(np.concatenate(parts))
 
@@ -174,7 +177,8 @@ def _groups(sequences: Sequence[np.ndarray], tokens: int) -> Iterator[Sequence[n
         longest = max(longest, len(ids), _SMALLEST_SLOT)
         if end > start and longest * (end + 1 - start) > 2 * tokens:
             yield sequences[start:end]
-            start, longest = end, len(ids)
+            start = end
+            longest = len(ids)
     if sequences:
         yield sequences[start:]
 

@@ -40,7 +40,8 @@ class Generation(Answer):
         count = sum(job.most_logprobs for job in jobs)
         check(count <= MAX_LOGPROBS, "logprobs", f"there could be more than {MAX_LOGPROBS:,}; lower n or max_tokens")
         super().__init__(served)
-        self.jobs, self._n = jobs, n
+        self.jobs = jobs
+        self._n = n
         identifier = f"{self.prefix}-{secrets.token_hex(12)}"
         self.heading = {"id": identifier, "object": self.kind, "created": int(time.time()), "model": served.name}
 
@@ -56,7 +57,8 @@ class Generation(Answer):
 
     def usage(self) -> Json:
         firsts = self.jobs[:: self._n]
-        prompt, made = sum(len(job.prompt) for job in firsts), sum(len(job.ids) - len(job.prompt) for job in self.jobs)
+        prompt = sum(len(job.prompt) for job in firsts)
+        made = sum(len(job.ids) - len(job.prompt) for job in self.jobs)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": made,

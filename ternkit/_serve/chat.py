@@ -14,14 +14,17 @@ from ternkit._text.template import Message
 
 
 class ChatCompletion(Generation):
-    prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    prefix = "chatcmpl"
+    kind = "chat.completion"
+    chunk_kind = "chat.completion.chunk"
 
     def __init__(self, served: Served, request: ChatRequest) -> None:
         limits = {request.max_tokens, request.max_completion_tokens} - {None}
         check(len(limits) <= 1, "max_tokens", "it differs from max_completion_tokens; give one")
         check(request.logprobs or not request.top_logprobs, "top_logprobs", "it needs logprobs to be true")
         decoding = Decoding(served, request, next(iter(limits), None) or served.context)
-        functions, schema = _callable(request), _schema(request)
+        functions = _callable(request)
+        schema = _schema(request)
         with blaming("messages"):
             text = _rendered(served, request, bool(functions))
         prompt = served.checked(text, served.language.chat_ids, "messages")
@@ -36,7 +39,9 @@ class ChatCompletion(Generation):
         self._begun: set[int] = set()
 
     def choice(self, number: int, piece: Piece, streamed: bool) -> Json:
-        content, calls, finish = piece.text, list[Json](), piece.finish
+        content = piece.text
+        calls = list[Json]()
+        finish = piece.finish
         if self._readers:
             reader = self._readers[number]
             content, calls = reader.push(piece.text, last=finish is not None)
@@ -68,7 +73,8 @@ def _without_index(call: Json) -> Json:
 
 
 def _callable(request: ChatRequest) -> list[Function]:
-    functions, choice = [tool.function for tool in request.tools], request.tool_choice
+    functions = [tool.function for tool in request.tools]
+    choice = request.tool_choice
     check(len({function.name for function in functions}) == len(functions), "tools", "two have the same name")
     if isinstance(choice, NamedTool):
         functions = [function for function in functions if function.name == choice.function.name]
@@ -77,7 +83,8 @@ def _callable(request: ChatRequest) -> list[Function]:
 
 
 def _schema(request: ChatRequest) -> dict[str, Any] | None:
-    kind, given = request.response_format.type, request.response_format.json_schema
+    kind = request.response_format.type
+    given = request.response_format.json_schema
     check((kind == "json_schema") == bool(given), "response_format", "the type json_schema and its field go together")
     return given.definition if given else {"type": "object"} if kind == "json_object" else None
 

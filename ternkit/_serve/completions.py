@@ -10,13 +10,18 @@ from ternkit._serve.served import Decoding, Served
 
 
 class Completion(Generation):
-    prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+    prefix = "cmpl"
+    kind = "text_completion"
+    chunk_kind = "text_completion"
 
     def __init__(self, served: Served, request: CompletionRequest) -> None:
         check(len(request.prompt) * request.n <= MAX_REPLIES, "prompt", f"prompts times n may be {MAX_REPLIES} at most")
-        decoding, language = Decoding(served, request, request.max_tokens), served.language
-        self._echo, self._spellings = request.echo, served.spellings() if request.logprobs is not None else None
-        replies, self._choices = [], list[_Choice]()
+        decoding = Decoding(served, request, request.max_tokens)
+        language = served.language
+        self._echo = request.echo
+        self._spellings = served.spellings() if request.logprobs is not None else None
+        replies = []
+        self._choices = list[_Choice]()
         for prompt in request.prompt:
             ids = served.checked(prompt, language.prompt_ids, "prompt")
             text, added = (prompt, language.opening) if isinstance(prompt, str) else (served.tokenizer.decode(ids), [])
@@ -26,8 +31,10 @@ class Completion(Generation):
         super().__init__(served, replies, request.n)
 
     def choice(self, number: int, piece: Piece, streamed: bool) -> Json:
-        choice, first = self._choices[number], int(self.jobs[number].prompt[0])
-        echoed, choice.begun = self._echo and not choice.begun, True
+        choice = self._choices[number]
+        first = int(self.jobs[number].prompt[0])
+        echoed = self._echo and not choice.begun
+        choice.begun = True
         logprobs = self._spellings and choice.logprobs(self._spellings, [first] if echoed else [], piece.scores)
         text = choice.prompt + piece.text if echoed else piece.text
         return {"index": number, "text": text, "logprobs": logprobs, "finish_reason": piece.finish}
@@ -37,13 +44,16 @@ class _Choice:
     """Keeps each token's offset in the prompt and its continuation, in characters."""
 
     def __init__(self, prompt: str, added: int, echo: bool) -> None:
-        self.prompt, self.begun = prompt, False
+        self.prompt = prompt
+        self.begun = False
         self._offset, self._unseen = (0, added) if echo else (len(prompt), 0)  # a BOS that we added takes no room
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def logprobs(self, spellings: Sequence[bytes], unscored: list[int], scores: list[Score]) -> Json:
         """Nothing predicts the first token of a prompt, so that is `unscored`."""
-        tokens, offsets, nulls = unscored + [score.token for score in scores], [], [None] * len(unscored)
+        tokens = unscored + [score.token for score in scores]
+        offsets = []
+        nulls = [None] * len(unscored)
         for token in tokens:
             offsets.append(self._offset)
             if self._unseen:

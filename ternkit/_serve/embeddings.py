@@ -14,7 +14,8 @@ class Embeddings(Answer):
 
     def __init__(self, served: Served, request: EmbeddingRequest) -> None:
         super().__init__(served)
-        width, self._packed = served.runtime.language_model.width, request.encoding_format == "base64"
+        width = served.runtime.language_model.width
+        self._packed = request.encoding_format == "base64"
         check(request.dimensions in (None, width), "dimensions", f"this model's embeddings have {width}")
         self.jobs = []
         for number, text in enumerate(request.input):

@@ -28,14 +28,18 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 def error_object(error: Exception) -> tuple[int, Json]:
     """A status, and a body in OpenAI's shape."""
     if isinstance(error, ApiError):
-        status, message = error.status, str(error)
+        status = error.status
+        message = str(error)
     elif isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
+        status = error.status_code
+        message = error.detail
     elif isinstance(error, TernkitError):
-        status, message = _STATUSES.get(type(error), 500), str(error)
+        status = _STATUSES.get(type(error), 500)
+        message = str(error)
     else:
         notes.error("A request failed.", exc_info=error)
-        status, message = 500, "the server failed; its log says why"
+        status = 500
+        message = "the server failed; its log says why"
     kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
     fields = {name: getattr(error, name, None) for name in ("param", "code")}
     return status, {"error": {"message": message, "type": kind, **fields}}
@@ -51,8 +55,13 @@ def error_response(error: Exception) -> Response:
 
 class Exchange:
     def __init__(self, http: Request, served: Served, engine: Engine, metrics: Metrics) -> None:
-        self._http, self._served, self._engine, self._metrics = http, served, engine, metrics
-        self._start, self._outcome, self._user = time.perf_counter(), "cancelled", ""
+        self._http = http
+        self._served = served
+        self._engine = engine
+        self._metrics = metrics
+        self._start = time.perf_counter()
+        self._outcome = "cancelled"
+        self._user = ""
         self._events = asyncio.Queue[Event]()
         self._begun: tuple[Answer, Order, asyncio.Task[None]] | None = None
 
@@ -79,9 +88,12 @@ class Exchange:
 
     def close(self) -> None:
         """Called however the request has ended. Any job that is left stops before its next step."""
-        route, seconds, counts = self._http.scope["path"], time.perf_counter() - self._start, ""
+        route = self._http.scope["path"]
+        seconds = time.perf_counter() - self._start
+        counts = ""
         if self._begun:
-            (answer, order, watcher), self._begun = self._begun, None
+            answer, order, watcher = self._begun
+            self._begun = None
             order.cancelled = True
             watcher.cancel()
             usage = answer.usage()
@@ -91,7 +103,8 @@ class Exchange:
         notes.info(f"{route} {self._outcome} in {seconds:.2f} s{counts}{self._user}")
 
     async def _body(self) -> bytes:
-        headers, body = self._http.headers, bytearray()
+        headers = self._http.headers
+        body = bytearray()
         # A page of another site can post forms and plain text here, but no JSON.
         if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise ApiError("the body must be sent with Content-Type: application/json", status=415)
@@ -116,7 +129,8 @@ class Exchange:
                 raise event
             if first:
                 self._metrics.first_piece.observe(time.perf_counter() - self._start)
-            jobs, first = jobs - (event[1].finish is not None), False
+            jobs = jobs - (event[1].finish is not None)
+            first = False
             yield event
         self._outcome = "200"
 

@@ -12,7 +12,8 @@ MAX_REPLIES = 128  # prompts times n
 MAX_TEXTS = 2048  # to embed
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 128
-MAX_STOPS, MAX_STOP_CHARACTERS = 16, 256
+MAX_STOPS = 16
+MAX_STOP_CHARACTERS = 256
 MAX_ALTERNATIVES = 20  # beside each token's log-probability
 
 
@@ -21,7 +22,9 @@ class ApiError(TernkitError):
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None, status: int = 400) -> None:
         super().__init__(message)
-        self.param, self.code, self.status = param, code, status
+        self.param = param
+        self.code = code
+        self.status = status
 
 
 def check(condition: object, param: str, message: str, code: str | None = None) -> None:

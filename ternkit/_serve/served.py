@@ -30,8 +30,11 @@ def blaming(param: str) -> Iterator[None]:
 
 class Served:
     def __init__(self, language: Language, name: str, context: int, template: str | None) -> None:
-        self.language, self.name, self.context = language, name, context
-        self.runtime, self.tokenizer = language.runtime, language.tokenizer
+        self.language = language
+        self.name = name
+        self.context = context
+        self.runtime = language.runtime
+        self.tokenizer = language.tokenizer
         self._override = None if template is None else language.template(template)
 
     @lazy
@@ -63,7 +66,9 @@ class Decoding:
         check(request.stream or not request.stream_options, "stream_options", "it needs stream to be true")
         with blaming("model"):
             served.runtime.require_head()
-        self._served, self._request, self._ending = served, request, Ending(max_tokens, request.stop)
+        self._served = served
+        self._request = request
+        self._ending = Ending(max_tokens, request.stop)
         self._fixed: np.ndarray | None = None
         if request.logit_bias:
             with blaming("logit_bias"):
@@ -75,7 +80,8 @@ class Decoding:
         self, prompt: np.ndarray, grammar: Grammar | None = None, new_turn: bool = False
     ) -> list[Continuation]:
         """`n` of them. With a seed, the first is what `generate` gives, and each next has the next seed."""
-        language, context = self._served.language, self._served.context
+        language = self._served.language
+        context = self._served.context
         samplers = [self._sampler(number, grammar) for number in range(self._request.n)]
         return [Continuation(language, prompt, sampler, self._ending, context, new_turn) for sampler in samplers]
 

@@ -15,7 +15,9 @@ from ternkit._serve.metrics import Metrics
 from ternkit._serve.served import Served
 from ternkit._tensors.tensor import row_bytes
 
-DEFAULT_CONTEXT, DEFAULT_SLOTS, DEFAULT_CACHE_BYTES = 4096, 8, 3e9
+DEFAULT_CONTEXT = 4096
+DEFAULT_SLOTS = 8
+DEFAULT_CACHE_BYTES = 3e9
 _EXIT_SECONDS = 5  # for clients to read that the server is shutting down
 
 
@@ -57,7 +59,8 @@ class Server(uvicorn.Server):
         if not local and not api_key:
             notes.warning("Anyone who can reach this machine can use the model; --api-key prevents that.")
         key = "behind an API key" if api_key else "and no API key"
-        self._listener, self._greeting = listener, f"Serving {name} at {self.url} with {size}, {key}."
+        self._listener = listener
+        self._greeting = f"Serving {name} at {self.url} with {size}, {key}."
         metrics = Metrics()
         self._engine = Engine(runtime, cache, metrics.count)
         metrics.running.set_function(self._engine.running_jobs)

@@ -15,7 +15,8 @@ from ternkit._generate.grammar import json_rule
 from ternkit._serve.requests import Function
 from ternkit._text.template import ChatTemplate, Message
 
-_OPEN, _CLOSE = "<tool_call>", "}\n</tool_call>"
+_OPEN = "<tool_call>"
+_CLOSE = "}\n</tool_call>"
 _NAMED = re.compile(r'\n\{"name": "([^"]+)", "arguments": ')
 _OFFER = (
     "You can call these functions:\n<tools>\n{}\n</tools>\n\nTo call one, write:\n"
@@ -33,7 +34,8 @@ def _written(function: Message) -> str:
 
 def is_native(template: ChatTemplate) -> bool:
     """Whether a template shows tools, and writes a call as we do."""
-    call, offered = {"name": "called", "arguments": {"a": 1}}, {"name": "offered", "parameters": {}}
+    call = {"name": "called", "arguments": {"a": 1}}
+    offered = {"name": "offered", "parameters": {}}
     messages: list[Message] = [
         {"role": "user", "content": "Hi"},
         {"role": "assistant", "content": "", "tool_calls": [{"id": "1", "type": "function", "function": call}]},
@@ -95,7 +97,8 @@ class CallReader:
     def __init__(self, after_text: bool) -> None:
         self._after_text = after_text  # whether a call can follow content
         self._until: StopStrings | None = StopStrings([_OPEN])  # None while a call's name is being read
-        self._heading, self._inside = "", False
+        self._heading = ""
+        self._inside = False
         self.calls = 0
 
     @property
@@ -104,7 +107,8 @@ class CallReader:
         return self.calls > 0 and not self._inside
 
     def push(self, text: str, last: bool) -> tuple[str, list[dict[str, Any]]]:
-        content, deltas = "", dict[int, dict[str, Any]]()
+        content = ""
+        deltas = dict[int, dict[str, Any]]()
         for character in text:
             if self._until is None:
                 self._heading += character
@@ -115,7 +119,9 @@ class CallReader:
                         "type": "function",
                         "function": function,
                     }
-                    self._until, self._heading, self.calls = StopStrings([_CLOSE]), "", self.calls + 1
+                    self._until = StopStrings([_CLOSE])
+                    self._heading = ""
+                    self.calls = self.calls + 1
                 continue
             ready = self._until.push(character)
             if self._inside and ready:
@@ -125,7 +131,8 @@ class CallReader:
                 if not self._after_text:
                     self._until = StopStrings([])  # in a JSON string, the tag is only text
             if self._until.found:
-                self._until, self._inside = StopStrings([_OPEN]) if self._inside else None, not self._inside
+                self._until = StopStrings([_OPEN]) if self._inside else None
+                self._inside = not self._inside
         if last and self._until and not self.calls:
             content += self._until.held
         return content, [{"index": index, **delta} for index, delta in deltas.items()]

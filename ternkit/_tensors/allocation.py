@@ -39,7 +39,9 @@ def knapsack(options: Sequence[Sequence[tuple[int, float]]], budget: int) -> lis
     least = [min(size for size, _ in layer) for layer in options]
     spare = budget - sum(least)
     require(spare >= 0, f"a budget of {budget} is too small; the smallest possible is {sum(least)}")
-    sizes, errors, origins = np.zeros(1, np.int64), np.zeros(1), []
+    sizes = np.zeros(1, np.int64)
+    errors = np.zeros(1)
+    origins = []
     for layer, floor in zip(options, least, strict=True):
         sizes = np.add.outer([size - floor for size, _ in layer], sizes).ravel()  # (options * kept choices)
         errors = np.add.outer([error for _, error in layer], errors).ravel()
@@ -47,8 +49,10 @@ def knapsack(options: Sequence[Sequence[tuple[int, float]]], budget: int) -> lis
         order = order[sizes[order] <= spare]
         order = order[np.append(True, errors[order][1:] < np.minimum.accumulate(errors[order])[:-1])]
         origins.append((order.astype(np.int32), len(sizes) // len(layer)))
-        sizes, errors = sizes[order], errors[order]
-    chosen, state = [], len(sizes) - 1
+        sizes = sizes[order]
+        errors = errors[order]
+    chosen = []
+    state = len(sizes) - 1
     for kept, before in reversed(origins):
         option, state = divmod(int(kept[state]), before)
         chosen.append(option)

@@ -62,7 +62,8 @@ class Layout:
             values.dtype.kind in "iu" and values.shape[-1:] == (len(self.fields),),
             f"a word takes {len(self.fields)} integers, not {values.dtype} {values.shape}",
         )
-        rows, kind = values.reshape(-1, len(self.fields)), np.min_scalar_type((1 << self.bits) - 1)
+        rows = values.reshape(-1, len(self.fields))
+        kind = np.min_scalar_type((1 << self.bits) - 1)
         words = np.zeros(len(rows), kind)
         for number, (field, offset) in enumerate(zip(self.fields, self.offsets, strict=True)):
             column = rows[:, number].copy()  # contiguous, which makes all that follows many times faster
@@ -82,9 +83,11 @@ class Layout:
             words.dtype.kind in "iu" and words.min(initial=0) >= 0 and int(words.max(initial=0)) >> self.bits == 0,
             f"words must be unsigned integers of {self.bits} bits",
         )
-        lowest, highest = min(field.lowest for field in self.fields), max(field.highest for field in self.fields)
+        lowest = min(field.lowest for field in self.fields)
+        highest = max(field.highest for field in self.fields)
         kind = next(kind for kind in _INTEGERS if np.iinfo(kind).min <= lowest and highest <= np.iinfo(kind).max)
-        flat, values = words.ravel().astype(np.uint64), np.empty((words.size, len(self.fields)), kind)
+        flat = words.ravel().astype(np.uint64)
+        values = np.empty((words.size, len(self.fields)), kind)
         for number, (field, offset) in enumerate(zip(self.fields, self.offsets, strict=True)):
             codes = flat >> offset & (1 << field.bits) - 1
             sign = -field.lowest if field.signed else 0  # flipping this bit makes two's complement a code with a zero
@@ -105,7 +108,8 @@ class View:
 
     @lazy
     def pieces(self) -> Layout:
-        piece, (count, rest) = BitField(self.width, zero=self.zero), divmod(self.whole.bits - 1, self.width)
+        piece = BitField(self.width, zero=self.zero)
+        count, rest = divmod(self.whole.bits - 1, self.width)
         return Layout.of(
             [*[piece] * count, BitField(rest + 1, self.whole.signed, 0 if self.whole.signed else self.zero)]
         )

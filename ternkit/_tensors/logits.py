@@ -15,6 +15,7 @@ def mean_kl(expected: np.ndarray, actual: np.ndarray) -> float:
     """Between two sets of logits, (rows, classes), in nats a row. It is NaN if a model overflowed."""
     total = 0.0
     for rows in row_blocks(*expected.shape):
-        p, q = log_softmax(expected[rows].astype(np.float64)), log_softmax(actual[rows].astype(np.float64))
+        p = log_softmax(expected[rows].astype(np.float64))
+        q = log_softmax(actual[rows].astype(np.float64))
         total += (np.exp(p) * (p - q)).sum()
     return float(total / len(expected))

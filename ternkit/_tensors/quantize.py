@@ -75,7 +75,8 @@ def ternarize(latent: Tensor, scales: Scales) -> Tensor:
     """A trit is the sign of its latent where that exceeds half the scale. Ties go to 0."""
 
     def trits(block: slice) -> np.ndarray:
-        values, factors = latent.floats(block), scales.spread(block, latent.shape[1])
+        values = latent.floats(block)
+        factors = scales.spread(block, latent.shape[1])
         signs = (values > np.abs(factors) / 2).view(np.int8) - (values < -np.abs(factors) / 2).view(np.int8)
         return signs * np.where(factors < 0, np.int8(-1), np.int8(1))
 
@@ -104,7 +105,8 @@ def to_latent(tensor: Tensor) -> Tensor:
 
     Trits are stretched by their cell's size over its non-zero count: the absmean quantiser's fixed point.
     """
-    (rows, cols), scales = tensor.shape, tensor.scales
+    rows, cols = tensor.shape
+    scales = tensor.scales
     values = np.empty(tensor.shape, np.float32)
     counts = []
     for block in row_blocks(rows, cols):
@@ -112,7 +114,8 @@ def to_latent(tensor: Tensor) -> Tensor:
         if scales and tensor.precision is Precision.T1_58:
             counts.append(in_groups(values[block] != 0, scales.group).sum(axis=2))
     if scales and counts:
-        sizes, filled = np.diff(np.arange(0, cols, scales.group), append=cols), np.concatenate(counts)
+        sizes = np.diff(np.arange(0, cols, scales.group), append=cols)
+        filled = np.concatenate(counts)
         filled = filled.mean(axis=0, keepdims=True) if len(scales.values) < rows else filled
         stretch = Scales((sizes / np.where(filled, filled, 1)).astype(np.float32), scales.group)
         for block in row_blocks(rows, cols):
@@ -190,11 +193,13 @@ def _i8_scales(groups: np.ndarray) -> np.ndarray:
 def _i4_scales(groups: np.ndarray) -> np.ndarray:
     """Puts each group's extreme near code -8, tries some clipping, and fits the scale by least squares."""
     extreme = np.take_along_axis(groups, np.abs(groups).argmax(axis=2, keepdims=True), axis=2)[..., 0]
-    best, best_gain = np.zeros_like(extreme), np.zeros_like(extreme)
+    best = np.zeros_like(extreme)
+    best_gain = np.zeros_like(extreme)
     for reach in (7.4, 8.0, 8.6, 9.4):
         codes = _rounded(groups, extreme[..., None] / -reach, *Precision.I4.code_range)
         overlap = np.einsum("rgk,rgk->rg", codes, groups)
         scale = overlap / np.maximum(np.einsum("rgk,rgk->rg", codes, codes), 1)
         gain = scale * overlap  # the fall in squared error
-        best, best_gain = np.where(gain > best_gain, scale, best), np.maximum(gain, best_gain)
+        best = np.where(gain > best_gain, scale, best)
+        best_gain = np.maximum(gain, best_gain)
     return best

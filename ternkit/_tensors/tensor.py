@@ -67,7 +67,8 @@ class Tensor:
         require(self.data.nbytes == rows * row_bytes(self.precision, cols), "its size does not match its shape")
         require(self.precision.is_float or self.scales, "it has no scales")
         if self.scales:
-            group, grid = self.scales.group, self.scales.values
+            group = self.scales.group
+            grid = self.scales.values
             require(
                 group == cols or (0 < group < cols and group % GROUP_STEP == 0),
                 f"a group of {group} inputs is neither a row nor a multiple of {GROUP_STEP}",

@@ -72,7 +72,8 @@ def files(data: Input) -> list[Input]:
     """A folder's links are followed, and what is hidden is left out."""
     if not data.is_folder:
         return [data]
-    paths, seen = [], set[Path]()
+    paths = []
+    seen = set[Path]()
     for parent, folders, names in os.walk(data.path, onerror=_unreadable, followlinks=True):
         if (real := Path(parent).resolve()) in seen:
             folders.clear()
@@ -96,7 +97,8 @@ def encoded(tokenizer: Tokenizer, blocks: Iterable[str], subject: object) -> Ite
 
     Each part is tokenised behind the end of the last, whose ids are then dropped, so it never looks like a beginning.
     """
-    text, given = "", 0
+    text = ""
+    given = 0
     for block in blocks:
         if cut := _clean_cut(tokenizer, text):
             yield tokenizer.encode(text[:cut], False)[given:]

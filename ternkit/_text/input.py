@@ -63,7 +63,8 @@ class Input:
     def _parts(self, read: Callable[[io.TextIOBase], str]) -> Iterator[str]:
         with about(self), self._open() as binary:
             # Bad bytes become lone surrogates, so that the message can name their line.
-            stream, line = io.TextIOWrapper(binary, "utf-8-sig", "surrogateescape"), 1
+            stream = io.TextIOWrapper(binary, "utf-8-sig", "surrogateescape")
+            line = 1
             try:
                 part = read(stream)
                 is_wide = part.startswith(_UTF16_MARKS) or "\0" in part[:2]
@@ -71,7 +72,8 @@ class Input:
                 while part:
                     part.encode()
                     yield part
-                    line, part = line + part.count("\n"), read(stream)
+                    line = line + part.count("\n")
+                    part = read(stream)
             except UnicodeEncodeError as error:
                 line += part.count("\n", 0, error.start)
                 raise TernkitError(f"line {line} is not UTF-8; save the file as UTF-8") from None

@@ -126,7 +126,8 @@ class _Bpe(Tokenizer):
     def _merged(self, symbols: list[int]) -> Iterator[int]:
         """Merges the lowest-ranked pair, leftmost first, until none is left. A heap keeps long runs quick."""
         count = len(symbols)
-        after, before = list(range(1, count + 1)), list(range(-1, count - 1))
+        after = list(range(1, count + 1))
+        before = list(range(-1, count - 1))
 
         def merge_at(i: int) -> tuple[int, int] | None:
             return self._merges.get((symbols[i], symbols[after[i]])) if i >= 0 and after[i] < count else None
@@ -137,7 +138,8 @@ class _Bpe(Tokenizer):
             merge, i = heapq.heappop(heap)
             if merge != merge_at(i):
                 continue
-            symbols[i], symbols[after[i]] = merge[1], -1
+            symbols[i] = merge[1]
+            symbols[after[i]] = -1
             after[i] = after[after[i]]
             if after[i] < count:
                 before[after[i]] = i
@@ -166,7 +168,8 @@ class _Bpe(Tokenizer):
 class ByteBpe(_Bpe):
     # Underscores match nothing, and neuralnet.cpp drops them.
     chunks = re.compile(r"'(?:s|t|re|ve|m|ll|d)| ?[A-Za-z]+| ?[0-9]+|[^\s\w]+|\s+", re.ASCII)
-    first_byte, bos = 0, 256
+    first_byte = 0
+    bos = 256
 
     def whole_chunks(self) -> list[str]:
         return [name for name in _MARKERS + _RESERVED if name.startswith("<|")]
@@ -174,7 +177,8 @@ class ByteBpe(_Bpe):
 
 class CharBpe(_Bpe):
     chunks = re.compile(r"\s*(?:[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff]+|[A-Za-z0-9]+|\S)", re.ASCII)
-    first_byte, bos = 4, 2
+    first_byte = 4
+    bos = 2
     silent = range(4)  # pad, unk, BOS, EOS
     _UNKNOWN = 1
 

@@ -43,7 +43,9 @@ def sentencepiece_tokenizer(
     def of_kind(*wanted: int) -> list[str]:
         return [piece for piece, kind in zip(pieces, kinds, strict=True) if kind in wanted]
 
-    unknown, whole, has_bytes = next(iter(of_kind(_UNKNOWN)), None), of_kind(_USER), _BYTE in kinds
+    unknown = next(iter(of_kind(_UNKNOWN)), None)
+    whole = of_kind(_USER)
+    has_bytes = _BYTE in kinds
     if unigram:
         require(unknown, "the tokenizer has no piece for unknown text")
         require(all(map(math.isfinite, scores)), "a piece's score is infinite")  # which JSON cannot hold

@@ -16,7 +16,8 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         if len(source) > MAX_SOURCE:
             raise LimitError(f"the chat template has more than {MAX_SOURCE:,} characters")
-        self._source, self._special_tokens = source, special_tokens
+        self._source = source
+        self._special_tokens = special_tokens
         self._run(None, "is invalid")
 
     def render(self, messages: Sequence[Message], reply: bool = True, tools: Sequence[object] | None = None) -> str:

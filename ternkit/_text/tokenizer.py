@@ -38,7 +38,8 @@ class Tokenizer(ABC):
 
     def _opening(self) -> list[int]:
         """What `_prompt` puts before a text: a BOS, or nothing."""
-        plain, framed = self.encode("a", False), self._prompt("a")
+        plain = self.encode("a", False)
+        framed = self._prompt("a")
         return framed[: framed.index(plain[0])] if plain and plain[0] in framed else []
 
     def _conventions(self, vocabulary: int) -> Text:
@@ -95,12 +96,14 @@ class TextStream:
             return ""
         if text.endswith(_UNFINISHED) and text.count(_UNFINISHED) < self._LONGEST_WAIT:
             return ""
-        self._shown, self._waiting = self._waiting, []
+        self._shown = self._waiting
+        self._waiting = []
         return text
 
     def rest(self) -> str:
         """The text of the tokens that are held back."""
-        shown, whole = self._text(self._shown), self._text(self._shown + self._waiting)
+        shown = self._text(self._shown)
+        whole = self._text(self._shown + self._waiting)
         return whole[len(shown) :] if whole.startswith(shown) else self._text(self._waiting)
 
     def _text(self, ids: list[int]) -> str:

@@ -26,7 +26,8 @@ _TEMPERATURE = 0.05  # cosines are divided by it
 def contrastive_loss(states: np.ndarray, answers: np.ndarray) -> tuple[float, np.ndarray]:
     """The summed cross-entropy of each query's choice among the candidates, and its gradient by `states`."""
     lengths = np.maximum(np.linalg.norm(states.astype(np.float64), axis=1, keepdims=True), 1e-12)
-    units, right = states / lengths, (np.arange(len(answers)), answers)
+    units = states / lengths
+    right = (np.arange(len(answers)), answers)
     queries, candidates = np.split(units, [len(answers)])
     choices = log_softmax(queries @ candidates.T / _TEMPERATURE)
     by_score = np.exp(choices)
@@ -58,7 +59,8 @@ class PairTrainer(Trainer):
 
     def _total_loss(self, executable: Executable, batches: Sequence[Batch]) -> float:
         pairs = [batch for batch in batches if isinstance(batch, PairBatch)]
-        queries, total = sum(len(batch.answers) for batch in pairs), 0.0
+        queries = sum(len(batch.answers) for batch in pairs)
+        total = 0.0
         for batch in pairs:
             states = self._loss.run(batch.step, self._cache)
             last = np.flatnonzero(np.diff(batch.step.slots, append=-1))

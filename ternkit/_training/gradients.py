@@ -27,7 +27,10 @@ class Backward:
     """Appends to `b` the ops that add each trained parameter's gradient to the weight `gradient_of` it."""
 
     def __init__(self, b: Builder, trained: Collection[str], cache: Precision, recompute: bool = False) -> None:
-        self.b, self._trained, self.cache, self._recompute = b, trained, cache, recompute
+        self.b = b
+        self._trained = trained
+        self.cache = cache
+        self._recompute = recompute
         self._forward = list(b.ops)
         self._producers = {op.out: op for op in b.ops}
         self._gradients: dict[Buffer, Buffer] = {}
@@ -43,7 +46,8 @@ class Backward:
     def emit(self, output: Buffer, gradient: Buffer, finished: Callable[[str], None] = lambda name: None) -> None:
         """Calls `finished` as soon as a parameter's gradient is whole and the parameter is no longer read."""
         self._gradients[output] = gradient
-        uses, ready = Counter(name for op in self._forward for name in self._parameters(op)), []
+        uses = Counter(name for op in self._forward for name in self._parameters(op))
+        ready = []
         for op in reversed(self._forward):
             if op.out in self._gradients and op.out in self._varying:
                 _RULES[type(op)](op, self._gradients.pop(op.out), self)
@@ -55,7 +59,8 @@ class Backward:
     def give(self, to: Buffer | None, make: Callable[[], Buffer]) -> None:
         """Adds to a buffer's gradient, if it needs one."""
         if to and to in self._varying:
-            new, old = make(), self._gradients.get(to)
+            new = make()
+            old = self._gradients.get(to)
             self._gradients[to] = self.b.emit(ops.Add, to.width, old, new) if old else new
 
     def learns(self, parameter: str | None) -> str | None:
@@ -69,7 +74,8 @@ class Backward:
 
     def saved(self, x: Buffer, precision: Precision = Precision.F32, block: int = 0) -> Buffer:
         """A forward value, kept or computed again, and rounded to `precision`."""
-        key, op = (x, precision, block), self._producers.get(x)
+        key = (x, precision, block)
+        op = self._producers.get(x)
         if key in self._saved:
             return self._saved[key]
         if precision is not Precision.F32:
@@ -99,8 +105,11 @@ def _gather(op: ops.Gather, dy: Buffer, g: Backward) -> None:
 
 def _norm(op: ops.Norm | ops.RunningNorm, dy: Buffer, g: Backward) -> None:
     """BatchNorm keeps its stored statistics, so it is an affine map."""
-    b, width, x = g.b, dy.width, g.saved(op.x)
-    ones, zeros = g.constant(1, width), g.constant(0, width)
+    b = g.b
+    width = dy.width
+    x = g.saved(op.x)
+    ones = g.constant(1, width)
+    zeros = g.constant(0, width)
     if gradient := g.learns(op.shift):
         b.emit(ops.SumRows, 0, dy, None, gradient)
     if gradient := g.learns(op.gain):
@@ -115,7 +124,8 @@ def _norm(op: ops.Norm | ops.RunningNorm, dy: Buffer, g: Backward) -> None:
 
 
 def _head_norm(op: ops.HeadNorm, dy: Buffer, g: Backward) -> None:
-    b, size = g.b, op.head_dim
+    b = g.b
+    size = op.head_dim
     joined = b.emit(ops.HeadNormGradient, dy.width + size, g.saved(op.x), dy, op.gain, size, op.epsilon)
     if gradient := g.learns(op.gain):
         b.emit(ops.SumRows, 0, b.emit(ops.Slice, size, joined, dy.width), None, gradient)
@@ -123,13 +133,15 @@ def _head_norm(op: ops.HeadNorm, dy: Buffer, g: Backward) -> None:
 
 
 def _activate(op: ops.Activate, dy: Buffer, g: Backward) -> None:
-    x, up = g.saved(op.x), op.up and g.saved(op.up)
+    x = g.saved(op.x)
+    up = op.up and g.saved(op.up)
     g.give(op.x, lambda: g.b.emit(ops.ActivateGradient, x.width, x, dy, up, op.function))
     g.give(op.up, lambda: g.b.emit(ops.Activate, x.width, x, dy, op.function))
 
 
 def _tanh_gelu(op: ops.TanhGelu, dy: Buffer, g: Backward) -> None:
-    x, up = g.saved(op.x), op.up and g.saved(op.up)
+    x = g.saved(op.x)
+    up = op.up and g.saved(op.up)
     g.give(op.x, lambda: g.b.emit(ops.TanhGeluGradient, x.width, x, dy, up))
     g.give(op.up, lambda: g.b.emit(ops.TanhGelu, x.width, x, dy))
 
@@ -143,7 +155,9 @@ def _partial_rope(op: ops.PartialRope, dy: Buffer, g: Backward) -> None:
 
 
 def _attention(op: ops.Attention, dy: Buffer, g: Backward) -> None:
-    q, k, v = g.saved(op.queries), g.saved(op.keys, g.cache), g.saved(op.values, g.cache)
+    q = g.saved(op.queries)
+    k = g.saved(op.keys, g.cache)
+    v = g.saved(op.values, g.cache)
     joined = g.b.emit(ops.AttentionGradient, q.width + 2 * k.width, q, k, v, dy, op.head_dim, op.slopes)
     g.give(op.queries, lambda: g.b.emit(ops.Slice, q.width, joined, 0))
     g.give(op.keys, lambda: g.b.emit(ops.Slice, k.width, joined, q.width))
@@ -161,7 +175,8 @@ def _matmul(op: ops.MatMul, dy: Buffer, g: Backward) -> None:
 
 
 def _conv(op: ops.Conv, dy: Buffer, g: Backward) -> None:
-    b, (down, across) = g.b, op.window.positions
+    b = g.b
+    down, across = op.window.positions
     if gradient := g.learns(op.bias):  # each channel's sum: the mean of its columns' means, times its pixels
         channels = dy.width // (down * across)
         column = ops.Window((down, across, channels), (down, 1), (1, 1))

@@ -19,7 +19,8 @@ from ternkit._tensors.tensor import Tensor
 from ternkit._training.gradients import gradient_of
 from ternkit._training.options import NonNegative
 
-LOWEST, HIGHEST = 4, 20
+LOWEST = 4
+HIGHEST = 20
 _LONGEST_MOVE = 2
 _LEAST_GAIN = 0.02  # of the predicted error; without it, two layers that trade a tiny lead swap a bit every time
 _MEMORY = 0.9  # of the running mean of a gradient's squared norm
@@ -88,7 +89,8 @@ class Scheduler:
 
         Squared error falls 4 times a bit and the allocator's 2 times, so it gets the roots, which rank bits alike.
         """
-        levels, before = list(self.levels.values()), self._planned()
+        levels = list(self.levels.values())
+        before = self._planned()
         outputs, inputs = zip(*self._shapes, strict=True)
         by_input, by_output = (
             [math.sqrt(level.squares * size) for level, size in zip(levels, sizes, strict=True)]
@@ -110,11 +112,13 @@ class Scheduler:
     def applied_to(self, program: Program) -> Program:
         """With rounding before each of the layers' products. It reads the widths as they are at each step."""
         places = {key: 2 * i for i, name in enumerate(self.levels) for key in (name, gradient_of(name))}
-        producers, result = {op.out: op for op in program.ops}, list[Op]()
+        producers = {op.out: op for op in program.ops}
+        result = list[Op]()
         made: dict[tuple[Buffer, int], Buffer] = {}  # a layer's two backward products share their gradient
 
         def rounded(x: Buffer, index: int) -> Buffer:
-            y, op = replace(x, name=f"{x.name} at level {index}"), producers.get(x)
+            y = replace(x, name=f"{x.name} at level {index}")
+            op = producers.get(x)
             if isinstance(op, ops.Round) and op.precision is Precision.I8:  # int8 comes last, as inside a MatMul
                 result.append(replace(op, out=y, x=rounded(op.x, index)))
             else:

@@ -80,7 +80,9 @@ def train_with(request: Request, outputs: Outputs) -> Model:
     run = prepare(request)
     if outputs.replaces_another_run(request):
         notes.warning(f"Warning: this run will replace {outputs.checkpoint}; to continue that one, --resume from it.")
-    progress, steps, saver = run.progress, request.steps, Saver(run, outputs)
+    progress = run.progress
+    steps = request.steps
+    saver = Saver(run, outputs)
     with (
         open_log(outputs.log) as log,
         _deferring_signals() as stopped,
@@ -108,14 +110,17 @@ def train_with(request: Request, outputs: Outputs) -> Model:
 
 
 def _step(run: Run, steps: int) -> Figures:
-    progress, options, start = run.progress, run.progress.options, time.perf_counter()
+    progress = run.progress
+    options = run.progress.options
+    start = time.perf_counter()
     positions = range(progress.examples, progress.examples + options.accumulate * options.batch, options.batch)
     batches = [run.examples.shuffled(options.seed, position, options.batch) for position in positions]
     if run.teacher:
         batches = [run.teacher.annotate(batch) for batch in batches]
     factor = options.rate_factor(progress.step, steps)
     figures: Figures = run.trainer.step(batches, progress.step, factor)
-    progress.step, progress.examples = progress.step + 1, positions.stop
+    progress.step = progress.step + 1
+    progress.examples = positions.stop
     if run.scheduler:
         run.scheduler.observe(run.optimizer.squares())
         if options.replan_interval and progress.step % options.replan_interval == 0 and run.scheduler.replan():

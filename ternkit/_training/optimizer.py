@@ -17,7 +17,9 @@ from ternkit._training.gradients import gradient_of
 from ternkit._training.options import Options
 from ternkit._weights.source import Source
 
-_BETAS, _MUON_BETAS, _EPSILON = (0.9, 0.999), (0.95, 0.0), 1e-8
+_BETAS = (0.9, 0.999)
+_MUON_BETAS = (0.95, 0.0)
+_EPSILON = 1e-8
 _MOMENTS = {"sgd": 0, "sgd_momentum": 1, "muon": 1, "adam": 2, "adamw": 2, "adamwquant": 2}
 _Layout = tuple[tuple[int, int], Precision]
 
@@ -49,9 +51,11 @@ def _shares_gradient(options: Options, parameter: Parameter) -> bool:
 
 def state_bytes(source: Source, options: Options, latent: Collection[str]) -> int:
     """Of the weights, the gradients and the moments. The weights named in `latent` are latents."""
-    total, shared = 0, 0
+    total = 0
+    shared = 0
     for parameter in options.trained(source.spec):
-        size, moments = 4 * math.prod(parameter.shape), _moments(options, source.profile.optimizer, parameter)
+        size = 4 * math.prod(parameter.shape)
+        moments = _moments(options, source.profile.optimizer, parameter)
         total += size // 2 if options.latents == "bf16" and parameter.name in latent else size
         total += sum(math.prod(shape) * precision.dtype.itemsize for shape, precision in moments.values())
         if _shares_gradient(options, parameter):
@@ -64,7 +68,8 @@ def state_bytes(source: Source, options: Options, latent: Collection[str]) -> in
 class Optimizer:
     def __init__(self, source: Source, options: Options, sizes: Mapping[str, float] | None = None) -> None:
         """`sizes` are the mean magnitudes that the ternary latents had when the run began."""
-        self._weights, self._options = source.weights, options
+        self._weights = source.weights
+        self._options = options
         self.parameters = {parameter.name: parameter for parameter in options.trained(source.spec)}
         ternary = [name for name in self.parameters if source.weights[name].effective is Precision.T1_58]
         if sizes is None:
@@ -93,7 +98,8 @@ class Optimizer:
     def is_sound(self) -> bool:
         """Whether the moments are such as training leaves: none is NaN, and only the first may be negative."""
         for name, parameter in self.parameters.items():
-            kind, arrays = _kind(self._options, parameter), [self.moments[key].data for key in self._moments[name]]
+            kind = _kind(self._options, parameter)
+            arrays = [self.moments[key].data for key in self._moments[name]]
             if kind in blocks.LAYOUTS:  # any bits make a record
                 arrays = [arrays[0].view(blocks.LAYOUTS[kind])["scale"]]
             with np.errstate(invalid="ignore"):
@@ -108,10 +114,12 @@ class Optimizer:
         b.emit(ops.SumSquares, 0, gradient_of(name), f"{name}:squares")
 
     def emit_update(self, b: Builder, name: str) -> None:
-        options, parameter = self._options, self.parameters[name]
+        options = self._options
+        parameter = self.parameters[name]
         kind = _kind(options, parameter)
         rate = options.latent_lr * self.sizes[name] if name in self.sizes else options.lr
-        decay, betas = options.weight_decay * parameter.is_matrix, _MUON_BETAS if kind == "muon" else _BETAS
+        decay = options.weight_decay * parameter.is_matrix
+        betas = _MUON_BETAS if kind == "muon" else _BETAS
         tensors = name, gradient_of(name), tuple(self._moments[name])
         if kind == "adamw8bit" or kind == "hc8" or self._weights[name].precision is Precision.BF16:
             seed = crc32(f"{options.seed} {name}".encode()) >> 1

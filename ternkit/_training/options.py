@@ -59,7 +59,8 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return limit / norm if 0 < limit < norm else 1.0
 
     def trained(self, spec: Spec) -> list[Parameter]:
-        parameters, frozen = parameters_of(spec), set[str]()
+        parameters = parameters_of(spec)
+        frozen = set[str]()
         for pattern in self.freeze:
             matches = {p.name for p in parameters if fnmatchcase(p.name, pattern)}
             require(matches, f"no tensor matches {pattern[:80]!r}; see `ternkit inspect`")

@@ -41,7 +41,8 @@ class Request:
     given: dict[str, Any]  # the fields of Options and of a new model's shape that the user set
 
     def __post_init__(self) -> None:
-        steps, given = self.steps, self.given
+        steps = self.steps
+        given = self.given
         require(
             isinstance(steps, int) and 0 <= steps <= MAX_STEPS, f"--steps must be 0 or more, up to 2^62, not {steps}"
         )

@@ -81,7 +81,8 @@ def open_log(path: Path | None) -> Iterator[Callable[[dict[str, Any]], None]]:
         yield lambda figures: None
         return
     with about(path):
-        stream, warned = path.open("ab"), False
+        stream = path.open("ab")
+        warned = False
 
     def append(figures: dict[str, Any]) -> None:
         nonlocal warned
@@ -102,8 +103,10 @@ def open_log(path: Path | None) -> Iterator[Callable[[dict[str, Any]], None]]:
 
 class Saver:
     def __init__(self, run: Run, outputs: Outputs) -> None:
-        self._run, self._outputs = run, outputs
-        self._saved_step, self._saved_at = run.progress.step, time.monotonic()
+        self._run = run
+        self._outputs = outputs
+        self._saved_step = run.progress.step
+        self._saved_at = time.monotonic()
 
     def save_midway(self) -> None:
         if path := self._outputs.checkpoint:
@@ -131,7 +134,8 @@ class Saver:
 
     def save_after_failure(self) -> None:
         """Keeps the steps before one that failed, beside the last checkpoint: the model may be worse than that."""
-        path, step = self._outputs.checkpoint, self._run.progress.step
+        path = self._outputs.checkpoint
+        step = self._run.progress.step
         if path and step > self._saved_step:
             with suppress(TernkitError, MemoryError):  # the failure itself is what to report
                 self._require_sound()
@@ -150,7 +154,8 @@ class Saver:
 
     def _require_sound(self) -> None:
         """The last update may have broken the model, and that must not replace a good file."""
-        run, runtime = self._run, self._run.runtime
+        run = self._run
+        runtime = self._run.runtime
         runtime.backend.fetch(runtime.source.weights.values())
         if run.progress.step:
             loss = run.trainer.evaluate([run.examples.batch([0], [0])])
@@ -160,13 +165,15 @@ class Saver:
                     runtime.source.weights[name].check_finite()
 
     def _write(self, path: Path) -> None:
-        run, runtime = self._run, self._run.runtime
+        run = self._run
+        runtime = self._run.runtime
         if role_of(path) == MODEL:
             run.model.save(path)
         else:
             runtime.backend.fetch(run.optimizer.moments.values())
             write_checkpoint(path, runtime.source, run.progress, run.optimizer)
-        self._saved_step, self._saved_at = run.progress.step, time.monotonic()
+        self._saved_step = run.progress.step
+        self._saved_at = time.monotonic()
 
 
 def _pause(hurried: Callable[[], bool]) -> None:

@@ -66,12 +66,14 @@ def new_source(data: Table | Input, shape: dict[str, Any], context: int, seed: i
         spec, text = _gpt(data, shape, context, teacher)
     elif "image" in shape:
         _require_options(shape, CnnShape, f"a CNN, which is what {data.name} trains")
-        spec, text = _cnn(data, validated(shape, CnnShape)), Text()
+        spec = _cnn(data, validated(shape, CnnShape))
+        text = Text()
     else:
         _require_options(shape, MlpShape, f"an MLP, which is what {data.name} trains without --image")
         features, classes = _labelled(data)
         widths = [features.shape[1], *validated(shape, MlpShape).hidden, classes]
-        spec, text = validated({"widths": widths}, MlpSpec), Text()
+        spec = validated({"widths": widths}, MlpSpec)
+        text = Text()
     parameters = {parameter.name: (index, parameter) for index, parameter in enumerate(parameters_of(spec))}
     spread = 0.5 if isinstance(data, Input) else 1
     weights = LazyWeights(parameters, lambda name: _initial(spread, seed, *parameters[name]))
@@ -101,7 +103,8 @@ def _image(given: str | tuple[int, ...]) -> Image:
 
 def _cnn(data: Table, shape: CnnShape) -> CnnSpec:
     """Each convolution has a ReLU and a 2x2 pool after it. Pixels are scaled to a mean square of 1."""
-    image, relu = _image(shape.image), Activation("relu")
+    image = _image(shape.image)
+    relu = Activation("relu")
     features, classes = _labelled(data, image)
     padding = shape.kernel // 2 if shape.padding is None else shape.padding
     window = {"type": "convolution", "kernel": shape.kernel, "stride": shape.stride, "padding": padding}
@@ -122,7 +125,8 @@ def _gpt(data: Input, options: dict[str, Any], context: int, teacher: Source | N
     require(shape.width % shape.heads == 0, f"{shape.heads} heads do not divide the width {shape.width}; set --heads")
     if teacher and teacher.spec.network().takes_tokens:
         require("vocabulary" not in options, "a student has its teacher's vocabulary; leave out --vocabulary")
-        text, vocabulary = teacher.text, teacher.spec.network().as_language_model().vocabulary
+        text = teacher.text
+        vocabulary = teacher.spec.network().as_language_model().vocabulary
     else:
         text, vocabulary = _learn_tokenizer(data, shape.vocabulary)
     sizes = {"vocabulary": vocabulary, "context": context, "width": shape.width, "layers": shape.layers}
@@ -134,8 +138,10 @@ def _learn_tokenizer(data: Input, size: int) -> tuple[Text, int]:
     """Byte-level BPE. Id 0 ends a text, and stands before every prompt as it does between documents."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-    tokenizer, special = Tokenizer(models.BPE()), [_END, *_ROLES] if is_jsonl(data) else [_END]
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer = Tokenizer(models.BPE())
+    special = [_END, *_ROLES] if is_jsonl(data) else [_END]
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
         vocab_size=size, special_tokens=special, initial_alphabet=alphabet, show_progress=False

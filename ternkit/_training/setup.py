@@ -62,7 +62,8 @@ def prepare(request: Request) -> Run:
         source = scratch.new_source(data, request.shape, context, options.seed, teaching.source if teaching else None)
     options = _with_context(options, source)
     if isinstance(request.resume, Model):
-        model, options = request.resume, _for_loaded(request.resume, request, options)
+        model = request.resume
+        options = _for_loaded(request.resume, request, options)
     else:
         model = _trainable_model(source, request, options, earlier)
     runtime = runtime_of(model)
@@ -79,7 +80,8 @@ def prepare(request: Request) -> Run:
     if file and earlier:
         require(earlier.data == progress.data, "the checkpoint's run had other data; add --restart to begin a new one")
         checkpoint.restore_moments(file, optimizer)
-        progress.step, progress.examples = earlier.step, earlier.examples
+        progress.step = earlier.step
+        progress.examples = earlier.examples
     scheduler = None
     if budget := options.precision_budget:
         scheduler = Scheduler(runtime, optimizer.parameters, budget, earlier.levels if earlier else {})
@@ -155,14 +157,16 @@ def _for_loaded(model: Model, request: Request, options: Options) -> Options:
 
 
 def _trainable_model(source: Source, request: Request, options: Options, earlier: Progress | None) -> Model:
-    backend, precisions = open_backend(request.backend, request.threads, request.device), dict(request.precisions)
+    backend = open_backend(request.backend, request.threads, request.device)
+    precisions = dict(request.precisions)
     if request.resume is None:
         precisions.setdefault("param", Precision.T1_58)
     if earlier:
         precisions["optimizer"] = earlier.moments
     if request.template:
         source = _with_template(source, request.template)
-    conversion, parameters = conversion_to(source, precisions), parameters_of(source.spec)
+    conversion = conversion_to(source, precisions)
+    parameters = parameters_of(source.spec)
 
     latent = {p.name for p in parameters if p.role == "linear" and not conversion.profile.param.is_float}
     require_memory(state_bytes(replace(source, profile=conversion.profile), options, latent), _SAVINGS)
@@ -185,7 +189,8 @@ def _with_template(source: Source, path: Path) -> Source:
 
 def _require_effect(request: Request, options: Options, optimizer: Optimizer, source: Source) -> None:
     """Refuses the options that no trained tensor would feel."""
-    ternary, trained = len(optimizer.sizes), len(optimizer.parameters)
+    ternary = len(optimizer.sizes)
+    trained = len(optimizer.parameters)
     require(ternary or "latent_lr" not in request.given, "--latent-lr needs a ternary weight to train")
     require(
         ternary < trained or "lr" not in request.given, "only ternary weights train here: set --latent-lr, not --lr"
@@ -207,7 +212,8 @@ def _trainer(
     """Says what the run takes in memory."""
     texts = max((part.most_texts for part in data if isinstance(part, Pairs)), default=0)  # of one example
     require(not (texts and teacher), "pairs of texts take no --teacher")
-    tokens, targets = options.batch * max(texts, 1) * (options.context or 1), teacher.targets if teacher else 1
+    tokens = options.batch * max(texts, 1) * (options.context or 1)
+    targets = teacher.targets if teacher else 1
     require(tokens <= MAX_BATCH_TOKENS, f"a batch of {tokens} tokens is above the limit of 2^20; use --accumulate")
     if texts:
         trainer: Trainer = PairTrainer(runtime, optimizer, options, texts, scheduler)

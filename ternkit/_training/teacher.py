@@ -36,11 +36,14 @@ class Teacher:
             )
             require((context or 0) <= longest, f"the teacher's context is only {longest}; lower --context")
             runtime.require_head()
-        self._runtime, self._weight, self._best = runtime, weight, min(_BEST, classes)
+        self._runtime = runtime
+        self._weight = weight
+        self._best = min(_BEST, classes)
         self.targets = 1 + self._best
 
     def annotate(self, batch: Batch) -> Batch:
-        classes, weights = [], []
+        classes = []
+        weights = []
         for logits in self._logits(batch.step):
             classes.append(np.argpartition(logits, -self._best, axis=1)[:, -self._best :].copy())
             weights.append(np.exp(log_softmax(np.take_along_axis(logits, classes[-1], axis=1))))

@@ -35,7 +35,9 @@ class Trainer:
         scheduler: Scheduler | None = None,
     ) -> None:
         require(runtime.cache_precision is not Precision.I8, "training needs an f16 or f32 KV cache")
-        self._runtime, self._optimizer, self._options = runtime, optimizer, options
+        self._runtime = runtime
+        self._optimizer = optimizer
+        self._options = options
         self._cache = None
         if runtime.network.takes_tokens:
             model = runtime.language_model
@@ -53,7 +55,8 @@ class Trainer:
         return replace(b, weights={**b.weights, **self._optimizer.state})
 
     def _loss_program(self, count: int, backward: bool) -> Program:
-        b, optimizer = self._builder(), self._optimizer
+        b = self._builder()
+        optimizer = self._optimizer
         logits = self._runtime.network(b)
         rules = Backward(b, optimizer.parameters, self._runtime.cache_precision, self._options.recompute)
         targets = b.input(2 * count)
@@ -97,7 +100,8 @@ class Trainer:
     def step(self, batches: Sequence[Batch], number: int, rate_factor: float) -> dict[str, float]:
         optimizer = self._optimizer
         optimizer.prepare(number, rate_factor, 1)
-        loss, norm = self.gradients(batches), optimizer.gradient_norm()
+        loss = self.gradients(batches)
+        norm = optimizer.gradient_norm()
         require(
             math.isfinite(loss + norm),
             f"the loss or its gradient is NaN or infinite at step {number + 1}; lower the rates",

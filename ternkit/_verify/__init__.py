@@ -47,7 +47,8 @@ def _against_source(model: Source, source: Source, outputs: Outputs) -> Iterator
     finding, changes = compare_weights(model, source)
     yield finding
     if model.spec.network().takes_tokens and source.spec.network().takes_tokens:
-        ours, theirs = Reading(model), Reading(source)
+        ours = Reading(model)
+        theirs = Reading(source)
         yield compare_ids(ours, theirs, "the source", theirs.texts(None))
         yield compare_templates(ours, theirs, "the source")
         yield compare_stops(model, source)

@@ -20,7 +20,8 @@ from ternkit._weights.synthetic import relative_difference
 
 _EXACT = 1e-3  # relative error; two programs' f32 sums differ by about 1e-5
 # Shares of the output's information that may be lost. Each is about the square of a relative error.
-_ROUNDED_INPUTS, _ROUNDED_WEIGHTS = 0.01, 0.5
+_ROUNDED_INPUTS = 0.01
+_ROUNDED_WEIGHTS = 0.5
 _WORSE_THAN_PLAIN = 2  # by which calibration may lose to plain rounding, on a text unlike its own
 _INPUT_NOISE = 0.03  # relative; about twice what rounding all of a layer's inputs to int8 adds
 
@@ -29,7 +30,9 @@ class Outputs:
     """A model's results on the probe, to which others' are held."""
 
     def __init__(self, source: Source, backend: Backend) -> None:
-        self._source, self._backend, self._inputs = source, backend, probe_inputs(source)
+        self._source = source
+        self._backend = backend
+        self._inputs = probe_inputs(source)
         network = source.spec.network()
         self._logits = network.takes_tokens and network.as_language_model().has_head
         self._check = "logits" if self._logits else "outputs"
@@ -56,7 +59,9 @@ class Outputs:
 
     def compare_model(self, model: Source, changes: Changes) -> Finding:
         """Rounding would hide a fault, so the tensors that it changed are the source's at first."""
-        network, inputs, source = model.spec.network(), self._inputs, self._source
+        network = model.spec.network()
+        inputs = self._inputs
+        source = self._source
         if network.takes_tokens:
             sizes = network.as_language_model()
             fits = inputs.ndim == 1 and len(inputs) <= sizes.context and inputs.max() < sizes.vocabulary
@@ -125,7 +130,8 @@ class Outputs:
         if not self._logits:
             error = relative_difference(actual, expected)
             return error**2, f"relative error {error:.2g}"
-        kl, uniform = mean_kl(expected, actual), np.broadcast_to(np.float32(0), expected.shape)
+        kl = mean_kl(expected, actual)
+        uniform = np.broadcast_to(np.float32(0), expected.shape)
         return kl / max(mean_kl(expected, uniform), 1e-30), f"KL divergence {kl:.3g} nats a token"
 
 

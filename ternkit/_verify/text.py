@@ -20,7 +20,8 @@ _TEXTS = (
     "你好，世界。日本語のテキスト 한국어 Привет مرحبا नमस्ते 👩‍👩‍👧 🙂🙂 ①²",  # noqa: RUF001
     "  def f(x_1):\r\n\t\treturn {'a': x_1**2}   # ok\n\n\n    camelCase/path/to.txt <b>&amp;</b>  \n",
 )
-_USER, _REPLY = {"role": "user", "content": " What is 2 + 2?\n"}, {"role": "assistant", "content": "It is 4. "}
+_USER = {"role": "user", "content": " What is 2 + 2?\n"}
+_REPLY = {"role": "assistant", "content": "It is 4. "}
 _CONVERSATIONS = ([_USER], [{"role": "system", "content": "Be brief."}, _USER], [_USER, _REPLY, _USER])
 _SHOWN = 24  # characters
 _T = TypeVar("_T")
@@ -30,7 +31,8 @@ class Reading(OwnRuntime):
     """What ternkit makes of a model's text parts."""
 
     def __init__(self, source: Source) -> None:
-        self.text, self._vocabulary = source.text, source.spec.network().as_language_model().vocabulary
+        self.text = source.text
+        self._vocabulary = source.spec.network().as_language_model().vocabulary
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -69,9 +71,11 @@ def _first_difference(a: Sequence[object], b: Sequence[object]) -> int:
 
 def compare_ids(ours: Reading, theirs: OwnRuntime, name: str, texts: Sequence[str], closes: bool = False) -> Finding:
     """With `closes`, ours ends each text with a token of its own choice, as an embedding model needs."""
-    count, closing = 0, None
+    count = 0
+    closing = None
     for text in texts:
-        expected, actual = _answer(theirs.encode, text), _answer(ours.encode, text)
+        expected = _answer(theirs.encode, text)
+        actual = _answer(ours.encode, text)
         if not isinstance(expected, list):
             return Finding("token ids", "not checked", f"{name}: {expected}")
         if not isinstance(actual, list):
@@ -106,7 +110,8 @@ def compare_templates(ours: Reading, theirs: OwnRuntime, name: str) -> Finding:
 
 
 def compare_stops(model: Source, source: Source) -> Finding:
-    ours, theirs = set(model.text.stop_ids), set(source.text.stop_ids)
+    ours = set(model.text.stop_ids)
+    theirs = set(source.text.stop_ids)
     if ours == theirs:
         return Finding("stop ids", "same", ", ".join(map(str, sorted(ours))))
     detail = f"they are {sorted(ours)}, but {sorted(theirs)} in the source"

@@ -28,7 +28,8 @@ _LEAST_COSINE = 0.15  # to the source. Calibrated trits have 0.5 to 0.8 in early
 
 
 def compare_architectures(model: Source, source: Source) -> Finding:
-    ours, theirs = spec_fields(model.spec), spec_fields(source.spec)
+    ours = spec_fields(model.spec)
+    theirs = spec_fields(source.spec)
     names = [name for name in ours if name in theirs and not _equal(ours[name], theirs[name])]
     if "rope_scaling" in names and _equal(
         _rope_frequencies(model), _rope_frequencies(source)
@@ -96,13 +97,15 @@ def compare_weights(model: Source, source: Source) -> tuple[Finding, Changes]:
         return Finding("weights", "differs", and_more(faults[0], len(faults))), changes
     if not errors:
         return Finding("weights", "same", f"{len(found)} tensors"), changes
-    worst, note = max(errors, key=errors.__getitem__), f" ({len(changes.calibrated)} calibrated)" * calibrated
+    worst = max(errors, key=errors.__getitem__)
+    note = f" ({len(changes.calibrated)} calibrated)" * calibrated
     detail = f"{len(errors)} of {len(found)} tensors are rounded{note}, at worst {worst} by {errors[worst]:.2%}"
     return Finding("weights", "close", detail), changes
 
 
 def _difference(parameter: Parameter, model: Source, source: Source) -> _Difference:
-    ours, theirs = model.weights[parameter.name], source.weights[parameter.name]
+    ours = model.weights[parameter.name]
+    theirs = source.weights[parameter.name]
     try:
         if ours.shape != theirs.shape:
             return _Difference(math.inf, f"has shape {ours.shape}, but {theirs.shape} in the source")
@@ -141,7 +144,8 @@ def _identical(a: Tensor, b: Tensor) -> bool:
     """A quick test on the bytes. It misses equal values in different forms."""
     if a.precision is not b.precision:
         return False
-    x, y = a.scales, b.scales
+    x = a.scales
+    y = b.scales
     if x and y and (x.group != y.group or not np.array_equal(x.factors(), y.factors())):
         return False
     return all(a.data[rows].tobytes() == b.data[rows].tobytes() for rows in row_blocks(*a.shape))
@@ -171,7 +175,8 @@ def _was_quantised(a: Tensor, b: Tensor, error: float) -> bool:
     """A table in a type that ternkit lacks, such as GGUF's Q4_K, arrives as f32 and keeps that type's noise."""
     if Precision.F32 not in (a.precision, b.precision):
         return False
-    x, y = _sample(a), _sample(b)
+    x = _sample(a)
+    y = _sample(b)
     unbiased = abs(np.vdot(x.data - y.data, y.data)) <= _LARGEST_BIAS * np.vdot(y.data, y.data)
     return unbiased and error <= _WORSE_QUANTISER * relative_error(y, quantize(y, Precision.I4))
 
@@ -188,7 +193,8 @@ def _sampled_rows(tensor: Tensor) -> slice:
 def _symptom(ours: Tensor, theirs: Tensor, error: float) -> str:
     """Recognises the faults that converters are known for."""
     rows = slice(max(1, _SAMPLE_VALUES // ours.shape[1]))
-    a, b = ours.floats(rows).astype(np.float64), theirs.floats(rows).astype(np.float64)
+    a = ours.floats(rows).astype(np.float64)
+    b = theirs.floats(rows).astype(np.float64)
     both = (a != 0) & (b != 0)
     if both.any() and np.array_equal(np.sign(a), np.sign(b)):
         ratios = a[both] / b[both]

@@ -23,13 +23,15 @@ def conversion_to(source: Source, changes: Mapping[ProfileField, Precision]) -> 
 
 def trainable(conversion: Conversion, frozen: Collection[str] = (), latents: Precision = Precision.F32) -> Source:
     """Every tensor but the frozen ones as writable floats, without changing what the model computes."""
-    original, converted = conversion.original, conversion.after()
+    original = conversion.original
+    converted = conversion.after()
     stored_as = dict(original.stored_as) | (
         {shortlist.COARSE: Precision.I4} if shortlist.COARSE in converted.weights else {}
     )
     weights = {}
     for parameter in parameters_of(original.spec):
-        name, target = parameter.name, conversion.target.of(parameter)
+        name = parameter.name
+        target = conversion.target.of(parameter)
         tensor = original.weights[name]
         if target is Precision.T1_58 and tensor.precision.is_float:  # floats are better latents than their trits
             tensor = replace(tensor, scales=tensor.scales or absmean_scales(tensor), rounds_to=target)

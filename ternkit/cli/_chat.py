@@ -37,7 +37,8 @@ def command(
     **options: Any,
 ) -> None:
     """Talk with a model, one message a line. Ctrl-C stops a reply and Ctrl-D leaves."""
-    sampling, ending = Sampling(**_options.take_sampling(options)), Ending(max_tokens, stop)
+    sampling = Sampling(**_options.take_sampling(options))
+    ending = Ending(max_tokens, stop)
     check_draft(speculate)
     source = read_text(template) if template else None
     chat = Chat(language_of(load(model, **options)), sampling, ending, system, source, context, speculate)

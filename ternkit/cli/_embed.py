@@ -38,7 +38,8 @@ def command(
         texts = tuple(line.removesuffix("\n") for line in data.lines() if line.strip())
         require(texts, f"{data} holds no text")
 
-    language, parts = language_of(load(model, **options)), []
+    language = language_of(load(model, **options))
+    parts = []
     sequences = language.to_embed(texts)
     with progress_bar("Embedding", len(sequences)) as advance:
         for start in range(0, len(sequences), _TEXTS_AT_A_TIME):

@@ -78,7 +78,8 @@ def command(
     first = open_backend(backend, threads, device)
     same = against and against.partition(":")[0] == backend.partition(":")[0]  # another kernel on that device
     second = open_backend(against, threads, device if same else None) if against else first
-    method, rows = Method(rounds, warmup, inner, cold, first.memory_bandwidth()), []
+    method = Method(rounds, warmup, inner, cold, first.memory_bandwidth())
+    rows = []
     with progress_bar("Timing", len(names)) as advance:
         for name in names:
             rival = Contender(workloads[against_op or name], second) if against or against_op else None

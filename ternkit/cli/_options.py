@@ -12,7 +12,8 @@ from ternkit._runtime.runtime import ACTIVATIONS, CACHE_PRECISIONS
 from ternkit._tensors.precision import PRESETS, PROFILE_FIELDS, Precision, Profile, ProfileField
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
-POSITIVE, NON_NEGATIVE = click.IntRange(min=1), click.IntRange(min=0)
+POSITIVE = click.IntRange(min=1)
+NON_NEGATIVE = click.IntRange(min=0)
 
 
 def together(*options: Decorator) -> Decorator:

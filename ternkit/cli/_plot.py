@@ -64,7 +64,8 @@ def draw_bench(path: Path, model: str, result: Mapping[str, Any]) -> None:
 
 def draw_layers(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     """Dots, since times span several powers of ten and a bar on such a scale has no start."""
-    paired, places = "against" in rows[0], np.arange(len(rows))
+    paired = "against" in rows[0]
+    places = np.arange(len(rows))
     with _figure(path, _where(rows[0]), 1.5 + 0.3 * len(rows)) as figure:
         axes = figure.subplots()
         axes.plot([row["ms"] for row in rows], places, "o", label=rows[0]["kernel"])

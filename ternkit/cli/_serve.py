@@ -43,7 +43,8 @@ def command(
 
     require(api_key is None or (api_key.isascii() and api_key.split() == [api_key]), "an API key is one ASCII word")
     require(name != "", "the model's name must not be empty")
-    path, source = Path(model), read_text(template) if template else None
+    path = Path(model)
+    source = read_text(template) if template else None
     name = name or (path.stem if path.is_file() else path.resolve().name if path.is_dir() else model)
     require(name.isprintable(), f"{name!a} cannot be the model's name; give a --name that is printable")
     with listen(host, port) as listener:  # a port in use is refused before a download

@@ -22,7 +22,8 @@ TINY = ["--data", ROOT / "LICENSE", "--layers", 1, "--width", 12, "--vocabulary"
 @pytest.fixture
 def drawn(monkeypatch):
     """The axes of the last figure that was saved."""
-    axes, save = [], Figure.savefig
+    axes = []
+    save = Figure.savefig
 
     def remember(figure, *arguments, **options):
         axes[:] = figure.axes
@@ -49,7 +50,9 @@ def test_layer_bench_plot(run, drawn, tmp_path):
 
 
 def test_training_plot_follows_a_resumed_run(run, drawn, tmp_path):
-    log, plot, first = tmp_path / "log", tmp_path / "a.pdf", tmp_path / "a.nnckpt"
+    log = tmp_path / "log"
+    plot = tmp_path / "a.pdf"
+    first = tmp_path / "a.nnckpt"
     assert re.search(r"\([1-9][\d.]* kB\)", run("train", *TINY, "--steps", 3, "--save", first, "--log", log).out)
     log.write_text(log.read_text() + '{"step": 4, "loss": 99}\n\n{"step": 5, "lo\n')  # a run that died later
     outcome = run("train", *TINY[:2], "--resume", first, "--steps", 5, "--save", first, "--log", log, "--plot", plot)
@@ -137,7 +140,8 @@ def test_an_error_shows_escapes_and_does_not_obey_them(refused):
 
 def test_the_hubs_cache_serves_offline(bitnet_folder, tmp_path):
     """The cache is laid out as huggingface_hub documents it."""
-    repository, commit = tmp_path / "hub" / "models--someone--small", "0" * 40
+    repository = tmp_path / "hub" / "models--someone--small"
+    commit = "0" * 40
     shutil.copytree(bitnet_folder, repository / "snapshots" / commit)
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(commit)

@@ -64,7 +64,8 @@ def correlated(rows, cols):
 def test_rounding_in_turn_is_optimal_brain_quantisation():
     """The textbook form: after each column, move the rest along the inverse of what remains of the moments."""
     weight, moments = correlated(6, 150)
-    rest, expected = weight.astype(np.float64), np.empty_like(weight)
+    rest = weight.astype(np.float64)
+    expected = np.empty_like(weight)
     for j in range(150):
         expected[:, j] = np.clip(np.rint(rest[:, j] / 0.3), -8, 7)
         inverse = np.linalg.inv(moments[j:, j:].astype(np.float64))
@@ -113,7 +114,8 @@ def test_distilling_stops_on_time_and_never_makes_a_model_worse(run, folder, tmp
 
 
 def test_a_budget_goes_to_the_tensors_that_matter(run, folder, tmp_path):
-    path, plain = tmp_path / "m.nnmodel", tmp_path / "plain.nnmodel"
+    path = tmp_path / "m.nnmodel"
+    plain = tmp_path / "plain.nnmodel"
     ternkit.convert(folder, plain, precision="i4")
     out = run("convert", folder, path, "--budget", plain.stat().st_size, *FLAGS).out
     assert 0.95 * plain.stat().st_size < path.stat().st_size <= plain.stat().st_size
@@ -127,7 +129,8 @@ def test_a_budget_goes_to_the_tensors_that_matter(run, folder, tmp_path):
 
 @pytest.mark.parametrize("ternary", [False, True])
 def test_an_impossible_budget_names_one_that_works(refused, folder, bitnet_file, tmp_path, ternary):
-    source, path = bitnet_file if ternary else folder, tmp_path / "m.nnmodel"
+    source = bitnet_file if ternary else folder
+    path = tmp_path / "m.nnmodel"
     least = int(refused("convert", source, path, "--budget", "1.5 kB", *FLAGS).split()[-1])
     refused("convert", source, path, "--budget", least - 1, *FLAGS)
     assert set(ternkit.convert(source, path, budget=least, **QUICK).plan.values()) == {"t1_58"}
@@ -141,7 +144,9 @@ def test_an_ample_budget_loses_nothing_but_what_is_pinned(folder, tmp_path):
 
 
 def test_the_sample_is_small_spread_and_apart_from_what_is_held_out(folder, tmp_path, monkeypatch):
-    text, source, read = "".join(f"{number}\n" for number in range(100_000, 300_000)), open_source(folder), []
+    text = "".join(f"{number}\n" for number in range(100_000, 300_000))
+    source = open_source(folder)
+    read = []
     (tmp_path / "clean.txt").write_text(text)
     (tmp_path / "saved.txt").write_bytes(codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode())
     encode = Tokenizer.encode

@@ -57,7 +57,10 @@ def test_a_damaged_copy_is_refused_or_unchanged(form, suffix, copies, tmp_path):
         (data := tmp_path / ("data.txt" if text else "data.csv")).write_text(WORDS if text else ROWS)
         ternkit.train(data, 1, resume=path, save=(path := path.with_suffix(suffix)), batch=1, backend="cpu", threads=1)
     assert read_file(path).source.origin["form"] == form.split()[0]
-    original, expected, dice, outcomes = path.read_bytes(), everything(path), random.Random(0), Counter()
+    original = path.read_bytes()
+    expected = everything(path)
+    dice = random.Random(0)
+    outcomes = Counter()
     for _ in range(copies):
         path.unlink()
         path.write_bytes(damage(original, dice))
@@ -86,7 +89,8 @@ def ours(spec):
     return sealed(container(7, record(type="ternkit", format_version=1, config=config)) + SEAL)
 
 
-SMALL, WIDEST = record(type=1, layer_dims=[1, 1]), record(type=1, layer_dims=[MAX_WIDTH] * MAX_LAYERS)
+SMALL = record(type=1, layer_dims=[1, 1])
+WIDEST = record(type=1, layer_dims=[MAX_WIDTH] * MAX_LAYERS)
 ONE = struct.pack("<QQf", 1, 1, 1)
 TOO_MANY = b"TKCS" + bytes(12 * (MAX_ENTRIES + 3)) + struct.pack("<I", MAX_ENTRIES + 3) + b"TKCS"
 CLAIMS = {

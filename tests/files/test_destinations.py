@@ -52,7 +52,8 @@ def test_a_full_disk_gives_one_line_and_keeps_the_old_result(limits, tmp_path):
 @pytest.mark.parametrize("suffix", [".nnmodel", ".safetensors"])
 def test_a_link_is_followed_and_permissions_stay(suffix, model, tmp_path):
     (tmp_path / "大 disk").mkdir()
-    link, real = tmp_path / f"link{suffix}", tmp_path / "大 disk" / f"real{suffix}"
+    link = tmp_path / f"link{suffix}"
+    real = tmp_path / "大 disk" / f"real{suffix}"
     link.symlink_to(real)
     ternkit.convert(model, link)
     real.chmod(0o640)
@@ -86,7 +87,8 @@ def test_a_shard_of_the_source_is_not_replaced(model, refused, tmp_path):
     from safetensors.numpy import load_file, save_file
 
     ternkit.convert(model, folder := tmp_path / "hf", to="hf", precision="f32")
-    tensors, shards = load_file(folder / "model.safetensors"), [f"model-0000{i}-of-00002.safetensors" for i in (1, 2)]
+    tensors = load_file(folder / "model.safetensors")
+    shards = [f"model-0000{i}-of-00002.safetensors" for i in (1, 2)]
     (folder / "model.safetensors").unlink()
     places = {name: shards[index % 2] for index, name in enumerate(tensors)}
     for shard in shards:

@@ -20,7 +20,8 @@ from ternkit._tensors import packing
 
 ROW = np.array([1.5, -1, 0, 0.25, -2, 0.5, 1.75, -1], np.float32)
 TRITS = np.array([1, -1, 0, 0, -1, 0, 1, -1])
-ONE, HALF = struct.pack("<f", 1), struct.pack("<f", 0.5)
+ONE = struct.pack("<f", 1)
+HALF = struct.pack("<f", 0.5)
 
 
 SPEC = record(type=1, layer_dims=[8, 1], weight_quant=1)
@@ -108,7 +109,8 @@ def test_bad_files(data, cause, tmp_path, refused):
 
 
 def test_any_cut_or_flipped_bit_of_our_form_is_found(bitnet_file, tmp_path):
-    data, path = bitnet_file.read_bytes(), tmp_path / "m.nnmodel"
+    data = bitnet_file.read_bytes()
+    path = tmp_path / "m.nnmodel"
     for at in [*range(40), *range(40, len(data), 1999), *range(len(data) - 40, len(data))]:
         for damaged in (data[:at], data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :]):
             path.write_bytes(damaged)

@@ -17,7 +17,9 @@ from ternkit._plugins.importing import read_file
 )
 def test_models_open_whole(name, tmp_path):
     path, expected = unpack(f"{name}.nnmodel", tmp_path)
-    model, ids, logits = ternkit.load(path, activations="f32"), expected["ids"], np.array(expected["last_logits"])
+    model = ternkit.load(path, activations="f32")
+    ids = expected["ids"]
+    logits = np.array(expected["last_logits"])
     assert model.tokenizer.encode(expected["text"]) == ids
     assert error(model.logits(ids)[-1, : len(logits)], logits) < 1e-4
     text = model._runtime.source.text

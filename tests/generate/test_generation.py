@@ -96,11 +96,13 @@ def test_every_stop_id_stops(bitnet_folder, tmp_path):
 @pytest.mark.parametrize("temperature", [0, 0.15])
 def test_speculation_gives_the_same_tokens_in_fewer_steps(temperature, tmp_path):
     checkpoints.save(tmp_path, "llama", "float", tie_word_embeddings=True, num_hidden_layers=1, vocab_size=12)
-    runtime, results = ternkit.load(tmp_path)._runtime, []
+    runtime = ternkit.load(tmp_path)._runtime
+    results = []
     language = mock.Mock(stop_ids=[], **{"tokenizer.decode.return_value": ""})
     for speculate in (0, 1, 5):
         with mock.patch.object(runtime, "step", wraps=runtime.step) as step:
-            sampler, prompt = Sampler(Sampling(temperature=temperature, seed=3)), np.array([5, 6, 7], np.int32)
+            sampler = Sampler(Sampling(temperature=temperature, seed=3))
+            prompt = np.array([5, 6, 7], np.int32)
             sequence = Continuation(language, prompt, sampler, Ending(200), 160)
             list(generate(runtime, runtime.new_cache(160), sequence, speculate))
         results.append((sequence.ids[3:].tolist(), step.call_count))
@@ -111,7 +113,8 @@ def test_speculation_gives_the_same_tokens_in_fewer_steps(temperature, tmp_path)
 def test_the_shortlist_is_exact_where_it_matters(tmp_path):
     checkpoints.save(tmp_path, "bitnet", "multiplying", vocab_size=20000, tie_word_embeddings=True)
     ternkit.convert(tmp_path, tmp_path / "m.nnmodel")
-    model, ids = ternkit.load(tmp_path / "m.nnmodel"), checkpoints.IDS.astype(np.int32)
+    model = ternkit.load(tmp_path / "m.nnmodel")
+    ids = checkpoints.IDS.astype(np.int32)
     (fast,) = model._runtime.extend(model._runtime.new_cache(70), ids, 70, exact=False)
     exact = model.logits(ids)
     best = np.argsort(exact, axis=1)[:, -100:]
@@ -121,10 +124,13 @@ def test_the_shortlist_is_exact_where_it_matters(tmp_path):
 
 
 def test_chat_reuses_its_cache_and_survives_a_full_context(model):
-    chat, runtime = Chat(language_of(model), Sampling(temperature=0), Ending(6), system="Hi"), model._runtime
+    chat = Chat(language_of(model), Sampling(temperature=0), Ending(6), system="Hi")
+    runtime = model._runtime
     for turn in range(30):
         fresh = Chat(language_of(model), Sampling(temperature=0), Ending(6), system="Hi")
-        fresh.turns, fed, replies = list(chat.turns), [], []
+        fresh.turns = list(chat.turns)
+        fed = []
+        replies = []
         for conversation in (chat, fresh):
             with mock.patch.object(runtime, "step", wraps=runtime.step) as step:
                 replies.append("".join(conversation.reply(f"turn {turn}")))
@@ -251,8 +257,12 @@ def test_threads_share_a_model(model):
 def test_a_step_is_one_native_call_that_lets_python_run(bitnet_file):
     from ternkit_cpu import _executable
 
-    model, ticks, during, done = ternkit.load(bitnet_file, "cpu:portable", threads=1), [], [], threading.Event()
-    native, interval = _executable.lib, sys.getswitchinterval()
+    model = ternkit.load(bitnet_file, "cpu:portable", threads=1)
+    ticks = []
+    during = []
+    done = threading.Event()
+    native = _executable.lib
+    interval = sys.getswitchinterval()
 
     def watched(*arguments):
         before = len(ticks)

@@ -113,7 +113,8 @@ def _bonsai(twin, binary, tied, mlx=False):
 
     def pack(tensors):
         for name in [name for name in tensors if name.endswith(matrices)]:
-            weight, layer = tensors[name], name.removesuffix("weight")
+            weight = tensors[name]
+            layer = name.removesuffix("weight")
             sizes = weight.unflatten(1, (-1, 128)).abs().amax(2)
             codes = ((weight.sign() + 1) / (2 if binary else 1)).long().unflatten(1, (-1, 32 // bits))
             tensors[name] = (codes << torch.arange(0, 32, bits)).sum(2).to(torch.uint32)

@@ -89,7 +89,8 @@ def kill(command, times, size):
     def start():
         return forked(lambda: run(command)[0])
 
-    longest, dice = math.inf, random.Random(0)
+    longest = math.inf
+    dice = random.Random(0)
     for _ in range(3):
         yield None
         began = time.monotonic()
@@ -101,7 +102,8 @@ def kill(command, times, size):
         time.sleep(dice.uniform(0, longest))
         os.kill(pid, signal.SIGSTOP)  # to see what it is doing
         if os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1]):  # or it has finished, which does not count
-            writing, times = is_writing(pid), times - 1
+            writing = is_writing(pid)
+            times = times - 1
             os.kill(pid, signal.SIGKILL)
             assert wait(pid) == -signal.SIGKILL
             yield "killed while writing" if writing else "killed"
@@ -155,7 +157,8 @@ def main(folder, fault, times):
     run(f"{TRAIN} --steps 1 --save in.nnckpt")
     counts = {}
     for name, command in COMMANDS.items():
-        path, counts[name] = OUT / name, Counter()
+        path = OUT / name
+        counts[name] = Counter()
         assert (done := run(command))[0] == 0, done
         whole = [content(path), content(Path("in.nnckpt"))]  # the second is what training saves on the way
         size = max(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))

@@ -47,7 +47,8 @@ def main(name, *flags):
     import atheris
 
     home = Path(__file__).parents[2] / "build" / "fuzz" / name
-    corpus, folder = home / "corpus", home / "scratch"
+    corpus = home / "corpus"
+    folder = home / "scratch"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     corpus.mkdir(exist_ok=True)

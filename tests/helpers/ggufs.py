@@ -53,7 +53,8 @@ def llama_logits(path, *options, text=TEXT):
 def contents(folder, architecture):
     """The keys and f32 tensors that llama.cpp's converter makes of a checkpoint of floats."""
     config = json.loads((folder / "config.json").read_text())
-    heads, layers = config["num_attention_heads"], config["num_hidden_layers"]
+    heads = config["num_attention_heads"]
+    layers = config["num_hidden_layers"]
     head_dim = config.get("head_dim") or config["hidden_size"] // heads
     sizes = {
         "context_length": config["max_position_embeddings"],
@@ -85,7 +86,8 @@ def contents(folder, architecture):
 
 def tokenizer_keys(tokenizer, rows):
     vocabulary = tokenizer["model"]["vocab"] | {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
-    added, padding = {token["id"] for token in tokenizer["added_tokens"]}, range(len(vocabulary), rows)
+    added = {token["id"] for token in tokenizer["added_tokens"]}
+    padding = range(len(vocabulary), rows)
     keys = {
         "model": "gpt2",
         "pre": "gpt-2",
@@ -105,7 +107,8 @@ def split(pattern):
 
 def trained_tokenizer(splitter):
     """Byte-level, with room for its merges to cover HARD_TEXT."""
-    rules, tokenizer = tokenizers.pre_tokenizers, tokenizers.Tokenizer(tokenizers.models.BPE())
+    rules = tokenizers.pre_tokenizers
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     as_bytes = rules.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = rules.Sequence([splitter, as_bytes]) if splitter else as_bytes
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
@@ -133,7 +136,8 @@ def sentencepiece_keys():
         remove_extra_whitespaces=False,
         minloglevel=2,
     )
-    model, ids = sentencepiece.SentencePieceProcessor(model_proto=data.getvalue()), range(331)
+    model = sentencepiece.SentencePieceProcessor(model_proto=data.getvalue())
+    ids = range(331)
     keys = dict.fromkeys(["pre", "merges", "bos_token_id", "eos_token_id", "add_bos_token"]) | {
         "model": "llama",
         "tokens": [model.id_to_piece(index) for index in ids],

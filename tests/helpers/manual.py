@@ -22,7 +22,8 @@ with a status other than 0.
 
 
 def reference():
-    top, sections = click.Context(cli._group, info_name="ternkit", terminal_width=120), [_PREFACE]
+    top = click.Context(cli._group, info_name="ternkit", terminal_width=120)
+    sections = [_PREFACE]
     rows = [f"| [`{verb}`](#{verb}) | {command.short_help} |\n" for verb, command in cli._group.commands.items()]
     sections.append("| Command | Does |\n|---|---|\n" + "".join(rows))
     for verb, command in cli._group.commands.items():

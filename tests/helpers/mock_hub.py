@@ -18,7 +18,10 @@ class Hub(ThreadingHTTPServer):
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.models, self.faults, self.tokens, self.downloads = {}, {}, {}, []
+        self.models = {}
+        self.faults = {}
+        self.tokens = {}
+        self.downloads = []
         self.closing = threading.Event()
 
     def environment(self, home):
@@ -45,8 +48,11 @@ def _commit(files):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         """/api/models/OWNER/NAME[/revision/REVISION] or /OWNER/NAME/resolve/REVISION/FILE."""
-        hub, parts = self.server, unquote(urlsplit(self.path).path).removeprefix("/api/models").split("/")[1:]
-        model, revision, name = "/".join(parts[:2]), "".join(parts[3:4]) or "main", "/".join(parts[4:])
+        hub = self.server
+        parts = unquote(urlsplit(self.path).path).removeprefix("/api/models").split("/")[1:]
+        model = "/".join(parts[:2])
+        revision = "".join(parts[3:4]) or "main"
+        name = "/".join(parts[4:])
         versions = {
             key.partition("@")[2] or "main": files for key, files in hub.models.items() if key.split("@")[0] == model
         }

@@ -20,7 +20,8 @@ def truncated(data, dice):
 def damaged(data, dice):
     """Sizes and counts stand near a file's start, so positions lean that way."""
     at = int(len(data) * dice.random() ** 3)
-    width, span = dice.choice([1, 2, 4, 8]), dice.randrange(1, 64)
+    width = dice.choice([1, 2, 4, 8])
+    span = dice.randrange(1, 64)
     number = (dice.choice(EDGES) % (1 << 8 * width)).to_bytes(width, "little")
     return dice.choice(
         [
@@ -39,7 +40,8 @@ def changed(value, dice):
         near = [value - 1, value + 1, value * 2, str(value)] if isinstance(value, int | float) else []
         near += [value.upper(), value * 2, value[:-1]] if isinstance(value, str) else []
         return dice.choice(near if near and dice.random() < 0.4 else _VALUES)
-    result, key = copy.copy(value), dice.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    result = copy.copy(value)
+    key = dice.choice(list(value) if isinstance(value, dict) else range(len(value)))
     if dice.random() < 0.15:
         del result[key]
     else:

@@ -10,7 +10,9 @@ class Network:
     """Makes each parameter when the first forward pass asks for it. `order` lists them as a file does."""
 
     def __init__(self, **spec):
-        self.spec, self.parameters, self.order = spec, {}, []
+        self.spec = spec
+        self.parameters = {}
+        self.order = []
         self.random = torch.Generator().manual_seed(0)
 
     def parameter(self, name, *shape, centre=0.0):
@@ -20,24 +22,24 @@ class Network:
         return self.parameters[name]
 
     def linear(self, name, x, outputs):
-        weight, bias = self.parameter(f"{name}.W", outputs, x.shape[-1]), self.parameter(f"{name}.b", outputs)
+        weight = self.parameter(f"{name}.W", outputs, x.shape[-1])
+        bias = self.parameter(f"{name}.b", outputs)
         if self.spec.get("weight_quant"):
             scale = weight.detach().abs().mean(1, keepdim=True)
             weight = scale * (weight + (weight.sign() * (weight.abs() > scale / 2) - weight).detach())
         return x @ weight.T + bias
 
     def norm(self, name, x):
-        kind, width = self.spec.get("norm_type", 0), x.shape[-1]
+        kind = self.spec.get("norm_type", 0)
+        width = x.shape[-1]
         gain = self.parameter(f"{name}.gain", width, centre=1.0)
         if kind == 1:
             return F.rms_norm(x, [width], gain, 1e-5)
         shift = self.parameter(f"{name}.shift", width)
         if kind == 0:
             return F.layer_norm(x, [width], gain, shift, 1e-5)
-        mean, variance = (
-            self.parameter(f"state.{name}.mean", width),
-            self.parameter(f"state.{name}.var", width, centre=1.0),
-        )
+        mean = self.parameter(f"state.{name}.mean", width)
+        variance = self.parameter(f"state.{name}.var", width, centre=1.0)
         return F.batch_norm(x, mean.detach(), variance.detach(), gain, shift, eps=1e-5)
 
     def names(self):
@@ -54,7 +56,8 @@ class Network:
 
 class Mlp(Network):
     def __call__(self, x):
-        widths, self.order = self.spec["layer_dims"], []
+        widths = self.spec["layer_dims"]
+        self.order = []
         for i, width in enumerate(widths[1:], 1):
             x = self.linear(f"linear{i}", x, width)
             self.order += [f"linear{i}", f"norm{i}"]
@@ -65,8 +68,10 @@ class Mlp(Network):
 
 class Gpt(Network):
     def __call__(self, ids):
-        spec, self.order = self.spec, ["tokens", "positions"]
-        width, at = spec["d_model"], torch.arange(ids.shape[-1])
+        spec = self.spec
+        self.order = ["tokens", "positions"]
+        width = spec["d_model"]
+        at = torch.arange(ids.shape[-1])
         table = self.parameter("tokens.table", spec["vocab_size"], width)
         x = table[ids]
         if spec["pos_encoding"] == 0:
@@ -87,7 +92,8 @@ class Gpt(Network):
 
     def attention(self, i, x, at):
         heads = self.spec["num_heads"]
-        size, shared = x.shape[-1] // heads, self.spec.get("n_head_kv") or heads
+        size = x.shape[-1] // heads
+        shared = self.spec.get("n_head_kv") or heads
         counts = {"q": heads, "k": shared, "v": shared}
         q, k, v = (
             self.linear(f"{i}{p}", x, n * size).unflatten(-1, (n, size)).transpose(-2, -3) for p, n in counts.items()
@@ -102,7 +108,8 @@ class Gpt(Network):
         return self.linear(f"{i}o", self.norm(f"{i}sub1", y) if self.spec.get("subln") else y, x.shape[-1])
 
     def feed_forward(self, i, x):
-        kind, inner = self.spec["activation"], self.spec["d_ff"]
+        kind = self.spec["activation"]
+        inner = self.spec["d_ff"]
         y = self.linear(f"{i}fc1", x, 2 * inner if kind else inner)
         y = (F.silu(y[..., :inner]) if kind == 1 else F.relu(y[..., :inner]) ** 2) * y[..., inner:] if kind else gelu(y)
         return self.linear(f"{i}fc2", self.norm(f"{i}sub2", y) if self.spec.get("subln") else y, x.shape[-1])

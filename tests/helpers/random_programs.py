@@ -36,9 +36,12 @@ from ternkit._weights.synthetic import random_matrix, random_weights
 EDGES = [4, 8, 10, 12, 16, 20, 24, 28, 32, 48, 64, 80, 128, 192, 256, 384, 512, 1792, 3456, 4096]  # of kernels' tiles
 FLOATS = [Precision.F32, Precision.F16, Precision.BF16]
 INTEGERS = [Precision.T1_58, Precision.T1_58, Precision.I4, Precision.I8]
-FUNCTIONS, CURVES = get_args(ops.Function), get_args(ops.ElementwiseFunction)
+FUNCTIONS = get_args(ops.Function)
+CURVES = get_args(ops.ElementwiseFunction)
 OPTIMIZERS = get_args(ops.Optimizer) + get_args(ops.BlockOptimizer)
-TIGHT, DEEP, COARSE = 2e-5, 5e-4, 5e-3
+TIGHT = 2e-5
+DEEP = 5e-4
+COARSE = 5e-3
 ROUNDED = 0.1  # a sum's last bit can tip a value that is then rounded to 8 bits
 OWN = math.inf  # only compared between thread counts
 EPSILON = 0.1  # a smaller one lets the norm of two or three values magnify their last bits
@@ -83,13 +86,15 @@ class Dice(np.random.Generator):
         tensor = random_matrix(self, shape, precision, group or self.pick([None, None, 16, 32, 48, 128, 256, 512]))
         if precision.is_float:
             return replace(tensor, data=self.misplaced(tensor.data))
-        values, divide = tensor.scales.factors(slice(self.pick([1, None]))), self.coin()
+        values = tensor.scales.factors(slice(self.pick([1, None])))
+        divide = self.coin()
         values = (1 / values if divide else values).astype(self.pick(FLOATS).dtype)
         return replace(tensor, scales=Scales(self.misplaced(values), tensor.scales.group, divide))
 
     def weight(self, shape, precision, group=None):
         """Integers may also be the latents that round to them."""
-        tensor, latents = self.matrix(shape, precision, group), self.pick([None, None, Precision.F32, Precision.BF16])
+        tensor = self.matrix(shape, precision, group)
+        latents = self.pick([None, None, Precision.F32, Precision.BF16])
         if precision.is_float or not latents:
             return tensor
         return Tensor(latents, shape, tensor.floats().astype(latents.dtype), tensor.scales, rounds_to=precision)
@@ -117,12 +122,17 @@ def run(dice, backend, b, results, tokens, **indices):
 def products(dice, backend, large=False):
     """Several weights on one input, which the CPU fuses."""
     rows, cols, tokens = dice.sizes(2_000_000, 4100, 1100, 400)
-    precision, block = dice.pick(FLOATS + 2 * INTEGERS), dice.pick([0, cols, cols, 16, 32, 48, 128, 256, 512])
+    precision = dice.pick(FLOATS + 2 * INTEGERS)
+    block = dice.pick([0, cols, cols, 16, 32, 48, 128, 256, 512])
     if large:
-        cols, tokens = dice.size(600), 9 + dice.size(130)
+        cols = dice.size(600)
+        tokens = 9 + dice.size(130)
         rows = dice.pick([190, 190, 255, 1790, 3454]) + dice.size(130)
-        precision, block = Precision.T1_58, dice.pick([cols, cols, 16, 128, 256])
-    b, group, results = Builder({}), dice.pick([None, cols, cols, 32, 128]), []
+        precision = Precision.T1_58
+        block = dice.pick([cols, cols, 16, 128, 256])
+    b = Builder({})
+    group = dice.pick([None, cols, cols, 32, 128])
+    results = []
     if dice.coin():
         x = b.scaled(b.input(cols), dice.pick([1, 2]))
     else:
@@ -141,11 +151,13 @@ def lookups(dice, backend):
 
 
 def backward_products(dice, backend):
-    (rows, cols, tokens), coarse = dice.sizes(2_000_000, 1100, 1100, 800), dice.coin()
+    rows, cols, tokens = dice.sizes(2_000_000, 1100, 1100, 800)
+    coarse = dice.coin()
     gradient = dice.floats(rows, cols)
     weight = dice.weight((rows, cols), dice.pick(FLOATS + INTEGERS))
     b = Builder({"weight": weight, "gradient": Tensor.from_floats(gradient)})
-    dy, x = b.input(rows), b.input(cols)
+    dy = b.input(rows)
+    x = b.input(cols)
     b.emit(ops.MatMulGradient, 0, dy, x, "gradient", coarse)
     dx = b.emit(ops.MatMulTransposed, cols, dy, "weight", coarse)
     yield run(dice, backend, b, [dx], tokens), COARSE if coarse else TIGHT
@@ -157,12 +169,17 @@ def row_ops(dice, backend):
     heads, half, tokens = dice.sizes(6000, 5, 300, 70)
     width = dice.size(6000 // tokens) if dice.coin() else heads * 2 * half
     size = 2 * half if width % (2 * half) == 0 else width
-    table, start = dice.weight((dice.size(40), width), dice.pick(FLOATS + INTEGERS)), dice.between(0, width - 1)
+    table = dice.weight((dice.size(40), width), dice.pick(FLOATS + INTEGERS))
+    start = dice.between(0, width - 1)
     b = Builder({name: dice.vector(width) for name in ("gain", "shift", "mean", "variance")})
     bits = Tensor.from_floats(dice.integers(2, 21, 2).astype(np.float32))
     b.weights |= {"table": table, "head": dice.vector(size), "bits": bits}
-    x, y, up = b.input(width), b.input(width), dice.pick([None, b.input(width)])
-    function, curve, frequencies = dice.pick(FUNCTIONS), dice.pick(CURVES), dice.random(width, np.float32)
+    x = b.input(width)
+    y = b.input(width)
+    up = dice.pick([None, b.input(width)])
+    function = dice.pick(FUNCTIONS)
+    curve = dice.pick(CURVES)
+    frequencies = dice.random(width, np.float32)
     results = [
         b.emit(ops.Gather, width, "table"),
         b.emit(ops.Waves, width, frequencies, dice.random(width) < 0.5, 1.5),
@@ -200,7 +217,8 @@ def rescoring(dice, backend):
 
 def losses(dice, backend):
     """A head, its loss and their gradients, on the output rows a chunk at a time."""
-    (classes, width, tokens), count = dice.sizes(300_000, 1100, 100, 200), dice.size(5)
+    classes, width, tokens = dice.sizes(300_000, 1100, 100, 200)
+    count = dice.size(5)
     gradient = dice.floats(classes, width)
     head = dice.weight(gradient.shape, dice.pick(FLOATS + INTEGERS))
     b = Builder({"head": head, "gradient": Tensor.from_floats(gradient)})
@@ -226,7 +244,10 @@ def attention_inputs(dice, b):
 
 def attention(dice, backend):
     """Sequences that share steps in any order, and are cut short and copied in between."""
-    b, layers, slots, capacity = Builder({}), dice.size(3), dice.size(4), dice.size(260)
+    b = Builder({})
+    layers = dice.size(3)
+    slots = dice.size(4)
+    capacity = dice.size(260)
     q, k, v, size, slopes = attention_inputs(dice, b)
     executable = backend.compile(b.finish(b.emit(ops.Attention, q.width, q, k, v, layers - 1, size, slopes)))
     precision = dice.pick([Precision.F32, Precision.F16, Precision.I8])
@@ -256,15 +277,18 @@ def attention_gradient(dice, backend):
 
 def windows(dice, backend):
     *image, images, filters = dice.sizes(100_000, 20, 20, 35, 40, 35)
-    kernel, stride = tuple(dice.size(min(side, 6)) for side in image[:2]), (dice.size(4), dice.size(4))
+    kernel = tuple(dice.size(min(side, 6)) for side in image[:2])
+    stride = (dice.size(4), dice.size(4))
     pool = ops.Window(tuple(image), kernel, stride)
     kernel = (dice.size(6), dice.size(6))
     padding = tuple(dice.between(max(0, k - side + 1) // 2, k - 1) for k, side in zip(kernel, image, strict=False))
-    window, largest = ops.Window(tuple(image), kernel, stride, padding), dice.coin()
+    window = ops.Window(tuple(image), kernel, stride, padding)
+    largest = dice.coin()
     gradient = dice.floats(filters, window.patch)
     weight = dice.weight(gradient.shape, dice.pick(FLOATS + INTEGERS))
     b = Builder({"weight": weight, "bias": dice.vector(filters), "gradient": Tensor.from_floats(gradient)})
-    x, dy = b.input(math.prod(image)), b.input(math.prod(window.positions) * filters)
+    x = b.input(math.prod(image))
+    dy = b.input(math.prod(window.positions) * filters)
     by_pool = b.input(math.prod(pool.positions) * image[2])
     b.emit(ops.ConvGradient, 0, dy, x, "gradient", window)
     results = [
@@ -317,7 +341,8 @@ def random_classifier(dice):
 
 
 def random_source(dice):
-    spec, precision = dice.pick([random_decoder, random_decoder, random_classifier])(dice), dice.pick(FLOATS + INTEGERS)
+    spec = dice.pick([random_decoder, random_decoder, random_classifier])(dice)
+    precision = dice.pick(FLOATS + INTEGERS)
     weights = random_weights(dice, parameters_of(spec), precision)
     for parameter in parameters_of(spec):
         if parameter.is_matrix:
@@ -329,7 +354,8 @@ def random_source(dice):
 
 def models(dice, backend):
     source = random_source(dice)
-    spec, chunks = source.spec, [dice.size(100), dice.size(100)]
+    spec = source.spec
+    chunks = [dice.size(100), dice.size(100)]
     backend.chunk = 512 if isinstance(backend, ReferenceBackend) else chunks[backend.describe()["threads"] > 1]
     for activations, tolerance in (("f32", DEEP), (None, ROUNDED)):
         if isinstance(spec, MlpSpec):
@@ -350,9 +376,11 @@ def start_training(dice, source, **settings):
 
 
 def training(dice, backend):
-    source, activations = random_source(dice), dice.pick(["f32", None])
+    source = random_source(dice)
+    activations = dice.pick(["f32", None])
     source, optimizer, options = start_training(dice, source, recompute=dice.coin(), eager_updates=dice.random() < 0.3)
-    spec, trainer = source.spec, Trainer(Runtime(source, backend, activations), optimizer, options)
+    spec = source.spec
+    trainer = Trainer(Runtime(source, backend, activations), optimizer, options)
     if isinstance(spec, MlpSpec):
         count = dice.size(70)
         labels = dice.integers(spec.widths[-1], size=(count, 1))
@@ -372,7 +400,8 @@ def training(dice, backend):
 
 def updates(dice, backend):
     """Any optimiser on given gradients."""
-    spec, precision = MlpSpec(tuple(dice.sizes(20_000, 4200, 300))), dice.pick([Precision.F32, *INTEGERS])
+    spec = MlpSpec(tuple(dice.sizes(20_000, 4200, 300)))
+    precision = dice.pick([Precision.F32, *INTEGERS])
     weights = random_weights(dice, parameters_of(spec), precision)
     weights["layers.0.weight"] = dice.matrix(spec.widths[::-1], precision)
     source = Source(spec, weights, Profile(precision), converted=True)
@@ -400,7 +429,8 @@ TRIALS += [products, losses, models, training, updates]
 
 
 def check(seed, backend):
-    trial, threads = TRIALS[seed % len(TRIALS)], int(np.random.default_rng([seed, 1]).choice([2, 3, 3, 4, 5, 7]))
+    trial = TRIALS[seed % len(TRIALS)]
+    threads = int(np.random.default_rng([seed, 1]).choice([2, 3, 3, 4, 5, 7]))
     backends = open_backend(backend, threads), open_backend(backend, 1), ReferenceBackend()
     shared, alone, expected = ([(x.copy(), t) for x, t in trial(Dice(np.random.PCG64(seed)), b)] for b in backends)
     what = f"seed {seed} ({trial.__name__}) on {backend} with {threads} threads"

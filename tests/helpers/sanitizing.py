@@ -35,7 +35,8 @@ def allocate_apart(sizes, purpose, sparse=False):
     """Sanitizers see no edges in mapped memory, nor between neighbours in it. So each array comes from malloc."""
     import numpy as np
 
-    libc, arrays = ctypes.CDLL(None), []
+    libc = ctypes.CDLL(None)
+    arrays = []
     for size in sizes:
         start = ctypes.c_void_p()
         assert not libc.posix_memalign(ctypes.byref(start), ctypes.c_size_t(64), ctypes.c_size_t(size))

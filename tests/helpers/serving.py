@@ -15,7 +15,9 @@ from ternkit._serve.server import Server, listen
 
 class Live:
     def __init__(self, server, key):
-        self.server, self.url, self.key = server, server.url, key
+        self.server = server
+        self.url = server.url
+        self.key = key
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0, timeout=60)
 
     def chat(self, messages="Hello", **options):
@@ -55,7 +57,8 @@ def until(condition):
 def serving(model, api_key=None, **options):
     with listen("127.0.0.1", 0) as listener:
         server = Server(language_of(model), listener, "m", api_key, **options)
-        thread, live = threading.Thread(target=server.serve_forever), Live(server, api_key)
+        thread = threading.Thread(target=server.serve_forever)
+        live = Live(server, api_key)
         thread.start()
         try:
             with live.client:
@@ -68,7 +71,8 @@ def serving(model, api_key=None, **options):
 @contextmanager
 def held(model):
     """No step of `model` begins until a permit is released, or the block has ended. Gives the semaphore."""
-    runtime, permits = model._runtime, threading.Semaphore(0)
+    runtime = model._runtime
+    permits = threading.Semaphore(0)
     step = runtime.step
     runtime.step = lambda *arguments, **options: permits.acquire() and step(*arguments, **options)
     try:

@@ -17,7 +17,8 @@ SIZES = {"vocab_size": 8, "hidden_size": 16, "intermediate_size": 16, "num_hidde
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8, "max_position_embeddings": 32}
 PIECES = ["<unk>", "<s>", "</s>", "\u2581", "a", "b", "ab", "\u2581a"]
 TEMPLATE = "{% for m in messages %}\n{{ m.content }}{{ eos_token }}\n{% endfor %}"
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 
 
 def as_json(content):
@@ -44,16 +45,21 @@ def tokenizer_model(unigram=False):
     model = sentencepiece_model_pb2.ModelProto()
     for id, piece in enumerate(PIECES):
         model.pieces.add(piece=piece, score=-id, type=[2, 3, 3, 1, 1, 4 if unigram else 1, 1, 1][id])
-    model.trainer_spec.model_type, model.normalizer_spec.name = 1 if unigram else 2, "identity"
+    model.trainer_spec.model_type = 1 if unigram else 2
+    model.normalizer_spec.name = "identity"
     return model.SerializeToString()
 
 
 def _tensors(config, storage, marker):
     """`marker` is a tensor's name that tells the variant, where the config does not."""
-    layout, random, tensors = Config(config).layout([marker]), np.random.default_rng(0), {}
+    layout = Config(config).layout([marker])
+    random = np.random.default_rng(0)
+    tensors = {}
     for parameter in parameters_of(layout.spec):
-        name, (rows, cols) = layout.stored(parameter.name), parameter.shape
-        codes, layer = random.integers(3, size=(rows, cols), dtype=np.uint8), name.removesuffix("weight")
+        name = layout.stored(parameter.name)
+        rows, cols = parameter.shape
+        codes = random.integers(3, size=(rows, cols), dtype=np.uint8)
+        layer = name.removesuffix("weight")
         if parameter.role != "linear" or storage == "float":
             tensors[name] = random.uniform(-1, 1, (rows, cols) if parameter.is_matrix else rows).astype(np.float16)
         elif storage == "packed":
@@ -121,7 +127,8 @@ def state_dict():
     model = replace(source(), stored_as={"embedding": Precision.F16})
     state = {"ternkit._extra_state": Description.of(model).encode()}
     for parameter in parameters_of(model.spec):
-        tensor, (module, attribute) = model.weights[parameter.name], place(parameter.name)
+        tensor = model.weights[parameter.name]
+        module, attribute = place(parameter.name)
         state[f"{module}.{attribute}"] = tensor.floats() if parameter.is_matrix else tensor.floats().ravel()
         state |= {f"{module}.scales": tensor.scales.values} if tensor.scales else {}
     return {WEIGHTS: safetensors.numpy.save(state)}

@@ -17,7 +17,8 @@ BATCHES = torch.randint(40, (STEPS, 4, 33), generator=torch.Generator().manual_s
 
 
 def train(model, wrapped, rank=0, processes=1):
-    optimizer, losses = torch.optim.AdamW(model.parameter_groups(3e-3, 0.2)), []
+    optimizer = torch.optim.AdamW(model.parameter_groups(3e-3, 0.2))
+    losses = []
     for batch in BATCHES:
         ids = batch.chunk(processes)[rank]
         loss = wrapped(ids, labels=ids)["loss"]
@@ -30,7 +31,8 @@ def train(model, wrapped, rank=0, processes=1):
 
 def main(source, folder):
     distributed.init_process_group("gloo")
-    rank, processes = distributed.get_rank(), distributed.get_world_size()
+    rank = distributed.get_rank()
+    processes = distributed.get_world_size()
     for kind in ("ddp", "fully_shard"):
         model = wrapped = ternkit_torch.load(source, activations="f32")
         if kind == "ddp":

@@ -23,12 +23,14 @@ KINDS = [
 
 def check(name):
     """Any batch gives the bits of single tokens, which go by vectors."""
-    random, backend = np.random.default_rng(0), open_backend(name, 3)
+    random = np.random.default_rng(0)
+    backend = open_backend(name, 3)
     for precision, cols, group, block in KINDS:
         for rows in (7, 75, 96):
             bias = random_matrix(random, (rows, 1), Precision.F32) if rows % 2 else None
             program = _product(random_matrix(random, (rows, cols), precision, group), block, bias)
-            product, x = backend.compile(program), random.standard_normal((100, cols))
+            product = backend.compile(program)
+            x = random.standard_normal((100, cols))
             expect_reference(backend, program, Step.of_rows(x), 2e-5, f"{precision} {rows}x{cols}")
             singly = np.concatenate([product.run(Step.of_rows(row[None]), None) for row in x])
             for tokens in (2, 3, 15, 16, 17, 31, 32, 34, 35, 49, 64, 100):

@@ -94,7 +94,8 @@ def test_col2im_counts_the_windows_on_a_pixel(backend):
 
 @pytest.fixture(scope="module")
 def digits(tmp_path_factory):
-    folder, data = tmp_path_factory.mktemp("digits"), load_digits()
+    folder = tmp_path_factory.mktemp("digits")
+    data = load_digits()
     held, kept = np.split(np.random.default_rng(0).permutation(len(data.target)), [360])
     np.savetxt(folder / "train.csv", np.column_stack([data.data, data.target])[kept], "%d", ",")
     np.savez(folder / "test.npz", x=data.images[held], y=data.target[held])
@@ -107,14 +108,16 @@ def test_a_ternary_cnn_reads_digits(digits, tmp_path, run):
     matrices = [t for t in json.loads(run("inspect", path, "--json").out)["tensors"] if t["name"].endswith("weight")]
     assert [t["shape"] for t in matrices] == [[32, 9], [64, 288], [128, 256], [10, 128]]
     assert all(t["precision"] == "t1_58" for t in matrices)
-    result, held = json.loads(run("predict", path, digits / "test.npz", "--json").out), np.load(digits / "test.npz")
+    result = json.loads(run("predict", path, digits / "test.npz", "--json").out)
+    held = np.load(digits / "test.npz")
     assert np.mean(result["classes"] == held["y"]) >= 0.97
     assert ternkit.load(path).predict(held["x"]).argmax(axis=1).tolist() == result["classes"]
 
 
 def test_a_run_continues_from_its_checkpoint(digits, tmp_path):
     shape = {"image": (8, 8), "channels": (4, 6), "kernel": 2, "stride": 2, "padding": 1, "pool": "none", "hidden": [9]}
-    data, fixed = digits / "train.csv", {"schedule": "fixed", "warmup": 0}
+    data = digits / "train.csv"
+    fixed = {"schedule": "fixed", "warmup": 0}
     ternkit.train(data, 6, save=tmp_path / "whole.nnmodel", **shape, **fixed)
     ternkit.train(data, 3, save=tmp_path / "half.nnckpt", **shape, **fixed)
     ternkit.train(data, 6, resume=tmp_path / "half.nnckpt", save=tmp_path / "rest.nnmodel")
@@ -184,8 +187,10 @@ def test_the_golden_file_opens_whole(tmp_path):
 def test_vulkan_sums_a_gradient_whole_or_refuses(vulkan):
     """Lavapipe silently ends a shader's loops after 65,535 turns."""
     vulkan({"cuts_loops": True})
-    w, gradient = ops.Window((128, 128, 1), (1, 1), (1, 1)), Tensor.from_floats(np.zeros((1, 1), np.float32))
-    b, backend = Builder({"gradient": gradient}), open_backend("vulkan")
+    w = ops.Window((128, 128, 1), (1, 1), (1, 1))
+    gradient = Tensor.from_floats(np.zeros((1, 1), np.float32))
+    b = Builder({"gradient": gradient})
+    backend = open_backend("vulkan")
     x = b.input(128 * 128)
     program = backend.compile(b.finish(b.emit(ops.ConvGradient, 0, x, x, "gradient", w)))
     program.run(Step.of_rows(np.ones((8, x.width))), None)

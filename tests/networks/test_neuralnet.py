@@ -19,7 +19,8 @@ from ternkit._text import nnvocab, open_tokenizer
 
 @pytest.mark.parametrize("name", NETWORKS)
 def test_logits(name, tmp_path):
-    network, random = NETWORKS[name](), np.random.default_rng(0)
+    network = NETWORKS[name]()
+    random = np.random.default_rng(0)
     x = random.standard_normal((9, 13), np.float32) if isinstance(network, Mlp) else random.integers(37, size=24)
     expected = network(torch.tensor(x)).detach().numpy()
     (tmp_path / "m.nnckpt").write_bytes(network.file())
@@ -32,7 +33,8 @@ def test_logits(name, tmp_path):
 
 
 def test_f16_compute_rounds_results(tmp_path, run):
-    network, x = NETWORKS["mlp-rmsnorm"](), np.eye(13, dtype=np.float32)
+    network = NETWORKS["mlp-rmsnorm"]()
+    x = np.eye(13, dtype=np.float32)
     expected = network(torch.tensor(x)).detach().numpy()
     (tmp_path / "m.nnckpt").write_bytes(network.file())
     run("convert", tmp_path / "m.nnckpt", tmp_path / "m.nnmodel", "--f16")

@@ -74,7 +74,8 @@ def test_an_unclear_format_is_refused(name, to, cause, refused, bitnet_file, tmp
 
 
 def test_a_plugin_for_interface_1_still_loads():
-    importer, found = Importer("mine", bool, print), Registry()
+    importer = Importer("mine", bool, print)
+    found = Registry()
 
     class Plugin:
         INTERFACE_VERSION = 1

@@ -21,7 +21,8 @@ def pair(tmp_path_factory):
 
 
 def test_texts_end_in_eos_and_match_transformers(pair):
-    tokenizer, oracle = tokenizers.Tokenizer.from_file(str(pair.published / "tokenizer.json")), pair.open_twin().model
+    tokenizer = tokenizers.Tokenizer.from_file(str(pair.published / "tokenizer.json"))
+    oracle = pair.open_twin().model
     with torch.no_grad():
         states = [oracle(torch.tensor([[*tokenizer.encode(text).ids, 1]]))[0][0, -1] for text in TEXTS]
     expected = torch.nn.functional.normalize(torch.stack(states)).numpy()
@@ -52,7 +53,8 @@ def test_a_language_model_embeds_too(bitnet_folder):
 
 
 def test_command(pair, run, tmp_path):
-    expected, model = ternkit.load(pair.published).embed(TEXTS), pair.published
+    expected = ternkit.load(pair.published).embed(TEXTS)
+    model = pair.published
     saved = b"\xef\xbb\xbf" + "\r\n\r\n".join(TEXTS).encode() + b"\r\n"
     (tmp_path / "a.txt").write_bytes(saved)
     assert np.array_equal(np.loadtxt(run("embed", model, *TEXTS).out.splitlines(), np.float32), expected)

@@ -41,7 +41,8 @@ def say(page, text):
 
 
 def test_markup_stays_text(page, model):
-    tokens, requests = [*model.tokenizer.encode(MARKUP, False), *language_of(model).stop_ids], []
+    tokens = [*model.tokenizer.encode(MARKUP, False), *language_of(model).stop_ids]
+    requests = []
     page.on("request", lambda request: requests.append(request))
     with serving(model) as server, mock.patch.object(Sampler, "_pick", side_effect=tokens * 2):
         page.goto(server.url)

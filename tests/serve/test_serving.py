@@ -53,7 +53,8 @@ def test_a_completion_is_what_generate_writes(live, model):
     options = {"max_tokens": 30, "temperature": 0.9, "top_p": 0.95}
     expected = ["".join(model.generate(text, seed=seed, **options, **extra)) for text in "ab" for seed in (7, 8)]
     asked = {"prompt": ["a", "b"], "n": 2, "seed": 7, "extra_body": extra, **options}
-    whole, streamed = live.complete(**asked), [""] * 4
+    whole = live.complete(**asked)
+    streamed = [""] * 4
     *chunks, last = live.complete(**asked, stream=True, stream_options={"include_usage": True})
     for chunk in chunks:
         streamed[chunk.choices[0].index] += chunk.choices[0].text
@@ -77,9 +78,11 @@ def test_how_a_reply_ends(live):
 
 
 def test_penalties_follow_their_definition(live, model):
-    ids, counts = model.tokenizer.encode("a"), np.zeros(331)
+    ids = model.tokenizer.encode("a")
+    counts = np.zeros(331)
     bias = np.zeros(331)
-    bias[:3], bias[40:44] = -100, 9
+    bias[:3] = -100
+    bias[40:44] = 9
     for _ in range(25):
         ids.append(int((model.logits(ids)[-1] + bias - 0.3 * counts - 1.5 * (counts > 0)).argmax()))
         counts[ids[-1]] += 1
@@ -93,7 +96,8 @@ def test_logprobs_and_embeddings_are_transformers(unrounded, bitnet_folder):
     ids = transformers.AutoTokenizer.from_pretrained(bitnet_folder).encode(text)
     with torch.no_grad(), checkpoints.unrounded():
         result = checkpoints.open_model(bitnet_folder)(torch.tensor([ids]), output_hidden_states=True)
-    expected, state = result.logits[0].log_softmax(1).numpy(), result.hidden_states[-1][0, -1].numpy()
+    expected = result.logits[0].log_softmax(1).numpy()
+    state = result.hidden_states[-1][0, -1].numpy()
     for _ in range(2):  # the second finds the prompt in the cache, but needs all of its rows
         choice = unrounded.complete(text, echo=True, logprobs=3, max_tokens=0).choices[0]
         scores = choice.logprobs
@@ -111,7 +115,8 @@ def test_logprobs_and_embeddings_are_transformers(unrounded, bitnet_folder):
 
 
 def test_an_embedding_model_only_embeds(tmp_path_factory):
-    model, texts = ternkit.load(families.pair("embedding-0.6b", tmp_path_factory).published), ["a b", "x" * 90, "a b c"]
+    model = ternkit.load(families.pair("embedding-0.6b", tmp_path_factory).published)
+    texts = ["a b", "x" * 90, "a b c"]
     with serving(model, slots=2) as server:
         vectors = [item.embedding for item in server.client.embeddings.create(model="m", input=texts).data]
         assert np.array_equal(vectors, model.embed(texts))
@@ -136,7 +141,8 @@ def test_a_reply_is_the_same_alone_in_a_batch_and_from_the_cache(backend, bitnet
             until(lambda: server.metric("running_sequences"))
             batch = pool.map(lambda prompt: ask(server, prompt), prompts)
             until(lambda: server.metric("waiting_sequences") == 4)
-        together, cached = list(batch), [ask(server, prompt) for prompt in prompts]
+        together = list(batch)
+        cached = [ask(server, prompt) for prompt in prompts]
         first.close()
         assert server.metric("step_sequences_bucket", le="2.0") < server.metric("step_sequences_count")
     assert [reply for reply, _ in alone] == [reply for reply, _ in together] == [reply for reply, _ in cached]
@@ -146,7 +152,8 @@ def test_a_reply_is_the_same_alone_in_a_batch_and_from_the_cache(backend, bitnet
 def test_replies_with_and_without_logprobs_keep_their_own_heads(tmp_path):
     checkpoints.save(tmp_path, "bitnet", "multiplying", vocab_size=20000, tie_word_embeddings=True)
     checkpoints.add_tokenizer(tmp_path)
-    model, ids = ternkit.load(tmp_path, threads=1), checkpoints.IDS.tolist()
+    model = ternkit.load(tmp_path, threads=1)
+    ids = checkpoints.IDS.tolist()
     with serving(model) as server, ThreadPoolExecutor(2) as pool:
         plain = pool.submit(server.complete, ids, max_tokens=80, temperature=1, seed=2)
         scores = server.complete(ids, max_tokens=20, logprobs=0, echo=True).choices[0].logprobs.token_logprobs
@@ -168,7 +175,10 @@ def test_fifty_turns_of_two_clients_with_disconnects_and_overflow(model):
     """After BitNet's report 532, in which a server dies on the second turn of a chat."""
 
     def converse(name):
-        dice, messages, said, overflows = random.Random(name), [], [], 0
+        dice = random.Random(name)
+        messages = []
+        said = []
+        overflows = 0
         while len(said) < 50:
             messages.append({"role": "user", "content": f"{name} {len(said)}"})
             options = {"max_tokens": 5, "temperature": 1, "seed": len(said)}
@@ -179,7 +189,8 @@ def test_fifty_turns_of_two_clients_with_disconnects_and_overflow(model):
                 reply = server.chat(messages, **options)
             except openai.BadRequestError as error:
                 assert error.code == "context_length_exceeded"
-                messages, overflows = messages[2:-1], overflows + 1
+                messages = messages[2:-1]
+                overflows = overflows + 1
                 continue
             said.append((list(messages), options, reply))
             messages.append({"role": "assistant", "content": reply.choices[0].message.content})
@@ -244,7 +255,8 @@ def test_a_failed_step_ends_its_requests_and_no_more(live, model):
 
 
 def test_a_fault_in_one_reply_spares_those_in_its_step(live, model):
-    expected, pick = live.complete(max_tokens=20).choices, Sampler._pick
+    expected = live.complete(max_tokens=20).choices
+    pick = Sampler._pick
 
     def faulty(sampler, logits, history):
         return 1 // 0 if history[0] == 300 else pick(sampler, logits, history)

@@ -94,7 +94,9 @@ def test_generate_follows_a_schema(name, model):
 
 
 def noise_as_json(data, size, stop_ids):
-    tokenizer, random, ids = open_tokenizer(data), np.random.default_rng(0), []
+    tokenizer = open_tokenizer(data)
+    random = np.random.default_rng(0)
+    ids = []
     sampler = Sampler(Sampling(seed=0), Vocabulary(tokenizer, data, size, stop_ids).grammar(SCHEMA))
     while not sampler.complete:
         ids.append(sampler(random.standard_normal(size), np.array(ids, int)))
@@ -228,12 +230,10 @@ def test_the_model_chooses_whether_to_call(text, options, content, calls, live, 
 @given(st.lists(st.dictionaries(st.sampled_from(["a", "}"]), st.just(CALL) | st.just({})), max_size=3), st.randoms())
 def test_calls_are_read_alike_however_the_text_is_cut(values, dice):
     text = "a <t" + "\n".join(CALL.replace("{}", json.dumps(value)) for value in values)
-    cuts, reader, content, arguments = (
-        sorted(dice.choices(range(len(text)), k=9)),
-        CallReader(True),
-        "",
-        [""] * len(values),
-    )
+    cuts = sorted(dice.choices(range(len(text)), k=9))
+    reader = CallReader(True)
+    content = ""
+    arguments = [""] * len(values)
     for start, end in zip([0, *cuts], [*cuts, None], strict=True):
         said, deltas = reader.push(text[start:end], last=end is None)
         content += said

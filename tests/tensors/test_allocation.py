@@ -21,7 +21,8 @@ def test_the_designs_worked_examples():
 def test_greedy_equals_brute_force():
     random = np.random.default_rng(0)
     for _ in range(200):
-        costs, lows = random.lognormal(0, 3, 4), random.integers(1, 8, 4)
+        costs = random.lognormal(0, 3, 4)
+        lows = random.integers(1, 8, 4)
         bounds = [(int(low), int(low + random.integers(5))) for low in lows]
         total = int(lows.sum() + random.integers(14))
         every = (w for w in itertools.product(*(range(low, high + 1) for low, high in bounds)) if sum(w) <= total)

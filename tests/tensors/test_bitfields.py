@@ -21,7 +21,8 @@ def decoded_in_c(layout, words):
     fields = [
         (at, field.bits, field.signed, field.zero) for field, at in zip(layout.fields, layout.offsets, strict=True)
     ]
-    size, values = -(-layout.bits // 8), np.empty((*words.shape, len(fields)), np.int64)
+    size = -(-layout.bits // 8)
+    values = np.empty((*words.shape, len(fields)), np.int64)
     data = b"".join(int(word).to_bytes(size, "little") for word in words.ravel())
     lib.tk_decode_bitfields(fields, len(fields), data, size, words.size, address(values))
     return values
@@ -40,7 +41,8 @@ def test_the_worked_examples():
 
 @st.composite
 def fields(draw, most=64):
-    bits, signed = draw(st.sampled_from([most, *range(1, most)])), draw(st.booleans())
+    bits = draw(st.sampled_from([most, *range(1, most)]))
+    signed = draw(st.booleans())
     return BitField(bits, signed, 0 if signed or bits == 64 else draw(st.integers(0, 2**bits - 1)))
 
 
@@ -62,7 +64,8 @@ def test_words_are_their_fields_bits_side_by_side(data, count, first_highest):
 
 @given(st.data(), fields(), st.integers(1, 64))
 def test_split_and_concatenate_are_inverses(data, whole, width):
-    view, value = View(whole, width), data.draw(values_of(whole))
+    view = View(whole, width)
+    value = data.draw(values_of(whole))
     pieces = view.split(np.array([value]))
     assert sum(piece << width * i for i, piece in enumerate(pieces[0].tolist())) == value + whole.zero
     assert view.concatenate(pieces).tolist() == [value]
@@ -119,7 +122,8 @@ def test_the_shaders_words(matrix, vulkan):
 
     tensor, codes, bits = matrix
     offsets = tuple(8 * j + 8 - bits * (q + 1) for q in range(8 // bits) for j in range(4))
-    layout, backend = Layout((BitField(bits, signed=True),) * len(offsets), offsets), open_backend("vulkan")
+    layout = Layout((BitField(bits, signed=True),) * len(offsets), offsets)
+    backend = open_backend("vulkan")
     with backend._device.held():
         (part,) = backend._store.matrix(tensor).parts
         (staging,) = backend._space.staging.place([part.words.size])

@@ -22,7 +22,9 @@ TEXT = PROSE + "".join(f"{run * 1501}{PROSE[:300]}" for run in ("7", " ", "=", "
 
 
 def learned(kind):
-    models, before, trainers = tokenizers.models, tokenizers.pre_tokenizers, tokenizers.trainers
+    models = tokenizers.models
+    before = tokenizers.pre_tokenizers
+    trainers = tokenizers.trainers
     if kind in ("bpe", "char_bpe"):
         first, tokens = (0, []) if kind == "bpe" else (4, [b""] * 4)
         tokens += [*(bytes([byte]) for byte in range(256)), b"", b"", b"  ", b"77", b" t"]
@@ -57,7 +59,8 @@ def test_pieces_end_where_released_checkpoints_expect(blocks):
 @pytest.fixture
 def lengths(monkeypatch):
     """Of the texts that are tokenised."""
-    found, encode = [], Tokenizer.encode
+    found = []
+    encode = Tokenizer.encode
     monkeypatch.setattr(
         Tokenizer, "encode", lambda self, text, *rest: found.append(len(text)) or encode(self, text, *rest)
     )
@@ -70,7 +73,8 @@ def test_an_enormous_line_goes_to_the_tokenizer_in_parts(lengths, tmp_path):
     ids = texts.read_windows(Input(path), model, 8).ids
     assert max(lengths) < 0.6 * len(line) and ids.tolist() == [*model.tokenizer.encode(line), 0]
 
-    bites, words = list(scratch._bites(Input(path))), tokenizers.pre_tokenizers.ByteLevel(False).pre_tokenize_str
+    bites = list(scratch._bites(Input(path)))
+    words = tokenizers.pre_tokenizers.ByteLevel(False).pre_tokenize_str
     assert max(map(len, bites)) <= 1 << 16
     assert [word for bite in bites[:2] for word, _ in words(bite)] == [word for word, _ in words("".join(bites[:2]))]
 

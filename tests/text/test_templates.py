@@ -114,7 +114,8 @@ def test_the_process_is_replaced_after_a_kill_or_ctrl_c():
     first = renderer()
     first.kill()
     until(lambda: first.status() == psutil.STATUS_ZOMBIE)
-    second, spinning = renderer(), ChatTemplate(SPIN, {})
+    second = renderer()
+    spinning = ChatTemplate(SPIN, {})
     second.send_signal(signal.SIGINT)  # as a terminal does
     assert renderer() == second != first
     previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)

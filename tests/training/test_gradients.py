@@ -30,11 +30,14 @@ def test_neuralnet_models(name, backend, tmp_path):
     network = NETWORKS[name]()
     torch.manual_seed(0)
     if isinstance(network, Mlp):
-        x, labels = torch.randn(110, 13), torch.randint(7, [110])
+        x = torch.randn(110, 13)
+        labels = torch.randint(7, [110])
         batch = trainer.Batch(Step.of_rows(x.numpy()), labels.numpy()[:, None], np.ones((110, 1)))
     else:
         ids = torch.randint(37, [5, 24])
-        x, labels, batch = ids[:, :-1], ids[:, 1:].flatten(), text_batch(ids)
+        x = ids[:, :-1]
+        labels = ids[:, 1:].flatten()
+        batch = text_batch(ids)
     expected = F.cross_entropy(network(x).flatten(end_dim=-2), labels)
     expected.backward()
     (path := tmp_path / "a.nnckpt").write_bytes(network.file())
@@ -74,7 +77,8 @@ RENAMES = {
 )
 def test_transformers_models(family, storage, options, activations, tolerance, backend, tmp_path):
     checkpoints.save(tmp_path, family, storage, **options)
-    oracle, ids = checkpoints.open_model(tmp_path).requires_grad_(), torch.randint(331, [3, 41])
+    oracle = checkpoints.open_model(tmp_path).requires_grad_()
+    ids = torch.randint(331, [3, 41])
     with checkpoints.unrounded() if activations else nullcontext():
         expected = oracle(ids, labels=ids).loss
     expected.backward()
@@ -85,7 +89,8 @@ def test_transformers_models(family, storage, options, activations, tolerance, b
     for name, parameter in oracle.named_parameters():
         for pattern, replacement in RENAMES.items():
             name = re.sub(pattern, replacement, name)
-        wanted, weight = parameter.grad.numpy().reshape(len(parameter), -1), model._runtime.source.weights[name]
+        wanted = parameter.grad.numpy().reshape(len(parameter), -1)
+        weight = model._runtime.source.weights[name]
         if weight.scales:  # ours is by the trit, and transformers' by trit times scale
             wanted = wanted * weight.scales.spread(slice(None), weight.shape[1])
         assert error(gradients.pop(name), wanted) < tolerance, name
@@ -115,7 +120,9 @@ OPTIMIZERS = {
 def test_twenty_steps(kind, name, backend, tmp_path):
     """With clipping, decay, a warm-up and, in the last case, trits that flip."""
     torch.manual_seed(0)
-    network, x, y = NETWORKS[name](), torch.randn(40, 13), torch.randint(7, [40])
+    network = NETWORKS[name]()
+    x = torch.randn(40, 13)
+    y = torch.randint(7, [40])
     network(x)
     (path := tmp_path / "a.nnckpt").write_bytes(network.file())
     np.savez(data := tmp_path / "a.npz", x=x, y=y)
@@ -130,7 +137,8 @@ def test_twenty_steps(kind, name, backend, tmp_path):
         return {"params": [weight], "lr": rate, "weight_decay": 0.1 * (weight.ndim == 2)}
 
     weights = [network.parameters[name] for name in network.names()]
-    starts, (make, tolerance) = [weight.detach().clone() for weight in weights], OPTIMIZERS[kind]
+    starts = [weight.detach().clone() for weight in weights]
+    make, tolerance = OPTIMIZERS[kind]
     optimizers = make([group(weight) for weight in weights])
     schedules = [torch.optim.lr_scheduler.LinearLR(optimizer, 1 / 4, total_iters=3) for optimizer in optimizers]
     for _ in range(20):

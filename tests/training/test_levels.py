@@ -28,7 +28,8 @@ def test_a_tiny_lead_moves_nothing():
 def test_a_move_is_the_best_within_reach():
     random = np.random.default_rng(0)
     for _ in range(50):
-        costs, widths = 10 ** random.uniform(-3, 3, 4), random.integers(4, 9, 4).tolist()
+        costs = 10 ** random.uniform(-3, 3, 4)
+        widths = random.integers(4, 9, 4).tolist()
         reach = product(*(range(max(4, bits - 2), min(8, bits + 2) + 1) for bits in widths))
         errors = {plan: sum(map(bit_error, costs, plan)) for plan in reach if sum(plan) == sum(widths)}
         best = min(errors, key=errors.get)

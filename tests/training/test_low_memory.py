@@ -42,7 +42,8 @@ def test_a_stored_variance_is_its_logarithm_in_straight_lines():
 
 
 def test_the_filter_of_the_worked_example():
-    steps, estimates = blocks.kalman_gains(3, process_noise=0), [0]
+    steps = blocks.kalman_gains(3, process_noise=0)
+    estimates = [0]
     assert steps == [(16384, 8192), (10922, 5462), (8192, 4097)]
     for (gain, _), measured in zip(steps, (1000, -200, 701), strict=True):
         estimates.append(blocks.kalman_update(estimates[-1], measured, gain))
@@ -56,7 +57,8 @@ def test_process_noise_keeps_the_filter_moving():
 
 def stepped(backend, optimizer, weight, gradients, rate):
     """The optimiser's state after a step on each gradient. The weight changes in place."""
-    gradient, schedule = np.zeros(weight.shape, np.float32), np.zeros(6, np.float32)
+    gradient = np.zeros(weight.shape, np.float32)
+    schedule = np.zeros(6, np.float32)
     state = np.zeros(blocks.state_shape(optimizer, weight.shape) if optimizer != "sgd" else 1, np.float32)
     arrays = {"weight": weight, "gradient": gradient, "state": state, "schedule": schedule}
     b = Builder({name: Tensor.from_floats(array) for name, array in arrays.items()})
@@ -79,7 +81,8 @@ def test_steps_far_below_the_last_bit_add_up(backend):
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 def test_adamw8bit_follows_pytorch_in_small_columns_too(backend):
-    random, weight = np.random.default_rng(0), np.zeros((8, 100), np.float32)
+    random = np.random.default_rng(0)
+    weight = np.zeros((8, 100), np.float32)
     gradients = ((random.standard_normal((300, 8, 100)) + 0.3) * 10.0 ** -(np.arange(100) % 5)).astype(np.float32)
     stepped(backend, "adamw8bit", weight, gradients, 0.01)
     adam = torch.optim.Adam([expected := torch.zeros(8, 100)], 0.01)
@@ -94,7 +97,8 @@ def test_hc8_records_the_gradient_its_noise_and_where_it_moved_to(backend):
     signal = np.where(np.arange(400) < 300, 3.0, -2.0)[:, None, None]
     gradients = signal + np.random.default_rng(0).standard_normal((400, 4, 64))
     state = stepped(backend, "hc8", np.zeros((4, 64), np.float32), gradients, 0.01).view(blocks.LAYOUTS["hc8"])[:, 0]
-    records, scale = state["records"], state["scale"]
+    records = state["records"]
+    scale = state["scale"]
     assert error(records["gradient"] * scale, gradients[-1]) < 1e-4
     assert error(records["estimate"] * scale, np.full((4, 64), -2.0)) < 0.14  # one gradient errs by 0.5
     variance = (records["variance"].astype(np.uint32) << 15).view(np.float32) / (1 - 0.999**400)
@@ -127,7 +131,8 @@ def test_a_resumed_run_ends_as_an_unbroken_one(backend, options, text, tmp_path)
 
 
 def test_zero_steps_on_bf16_latents_change_nothing(bitnet_file, text, tmp_path, run):
-    checkpoint, packed = tmp_path / "a.nnckpt", tmp_path / "a.nnmodel"
+    checkpoint = tmp_path / "a.nnckpt"
+    packed = tmp_path / "a.nnmodel"
     run("train", "--resume", bitnet_file, "--data", text, "--steps", 0, "--save", checkpoint, "--latents", "bf16")
     assert "bf16" in run("inspect", checkpoint).out
     run("pack", checkpoint, packed)
@@ -169,6 +174,7 @@ def test_a_gpu_may_cut_weights_and_blocks_at_different_rows(optimizer, vulkan, t
         model = ternkit.train(data, steps, optimizer=optimizer, latents="bf16", **options)
         return next(iter(model._runtime.source.weights.values())).floats()
 
-    start, whole = latents(0), latents(3)
+    start = latents(0)
+    whole = latents(3)
     vulkan({"binding_bytes": 8192})
     assert error(latents(3) - start, whole - start) < 5e-3

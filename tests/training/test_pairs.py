@@ -43,7 +43,8 @@ def test_loss_and_gradients_match_autograd(backend, pair, tmp_path):
         {"query": "a dog", "positive": "bark", "negative": "moo"},
         {"query": "kitten", "positive": "meow"},
     ]
-    model, options = ternkit.load(pair.published, backend, intent="trainable", activations="f32"), Options(context=32)
+    model = ternkit.load(pair.published, backend, intent="trainable", activations="f32")
+    options = Options(context=32)
     oracle = pair.open_twin().model.requires_grad_()
 
     def vectors(*texts):

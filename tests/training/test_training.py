@@ -88,7 +88,8 @@ def test_a_trained_model_computes_as_its_packed_file(bitnet_file, text, tmp_path
 
 def test_a_folder_from_transformers_trainer_packs(tmp_path):
     checkpoints.save(tmp_path, "bitnet", "latent")
-    model, ids = checkpoints.open_model(tmp_path), torch.tensor(checkpoints.IDS)
+    model = checkpoints.open_model(tmp_path)
+    ids = torch.tensor(checkpoints.IDS)
     settings = transformers.TrainingArguments(tmp_path, max_steps=3, learning_rate=0.01, use_cpu=True)
     transformers.Trainer(model, settings, train_dataset=[{"input_ids": ids, "labels": ids}]).train()
     ternkit.convert(tmp_path / "checkpoint-3", tmp_path / "a.nnmodel")
@@ -114,7 +115,8 @@ def test_a_latent_checkpoint_keeps_its_latents(tmp_path):
     ],
 )
 def test_a_stopped_run_ends_as_an_unbroken_one(stop, options, text, tmp_path, run):
-    common, log = ["train", "--data", text, "--steps", 600, "--save"], tmp_path / "log"
+    common = ["train", "--data", text, "--steps", 600, "--save"]
+    log = tmp_path / "log"
     run(*common, tmp_path / "whole.nnckpt", *SMALL, *options)
     arguments = [*common, tmp_path / "a.nnckpt", *SMALL, *options, "--log", log, "--threads", 1]
     with subprocess.Popen([*COMMAND, *map(str, arguments)], stderr=subprocess.PIPE, text=True) as process:
@@ -134,7 +136,8 @@ def checkpoint(text, tmp_path, run):
 
 
 def test_a_full_disk_keeps_the_checkpoint(checkpoint, text, tmp_path):
-    before, files = checkpoint.read_bytes(), set(tmp_path.iterdir())
+    before = checkpoint.read_bytes()
+    files = set(tmp_path.iterdir())
     arguments = ["train", "--data", text, "--steps", "9", "--resume", checkpoint, "--save", checkpoint]
     done = subprocess.run(["prlimit", "--fsize=50000", *COMMAND, *arguments], capture_output=True, text=True)
     assert done.returncode == 1 and done.stderr.splitlines()[-1] == f"Error: {checkpoint}: File too large"
@@ -165,9 +168,11 @@ def test_saving_memory_changes_no_result(backend, bitnet_file, text, tmp_path):
 
 
 def test_frozen_tensors_stay(bitnet_file, text, tmp_path):
-    path, frozen = tmp_path / "a.nnmodel", ["embedding", "blocks.1.*"]
+    path = tmp_path / "a.nnmodel"
+    frozen = ["embedding", "blocks.1.*"]
     ternkit.train(text, 20, resume=bitnet_file, save=path, freeze=frozen, context=32, latent_lr=0.3)
-    before, after = packed_weights(bitnet_file), packed_weights(path)
+    before = packed_weights(bitnet_file)
+    after = packed_weights(path)
     assert all((before[name] == after[name]) == name.startswith(("embedding", "blocks.1.")) for name in before)
 
 

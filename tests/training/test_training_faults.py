@@ -38,7 +38,8 @@ def save(tmp_path):
 @pytest.fixture
 def before_step(monkeypatch):
     """A dict from a step's number to what happens just before it."""
-    events, step = {}, loop._step
+    events = {}
+    step = loop._step
 
     def disturbed(run, steps):
         events.pop(run.progress.step + 1, lambda: None)()
@@ -54,7 +55,8 @@ def step_of(path):
 
 @pytest.fixture
 def delivered():
-    numbers, found = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP), []
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    found = []
     handlers = [signal.signal(number, lambda number, frame: found.append(number)) for number in numbers]
     yield found
     for number, handler in zip(numbers, handlers, strict=True):
@@ -63,7 +65,8 @@ def delivered():
 
 @pytest.mark.parametrize("names", [["SIGHUP", "SIGHUP"], ["SIGTERM", "SIGTERM", "SIGHUP"], ["SIGINT"]])
 def test_signals_wait_for_the_save(names, data, save, delivered, monkeypatch):
-    write, numbers = saving.write_checkpoint, [signal.Signals[name] for name in names]
+    write = saving.write_checkpoint
+    numbers = [signal.Signals[name] for name in names]
 
     def interrupted(*arguments):
         for number in numbers if not save.exists() else ():
@@ -171,7 +174,9 @@ def test_impossible_moments_are_refused(optimizer, index, value, data, save):
 @pytest.mark.parametrize("count", [80, pytest.param(3000, marks=pytest.mark.exhaustive)])
 def test_a_lying_training_state_is_refused_or_runs(count, data, save):
     ternkit.train(data, 2, save=save, precision_budget=16, replan_interval=1, **FIXED)
-    state, dice, refusals = json.loads(read_file(save).state.blob("ternkit_run")), random.Random(0), 0
+    state = json.loads(read_file(save).state.blob("ternkit_run"))
+    dice = random.Random(0)
+    refusals = 0
     for _ in range(count):
         lie = changed(state, dice)
         if isinstance(options := isinstance(lie, dict) and lie.get("options"), dict) and 1 << 16 in options.values():

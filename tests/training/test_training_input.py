@@ -42,7 +42,8 @@ def test_conversations_as_people_save_them(bitnet_file, tmp_path):
 
 def test_turns_beyond_the_context_are_not_rendered(bitnet_file, tmp_path, monkeypatch):
     (path := tmp_path / "a.jsonl").write_text(json.dumps({"messages": json.loads(CHAT_LINE)["messages"][1:] * 100}))
-    calls, render = [], ChatTemplate.render
+    calls = []
+    render = ChatTemplate.render
     monkeypatch.setattr(ChatTemplate, "render", lambda *arguments: calls.append(1) or render(*arguments))
     texts.read_conversations(Input(path), ternkit.load(bitnet_file), 64)
     assert len(calls) < 20
@@ -186,7 +187,8 @@ def test_a_bomb_is_refused_unopened(shape, method, cause, tmp_path, refused):
         archive.writestr("x.npy", start.getvalue() + bytes(1 << 22))
     tracemalloc.start()
     said = refused("train", "--data", path, "--steps", 1, "--save", tmp_path / "a.nnckpt")
-    peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
+    peak = tracemalloc.get_traced_memory()[1]
+    _ = tracemalloc.stop()
     assert cause in said and peak < 1 << 21
 
 

@@ -83,7 +83,8 @@ def verify(run):
     """The findings by check, for each pair."""
 
     def invoke(*arguments, status=0):
-        outcome, pairs = run("verify", *arguments, "--json", status=status), {}
+        outcome = run("verify", *arguments, "--json", status=status)
+        pairs = {}
         report = json.loads(outcome.out)
         assert report["passed"] == (not status) and ("Error: " in outcome.err) == bool(status)
         for row in report["checks"]:
@@ -157,7 +158,8 @@ def test_rounding_hides_no_fault(verify, floats, tmp_path):
 
 def test_a_table_in_a_type_that_ternkit_lacks_is_close(verify, floats, tmp_path):
     source = Conversion(open_source(floats), {"param": Precision.F32}).in_memory()
-    table, kind = source.weights["embedding"].data, gguf.GGMLQuantizationType.Q4_1
+    table = source.weights["embedding"].data
+    kind = gguf.GGMLQuantizationType.Q4_1
     noisy = gguf.dequantize(gguf.quantize(np.resize(table, (len(table) * 3, 32)), kind), kind).ravel()[: table.size]
     for values, status, result in ((noisy.reshape(table.shape), 0, "close"), (table * np.float32(1.05), 1, "differs")):
         weights = source.weights | {"embedding": Tensor.from_floats(values)}
@@ -173,7 +175,8 @@ def test_ruinous_rounding_fails(verify, floats, tmp_path):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     """The built-in model, moved off its trits, as f32."""
-    source, random = Conversion(open_source("default")).before(), np.random.default_rng(0)
+    source = Conversion(open_source("default")).before()
+    random = np.random.default_rng(0)
     spec = msgspec.structs.replace(source.spec, layers=1)
     weights = {}
     for parameter in parameters_of(spec):
@@ -192,8 +195,10 @@ def test_a_calibrated_model_is_close(options, verify, trained, tmp_path):
     (findings,) = verify(path, trained)
     assert findings["weights"][0] == findings["logits"][0] == "close" and "calibrated" in findings["weights"][1]
 
-    source, name = open_source(path), "blocks.0.ffn.down.weight"
-    tensor, spoiled = source.weights[name], tmp_path / "spoiled.nnmodel"
+    source = open_source(path)
+    name = "blocks.0.ffn.down.weight"
+    tensor = source.weights[name]
+    spoiled = tmp_path / "spoiled.nnmodel"
     reversed_rows = replace(tensor, data=tensor.data[::-1].copy(), file=None)
     write_file(spoiled, replace(source, weights={**source.weights, name: reversed_rows}))
     assert name in verify(spoiled, trained, status=1)[0]["weights"][1]
@@ -246,7 +251,8 @@ def test_a_template_past_a_limit_reaches_no_other_runtime():
     from ternkit._text.template import ChatTemplate
     from ternkit._verify.text import compare_templates
 
-    ours, theirs = ChatTemplate("{{ 'x' * 10**7 }}", {}), mock.Mock()
+    ours = ChatTemplate("{{ 'x' * 10**7 }}", {})
+    theirs = mock.Mock()
     with pytest.raises(LimitError):
         compare_templates(ours, theirs, "transformers")
     assert not theirs.render.called

@@ -8,7 +8,8 @@ from ternkit_hf._folder import Fields
 
 
 class BitNet(Llama):
-    name, model_type = "BitNet", "bitnet"
+    name = "BitNet"
+    model_type = "bitnet"
     defaults: Mapping[str, Any] = {
         "hidden_act": "relu2",
         "rms_norm_eps": 1e-5,
@@ -28,5 +29,7 @@ class BitNet(Llama):
 class OneBitLlm(BitNet):
     """It has BitNet's architecture name in another letter case, but Llama's model_type and defaults."""
 
-    model_type, defaults, eos_id = "llama", Llama.defaults, Llama.eos_id
+    model_type = "llama"
+    defaults = Llama.defaults
+    eos_id = Llama.eos_id
     renames: Renames = ((r"attention\.sub_norm", "self_attn.inner_attn_ln"), (r"ffn\.sub_norm", "mlp.ffn_layernorm"))

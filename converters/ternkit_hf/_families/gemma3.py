@@ -27,7 +27,8 @@ class _Config(msgspec.Struct):
 
 
 class Gemma3(Llama):
-    name, model_type = "Gemma3", "gemma3_text"
+    name = "Gemma3"
+    model_type = "gemma3_text"
     defaults: Mapping[str, Any] = {
         "head_dim": 256,
         "num_key_value_heads": 4,

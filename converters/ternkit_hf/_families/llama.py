@@ -54,7 +54,8 @@ class Llama:
     def read(self, config: Fields) -> Fields:
         """The spec's fields, but for those that depend on how the projections are stored."""
         known = validated(config, _Config)
-        activation, heads = known.hidden_act, known.num_attention_heads
+        activation = known.hidden_act
+        heads = known.num_attention_heads
         require(
             activation in _ACTIVATIONS, f"activation {activation!r} is not supported, only {', '.join(_ACTIVATIONS)}"
         )

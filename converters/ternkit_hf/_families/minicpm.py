@@ -29,12 +29,14 @@ class _GraniteConfig(msgspec.Struct):
 
 
 class MiniCpm(Llama):
-    name, model_type = "MiniCPM", "minicpm"
+    name = "MiniCPM"
+    model_type = "minicpm"
     defaults: Mapping[str, Any] = {"tie_word_embeddings": True}
 
     def read(self, config: Fields) -> Fields:
         require("sparse_config" not in config, "sparse attention (sparse_config) is not supported")
-        fields, own = super().read(config), validated(config, _MiniCpmConfig)
+        fields = super().read(config)
+        own = validated(config, _MiniCpmConfig)
         sizes = validated(fields, DecoderSpec)
         return fields | {
             "embedding_scale": own.scale_emb,
@@ -44,10 +46,12 @@ class MiniCpm(Llama):
 
 
 class Granite(Llama):
-    name, model_type = "Granite", "granite"
+    name = "Granite"
+    model_type = "granite"
 
     def read(self, config: Fields) -> Fields:
-        fields, own = super().read(config), validated(config, _GraniteConfig)
+        fields = super().read(config)
+        own = validated(config, _GraniteConfig)
         return fields | {
             "embedding_scale": own.embedding_multiplier,
             "branch_scale": own.residual_multiplier,

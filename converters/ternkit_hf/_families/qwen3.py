@@ -19,13 +19,15 @@ class _Config(msgspec.Struct):
 
 
 class Qwen3(Llama):
-    name, model_type = "Qwen3", "qwen3"
+    name = "Qwen3"
+    model_type = "qwen3"
     defaults: Mapping[str, Any] = {"head_dim": 128, "max_position_embeddings": 32768, "num_key_value_heads": 32}
     eos_id = None
     text_end = "<|endoftext|>"
 
     def read(self, config: Fields) -> Fields:
-        fields, own = super().read(config), validated(config, _Config)
+        fields = super().read(config)
+        own = validated(config, _Config)
         slides = "sliding_attention" in own.layer_types if own.layer_types else own.max_window_layers < fields["layers"]
         if own.use_sliding_window and own.sliding_window and slides:
             fields["context"] = shortened(fields["context"], own.sliding_window, "attention slides")

@@ -22,11 +22,13 @@ class PopcountBackend(ReferenceBackend):
         """Takes BitNet's products: packed trits, one scale for each row and one for each token."""
         if not isinstance(op, ops.MatMul) or op.block < op.x.width:
             return None
-        weight, bias = weights[op.weight], weights[op.bias] if op.bias else None
+        weight = weights[op.weight]
+        bias = weights[op.bias] if op.bias else None
         if weight.precision is not Precision.T1_58 or not weight.scales or weight.scales.group < op.x.width:
             return None
         trits, scales = weight.codes(), weight.scales.factors().T  # (rows, cols), (1, rows or 1)
-        plus, minus = np.packbits(trits > 0, axis=1), np.packbits(trits < 0, axis=1)
+        plus = np.packbits(trits > 0, axis=1)
+        minus = np.packbits(trits < 0, axis=1)
 
         def product(x: np.ndarray) -> np.ndarray:
             factors = 127 / np.maximum(np.abs(x).max(axis=1, keepdims=True), np.float32(1e-5))

@@ -42,7 +42,9 @@ class _Worker:
     """One process does a job for all threads, in turn. It ends when its input closes, and is replaced if lost."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._turn, self._busy = job, threading.Lock(), threading.Event()
+        self._job = job
+        self._turn = threading.Lock()
+        self._busy = threading.Event()
         self._child: _Child | None = None
         threading.Thread(target=self._watch, name=f"ternkit-{job}", daemon=True).start()
 
@@ -79,7 +81,9 @@ class _Child:
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, encoding="ascii"
         )
         assert self._pipes.stdin and self._pipes.stdout
-        self._input, self._output, self._swollen = self._pipes.stdin, self._pipes.stdout, False
+        self._input = self._pipes.stdin
+        self._output = self._pipes.stdout
+        self._swollen = False
         greeting = self._output.readline().strip()
         require(greeting.isdigit(), f"the process `{' '.join(command)}` does not start; run it to see why")
         self._process = psutil.Process(int(greeting))  # on Windows, what we started may be only a launcher
@@ -92,7 +96,8 @@ class _Child:
         return False
 
     def ask(self, request: str) -> dict[str, str]:
-        start, line = time.monotonic(), ""
+        start = time.monotonic()
+        line = ""
         try:
             with suppress(OSError):  # it has ended
                 print(request, file=self._input, flush=True)

@@ -91,7 +91,8 @@ def _losses(source: Source, sizes: Sizes, windows: np.ndarray, backend: Backend)
 
     A linear layer runs the rest of the model in one precision. The others follow by their error at its output.
     """
-    program, weights = program_of(source), dict(source.weights)
+    program = program_of(source)
+    weights = dict(source.weights)
     roles = {parameter.name: parameter.role for parameter in parameters_of(source.spec)}
     judged = windows[::-1][spread(len(windows), _PROBE[0]), : _PROBE[1]]
     fitting = Stream(program, source.spec.network(), windows[spread(len(windows), _MOMENT_WINDOWS)], backend)
@@ -110,7 +111,8 @@ def _losses(source: Source, sizes: Sizes, windows: np.ndarray, backend: Backend)
         if roles[name] == "table" or not lossy:
             return {p: divergence(start, name, quantize(own, p)) for p in lossy}
         assert isinstance(op, ops.MatMul)
-        values, moments = own.floats(), fitting.buffers[op.x].T @ fitting.buffers[op.x]
+        values = own.floats()
+        moments = fitting.buffers[op.x].T @ fitting.buffers[op.x]
         moments += damping(moments)
         trials = {p: compensated(values, moments, p) if p in CALIBRATED else quantize(own, p) for p in lossy}
         errors = {p: float(np.square(probe.buffers[op.x] @ (t.floats() - values).T).sum()) for p, t in trials.items()}

@@ -36,7 +36,8 @@ def distilled(
     student: Source, source: Source, sample: Sample, tokens: float, minutes: float, backend: Backend
 ) -> dict[str, Tensor]:
     """The ternary layers, gains and biases of `student`, trained until either limit is reached."""
-    began, parameters = time.monotonic(), parameters_of(student.spec)
+    began = time.monotonic()
+    parameters = parameters_of(student.spec)
     ternary = {p.name for p in parameters if student.weights[p.name].precision is Precision.T1_58}
     frozen = tuple(p.name for p in parameters if p.role == "table" or (p.is_matrix and p.name not in ternary))
     options = msgspec.structs.replace(_OPTIONS, context=sample.length, freeze=frozen)
@@ -46,14 +47,18 @@ def distilled(
     trainer = Trainer(Runtime(latents, backend), optimizer, options, teacher.targets)
 
     windows = _shuffled(sample.windows(int(min(tokens, _MOST_TOKENS))))
-    size, step, share, losses = BATCH * sample.length, 0, 0.0, []
+    size = BATCH * sample.length
+    step = 0
+    share = 0.0
+    losses = []
     steps = np.floor(tokens / size)
     with progress_bar("Distilling", 1) as advance:
         while share < 1:
             batch = sequences([(ids, np.ones(len(ids))) for ids in itertools.islice(windows, options.batch)])
             factor = min((step + 1) / _WARMUP, 1 - share)
             losses.append(trainer.step([teacher.annotate(batch)], step, factor)["loss"])
-            step, before = step + 1, share
+            step = step + 1
+            before = share
             share = max(step / steps, (time.monotonic() - began) / 60 / minutes)
             advance(share - before)
             if math.floor(share * _REPORTS) > math.floor(before * _REPORTS):

@@ -30,7 +30,8 @@ def calibrated(
     source: Source, plain: Mapping[str, Tensor], chosen: Mapping[str, Precision], windows: np.ndarray, backend: Backend
 ) -> dict[str, Tensor]:
     """The `chosen` matrices of `source` in their precisions. `plain` has the new model's other tensors."""
-    program, done = program_of(source), dict[str, Tensor]()
+    program = program_of(source)
+    done = dict[str, Tensor]()
     exact, rounded = (Stream(program, source.spec.network(), windows, backend) for _ in range(2))
     sums = {op.y: op.x for op in program.ops if isinstance(op, ops.Add)}  # each branch's residual stream
     with progress_bar("Calibrating", len(chosen)) as advance:
@@ -40,7 +41,8 @@ def calibrated(
             theirs = {name: source.weights[name] for name in op.weights_read}
             exact.advance(op, theirs)
             if isinstance(op, ops.MatMul) and op.weight in chosen:
-                x, y = rounded.buffers[op.x], exact.buffers[op.out]
+                x = rounded.buffers[op.x]
+                y = exact.buffers[op.out]
                 counts = np.ones((len(x), 1), np.float32)
                 if (stream := sums.get(op.out)) in exact.buffers:
                     # Norms read the sum: its relative error counts, and the branch can undo the stream's drift.

@@ -19,8 +19,10 @@ _SCALES = Precision.BF16.dtype
 
 def compensated(weight: np.ndarray, moments: np.ndarray, precision: Precision) -> Tensor:
     """`weight` (outputs, inputs) as i4 or t1_58. `moments` (inputs, inputs) must be positive definite."""
-    group, limits = min(PACKED[precision].group, weight.shape[1]), precision.code_range
-    target, cells = np.ascontiguousarray(weight.T, np.float32), np.arange(weight.shape[1]) // group
+    group = min(PACKED[precision].group, weight.shape[1])
+    limits = precision.code_range
+    target = np.ascontiguousarray(weight.T, np.float32)
+    cells = np.arange(weight.shape[1]) // group
     scales = _first_scales(weight, np.diag(moments), precision, group)  # (groups, outputs)
     order = np.argsort(-np.diag(moments), kind="stable")  # strong inputs first, while many others can make up for them
     codes = np.empty_like(target)
@@ -30,7 +32,8 @@ def compensated(weight: np.ndarray, moments: np.ndarray, precision: Precision) -
         scales = _fitted_scales(codes, moments, pull, scales, group)
         _sweep(codes, moments, pull, scales[cells], limits)
     if precision is Precision.T1_58:  # training and other formats take a ternary scale for a magnitude
-        codes, scales = codes * np.sign(scales)[cells], np.abs(scales)
+        codes = codes * np.sign(scales)[cells]
+        scales = np.abs(scales)
     stored = Scales(np.ascontiguousarray(scales.T, _SCALES), group)
     return Tensor.from_codes(precision, np.ascontiguousarray(codes.T, np.int8), stored)
 
@@ -40,7 +43,8 @@ def _first_scales(weight: np.ndarray, strengths: np.ndarray, precision: Precisio
         plain = quantize(Tensor.from_floats(weight), precision, group).scales
         assert plain
         return plain.factors().T
-    sizes, counts = in_groups(np.abs(weight), group), in_groups(strengths[None], group)
+    sizes = in_groups(np.abs(weight), group)
+    counts = in_groups(strengths[None], group)
     scales = (sizes * counts).sum(axis=2) / counts.sum(axis=2)
     for _ in range(4):  # Lloyd's iteration: a scale is the mean size of what does not round to 0
         kept = counts * (sizes > scales[..., None] / 2)
@@ -60,7 +64,9 @@ def _in_turn(target: np.ndarray, moments: np.ndarray, steps: np.ndarray, limits:
     """With H = M'M for a lower triangular M, the cost is |M e|^2, whose term j depends on columns up to j alone."""
     lower = np.linalg.cholesky(moments[::-1, ::-1].astype(np.float64))[::-1, ::-1].T
     feedback = np.ascontiguousarray(lower / np.diag(lower)[:, None], np.float32)
-    codes, errors, inverse = np.empty_like(target), np.empty_like(target), _inverse(steps)
+    codes = np.empty_like(target)
+    errors = np.empty_like(target)
+    inverse = _inverse(steps)
     for start in range(0, len(target), _BLOCK):
         block = slice(start, start + _BLOCK)
         for j, wanted in enumerate(target[block] + feedback[block, :start] @ errors[:start], start):
@@ -73,7 +79,8 @@ def _fitted_scales(
     codes: np.ndarray, moments: np.ndarray, pull: np.ndarray, scales: np.ndarray, group: int
 ) -> np.ndarray:
     """Each group's least-squares scale, given the codes and the other groups. `pull` is H times the target."""
-    values, scales = codes * scales.repeat(group, axis=0)[: len(codes)], scales.copy()
+    values = codes * scales.repeat(group, axis=0)[: len(codes)]
+    scales = scales.copy()
     for index, start in enumerate(range(0, len(codes), group)):
         cell = slice(start, start + group)
         slope = (codes[cell] * (pull[cell] - moments[cell] @ values)).sum(axis=0)
@@ -87,12 +94,14 @@ def _sweep(
     codes: np.ndarray, moments: np.ndarray, pull: np.ndarray, steps: np.ndarray, limits: tuple[int, int]
 ) -> None:
     """Moves each code to its best value, given all the others."""
-    values, reach = codes * steps, _inverse(steps * np.diag(moments)[:, None])
+    values = codes * steps
+    reach = _inverse(steps * np.diag(moments)[:, None])
     for start in range(0, len(codes), _BLOCK):
         block = slice(start, start + _BLOCK)
         moves = np.empty_like(values[block])
         for i, slope in enumerate(pull[block] - moments[block] @ values):
             j = start + i
             best = _nearest(codes[j] + (slope - moments[j, start:j] @ moves[:i]) * reach[j], limits)
-            moves[i], codes[j] = (best - codes[j]) * steps[j], best
+            moves[i] = (best - codes[j]) * steps[j]
+            codes[j] = best
         values[block] += moves

@@ -24,18 +24,23 @@ def spread(count: int, most: int) -> np.ndarray:
 class Sample:
     def __init__(self, path: Path, source: Source) -> None:
         model = source.spec.network().as_language_model()
-        self._data, self._vocabulary = Input(path).rereadable(), model.vocabulary
-        self._tokenizer, self.length = open_tokenizer(source.text.tokenizer), min(_WINDOW, model.context)
+        self._data = Input(path).rereadable()
+        self._vocabulary = model.vocabulary
+        self._tokenizer = open_tokenizer(source.text.tokenizer)
+        self.length = min(_WINDOW, model.context)
         text = self._extent()
         cut = len(text) * 9 // 10
-        self._usable, self.held_out = text[:cut], self._windows(text[cut:], _HELD_OUT)
+        self._usable = text[:cut]
+        self.held_out = self._windows(text[cut:], _HELD_OUT)
 
     def windows(self, tokens: int) -> np.ndarray:
         """Ids (count, length) that come to `tokens`, or to all there are. None of them is held out."""
         return self._windows(self._usable, tokens)
 
     def _windows(self, text: range, tokens: int) -> np.ndarray:
-        opening, count, span = self._tokenizer._opening(), -(-tokens // self.length), _CHARACTERS * self.length
+        opening = self._tokenizer._opening()
+        count = -(-tokens // self.length)
+        span = _CHARACTERS * self.length
         spans = [text[at : at + span] for at in span * spread(-(-len(text) // span), count)]
         ids = np.array([token for piece in self._read(spans) for token in self._tokenizer.encode(piece, False)])
         fresh = max(self.length - len(opening), 1)  # tokens of a window that come from the text
@@ -80,5 +85,6 @@ class Sample:
                 _, block = next(blocks, (0, None))
                 if block is None:
                     raise TernkitError(f"{self._data} has changed while it was being read")
-                at, text = at + passed, text[passed:] + block
+                at = at + passed
+                text = text[passed:] + block
             yield text[span.start - at : span.stop - at]

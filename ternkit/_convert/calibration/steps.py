@@ -45,7 +45,8 @@ def calibrate(conversion: Conversion, request: Calibration) -> tuple[Conversion,
         request.budget is None or "param" not in conversion.changes,
         "--budget chooses the linear layers' precisions, so it takes no --precision or preset",
     )
-    backend, sample = open_backend("auto", request.threads), Sample(request.calibrate, source)
+    backend = open_backend("auto", request.threads)
+    sample = Sample(request.calibrate, source)
     step = BATCH * sample.length
     require((request.distil_tokens or step) >= step, f"--distil-tokens must be at least one step's {step}")
     choices = None
@@ -103,7 +104,8 @@ def _distil(
     conversion: Conversion, request: Calibration, sample: Sample, backend: Backend, measure: Callable[[Source], float]
 ) -> None:
     """Keeps the trained tensors if they do better on the held-out text."""
-    tokens, minutes = request.distil_tokens or math.inf, request.distil_minutes or math.inf
+    tokens = request.distil_tokens or math.inf
+    minutes = request.distil_minutes or math.inf
     rounded = conversion.in_memory()
     before = measure(rounded)
     notes.info(f"Rounded: held-out KL divergence {before:.3g}")

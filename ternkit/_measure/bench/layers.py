@@ -45,7 +45,10 @@ def measure(method: Method, first: Contender, rival: Contender | None) -> dict[s
         for trial in trials[:: -1 if number % 2 else 1]:
             trial.run()
     times = [trial.seconds[method.warmup :] for trial in trials]
-    trial, workload, device, best = trials[0], first.workload, first.backend.describe(), min(times[0])
+    trial = trials[0]
+    workload = first.workload
+    device = first.backend.describe()
+    best = min(times[0])
     rate = trial.bytes / best
     row = {
         "name": workload.name,
@@ -73,18 +76,23 @@ class _Trial:
     """All the runs of one timing are one program, so that the cost of a call from Python is shared among them."""
 
     def __init__(self, method: Method, contender: Contender) -> None:
-        workload, backend, random = contender.workload, contender.backend, np.random.default_rng(0)
+        workload = contender.workload
+        backend = contender.backend
+        random = np.random.default_rng(0)
         weights = random_weights(random, workload.parameters, workload.precision, workload.group)
-        order, length = np.arange(workload.tokens, dtype=np.int32), workload.tokens // workload.sequences
+        order = np.arange(workload.tokens, dtype=np.int32)
+        length = workload.tokens // workload.sequences
         x = random.standard_normal((workload.tokens, workload.width), np.float32)
         self._step = Step(np.zeros_like(order), order // length, order % length + workload.depth, order, (x, x))
         self.seconds: list[float] = []
 
         self._cache = _filled_cache(workload, backend)
-        once, reference = _repeated(workload, [weights], 1), ReferenceBackend(backend.describe()["threads"])
+        once = _repeated(workload, [weights], 1)
+        reference = ReferenceBackend(backend.describe()["threads"])
         result = compile_on(backend, once).run(self._step, self._cache)
         expected = reference.compile(once).run(self._step, _filled_cache(workload, reference))
-        self.error, self.hash = relative_difference(result, expected), f"{zlib.crc32(result.tobytes()):08x}"
+        self.error = relative_difference(result, expected)
+        self.hash = f"{zlib.crc32(result.tobytes()):08x}"
         require(
             self.error <= workload.tolerance,
             f"{workload.name} differs from the reference by {self.error:.2g}: not timing it",
@@ -109,7 +117,8 @@ def _repeated(workload: Workload, copies: list[dict[str, Tensor]], runs: int) ->
     b = Builder(copies[0])
     inputs = [b.input(workload.width) for _ in range(2)]
     for run in range(runs):
-        first, output = len(b.ops), workload.emit(b, inputs[run % 2])
+        first = len(b.ops)
+        output = workload.emit(b, inputs[run % 2])
         b.ops[first:] = [_on_copy(op, run % len(copies)) for op in b.ops[first:]]
     b.weights = {f"{name}#{i}": tensor for i, copy in enumerate(copies) for name, tensor in copy.items()}
     return b.finish(output)
@@ -123,7 +132,9 @@ def _filled_cache(workload: Workload, backend: Backend) -> CacheMemory | None:
     """With the same random keys and values up to the workload's depth on every backend."""
     if not (shape := workload.cache):
         return None
-    cache, b, random = backend.allocate_cache(shape), Builder({}), np.random.default_rng(1)
+    cache = backend.allocate_cache(shape)
+    b = Builder({})
+    random = np.random.default_rng(1)
     x = b.input(shape.kv_heads * shape.head_dim)
     fill = compile_on(backend, b.finish(b.emit(ops.Attention, x.width, x, x, x, 0, shape.head_dim)))
     for start in range(0, workload.depth, Backend.chunk):

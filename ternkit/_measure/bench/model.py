@@ -18,7 +18,8 @@ _CHECKED_TOKENS = 33  # enough for the kernels of long prompts
 
 def benchmark(runtime: Runtime, prompt: int, decode: int, depth: int, repeats: int) -> dict[str, Any]:
     """Prefill and decode each start from `depth` tokens. Speeds are medians; a spread is (max - min) / median."""
-    spec, longest = runtime.language_model, depth + max(prompt, decode)
+    spec = runtime.language_model
+    longest = depth + max(prompt, decode)
     require(prompt or decode, "there is nothing to measure: -p and -n are both 0")
     require(
         longest <= spec.context,

@@ -111,7 +111,9 @@ class Workload:
 
 def _product(precision: Precision, block: int, sizes: Sizes, transposed: bool = False, flops: bool = True) -> Workload:
     """A `block` of -1 rounds each token's inputs as a whole."""
-    m, k, n = sizes["m"], sizes["k"], sizes["n"]
+    m = sizes["m"]
+    k = sizes["k"]
+    n = sizes["n"]
     precision = Precision.F16 if precision is Precision.F32 and sizes["f16"] else precision
     group = sizes["group"] if precision is Precision.T1_58 else block
 
@@ -165,7 +167,8 @@ def _weights(sizes: Sizes) -> tuple[Precision, int]:
 def _layer(
     sizes: Sizes, layer: Layer | None, emit: Callable[[Builder, Buffer], Buffer], width: int, shape: str
 ) -> Workload:
-    batch, seq = sizes["batch"], sizes["seq"]
+    batch = sizes["batch"]
+    seq = sizes["seq"]
     workload = Workload(
         f"{shape}, {batch}x{seq} tokens",
         emit,
@@ -268,7 +271,8 @@ def _block(sizes: Sizes) -> Workload:
 
 def _on_images(sizes: Sizes, stage: Convolution | Pooling) -> Workload:
     image = sizes["side"], sizes["side"], sizes["channels"]
-    window, result = stage.window(image), image_after(stage, image)
+    window = stage.window(image)
+    result = image_after(stage, image)
     layer = Conv2d("conv", stage.channels, window) if isinstance(stage, Convolution) else Pool2d(window, largest=True)
     shape = f"{describe_image(image)} to {describe_image(result)}, kernel {stage.kernel}, {sizes['batch']} images"
     workload = Workload(shape, layer, math.prod(image), sizes["batch"], [*layer.parameters()])

@@ -56,8 +56,11 @@ class _Interpreter(Executable):
     ) -> None:
         from threadpoolctl import ThreadpoolController
 
-        self._program, self._threads, self._blas = program, threads, ThreadpoolController()
-        self._codes, self._own = codes, own
+        self._program = program
+        self._threads = threads
+        self._blas = ThreadpoolController()
+        self._codes = codes
+        self._own = own
         self._last_reader = {buffer: op for op in program.ops for buffer in op.reads}
 
     def run(self, step: Step, cache: CacheMemory | None) -> np.ndarray:

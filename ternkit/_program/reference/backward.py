@@ -13,7 +13,8 @@ def _pad(op: ops.Pad, c: Context) -> np.ndarray:
 
 
 def _round_to_width(op: ops.RoundToWidth, c: Context) -> np.ndarray:
-    x, top = c[op.x].astype(np.float32), np.float32(2 ** (c.vector(op.widths)[op.index] - 1) - 1)
+    x = c[op.x].astype(np.float32)
+    top = np.float32(2 ** (c.vector(op.widths)[op.index] - 1) - 1)
     factors = top / np.maximum(np.abs(x).max(axis=1, keepdims=True), np.float32(1e-20))
     return np.rint(x * factors) * (1 / factors)
 
@@ -39,9 +40,11 @@ def _cross_entropy_gradient(op: ops.CrossEntropyGradient, c: Context) -> np.ndar
 
 
 def _norm_gradient(op: ops.NormGradient, c: Context) -> np.ndarray:
-    x, g = c[op.x], c[op.dy] * c.vector(op.gain)
+    x = c[op.x]
+    g = c[op.dy] * c.vector(op.gain)
     if op.centred:
-        x, g = x - x.mean(axis=1, keepdims=True), g - g.mean(axis=1, keepdims=True)
+        x = x - x.mean(axis=1, keepdims=True)
+        g = g - g.mean(axis=1, keepdims=True)
     variance = (x * x).mean(axis=1, keepdims=True) + op.epsilon
     return (g - x * (g * x).mean(axis=1, keepdims=True) / variance) / np.sqrt(variance)
 
@@ -49,7 +52,8 @@ def _norm_gradient(op: ops.NormGradient, c: Context) -> np.ndarray:
 def _head_norm_gradient(op: ops.HeadNormGradient, c: Context) -> np.ndarray:
     x, dy = (c[buffer].reshape(-1, op.x.width // op.head_dim, op.head_dim) for buffer in op.reads)
     size = np.sqrt((x * x).mean(axis=2, keepdims=True) + op.epsilon)
-    unit, g = x / size, dy * c.vector(op.gain)
+    unit = x / size
+    g = dy * c.vector(op.gain)
     by_input = (g - unit * (g * unit).mean(axis=2, keepdims=True)) / size
     return np.concatenate([by_input.reshape(-1, op.x.width), (dy * unit).sum(axis=1)], axis=1)
 
@@ -69,12 +73,16 @@ def _tanh_gelu_gradient(op: ops.TanhGeluGradient, c: Context) -> np.ndarray:
 
 
 def _attention_gradient(op: ops.AttentionGradient, c: Context) -> np.ndarray:
-    positions, sharing, sequences = c.step.positions, op.queries.width // op.keys.width, []
+    positions = c.step.positions
+    sharing = op.queries.width // op.keys.width
+    sequences = []
     by_head = [c[x].reshape(len(positions), -1, op.head_dim).transpose(1, 0, 2) for x in op.reads]
     for start, end in pairwise([*np.flatnonzero(positions == 0), len(positions)]):
         q, k, v, dy = (x[:, start:end] for x in by_head)  # (heads or kv_heads, tokens, head_dim)
-        k, v = k.repeat(sharing, axis=0), v.repeat(sharing, axis=0)
-        weights, by_weight = attention_weights(op, q, k, positions[start:end]), dy @ v.mT
+        k = k.repeat(sharing, axis=0)
+        v = v.repeat(sharing, axis=0)
+        weights = attention_weights(op, q, k, positions[start:end])
+        by_weight = dy @ v.mT
         by_score = weights * (by_weight - (weights * by_weight).sum(axis=2, keepdims=True)) / np.sqrt(op.head_dim)
         shared = (x.reshape(-1, sharing, *x.shape[1:]).sum(axis=1) for x in (by_score.mT @ q, weights.mT @ dy))
         sequences.append(np.concatenate([by_score @ k, *shared]).transpose(1, 0, 2).reshape(end - start, -1))

@@ -25,7 +25,9 @@ _ONE = 1 << 15  # in Q15
 _MEASUREMENT_NOISE = _ONE // 2
 _PROCESS_NOISE = 182  # settles the gain at 0.1; without any, the filter would stop following the gradient
 _SETTLED = 100  # steps after which the gain no longer changes
-_LEAST_ROOT, _LEAST_PEAK, _LEAST_VARIANCE = 1e-15, 1e-18, 1e-30
+_LEAST_ROOT = 1e-15
+_LEAST_PEAK = 1e-18
+_LEAST_VARIANCE = 1e-30
 
 
 def state_shape(optimizer: str, shape: tuple[int, int]) -> tuple[int, int]:
@@ -57,7 +59,8 @@ def _restored(bits: np.ndarray, dropped: int) -> np.ndarray:
 
 def kalman_gains(steps: int, process_noise: int = _PROCESS_NOISE) -> list[tuple[int, int]]:
     """Each step's gain and the uncertainty after it, in Q15. They ignore the data, so all weights share them."""
-    uncertainty, results = _MEASUREMENT_NOISE, []
+    uncertainty = _MEASUREMENT_NOISE
+    results = []
     for _ in range(steps):
         gain = _ONE * uncertainty // (uncertainty + _MEASUREMENT_NOISE)
         uncertainty -= gain * uncertainty // _ONE
@@ -88,7 +91,8 @@ def _averaged(old: np.ndarray, new: np.ndarray, beta: float) -> np.ndarray:
 def _adamw8bit(
     op: ops.StochasticUpdate, blocks: np.ndarray, g: np.ndarray, thrown: np.ndarray, schedule: np.ndarray
 ) -> np.ndarray:
-    records, (beta1, beta2) = blocks["records"], op.betas
+    records = blocks["records"]
+    beta1, beta2 = op.betas
     v = _restored(blocks["top"] - records["below"], 20)
     m = beta1 * records["ratio"] * blocks["scale"] * (np.sqrt(v) + _LEAST_ROOT) + (1 - beta1) * g
     v = _averaged(v, g * g, beta2)
@@ -105,11 +109,13 @@ def _hc8(
     op: ops.StochasticUpdate, blocks: np.ndarray, g: np.ndarray, thrown: np.ndarray, schedule: np.ndarray
 ) -> np.ndarray:
     records = blocks["records"]
-    last, estimate = records["gradient"] * blocks["scale"], records["estimate"] * blocks["scale"]
+    last = records["gradient"] * blocks["scale"]
+    estimate = records["estimate"] * blocks["scale"]
     # Two gradients in a row share their signal, so their difference is noise alone, with twice its variance.
     noise = _averaged(_restored(records["variance"], 15), (g - last) ** 2 / 2, op.betas[1])
     blocks["scale"] = scale = np.maximum(_peak(g), _peak(estimate)) / (_ONE - 1)
-    records["gradient"], records["variance"] = np.rint(g / scale), cut(noise, thrown, 15)
+    records["gradient"] = np.rint(g / scale)
+    records["variance"] = cut(noise, thrown, 15)
     records["estimate"] = kalman_update(np.rint(estimate / scale), records["gradient"], int(schedule[4]))
     estimate = records["estimate"] * scale
     return estimate / (np.sqrt(noise * schedule[3] + estimate**2) + op.epsilon)
@@ -118,6 +124,7 @@ def _hc8(
 def advance(op: ops.StochasticUpdate, state: np.ndarray, g: np.ndarray, schedule: np.ndarray) -> np.ndarray:
     """Moves the words of `state` by the gradient `g` (rows, cols), and returns the step."""
     thrown = _scrambled(dice(op.seed, int(schedule[5]), (len(g), g.shape[1])))  # the first throw is the weight's
-    rule, blocks = _hc8 if op.optimizer == "hc8" else _adamw8bit, state.view(LAYOUTS[op.optimizer])
+    rule = _hc8 if op.optimizer == "hc8" else _adamw8bit
+    blocks = state.view(LAYOUTS[op.optimizer])
     step = rule(op, blocks, in_groups(g, BLOCK), in_groups(thrown, BLOCK), schedule)
     return step.reshape(len(g), -1)[:, : g.shape[1]]

@@ -19,14 +19,16 @@ from ternkit._tensors.tensor import Tensor, row_blocks
 
 _LARGEST_F16 = 65504.0
 _SMALLEST_PEAK = np.float32(1e-5)  # BitNet's floor; it makes zero inputs give zero outputs
-GELU_SLOPE, GELU_CUBE = (8 / np.pi) ** 0.5, 0.044715
+GELU_SLOPE = (8 / np.pi) ** 0.5
+GELU_CUBE = 0.044715
 
 
 class Cache(CacheMemory):
     def __init__(self, shape: CacheShape) -> None:
         self.precision = shape.precision
         size = (shape.layers, shape.slots, shape.capacity, shape.kv_heads, shape.head_dim)
-        self.keys, self.values = np.zeros(size, np.float32), np.zeros(size, np.float32)
+        self.keys = np.zeros(size, np.float32)
+        self.values = np.zeros(size, np.float32)
 
     def copy(self, source: int, target: int, length: int) -> None:
         for array in (self.keys, self.values):
@@ -165,7 +167,8 @@ def _running_norm(op: ops.RunningNorm, c: Context) -> np.ndarray:
 
 def _attention(op: ops.Attention, c: Context) -> np.ndarray:
     assert c.cache
-    step, by_head = c.step, (len(c.step.ids), -1, op.head_dim)
+    step = c.step
+    by_head = (len(c.step.ids), -1, op.head_dim)
     for array, new in ((c.cache.keys, op.keys), (c.cache.values, op.values)):
         rounded = to_precision(c[new], c.cache.precision, op.head_dim)
         array[op.layer, step.slots, step.positions] = rounded.reshape(by_head)
@@ -179,12 +182,14 @@ def _attention(op: ops.Attention, c: Context) -> np.ndarray:
 
 
 def _matmul_transposed(op: ops.MatMulTransposed, c: Context) -> np.ndarray:
-    x, weight = c[op.x], c.matrix(op.weight)
+    x = c[op.x]
+    weight = c.matrix(op.weight)
     return sum((x[:, rows] @ weight.floats(rows) for rows in row_blocks(*weight.shape)), np.zeros(1))
 
 
 def _rescore(op: ops.Rescore, c: Context) -> np.ndarray:
-    scores, weight = c[op.scores], c.matrix(op.weight)
+    scores = c[op.scores]
+    weight = c.matrix(op.weight)
     for row, x in zip(scores, c[op.x], strict=True):
         best = np.argsort(row)[-op.keep :]
         row[best] = weight.floats(best) @ x

@@ -24,11 +24,13 @@ def _sum_squares(op: ops.SumSquares, c: Context) -> None:
 
 def _advance(op: _Update, c: Context, index: int, new: np.ndarray, share: float) -> np.ndarray:
     """Moves a moment to beta times itself plus `share` of `new`, and returns it as it is stored."""
-    moment, beta = c.weights[op.moments[index]], op.betas[index]
+    moment = c.weights[op.moments[index]]
+    beta = op.betas[index]
     before = after = np.full(1, _F16_FACTOR ** -(index + 1) if moment.precision is Precision.F16 else 1)
     if op.optimizer == "adamwquant":  # each row is f16 under a scale that bounds it from above
         scales = c.weights[op.moments[2 + index]].data
-        before, after = scales.copy(), scales
+        before = scales.copy()
+        after = scales
         scales[:] = np.maximum(beta * scales + 1.02 * share * np.abs(new).max(axis=1, keepdims=True), 1e-24)
     moment.data[:] = to_precision((beta * moment.floats() * before + share * new) / after, moment.precision, 0)
     return moment.floats() * after
@@ -44,8 +46,12 @@ def _orthogonal(x: np.ndarray) -> np.ndarray:
 
 
 def _update(op: _Update, c: Context) -> None:
-    stored, gradient, schedule = c.weights[op.weight], c.weights[op.gradient].data, c.vector(op.schedule)
-    weight, (rate, clip, *unbias), (beta1, beta2) = stored.floats(), schedule[:4], op.betas
+    stored = c.weights[op.weight]
+    gradient = c.weights[op.gradient].data
+    schedule = c.vector(op.schedule)
+    weight = stored.floats()
+    rate, clip, *unbias = schedule[:4]
+    beta1, beta2 = op.betas
     coupled = op.optimizer in ("sgd", "sgd_momentum", "adam")
     step = g = gradient * clip + coupled * op.decay * weight
     if op.optimizer == "sgd_momentum":
@@ -57,7 +63,8 @@ def _update(op: _Update, c: Context) -> None:
     elif isinstance(op, ops.StochasticUpdate) and op.optimizer in blocks.LAYOUTS:
         step = blocks.advance(op, c.weights[op.moments[0]].data, g, schedule)
     elif op.optimizer != "sgd":
-        m, v = _advance(op, c, 0, g, 1 - beta1), _advance(op, c, 1, g * g, 1 - beta2)
+        m = _advance(op, c, 0, g, 1 - beta1)
+        v = _advance(op, c, 1, g * g, 1 - beta2)
         step = m * unbias[0] / (np.sqrt(v * unbias[1]) + op.epsilon)
     weight -= op.rate * rate * (step + (not coupled) * op.decay * weight)
     if isinstance(op, ops.StochasticUpdate) and stored.precision is Precision.BF16:
@@ -69,7 +76,8 @@ def _update(op: _Update, c: Context) -> None:
 
 
 def _requantize(op: ops.Requantize, c: Context) -> None:
-    latent, before = c.weights[op.weight], c.matrix(op.weight).codes()
+    latent = c.weights[op.weight]
+    before = c.matrix(op.weight).codes()
     assert latent.scales
     if latent.rounds_to is Precision.T1_58 and np.isfinite(latent.data).all():
         latent.scales.values[:] = absmean_scales(latent, latent.scales).values

@@ -8,7 +8,8 @@ from ternkit._program.reference.forward import Context, Rule, product
 
 def _taps(w: ops.Window) -> list[tuple[slice, slice, slice]]:
     """For each pixel of the kernel, row by row: where it falls on a batch of padded images."""
-    (down, across), (high, wide) = w.positions, w.stride
+    down, across = w.positions
+    high, wide = w.stride
     return [
         (slice(None), slice(i, i + high * down, high), slice(j, j + wide * across, wide))
         for i, j in np.ndindex(w.kernel)
@@ -23,7 +24,9 @@ def im2col(x: np.ndarray, w: ops.Window) -> np.ndarray:
 
 def col2im(patches: np.ndarray, w: ops.Window) -> np.ndarray:
     """The transpose of im2col: values that came from one pixel are added."""
-    (height, width, channels), (top, left), taps = w.image, w.padding, _taps(w)
+    height, width, channels = w.image
+    top, left = w.padding
+    taps = _taps(w)
     patches = patches.reshape(-1, *w.positions, len(taps), channels)
     images = np.zeros((len(patches), height + 2 * top, width + 2 * left, channels))
     for number, tap in enumerate(taps):

@@ -28,7 +28,8 @@ def read_numbers(data: Input) -> tuple[list[str], np.ndarray]:
     if len(names) > 3 and names == list(map(str, range(len(names)))):
         notes.warning(f"Warning: the first row of {data} looks like the columns' numbers, but is read as data.")
 
-    values, marks = array("f"), _Marks(data, separator)
+    values = array("f")
+    marks = _Marks(data, separator)
     for line, cells in rows if header else chain([first], rows):
         if len(cells) != len(names):
             raise TernkitError(f"{data}: line {line} has {len(cells)} columns, but line {first[0]} has {len(names)}")
@@ -54,7 +55,8 @@ def _rows(data: Input) -> tuple[str, Iterator[_Row]]:
     lines = data.lines()
     start = list(islice(lines, _LINES_SAMPLED))
     if start and (declared := re.fullmatch(r'"?sep=([^\w"\n])"?\W*', start[0], re.IGNORECASE)):
-        separator, start[0] = declared[1], ""
+        separator = declared[1]
+        start[0] = ""
     else:  # not from a header, whose names may hold any separator
         filled = [line for line in start if re.search(r"\w", line)]
         separator = _separator(filled[:2][-1] if filled else "")
@@ -101,7 +103,8 @@ class _Marks:
         return [cell.replace(",", ".") for cell in cells] if "," in joined else cells
 
     def require_clear(self) -> None:
-        examples, remedy = " and ".join(self._first.values()), "write decimal points, no thousands, and commas between"
+        examples = " and ".join(self._first.values())
+        remedy = "write decimal points, no thousands, and commas between"
         require(len(self._first) < 2, f"{self._data}: {examples} have different decimal marks; {remedy}")
         require(
             not self._in_doubt & {*self._first}, f"{self._data}: {examples} may be a decimal or thousands; {remedy}"

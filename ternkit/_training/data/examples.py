@@ -60,7 +60,8 @@ class Examples(ABC):
 
     def shuffled(self, seed: int, position: int, size: int) -> Batch:
         """From an endless series of epochs. The seed and the position are a run's whole random state."""
-        numbers, shifts = [], []
+        numbers = []
+        shifts = []
         for at in range(position, position + size):
             epoch, place = divmod(at, len(self))
             order, shift = _epoch(seed, epoch, len(self))
@@ -80,7 +81,8 @@ def sequences(parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
     """From each sequence's ids, and whether each id counts as a target."""
     lengths = [len(ids) - 1 for ids, _ in parts]
     positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
-    slots, rows = np.arange(len(parts), dtype=np.int32).repeat(lengths), np.arange(len(positions), dtype=np.int32)
+    slots = np.arange(len(parts), dtype=np.int32).repeat(lengths)
+    rows = np.arange(len(positions), dtype=np.int32)
     step = Step(np.concatenate([ids[:-1] for ids, _ in parts]), slots, positions, rows)
     classes = np.concatenate([ids[1:] for ids, _ in parts])
     weights = np.concatenate([counted[1:] for _, counted in parts]).astype(np.float32)
@@ -120,7 +122,8 @@ class Windows(Examples):
 
 def hold_out(count: int, most: int) -> tuple[np.ndarray, np.ndarray]:
     """A random tenth, the same in every run."""
-    order, held = np.random.default_rng(0).permutation(count), min(count // 10, most)
+    order = np.random.default_rng(0).permutation(count)
+    held = min(count // 10, most)
     return order[held:], order[:held]
 
 

@@ -50,7 +50,8 @@ def _examples(data: Data, model: Model, context: int | None) -> Examples:
     if isinstance(data, Table):
         classifier = runtime_of(model).network.as_classifier()
         features, labels = data.rows(classifier.features, classifier.image)
-        rows, classes = Rows(features, data.required(labels)), classifier.classes
+        rows = Rows(features, data.required(labels))
+        classes = classifier.classes
         highest = rows.labels.max()
         require(highest < classes, f"{data.name} has the label {highest}, but the model has {classes} classes")
         return rows

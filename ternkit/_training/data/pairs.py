@@ -48,7 +48,8 @@ class Pairs(Examples):
         candidates = {ids.tobytes(): ids for part in parts for ids in part[1:]}  # a copy is no wrong answer
         places = {key: place for place, key in enumerate(candidates)}
         step = Step.of_sequences([*(part[0] for part in parts), *candidates.values()])
-        rows, answers = np.arange(len(step.ids), dtype=np.int32), [places[part[1].tobytes()] for part in parts]
+        rows = np.arange(len(step.ids), dtype=np.int32)
+        answers = [places[part[1].tobytes()] for part in parts]
         unused = np.empty((len(rows), 0))
         return PairBatch(replace(step, rows=rows), unused, unused, np.array(answers))
 
@@ -61,7 +62,8 @@ class Pairs(Examples):
 
 
 def read_pairs(data: Input, model: Model, context: int) -> Pairs:
-    parts, cut = [], 0
+    parts = []
+    cut = 0
     for place, line in records(data, _Line):
         with about(place):
             negatives = [line.negative] if isinstance(line.negative, str) else line.negative

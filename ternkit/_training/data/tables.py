@@ -32,7 +32,8 @@ class Table:
 
     def rows(self, width: int | None = None, image: Image | None = None) -> tuple[np.ndarray, np.ndarray | None]:
         """f32 features (rows, width), and int32 labels if there are any."""
-        features, labels = self.values, self.labels
+        features = self.values
+        labels = self.labels
         if self.may_end_in_labels and features.shape[1] != width:
             features, labels = features[:, :-1], features[:, -1]
         with about(self.name):
@@ -77,7 +78,8 @@ def read_table(data: Input) -> Table:
 
 def _read_npz(path: Path) -> dict[str, np.ndarray]:
     """`x` and `y` as f32."""
-    size, arrays = path.stat().st_size, {}
+    size = path.stat().st_size
+    arrays = {}
     try:
         with zipfile.ZipFile(path) as archive:
             for member in archive.infolist():

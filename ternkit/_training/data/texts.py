@@ -26,21 +26,24 @@ def pieces(blocks: Iterable[str]) -> Iterator[str]:
         text += block
         while end := _LINE_END.search(text, start):
             yield text[: end.end()]
-            text, start = text[end.end() :], _PIECE
+            text = text[end.end() :]
+            start = _PIECE
     if text:
         yield text
 
 
 def read_windows(data: Input, model: Model, context: int) -> Windows:
     """The documents in a row, each between the model's opening and its stop token."""
-    language, ids = language_of(model), array("i")
+    language = language_of(model)
+    ids = array("i")
 
     def append(more: list[int]) -> None:
         with about(data):
             ids.frombytes(language.runtime.known_ids(np.array(more, np.int64)).tobytes())
 
     for file in corpus.files(data):
-        start, is_blank = len(ids), True
+        start = len(ids)
+        is_blank = True
         append(language.opening)
         for piece in pieces(file.blocks()):
             is_blank &= piece.isspace()
@@ -61,7 +64,9 @@ def _in_blocks(piece: str) -> Iterator[str]:
 
 def read_conversations(data: Input, model: Model, context: int) -> Conversations:
     language = language_of(model)
-    marker, parts, cut = _Marker(language, context), [], 0
+    marker = _Marker(language, context)
+    parts = []
+    cut = 0
     for place, messages in corpus.conversations(data):
         with about(place):
             ids, counted = marker.marked(messages)
@@ -77,8 +82,10 @@ class _Marker:
     """Finds the assistant's tokens by rendering a conversation's beginnings, which works with any template."""
 
     def __init__(self, language: Language, context: int) -> None:
-        self._language, self._context = language, context
-        self._template, self._stops = language.template(), language.stop_ids
+        self._language = language
+        self._context = context
+        self._template = language.template()
+        self._stops = language.stop_ids
 
     def marked(self, messages: list[dict[str, str]]) -> tuple[list[int], np.ndarray]:
         """The ids up to the end of the last reply and, as far as the context reaches, which of them count."""
@@ -92,7 +99,8 @@ class _Marker:
         counted = np.zeros(min(len(ids), self._context + 1), bool)
         for turn in turns:
             if turn == turns[-1]:
-                start, end = last_start, len(ids)
+                start = last_start
+                end = len(ids)
             else:
                 start = _common_length(ids, self._ids(messages[:turn], reply=True))
                 end = _common_length(ids, self._ids(messages[: turn + 1], reply=False))

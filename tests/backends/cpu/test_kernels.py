@@ -36,7 +36,8 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
 def test_random_programs_of_every_op_agree_with_the_reference(monkeypatch):
-    used, compile_ = set(), CpuBackend.compile
+    used = set()
+    compile_ = CpuBackend.compile
 
     def noting(backend, program):
         used.update(map(type, program.ops))
@@ -88,7 +89,8 @@ def test_the_largest_sums_of_the_widest_layer_are_exact(precision, rows, codes):
 @pytest.mark.parametrize("by_reading", [False, True])
 def test_the_last_row_of_the_largest_vocabulary(by_reading, tmp_path):
     """It lies past 2^32 values, in a file that is nearly all hole."""
-    width, last = 272, MAX_COUNT - 1
+    width = 272
+    last = MAX_COUNT - 1
     data = np.memmap(tmp_path / "table", np.float32, "w+", shape=(MAX_COUNT, width))
     data[last] = row = np.arange(width)
     table = replace(Tensor.from_floats(data), file=MappedFile(tmp_path / "table") if by_reading else None)
@@ -102,10 +104,12 @@ def test_the_last_row_of_the_largest_vocabulary(by_reading, tmp_path):
 
 def attend(shape, position, *values):
     """Each value in a step of its own, with a key that draws all attention."""
-    backend, b = open_backend("cpu", 2), Builder({})
+    backend = open_backend("cpu", 2)
+    b = Builder({})
     q, k, v = (b.input(shape.head_dim) for _ in range(3))
     executable = backend.compile(b.finish(b.emit(ops.Attention, q.width, q, k, v, shape.layers - 1, shape.head_dim)))
-    cache, ones = backend.allocate_cache(shape), np.ones((1, shape.head_dim))
+    cache = backend.allocate_cache(shape)
+    ones = np.ones((1, shape.head_dim))
     for at, value in enumerate(values, position):
         step = replace(Step.of_rows(30 * ones, ones, value * ones), positions=np.array([at], np.int32))
         result = executable.run(step, cache)
@@ -136,7 +140,8 @@ def buffer_bytes(runtime):
 
 
 def test_a_decoders_layers_share_their_buffers():
-    few, many = decoder(4, 8), decoder(40, 8)
+    few = decoder(4, 8)
+    many = decoder(40, 8)
     for runtime in (few, many):
         Model(runtime).logits([1] * 8)
     assert buffer_bytes(many) == buffer_bytes(few) > 0

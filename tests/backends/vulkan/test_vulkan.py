@@ -118,7 +118,8 @@ def test_split_weights_cache_and_logits_change_no_bit(vulkan):
 
     def logits():
         runtime = Runtime(random_source("bitnet"), open_backend("vulkan"))
-        cache, ids = runtime.new_cache(80, slots=3), np.arange(48, dtype=np.int32)
+        cache = runtime.new_cache(80, slots=3)
+        ids = np.arange(48, dtype=np.int32)
         rows = [runtime.step(Step.of_sequence(ids[at : at + 16], at, 16, slot=2), cache) for at in (0, 16, 32)]
         cache.copy(2, 0)
         return np.concatenate([*rows, runtime.step(Step.of_sequence(ids[:1], 48, 1), cache)]), cache
@@ -135,7 +136,8 @@ def test_the_cache_grows():
     ids = np.random.default_rng(0).integers(101, size=530, dtype=np.int32)
     runtime, twin = (Runtime(source, open_backend(name), "f32") for name in ("vulkan", "cpu"))
     cache = runtime.new_cache(100_000_000)
-    (actual,), (expected,) = runtime.extend(cache, ids, 1), twin.extend(twin.new_cache(530), ids, 1)
+    (actual,) = runtime.extend(cache, ids, 1)
+    (expected,) = twin.extend(twin.new_cache(530), ids, 1)
     assert cache.memory.storage.tiles == 32 and error(actual, expected) < 1e-4
 
 
@@ -176,7 +178,8 @@ def test_training_follows_the_cpu_and_moves_between_them(bitnet_file, text, held
 def test_a_resumed_run_equals_an_unbroken_one(bitnet_file, text, held_out, tmp_path):
     options = {"context": 16, "batch": 2, "schedule": "fixed", "warmup": 0, "backend": "vulkan", "latent_lr": 0.3}
     options["validation"] = held_out
-    whole, broken = tmp_path / "whole.nnckpt", tmp_path / "broken.nnckpt"
+    whole = tmp_path / "whole.nnckpt"
+    broken = tmp_path / "broken.nnckpt"
     ternkit.train(text, 2, resume=bitnet_file, save=whole, **options)
     ternkit.train(text, 1, resume=bitnet_file, save=broken, **options)
     ternkit.train(text, 2, resume=broken, save=broken, **options)
@@ -202,6 +205,7 @@ def test_perplexity_of_a_real_model(smol_file, run):
         arguments = [outside_file("data/wikitext2-valid.txt"), "--chunks", 2, "--backend", backend, "--json"]
         return json.loads(run("perplexity", smol_file, *arguments).out)["perplexity"]
 
-    ours, expected = perplexity("vulkan"), perplexity("cpu")
+    ours = perplexity("vulkan")
+    expected = perplexity("cpu")
     print(ours, expected)
     assert ours == pytest.approx(expected, rel=0.005)

@@ -79,7 +79,8 @@ def test_every_f16_and_every_tie_between_two(sloppy):
 
 @pytest.mark.parametrize(("precision", "lowest", "highest"), [(Precision.I4, -8, 7), (Precision.I8, -127, 127)])
 def test_latents_half_way_between_two_codes(precision, lowest, highest, sloppy):
-    steps, scales = np.append(np.arange(-260, 260) / 2, [1e-20, 1e20]), np.float32([[0.75], [-3], [7 / 512], [0]])
+    steps = np.append(np.arange(-260, 260) / 2, [1e-20, 1e20])
+    scales = np.float32([[0.75], [-3], [7 / 512], [0]])
     latents = (steps * np.where(scales, scales, 1)).astype(np.float32)
     b = Builder({"w": Tensor(Precision.F32, latents.shape, latents, Scales(scales, len(steps)), rounds_to=precision)})
     rows = np.arange(len(scales), dtype=np.int32)
@@ -99,14 +100,16 @@ def updated(backend, weight, gradient, moments):
 
 def test_a_tiny_f16_moment_is_not_taken_for_zero(sloppy):
     """The step would be the first moment over epsilon."""
-    zeros, moments = np.zeros(6, np.float32), (np.full(6, 1e-3, np.float16), np.full(6, 2e-6, np.float16))
+    zeros = np.zeros(6, np.float32)
+    moments = (np.full(6, 1e-3, np.float16), np.full(6, 2e-6, np.float16))
     expected = updated(open_backend("reference"), zeros, zeros, moments)
     assert np.allclose(updated(sloppy, zeros, zeros, moments), expected, rtol=1e-4) and expected.all()
 
 
 def test_a_nan_of_all_ones_stays_one_in_bf16(vulkan):
     """That is the NaN which NVIDIA's arithmetic makes."""
-    gradient, zeros = np.full(6, 0x7FFFFFFF, np.uint32).view(np.float32), np.zeros(6, np.float32)
+    gradient = np.full(6, 0x7FFFFFFF, np.uint32).view(np.float32)
+    zeros = np.zeros(6, np.float32)
     assert np.isnan(updated(open_backend("vulkan"), zeros.astype(Precision.BF16.dtype), gradient, (zeros, zeros))).all()
 
 

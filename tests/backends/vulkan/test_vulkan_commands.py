@@ -29,7 +29,10 @@ def recorded(monkeypatch):
 
     from ternkit_vulkan._commands import Recording
 
-    recordings, calls, real, record = [], [], vk.lib, Recording.__init__
+    recordings = []
+    calls = []
+    real = vk.lib
+    record = Recording.__init__
 
     class Spy:
         def __getattr__(self, name):
@@ -39,7 +42,8 @@ def recorded(monkeypatch):
     def spying(self, device, commands, unused):
         calls.clear()
         record(self, device, commands, unused)
-        runs, rest = [[]], iter(commands)
+        runs = [[]]
+        rest = iter(commands)
         for call in calls:
             if call == "vkCmdPipelineBarrier":
                 runs.append([])
@@ -101,7 +105,9 @@ def test_the_worst_order_shows_a_missing_barrier(monkeypatch):
 
     if VULKAN["device_type"] != "software":
         pytest.skip("a race could hang a real GPU")
-    runtime, waves, counts = one_block(), _commands.waves, []
+    runtime = one_block()
+    waves = _commands.waves
+    counts = []
 
     def logits(ids, order):
         monkeypatch.setattr(_commands, "waves", order)
@@ -125,7 +131,9 @@ def test_the_worst_order_shows_a_missing_barrier(monkeypatch):
 def test_a_decode_step_is_one_submission_and_records_nothing(recorded, monkeypatch):
     import vulkan as vk
 
-    runtime, submissions, submit = one_block(), [], vk.vkQueueSubmit
+    runtime = one_block()
+    submissions = []
+    submit = vk.vkQueueSubmit
     cache = runtime.new_cache(10)
     runtime.step(Step.of_sequence(np.array([1]), 0, 1), cache)
     recorded.clear()
@@ -140,8 +148,11 @@ def test_a_decode_step_is_one_submission_and_records_nothing(recorded, monkeypat
 def test_a_long_step_is_cut_into_submissions(monkeypatch):
     import vulkan as vk
 
-    step, submissions, submit = Step.of_sequence(np.array([1, 2]), 0, 1), [], vk.vkQueueSubmit
-    whole, cut = one_block(), one_block()
+    step = Step.of_sequence(np.array([1, 2]), 0, 1)
+    submissions = []
+    submit = vk.vkQueueSubmit
+    whole = one_block()
+    cut = one_block()
     expected = whole.step(step, whole.new_cache(2))
     cut.step(Step.of_sequence(np.array([3]), 0, 1), cut.new_cache(2))  # which uploads the rest
     monkeypatch.setattr("ternkit_vulkan._commands._SUBMISSION_GROUPS", 20)
@@ -153,7 +164,8 @@ def test_training_moves_no_weight(recorded, bitnet_file, tmp_path, monkeypatch):
     """Only the gradient's norm and the count of flips come back, four bytes for each tensor."""
     from ternkit._training import loop
 
-    step, copied = loop._step, []
+    step = loop._step
+    copied = []
 
     def watched(run, steps):
         recorded.clear()

@@ -95,7 +95,8 @@ def test_a_gpu_that_lacks_the_named_kernel_is_not_passed_over_in_silence(vulkan,
 def test_the_queues_priority_outlives_the_call_that_reads_it(vulkan, monkeypatch):
     import vulkan as vk
 
-    priorities, create = [], vk.vkCreateDevice
+    priorities = []
+    create = vk.vkCreateDevice
 
     def crowded(gpu, info, allocator):
         reused = [vk.ffi.new("float[]", [7]) for _ in range(10_000)]  # whatever memory has been freed
@@ -130,8 +131,10 @@ def test_memory_is_chosen_as_a_discrete_gpu_lists_it():
 )
 def test_a_step_past_a_limit_is_refused_before_it_runs(facts, tokens, reason, vulkan, monkeypatch):
     vulkan(facts)
-    b, backend = Builder({}), open_backend("vulkan")
-    queries, keys = b.input(32), b.input(4)
+    b = Builder({})
+    backend = open_backend("vulkan")
+    queries = b.input(32)
+    keys = b.input(4)
     program = backend.compile(b.finish(b.emit(ops.AttentionGradient, 40, queries, keys, keys, queries, 4, None)))
     monkeypatch.delattr("vulkan.vkQueueSubmit")
     with pytest.raises(ternkit.TernkitError, match=reason):
@@ -159,8 +162,10 @@ def test_a_driver_that_fails_once(call, result, reason, monkeypatch, bitnet_file
     """`result` is a VkResult, as the specification numbers them."""
     import vulkan as vk
 
-    failing, real = getattr(vk.lib, call), vk._vulkan._callApi
-    model, expected = ternkit.load(bitnet_file, "vulkan"), ternkit.load(bitnet_file, "vulkan").logits([1, 2])
+    failing = getattr(vk.lib, call)
+    real = vk._vulkan._callApi
+    model = ternkit.load(bitnet_file, "vulkan")
+    expected = ternkit.load(bitnet_file, "vulkan").logits([1, 2])
     with monkeypatch.context() as patch, pytest.raises(ternkit.TernkitError, match=reason):
         patch.setattr(vk._vulkan, "_callApi", lambda f, *arguments: result if f == failing else real(f, *arguments))
         model.logits([1, 2])
@@ -170,7 +175,8 @@ def test_a_driver_that_fails_once(call, result, reason, monkeypatch, bitnet_file
 def test_memory_is_given_back(bitnet_file):
     allocated = open_backend("vulkan")._device.allocated
     gc.collect()
-    before, model = sum(allocated), ternkit.load(bitnet_file, "vulkan")
+    before = sum(allocated)
+    model = ternkit.load(bitnet_file, "vulkan")
     model.logits([1, 2])
     assert sum(allocated) > before
     del model
@@ -200,7 +206,8 @@ def test_no_loader(tmp_path):
 def test_compiled_pipelines_are_kept_and_damage_is_ignored(tmp_path, monkeypatch, vulkan):
     import vulkan as vk
 
-    sizes, create = [], vk.vkCreatePipelineCache
+    sizes = []
+    create = vk.vkCreatePipelineCache
 
     def watched(device, info, allocator):
         sizes.append(info.initialDataSize)

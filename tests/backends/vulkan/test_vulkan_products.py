@@ -31,10 +31,13 @@ def product(backend, weight, block, kind=ops.MatMul):
 def check_sums(rows, cols, counts, backend="vulkan"):
     """Inputs whose peak is 127 and a scale of 1 make the result the integer sum itself."""
     random = np.random.default_rng(rows + cols)
-    codes, x = random.integers(-1, 2, (rows, cols), np.int8), random.integers(-127, 128, (max(counts), cols))
+    codes = random.integers(-1, 2, (rows, cols), np.int8)
+    x = random.integers(-127, 128, (max(counts), cols))
     x[:, -1] = 127
     weight = Tensor.from_codes(Precision.T1_58, codes, Scales(np.ones((1, 1), np.float32), cols))
-    ours, on_floats, cpu = product(backend, weight, cols), product(backend, weight, 0), product("cpu", weight, cols)
+    ours = product(backend, weight, cols)
+    on_floats = product(backend, weight, 0)
+    cpu = product("cpu", weight, cols)
     expected = cpu(x)
     assert np.array_equal(expected, x @ codes.T)
     for count in counts:
@@ -60,7 +63,8 @@ def test_a_whole_vocabulary():
 @pytest.mark.parametrize("precision", list(Precision))
 def test_a_tensor_past_the_binding_limit(precision, vulkan):
     vulkan({"binding_bytes": 1 << 16})
-    random, (rows, cols) = np.random.default_rng(0), (701, 576)
+    random = np.random.default_rng(0)
+    rows, cols = (701, 576)
     weight = random_matrix(random, (rows, cols), precision, 32)
     assert weight.data.nbytes > 1 << 16
     for block, kind, width in [(0 if precision.is_float else 32, ops.MatMul, cols), (0, ops.MatMulTransposed, rows)]:
@@ -74,7 +78,9 @@ def test_waves_far_into_a_context():
     """Vulkan promises its own sine only up to pi."""
     from ternkit._networks.positions import sinusoids
 
-    b, positions = Builder({}), np.array([0, 1, 355, 131071, (1 << 24) - 1], np.int32)
-    program, step = b.finish(sinusoids(b, 128)), Step(positions * 0, positions * 0, positions, positions[:0])
+    b = Builder({})
+    positions = np.array([0, 1, 355, 131071, (1 << 24) - 1], np.int32)
+    program = b.finish(sinusoids(b, 128))
+    step = Step(positions * 0, positions * 0, positions, positions[:0])
     ours, exact = (open_backend(name).compile(program).run(step, None) for name in ("vulkan", "reference"))
     assert np.abs(ours - exact).max() < 3e-7

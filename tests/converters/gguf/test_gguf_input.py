@@ -23,7 +23,8 @@ def written(tmp_path):
     """A tiny Llama with other keys or tensors."""
 
     def write(keys=None, tensors=None, name="model.gguf", family=("llama", {}, PIECES, {})):
-        found, path = model(*family), tmp_path / name
+        found = model(*family)
+        path = tmp_path / name
         path.write_bytes(file_of(found[0] | (keys or {}), found[1] | (tensors or {})))
         return path
 
@@ -83,7 +84,8 @@ def test_limits_come_before_the_memory(refused, tmp_path, start, words):
     refused("inspect", path)  # imports what is lazy
     os.truncate(path, 2 * MAX_HEADER)  # so that the file holds what it claims
     tracemalloc.start()
-    message, peak = refused("inspect", path), tracemalloc.get_traced_memory()[1]
+    message = refused("inspect", path)
+    peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert words in message and peak < 1 << 20
 
@@ -183,7 +185,8 @@ def test_a_split_model_on_a_hub_that_then_fails(tmp_path):
         hub.models["a/b-GGUF"] = files | {"mmproj.gguf": b"other"}
         assert not inspect("a/b-GGUF").returncode and [name for _, name in hub.downloads] == list(files)
         hub.faults |= {"a/b-GGUF": "silent", "a/other": (403, {})}
-        cached, refusal = inspect("a/b-GGUF"), inspect("a/other:Q4_0")
+        cached = inspect("a/b-GGUF")
+        refusal = inspect("a/other:Q4_0")
     assert not cached.returncode and "Using the cached copy" in cached.stderr
     assert refusal.returncode and refusal.stderr.count("\n") == 1 and "refused access (403)" in refusal.stderr
 
@@ -191,8 +194,10 @@ def test_a_split_model_on_a_hub_that_then_fails(tmp_path):
 def test_an_export_of_the_first_release_opens(tmp_path):
     golden = ROOT / "tests" / "golden"
     (path := tmp_path / "m.gguf").write_bytes(lzma.decompress((golden / "v1-export.gguf.xz").read_bytes()))
-    expected, source = json.loads((golden / "v1-llama-dividing.json").read_text()), open_source(path)
-    loaded, last = ternkit.load(path, activations="f32"), np.array(expected["last_logits"])
+    expected = json.loads((golden / "v1-llama-dividing.json").read_text())
+    source = open_source(path)
+    loaded = ternkit.load(path, activations="f32")
+    last = np.array(expected["last_logits"])
     assert loaded.tokenizer.encode(expected["text"]) == expected["ids"]
     assert error(loaded.logits(expected["ids"])[-1, : len(last)], last) < 2e-3  # its scales were rounded to f16
     assert [source.text.chat_template, list(source.text.stop_ids)] == [expected["chat_template"], expected["stop_ids"]]

@@ -67,9 +67,11 @@ def edited(made, tmp_path):
 
 
 def same_trits(path, folder):
-    ours, theirs = open_source(path), open_source(folder)
+    ours = open_source(path)
+    theirs = open_source(folder)
     for name in [name for name in theirs.weights if theirs.weights[name].scales]:
-        tensor, expected = ours.weights[name], theirs.weights[name]
+        tensor = ours.weights[name]
+        expected = theirs.weights[name]
         assert tensor.precision == "t1_58" and np.array_equal(tensor.codes(), expected.codes()), name
         assert np.array_equal(tensor.scales.values, expected.scales.values), name
     return ours.profile.param == theirs.profile.param == "t1_58"
@@ -77,7 +79,8 @@ def same_trits(path, folder):
 
 @pytest.mark.parametrize(("kind", "group"), [("TQ1_0", None), ("TQ2_0", 256), ("TQ2_0", 512), ("F16", 128)])
 def test_quantised_by_llama_cpp(made, tmp_path, kind, group):
-    floats, path = ggufs.write(tmp_path / "f32.gguf", *ggufs.contents(made(group=group), "llama")), tmp_path / "q.gguf"
+    floats = ggufs.write(tmp_path / "f32.gguf", *ggufs.contents(made(group=group), "llama"))
+    path = tmp_path / "q.gguf"
     llama("quantize", floats, path, kind, 1)
     assert same_trits(path, made(group=group))
     tables = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
@@ -98,7 +101,8 @@ def test_binary_bonsai_quantised_by_llama_cpp(made, tmp_path):
         if values.ndim == 2:
             scales = random.integers(32, 96, (len(values), values.shape[1] // 128)).repeat(128, 1) / 1024
             tensors[name] = (random.choice([-1, 1], values.shape) * scales).astype(np.float32)
-    floats, path = ggufs.write(tmp_path / "f32.gguf", keys, tensors), tmp_path / "q.gguf"
+    floats = ggufs.write(tmp_path / "f32.gguf", keys, tensors)
+    path = tmp_path / "q.gguf"
     llama("quantize", "--pure", floats, path, "Q1_0", 1)
     source = open_source(path)
     assert source.origin["weights"] == "Q1_0"
@@ -255,7 +259,8 @@ def test_bitnet_embedding(tmp_path, architecture):
     checkpoints.add_tokenizer(tmp_path)
     keys, tensors = ggufs.contents(tmp_path, architecture)
     keys |= {f"{architecture}.pooling_type": 3, "tokenizer.ggml.add_eos_token": True}
-    model, names = checkpoints.open_model(tmp_path).model, gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 3)
+    model = checkpoints.open_model(tmp_path).model
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 3)
     for name, layer in list(model.named_modules()):
         if isinstance(layer, torch.nn.Linear):
             gain = torch.rand(layer.in_features) + 0.5
@@ -316,12 +321,15 @@ def test_split_files_folders_and_other_names(edited, made, tmp_path, refused):
 
 
 def test_hub(edited, monkeypatch, refused, tmp_path):
-    path, asked = edited(), []
+    path = edited()
+    asked = []
     files = {"a/one-GGUF": ["README.md", "m.gguf", "mmproj-F16.gguf"], "a/two-gguf": ["m-Q2_0.gguf", "m-PQ2_0.gguf"]}
 
     class Hub:
         def __init__(self, repository, revision):
-            self.repository, self.revision, self.files = repository, revision, files[repository]
+            self.repository = repository
+            self.revision = revision
+            self.files = files[repository]
 
         def fetch(self, name):
             asked.append((self.repository, name, self.revision))
@@ -392,7 +400,9 @@ def test_refused(edited, refused, tmp_path, keys, tensors, words):
 def test_any_damage_to_the_header_is_an_error_of_ours(tmp_path):
     checkpoints.save(tmp_path, "qwen3", "baked", num_hidden_layers=1, head_dim=16)
     path = ggufs.write(tmp_path / "model.gguf", *ggufs.contents(tmp_path, "qwen3"))
-    whole, size, refusals = path.read_bytes(), gguf.GGUFReader(path).data_offset, 0
+    whole = path.read_bytes()
+    size = gguf.GGUFReader(path).data_offset
+    refusals = 0
     random = np.random.default_rng(0)
     for place, value in zip(random.integers(size, size=300), random.choice([0, 1, 10, 42, 128, 255], 300), strict=True):
         path.write_bytes(whole[:place] + bytes([value]) + whole[place + 1 :])

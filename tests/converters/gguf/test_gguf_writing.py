@@ -45,7 +45,8 @@ def tensors_of(path):
 
 
 def same_model(path, original):
-    ours, theirs = open_source(path), open_source(original)
+    ours = open_source(path)
+    theirs = open_source(original)
     assert ours.spec == theirs.spec and ours.profile.param == theirs.profile.param
     for part in ("chat_template", "special_tokens", "stop_ids"):
         assert getattr(ours.text, part) == getattr(theirs.text, part)
@@ -54,7 +55,8 @@ def same_model(path, original):
 
 @pytest.mark.parametrize("kind", ["TQ1_0", "TQ2_0"])
 def test_runs_in_llama_cpp_and_equals_its_own_bytes(ternary, tmp_path, kind):
-    path, theirs = tmp_path / "ours.gguf", tmp_path / "theirs.gguf"
+    path = tmp_path / "ours.gguf"
+    theirs = tmp_path / "theirs.gguf"
     assert ternkit.convert(ternary, path, to=f"gguf:{kind}").lossless and same_model(path, ternary)
     llama("quantize", ggufs.write(tmp_path / "f32.gguf", *ggufs.contents(ternary, "llama")), theirs, kind, 1)
     written = tensors_of(path)
@@ -67,7 +69,8 @@ def test_runs_in_llama_cpp_and_equals_its_own_bytes(ternary, tmp_path, kind):
 @pytest.mark.parametrize("kind", ["TQ1_0", "TQ2_0"])
 def test_trained_model_has_the_same_top_tokens_in_llama_cpp(tmp_path, kind):
     """The built-in model, with zeros that widen its feed-forward to whole blocks."""
-    folder, path = tmp_path / "wide", tmp_path / "model.gguf"
+    folder = tmp_path / "wide"
+    path = tmp_path / "model.gguf"
     ternkit.convert("default", folder, to="hf")
     checkpoints.edit_json(folder / "config.json", intermediate_size=768)
 
@@ -97,7 +100,8 @@ def test_other_types_hold_trits_exactly(ternary, tmp_path, kind):
 @pytest.mark.parametrize("storage", ["multiplying", "dividing", "latent"])
 def test_bitnet_goes_to_i2_s(tmp_path, run, storage):
     folder = checkpoint(tmp_path, "bitnet", storage, dtype=torch.bfloat16, tie_word_embeddings=True)
-    path, packed = tmp_path / "model.gguf", tmp_path / "model.nnmodel"
+    path = tmp_path / "model.gguf"
+    packed = tmp_path / "model.nnmodel"
     outcome = run("convert", folder, path)
     assert "lossless" in outcome.out and "not in llama.cpp itself" in outcome.err
     ternkit.convert(folder, packed)
@@ -131,7 +135,8 @@ NETWORKS = {
 @pytest.mark.parametrize("name", NETWORKS)
 def test_llama_cpp_computes_the_same_network(tmp_path, name):
     family, options, config = NETWORKS[name]
-    folder, path = checkpoint(tmp_path, family, "float", **options), tmp_path / "model.gguf"
+    folder = checkpoint(tmp_path, family, "float", **options)
+    path = tmp_path / "model.gguf"
     checkpoints.edit_json(folder / "config.json", **config)
     assert ternkit.convert(folder, path).lossless
     ids, logits = ggufs.llama_logits(path)
@@ -152,9 +157,11 @@ def test_llama_cpp_computes_the_same_network(tmp_path, name):
     ],
 )
 def test_ordinary_model(tmp_path, options, kind):
-    folder, path = checkpoint(tmp_path, storage="float", dtype=torch.bfloat16), tmp_path / "model.gguf"
+    folder = checkpoint(tmp_path, storage="float", dtype=torch.bfloat16)
+    path = tmp_path / "model.gguf"
     report = ternkit.convert(folder, path, **options)
-    tensor, values = tensors_of(path)["blk.0.ffn_up.weight"], open_source(folder).weights["blocks.0.ffn.up.weight"]
+    tensor = tensors_of(path)["blk.0.ffn_up.weight"]
+    values = open_source(folder).weights["blocks.0.ffn.up.weight"]
     assert tensor.tensor_type.name == kind and report.lossless == (kind == "BF16")
     actual = error(gguf.dequantize(tensor.data, tensor.tensor_type), values.floats())
     assert actual == pytest.approx(report.errors.get("blocks.0.ffn.up.weight", 0), rel=1e-3) and actual < 0.1
@@ -225,7 +232,8 @@ GPT2 = RULES.ByteLevel(add_prefix_space=False)
     ],
 )
 def test_llama_cpp_gets_the_same_ids(ternary, tmp_path, refused, rules, pre):
-    folder, path = shutil.copytree(ternary, tmp_path / "copy"), tmp_path / "model.gguf"
+    folder = shutil.copytree(ternary, tmp_path / "copy")
+    path = tmp_path / "model.gguf"
     tokenizer = ggufs.trained_tokenizer(None)
     tokenizer.pre_tokenizer = rules
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -238,7 +246,8 @@ def test_llama_cpp_gets_the_same_ids(ternary, tmp_path, refused, rules, pre):
 
 
 def test_sentencepiece_survives(ternary, tmp_path):
-    (keys, tensors), (pieces, original) = ggufs.contents(ternary, "llama"), ggufs.sentencepiece_keys()
+    keys, tensors = ggufs.contents(ternary, "llama")
+    pieces, original = ggufs.sentencepiece_keys()
     path = tmp_path / "again.gguf"
     ternkit.convert(ggufs.write(tmp_path / "model.gguf", keys | pieces, tensors), path)
     kinds = gguf.GGUFReader(path).fields["tokenizer.ggml.token_type"].contents()
@@ -256,7 +265,8 @@ def test_model_without_a_tokenizer(tmp_path):
 
 @pytest.mark.parametrize("name", ["1bitllm", "falcon3", "trilm", "bonsai-ternary", "bonsai-binary", "bitcpm-8b"])
 def test_family_comes_back(tmp_path_factory, tmp_path, name):
-    pair, path = families.pair(name, tmp_path_factory), tmp_path / "model.gguf"
+    pair = families.pair(name, tmp_path_factory)
+    path = tmp_path / "model.gguf"
     report = ternkit.convert(pair.published, path)
     assert open_source(path).profile.param == "t1_58"
     assert report.lossless or name in ("1bitllm", "falcon3")  # their scales are no f16 numbers
@@ -292,7 +302,8 @@ def test_real_model(smol_file, tmp_path):
 
 def test_verify_asks_llama_cpp(ternary, tmp_path, run, monkeypatch):
     ggufs.need_llama("results")
-    (keys, tensors), path = ggufs.contents(ternary, "llama"), tmp_path / "model.gguf"
+    keys, tensors = ggufs.contents(ternary, "llama")
+    path = tmp_path / "model.gguf"
 
     def findings(status):
         lines = run("verify", path, path, status=status).out.partition("against llama.cpp")[2]

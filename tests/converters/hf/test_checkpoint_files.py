@@ -197,7 +197,8 @@ def test_keys_are_read_as_in_transformers(family, keys, tmp_path):
     architecture = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__
     small.write(small.checkpoint(architecture, "float", model_type=family, **keys), tmp_path)
     ternkit.convert(tmp_path, tmp_path / "m.nnmodel", precision="f32")
-    ids, ours = np.arange(24) % 7, open_source(tmp_path)
+    ids = np.arange(24) % 7
+    ours = open_source(tmp_path)
     actual = ternkit.load(tmp_path / "m.nnmodel", activations="f32").logits(ids)
     assert error(actual, checkpoints.logits(tmp_path, False, ids)) < 1e-4
     assert ours.spec.context == keys.get("max_position_embeddings", 32)
@@ -235,6 +236,7 @@ def test_skipped_modules_are_those_of_transformers():
 def test_the_files_beside_tokenizer_json_count_as_in_transformers(beside, tmp_path):
     files = {"tokenizer.json": small.tokenizer_json()} | {name: as_json(content) for name, content in beside.items()}
     small.write(small.checkpoint(model_type="llama") | files, tmp_path)
-    theirs, text = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path), "ab<|end|>\u2581ab"
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    text = "ab<|end|>\u2581ab"
     assert ternkit.load(tmp_path).tokenizer.encode(text) == theirs.encode(text)
     assert open_source(tmp_path).text.special_tokens == theirs.special_tokens_map

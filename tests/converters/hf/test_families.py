@@ -27,7 +27,8 @@ def comparable(expected, embeds):
 
 @pytest.mark.parametrize("name", families.NAMES)
 def test_matches_transformers(name, tmp_path_factory, tmp_path):
-    pair, path = families.pair(name, tmp_path_factory), tmp_path / "m.nnmodel"
+    pair = families.pair(name, tmp_path_factory)
+    path = tmp_path / "m.nnmodel"
     assert ternkit.convert(pair.published, path).lossless
     weights = open_source(path).weights
     assert all(weights[name].precision == "t1_58" for name in weights if name.endswith(".weight") and "blocks" in name)
@@ -76,7 +77,8 @@ def test_ordinary_mlx_weights_are_refused(bits, cause, tmp_path_factory, refused
 
 @pytest.mark.parametrize("name", ["trilm", "bonsai-ternary-mlx", "bitcpm-0.5b", "embedding-sliding"])
 def test_gradients_match_autograd(name, tmp_path_factory):
-    pair, ids = families.pair(name, tmp_path_factory), torch.tensor(IDS).reshape(2, -1)
+    pair = families.pair(name, tmp_path_factory)
+    ids = torch.tensor(IDS).reshape(2, -1)
     oracle = pair.open_twin().requires_grad_()
     with checkpoints.unrounded():
         expected = oracle(ids, labels=ids).loss
@@ -96,10 +98,8 @@ def test_gradients_match_autograd(name, tmp_path_factory):
 @pytest.mark.parametrize("name", families.NAMES)
 def test_trains(name, tmp_path_factory, tmp_path):
     """No step changes nothing, and a few lower the loss and keep every weight's form."""
-    folder, (start, same, end) = (
-        families.pair(name, tmp_path_factory).published,
-        (tmp_path / f"{part}.nnmodel" for part in ("start", "same", "end")),
-    )
+    folder = families.pair(name, tmp_path_factory).published
+    start, same, end = (tmp_path / f"{part}.nnmodel" for part in ("start", "same", "end"))
     ternkit.convert(folder, start)
     ternkit.load(start, intent="trainable").save(same)
     assert same.read_bytes() == start.read_bytes()

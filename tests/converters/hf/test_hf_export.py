@@ -43,7 +43,8 @@ def assert_same_model(path, original):
     ],
 )
 def test_transformers_computes_the_export_and_it_comes_back(name, to, tmp_path_factory, tmp_path):
-    pair, out = families.pair(name, tmp_path_factory), tmp_path / "out"
+    pair = families.pair(name, tmp_path_factory)
+    out = tmp_path / "out"
     assert ternkit.convert(pair.published, out, to=to).lossless
     assert error(in_transformers(out, pair.embeds), pair.expected()) < 1e-4
     assert_same_model(out, pair.published)
@@ -60,7 +61,8 @@ def test_transformers_computes_the_export_and_it_comes_back(name, to, tmp_path_f
     ],
 )
 def test_packed_tensors_come_back_identical(family, storage, options, tmp_path):
-    source, out = tmp_path / "source", tmp_path / "out"
+    source = tmp_path / "source"
+    out = tmp_path / "out"
     checkpoints.save(source, family, storage, dtype=torch.bfloat16, **options)
     ternkit.convert(source, tmp_path / "m.nnmodel")
     assert ternkit.convert(tmp_path / "m.nnmodel", out, to="hf-packed").lossless
@@ -83,10 +85,8 @@ def test_floats_are_as_wide_as_they_must_be(name, precision, dtype, tmp_path_fac
 def test_tokenizer_template_and_stops(name, tmp_path_factory, tmp_path):
     source = families.pair(name, tmp_path_factory).published
     ternkit.convert(source, tmp_path, to="hf")
-    ours, theirs = (
-        transformers.AutoTokenizer.from_pretrained(tmp_path),
-        transformers.AutoTokenizer.from_pretrained(source),
-    )
+    ours = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    theirs = transformers.AutoTokenizer.from_pretrained(source)
     messages = [{"role": "user", "content": "12345 你好 🙂\n\tx"}]
     assert ours.encode(messages[0]["content"]) == ternkit.load(source).tokenizer.encode(messages[0]["content"])
     assert ours.apply_chat_template(messages, tokenize=False) == theirs.apply_chat_template(messages, tokenize=False)
@@ -132,7 +132,8 @@ def test_one_safetensors_file_gives_the_same_bytes_back(name, tmp_path):
         original = ternkit._plugins.importing.BUILT_IN
     else:
         original = plain_file(name, tmp_path) if name in NETWORKS else unpack(f"{name}.nnmodel", tmp_path)[0]
-    single, back = tmp_path / "m.safetensors", tmp_path / "back.nnmodel"
+    single = tmp_path / "m.safetensors"
+    back = tmp_path / "back.nnmodel"
     assert ternkit.convert(original, single).lossless and ternkit.convert(single, back).lossless
     assert back.read_bytes() == original.read_bytes()
     theirs = load_file(single)
@@ -158,7 +159,8 @@ UP = "blocks.0.ffn.up.weight"
 )
 def test_bad_single_files(change, cause, bitnet_file, tmp_path, refused):
     ternkit.convert(bitnet_file, path := tmp_path / "m.safetensors")
-    tensors, facts = load_file(path), json.loads(safetensors.safe_open(path, "pt").metadata()["ternkit"])
+    tensors = load_file(path)
+    facts = json.loads(safetensors.safe_open(path, "pt").metadata()["ternkit"])
     change(tensors, facts)
     save_file(tensors, bad := tmp_path / "bad.safetensors", {"ternkit": json.dumps(facts)})
     assert cause in refused("convert", bad, tmp_path / "m.nnmodel")

@@ -35,7 +35,8 @@ IMPATIENT = "constants.HF_HUB_DOWNLOAD_TIMEOUT = 0.2"
 
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
-    home, pipes = tmp_path_factory.mktemp("home"), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    home = tmp_path_factory.mktemp("home")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with (
         mock_hub.running() as hub,
         subprocess.Popen([sys.executable, "-c", _WORKER], env=hub.environment(home), cwd=home, **pipes) as worker,
@@ -47,7 +48,8 @@ class Case:
     """A model of its own on the hub."""
 
     def __init__(self, client, folder):
-        (self.hub, self._worker, home), self.target = client, folder / "m.nnmodel"
+        self.hub, self._worker, home = client
+        self.target = folder / "m.nnmodel"
         self.model = f"someone/model-{len(self.hub.models)}"
         self.hub.models[self.model] = FILES
         self.cache = home / "hub" / f"models--{self.model.replace('/', '--')}"
@@ -183,7 +185,8 @@ def test_a_cache_that_cannot_be_written(case, tmp_path):
 
 def test_the_caches_own_folders(case, expected, refused):
     case.notes()
-    (snapshot,), target = case.cache.glob("snapshots/*"), case.target
+    (snapshot,) = case.cache.glob("snapshots/*")
+    target = case.target
     assert (snapshot / WEIGHTS).is_symlink()
     (case.cache / "snapshots" / "older").mkdir()
     for source in (case.cache, snapshot, snapshot / WEIGHTS):

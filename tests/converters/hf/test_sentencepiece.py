@@ -37,7 +37,8 @@ TEXTS = [
 
 @cache
 def trained(kind):
-    lines, model = iter(pydoc.plain(pydoc.render_doc(argparse)).splitlines()), io.BytesIO()
+    lines = iter(pydoc.plain(pydoc.render_doc(argparse)).splitlines())
+    model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=lines, model_writer=model, vocab_size=600, minloglevel=2, num_threads=1, **KINDS[kind]
     )
@@ -73,7 +74,8 @@ def test_added_tokens_and_settings_are_read_as_transformers_does(folder):
     settings = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "added_tokens_decoder": added}
     settings |= {"add_bos_token": True, "add_eos_token": True, "bos_token": "<s>", "eos_token": "<|im_end|>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    ours, theirs = ternkit.load(folder), transformers.LlamaTokenizer.from_pretrained(folder)
+    ours = ternkit.load(folder)
+    theirs = transformers.LlamaTokenizer.from_pretrained(folder)
     for text in ["the option", "<|im_start|>user\nthe option 12<|im_end|>\n<|im_start|>assistant\n"]:
         assert ours.tokenizer.encode(text) == theirs.encode(text)
     assert 600 in language_of(ours).stop_ids

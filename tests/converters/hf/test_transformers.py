@@ -52,7 +52,8 @@ def test_logits(case, tmp_path):
     checkpoints.save(tmp_path, family, storage, **options)
     path = tmp_path / "model.nnmodel"
     assert ternkit.convert(tmp_path, path, precision="f32" if storage == "float" else None).lossless
-    exact, rounded = checkpoints.logits(tmp_path, rounding=False), checkpoints.logits(tmp_path, rounding=True)
+    exact = checkpoints.logits(tmp_path, rounding=False)
+    rounded = checkpoints.logits(tmp_path, rounding=True)
     for backend in BACKENDS:
         assert error(ternkit.load(path, backend, activations="f32").logits(IDS), exact) < 1e-4
         assert error(ternkit.load(path, backend).logits(IDS), rounded) < 0.05
@@ -156,14 +157,16 @@ def test_published_configs(name, family, storage, tmp_path):
 
 
 def test_token_ids(bitnet_folder, bitnet_file):
-    theirs, ours = transformers.AutoTokenizer.from_pretrained(bitnet_folder), ternkit.load(bitnet_file).tokenizer
+    theirs = transformers.AutoTokenizer.from_pretrained(bitnet_folder)
+    ours = ternkit.load(bitnet_file).tokenizer
     for text in ["", "1234567 + 89", "你好，世界 🙂👩‍👩‍👧", "def f(x):\n\treturn x  # done\r\n", "a<|eot_id|>b"]:  # noqa: RUF001
         assert ours.encode(text) == theirs.encode(text)
         assert ours.decode(ours.encode(text)) == theirs.decode(theirs.encode(text))
 
 
 def test_chat_prompt(bitnet_folder, bitnet_file):
-    theirs, model = transformers.AutoTokenizer.from_pretrained(bitnet_folder), ternkit.load(bitnet_file)
+    theirs = transformers.AutoTokenizer.from_pretrained(bitnet_folder)
+    model = ternkit.load(bitnet_file)
     messages = [{"role": "system", "content": " Be {{ brief }} "}, {"role": "user", "content": "<b>你好</b>"}]
     rendered = language_of(model).template().render(messages)
     assert rendered == theirs.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
@@ -174,7 +177,8 @@ def test_chat_prompt(bitnet_folder, bitnet_file):
 
 
 def test_greedy_text_with_a_repetition_penalty(bitnet_folder, bitnet_file):
-    tokenizer, model = transformers.AutoTokenizer.from_pretrained(bitnet_folder), checkpoints.open_model(bitnet_folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(bitnet_folder)
+    model = checkpoints.open_model(bitnet_folder)
     prompt = tokenizer("JSON is", return_tensors="pt")
     with checkpoints.unrounded():
         ids = model.generate(**prompt, max_new_tokens=40, do_sample=False, repetition_penalty=1.3, eos_token_id=[1, 2])

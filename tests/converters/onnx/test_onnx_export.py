@@ -35,14 +35,18 @@ def export(source, folder, to="onnx"):
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(("to", "activations", "tolerance"), [("onnx:f32", "f32", 1e-4), ("onnx", None, 0.05)])
 def test_every_model_matches_ternkit(name, to, activations, tolerance, tmp_path):
-    source, random = random_source(name), np.random.default_rng(0)
-    path, model = export(source, tmp_path, to), ternkit.load(tmp_path / "m.nnmodel", activations=activations)
+    source = random_source(name)
+    random = np.random.default_rng(0)
+    path = export(source, tmp_path, to)
+    model = ternkit.load(tmp_path / "m.nnmodel", activations=activations)
     if isinstance(source.spec, MlpSpec):
         x = random.standard_normal((9, source.spec.widths[0]), np.float32)
-        actual, expected = onnxruntime.InferenceSession(path).run(["scores"], {"features": x})[0], model.predict(x)
+        actual = onnxruntime.InferenceSession(path).run(["scores"], {"features": x})[0]
+        expected = model.predict(x)
     else:
         ids = random.integers(source.spec.vocabulary, size=24)
-        actual, expected = decode(path, ids), model.logits(ids)
+        actual = decode(path, ids)
+        expected = model.logits(ids)
     assert error(actual, expected) < tolerance
     back = open_source(path)
     assert (back.spec, back.profile) == (source.spec, source.profile)
@@ -54,7 +58,8 @@ def test_every_model_matches_ternkit(name, to, activations, tolerance, tmp_path)
 
 @pytest.mark.parametrize("name", ["gpt-sinusoidal", "gpt-rope"])
 def test_neuralnet_models(name, tmp_path):
-    network, ids = NETWORKS[name](), np.arange(24)
+    network = NETWORKS[name]()
+    ids = np.arange(24)
     expected = network(checkpoints.torch.tensor(ids)).detach().numpy()
     (tmp_path / "m.nnckpt").write_bytes(network.file())
     ternkit.convert(tmp_path / "m.nnckpt", tmp_path / "m.onnx", to="onnx:f32")
@@ -93,8 +98,10 @@ def test_inputs_are_rounded_as_bitnet_rounds_them(bitnet_folder, tmp_path):
 
 @pytest.mark.parametrize("name", ["gpt-alibi", "llama-groups"])
 def test_a_padded_batch_equals_its_sequences(name, tmp_path):
-    path, ids = export(random_source(name), tmp_path, "onnx:f32"), np.arange(20).reshape(2, 10)
-    decoder, mask = Decoder(path, batch=2), np.array([[1] * 9, [0] * 4 + [1] * 5])
+    path = export(random_source(name), tmp_path, "onnx:f32")
+    ids = np.arange(20).reshape(2, 10)
+    decoder = Decoder(path, batch=2)
+    mask = np.array([[1] * 9, [0] * 4 + [1] * 5])
     logits = np.concatenate([decoder(ids[:, :9], mask), decoder(ids[:, 9:])], axis=1)
     assert error(logits[0], decode(path, ids[0])) < 1e-5 and error(logits[1, 4:], decode(path, ids[1, 4:])) < 1e-5
 
@@ -103,7 +110,8 @@ def test_a_padded_batch_equals_its_sequences(name, tmp_path):
 def test_any_shape_and_group(precision, tmp_path):
     random = np.random.default_rng(0)
     for shape, group in [((1, 1), None), ((3, 17), None), ((33, 300), 48), ((16, 256), 64), ((5, 700), 512)]:
-        weight, x = random_matrix(random, shape, precision, group), random.standard_normal((5, shape[1]), np.float32)
+        weight = random_matrix(random, shape, precision, group)
+        x = random.standard_normal((5, shape[1]), np.float32)
         weights = {"layers.0.weight": weight, "layers.0.bias": Tensor.from_floats(np.ones(shape[0], np.float32))}
         for to, tolerance in (("onnx:f32", 1e-5), ("onnx", 0.02)):
             path = export(Source(MlpSpec(shape[::-1]), weights, converted=True), tmp_path, to)
@@ -140,7 +148,10 @@ def test_weights_past_the_limit_go_beside_the_file(run, refused, bitnet_file, tm
 
 def test_exporting_again_leaves_a_whole_model_at_every_moment(tmp_path, monkeypatch):
     (folder := tmp_path / "out").mkdir()
-    path, x, replace, states = folder / "m.onnx", np.ones((1, 13)), Path.replace, []
+    path = folder / "m.onnx"
+    x = np.ones((1, 13))
+    replace = Path.replace
+    states = []
 
     def watched(old, new):
         replace(old, new)

@@ -85,7 +85,8 @@ def floats(*shape):
 @pytest.mark.parametrize("opset", [13, 20])  # 13 spells out GELU and LayerNorm
 @pytest.mark.parametrize("name", NETWORKS)
 def test_pytorch_networks(name, opset, run, tmp_path):
-    network, shape = NETWORKS[name](), (1, 3, 4) if name == "images" else (12,)
+    network = NETWORKS[name]()
+    shape = (1, 3, 4) if name == "images" else (12,)
     path = exported(network, tmp_path / "m.onnx", shape, opset, open_batch=opset == 20)
     expected = network(torch.tensor(X).view(-1, *shape)).detach().numpy()
     assert ternkit.convert(path, tmp_path / "m.nnmodel").lossless
@@ -100,7 +101,8 @@ def test_pytorch_networks(name, opset, run, tmp_path):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", ["relu", "curves", "gelu", "silu"])
 def test_an_imported_network_has_pytorchs_gradients(name, tmp_path):
-    network, labels = NETWORKS[name](), np.arange(len(X)) % 5
+    network = NETWORKS[name]()
+    labels = np.arange(len(X)) % 5
     path = exported(network, tmp_path / "m.onnx")
     nn.functional.cross_entropy(network(torch.tensor(X)), torch.tensor(labels)).backward()
     for backend in BACKENDS:
@@ -138,7 +140,8 @@ BLOCKS = {"domain": "com.microsoft", "K": 12, "N": 6, "bits": 4, "block_size": 1
     ],
 )
 def test_quantised_weights(nodes, constants, precision, tmp_path):
-    path, options = written(tmp_path / "m.onnx", nodes, **constants), onnxruntime.SessionOptions()
+    path = written(tmp_path / "m.onnx", nodes, **constants)
+    options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     (expected,) = onnxruntime.InferenceSession(path, options).run(None, {"x": X})
     assert open_source(path).weights["layers.0.weight"].precision == precision
@@ -188,7 +191,8 @@ def test_other_graphs_are_refused_by_name(nodes, cause, refused, tmp_path):
 
 def test_damaged_files_are_refused(refused, tmp_path):
     path = written(tmp_path / "m.onnx", [("MatMul", "x w", "y", {})], w=floats(12, 12))
-    whole, model = path.read_bytes(), onnx.load(path)
+    whole = path.read_bytes()
+    model = onnx.load(path)
     for data in (b"", b"hello", whole[:300]):
         path.write_bytes(data)
         assert "truncated, damaged or not ONNX" in refused("inspect", path)

@@ -95,7 +95,8 @@ def test_other_meanings_are_refused(nodes, opset, words, saved, refused):
 
 def test_a_sparse_weight_is_refused(saved, refused):
     model = model_of(["MatMul x sparse y"])
-    values, places = numpy_helper.from_array(np.float32([1]), "sparse"), numpy_helper.from_array(np.int64([5]))
+    values = numpy_helper.from_array(np.float32([1]), "sparse")
+    places = numpy_helper.from_array(np.int64([5]))
     model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, places, (4, 4)))
     assert "a sparse tensor" in refused("inspect", saved(model))
 
@@ -106,7 +107,8 @@ def chain(op, count, operand=""):
 
 def claiming(dims, kind):
     model = model_of(["MatMul x w y"])
-    model.graph.initializer[0].dims[:], model.graph.initializer[0].data_type = dims, kind
+    model.graph.initializer[0].dims[:] = dims
+    model.graph.initializer[0].data_type = kind
     return model
 
 
@@ -134,7 +136,8 @@ def test_limits_come_before_the_memory(make, words, saved, refused):
     path = saved(make())
     refused("inspect", path)  # imports what is lazy
     tracemalloc.start()
-    message, peak = refused("inspect", path), tracemalloc.get_traced_memory()[1]
+    message = refused("inspect", path)
+    peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert words in message and peak < 4 << 20
 
@@ -164,7 +167,8 @@ def test_weights_stay_on_disk_until_they_are_read(saved):
 
 def test_a_model_in_the_hubs_cache(tmp_path, run):
     """A snapshot links to the repository's blobs, which may link to those that all repositories share."""
-    blobs, snapshot = tmp_path / "我的 cache" / "blobs", tmp_path / "我的 cache" / "snapshots" / "12fd"
+    blobs = tmp_path / "我的 cache" / "blobs"
+    snapshot = tmp_path / "我的 cache" / "snapshots" / "12fd"
     for folder in (blobs, snapshot):
         folder.mkdir(parents=True)
     (blobs / "a").write_bytes(model_of(["MatMul x side y"]).SerializeToString())

@@ -62,7 +62,8 @@ def test_every_forward_op_is_covered():
 @pytest.mark.parametrize("name", MODELS)
 def test_computes_as_ternkit_does_before_and_after_training(name, tmp_path):
     torch.manual_seed(0)
-    path, spec = stored(name, tmp_path), MODELS[name][0]
+    path = stored(name, tmp_path)
+    spec = MODELS[name][0]
     x = torch.randn(9, spec.widths[0]) if isinstance(spec, MlpSpec) else IDS
     assert error(result(ternkit_torch.load(path), x), result_in_ternkit(path, x, None)) < 0.05
 
@@ -117,22 +118,26 @@ def test_gradients_are_the_cores(name, activations, tolerance, tmp_path):
     for (key, expected), ours in zip(
         our_gradients(model, text_batch(IDS))[1].items(), module.parameters(), strict=True
     ):
-        weight, actual = model._runtime.source.weights[key], ours.grad.numpy().reshape(expected.shape)
+        weight = model._runtime.source.weights[key]
+        actual = ours.grad.numpy().reshape(expected.shape)
         if weight.effective is Precision.T1_58:  # the core's is by the trit
             actual = actual * weight.scales.spread(slice(None), weight.shape[1])
         assert np.linalg.norm(actual - expected) < tolerance * np.linalg.norm(expected) + 1e-6, key
 
 
 def test_padding_packing_and_the_loss_are_as_in_transformers(bitnet_folder):
-    oracle, module = checkpoints.open_model(bitnet_folder), ternkit_torch.load(bitnet_folder, activations="f32")
-    ids, mask = IDS.reshape(2, 20), torch.ones(2, 20, dtype=torch.long)
+    oracle = checkpoints.open_model(bitnet_folder)
+    module = ternkit_torch.load(bitnet_folder, activations="f32")
+    ids = IDS.reshape(2, 20)
+    mask = torch.ones(2, 20, dtype=torch.long)
     mask[0, :7] = mask[1, 15:] = 0
     labels = ids.masked_fill((mask == 0) | (mask.cumsum(1) == 1), -100)
     padded = {"input_ids": ids, "attention_mask": mask, "labels": labels}
     packed = transformers.DataCollatorWithFlattening()([{"input_ids": row.tolist()} for row in ids])
     for batch in (padded, packed, packed | {"num_items_in_batch": 100}):
         with checkpoints.unrounded(), torch.no_grad():
-            expected, actual = oracle(**batch, use_cache=False), module(**batch)
+            expected = oracle(**batch, use_cache=False)
+            actual = module(**batch)
         real = batch.get("attention_mask", torch.ones(1, 40)).bool()
         assert error(actual["logits"][real].numpy(), expected.logits[real].numpy()) < 1e-4
         assert actual["loss"].item() == pytest.approx(expected.loss.item(), rel=1e-5)
@@ -147,11 +152,13 @@ def test_left_padding_moves_no_position(name, tmp_path):
 
 def test_the_backward_pass_keeps_no_rounded_weight(bitnet_file):
     """One that did would undo sharding."""
-    module, kept = ternkit_torch.load(bitnet_file), []
+    module = ternkit_torch.load(bitnet_file)
+    kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
         module(IDS[:, :3])
     weight = module.blocks[0].ffn.up.weight
-    large, own = [x for x in kept if x.numel() >= weight.numel()], {p.data_ptr() for p in module.parameters()}
+    large = [x for x in kept if x.numel() >= weight.numel()]
+    own = {p.data_ptr() for p in module.parameters()}
     assert large and all(x.data_ptr() in own for x in large)
 
 
@@ -185,9 +192,12 @@ def test_a_float_model_becomes_ternary(tmp_path):
 
 def test_a_cnn_is_pytorchs_own_layers(tmp_path):
     """In its scores and gradients. Its stages are those of MODELS["cnn"]."""
-    path, nn = stored("cnn", tmp_path), torch.nn
+    path = stored("cnn", tmp_path)
+    nn = torch.nn
     module = ternkit_torch.load(path, activations="f32")
-    first, second, last = nn.Conv2d(3, 5, 3, 1, 1), nn.Conv2d(5, 7, 3, 2, 2), nn.Linear(28, 7)
+    first = nn.Conv2d(3, 5, 3, 1, 1)
+    second = nn.Conv2d(5, 7, 3, 2, 2)
+    last = nn.Linear(28, 7)
     stages = nn.Sequential(first, nn.Tanh(), nn.MaxPool2d(2), second, nn.AvgPool2d(2, 1))
     theirs = [*stages.parameters(), *last.parameters()]
 
@@ -197,8 +207,10 @@ def test_a_cnn_is_pytorchs_own_layers(tmp_path):
     for parameter, tensor in zip(theirs, ternkit.load(path)._runtime.source.weights.values(), strict=True):
         channels_last(parameter.data).copy_(torch.tensor(tensor.floats()).view_as(channels_last(parameter)))
     torch.manual_seed(0)
-    images, labels = torch.randn(9, 3, 6, 8), torch.arange(9) % 7
-    expected, actual = last(channels_last(stages(0.5 * images)).flatten(1)), module(channels_last(images), labels)
+    images = torch.randn(9, 3, 6, 8)
+    labels = torch.arange(9) % 7
+    expected = last(channels_last(stages(0.5 * images)).flatten(1))
+    actual = module(channels_last(images), labels)
     assert error(actual["logits"].detach().numpy(), expected.detach().numpy()) < 1e-5
     (actual["loss"] + nn.functional.cross_entropy(expected, labels)).backward()
     for ours, parameter in zip(module.parameters(), theirs, strict=True):
@@ -209,9 +221,11 @@ def test_a_cnn_is_pytorchs_own_layers(tmp_path):
 
 def test_a_cnn_trains_and_its_state_dict_opens(tmp_path, run):
     path, golden = unpack("v1-cnn.nnmodel", tmp_path)
-    module, images = ternkit_torch.load(path, activations="f32"), torch.tensor(golden["images"]).float()
+    module = ternkit_torch.load(path, activations="f32")
+    images = torch.tensor(golden["images"]).float()
     assert error(result(module, images), np.array(golden["scores"])) < 1e-5
-    optimizer, labels = torch.optim.AdamW(module.parameter_groups(0.02, 0.3)), module(images)["logits"].argmin(1)
+    optimizer = torch.optim.AdamW(module.parameter_groups(0.02, 0.3))
+    labels = module(images)["logits"].argmin(1)
     for _ in range(30):
         module(images, labels)["loss"].backward()
         optimizer.step()
@@ -237,7 +251,8 @@ def two_processes(bitnet_file, tmp_path_factory):
 @pytest.mark.parametrize("kind", ["ddp", "fully_shard"])
 def test_two_processes_follow_one(kind, two_processes, bitnet_file):
     alone = ternkit_torch.load(bitnet_file, activations="f32")
-    expected, (losses, logits) = torch_worker.train(alone, alone), torch.load(two_processes / f"{kind}.pt")
+    expected = torch_worker.train(alone, alone)
+    losses, logits = torch.load(two_processes / f"{kind}.pt")
     print(f"losses {expected[0]:.3f} to {expected[-1]:.3f}, apart by {(losses / expected - 1).abs().max():.2g}")
     assert expected[-1] < 0.8 * expected[0] and torch.allclose(losses, expected, rtol=1e-3, atol=0)
     for suffix in ("nnmodel", "nnckpt"):

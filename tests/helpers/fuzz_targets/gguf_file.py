@@ -61,7 +61,8 @@ def encoded(value):
 
 def file_of(keys, tensors):
     """A tensor is its shape, type and bytes."""
-    header, body = b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(keys)), b""
+    header = b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(keys))
+    body = b""
     for key, value in keys.items():
         kind, data = encoded(value)
         header += encoded(key)[1] + struct.pack("<I", kind) + data
@@ -81,7 +82,8 @@ def contents_of(data):
 
 def filled(shape, kind, codec=None):
     """Bytes 0x14 and 0x24 are valid codes of every type, and small floats."""
-    count, codec = int(np.prod(shape)), codec or CODECS.get(kind)
+    count = int(np.prod(shape))
+    codec = codec or CODECS.get(kind)
     block, size = (codec.block, codec.size) if codec else gguf.GGML_QUANT_SIZES.get(kind, (4, 1))
     length = count // block * size + (32 if kind == I2_S else 0)
     return shape, kind, np.random.default_rng(0).choice(np.uint8([0x14, 0x24]), length).tobytes()
@@ -100,7 +102,8 @@ def model(architecture, more, tokenizer, extra, width=8):
 
 def seeds(folder):
     """The down projection's rows are long enough for a block of any type."""
-    files, down = [], "blk.0.ffn_down.weight"
+    files = []
+    down = "blk.0.ffn_down.weight"
     kinds = [*((kind, None) for kind in (*CODECS, 0, 30, 3, 12)), (42, Q2_0_G128)]
     for number, kind in enumerate(kinds):
         keys, tensors = model(*FAMILIES[number % len(FAMILIES)])

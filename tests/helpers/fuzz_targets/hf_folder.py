@@ -116,7 +116,8 @@ def _safetensors(data, dice):
     header = json.loads(data[8:end])
     metadata = header.pop("__metadata__", {})
     payloads = {name: data[end:][slice(*entry["data_offsets"])] for name, entry in header.items()}
-    name, choice = dice.choice(list(header)), dice.randrange(6)
+    name = dice.choice(list(header))
+    choice = dice.randrange(6)
     if choice < 2 and "ternkit" in metadata:
         metadata["ternkit"] = json.dumps(changed(json.loads(metadata["ternkit"]), dice))
     elif choice < 2 and (name := "ternkit._extra_state") in header:
@@ -128,7 +129,8 @@ def _safetensors(data, dice):
     elif choice == 3:
         dtype, size = dice.choice([("F32", 4), ("F16", 2), ("BF16", 2), ("U8", 1), ("U32", 4), ("F64", 8), ("BOOL", 1)])
         shape = dice.choice([header[name]["shape"]] * 4 + [[], [0], [1], [1, 1], [16, 1], [0, 16], [1, 16, 16]])
-        header[name], count = {"dtype": dtype, "shape": shape}, min(size * int(np.prod(shape)), 4096)
+        header[name] = {"dtype": dtype, "shape": shape}
+        count = min(size * int(np.prod(shape)), 4096)
         payloads[name] = (payloads[name] * 16).ljust(count, b"\0")[:count]
     else:  # zeros, the smallest and largest numbers, infinity, NaN
         name = dice.choice(list(header))
@@ -137,7 +139,8 @@ def _safetensors(data, dice):
         )
         count = dice.choice([min(4, len(payloads[name])), len(payloads[name])])
         payloads[name] = (pattern * count)[:count] + payloads[name][count:]
-    entries, start = {"__metadata__": metadata}, 0
+    entries = {"__metadata__": metadata}
+    start = 0
     for name, payload in payloads.items():
         entries[name] = header[name] | {"data_offsets": [start, start := start + len(payload)]}
     text = json.dumps(changed(entries, dice) if dice.random() < 0.1 else entries).encode()
@@ -146,7 +149,9 @@ def _safetensors(data, dice):
 
 def _sentencepiece(data, dice):
     model = sentencepiece_model_pb2.ModelProto.FromString(data)
-    piece, trainer, rules = dice.choice(model.pieces), model.trainer_spec, model.normalizer_spec
+    piece = dice.choice(model.pieces)
+    trainer = model.trainer_spec
+    rules = model.normalizer_spec
     table = (
         dice.choice([4, 8, 1024, 1 << 31]).to_bytes(4, "little") + dice.choice([bytes, dice.randbytes])(1024) + b"a\0"
     )

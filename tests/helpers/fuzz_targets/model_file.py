@@ -32,7 +32,8 @@ from ternkit._weights.source import Source, Text
 from ternkit._weights.synthetic import random_weights
 
 SEAL = b"SEAL"
-ROWS, WORDS = "".join(f"{'1,' * 15}{row},{row % 2}\n" for row in range(4)), "a b b a a b a b b b a a\n" * 3
+ROWS = "".join(f"{'1,' * 15}{row},{row % 2}\n" for row in range(4))
+WORDS = "a b b a a b a b b b a a\n" * 3
 WORD_LEVEL = {
     "pre_tokenizer": {"type": "Whitespace"},
     "model": {"type": "WordLevel", "vocab": {"?": 0, "a": 1, "b": 2}, "unk_token": "?"},
@@ -40,7 +41,8 @@ WORD_LEVEL = {
 TEXT = Text(json.dumps(WORD_LEVEL).encode(), "{{ messages }}", {"bos_token": "?"}, (0,))
 BYTES = Text(nnvocab.write_image("bpe", [*(bytes([byte]) for byte in range(256)), b"<", b">"], []))
 
-RELU, NORM = {"type": "activation", "function": "relu"}, {"type": "norm", "kind": "batch"}
+RELU = {"type": "activation", "function": "relu"}
+NORM = {"type": "norm", "kind": "batch"}
 MLP = {"type": "mlp", "widths": [16, 3, 2]}
 CNN = MLP | {"type": "cnn", "image": [4, 4, 1], "steps": [[], [NORM, RELU], []]}
 CNN["stages"] = [{"type": "convolution", "channels": 2, "padding": 1}, RELU, {"type": "pooling", "kind": "max"}]
@@ -94,8 +96,10 @@ def sealed(data):
 
 def old_versions():
     """Laid out by hand, as ternkit writes none of them."""
-    spec, ones = record(type=1, layer_dims=[16, 2], weight_quant=1), np.ones(32, "<f4").tobytes()
-    weight, bias = struct.pack("<QQ", 2, 16) + ones, struct.pack("<QQ", 2, 1) + ones[:8]
+    spec = record(type=1, layer_dims=[16, 2], weight_quant=1)
+    ones = np.ones(32, "<f4").tobytes()
+    weight = struct.pack("<QQ", 2, 16) + ones
+    bias = struct.pack("<QQ", 2, 1) + ones[:8]
     vocabulary = json.dumps({"type": "bpe_tokenizer", "vocab": {"0": "61"}, "merges": [[0, 0, 0]]}).encode()
     return [
         container(4, spec + weight + bias)[:-8] + sized("Q", vocabulary),
@@ -124,7 +128,8 @@ def seeds(folder):
         ("bitnet", {"optimizer": "sgd_momentum"}),
     ]
     for name, options in runs:
-        data, save = folder / ("data.txt" if name == "bitnet" else "data.csv"), folder / f"{len(files)}.nnckpt"
+        data = folder / ("data.txt" if name == "bitnet" else "data.csv")
+        save = folder / f"{len(files)}.nnckpt"
         ternkit.train(data, 1, resume=models[name], save=save, batch=2, threads=1, backend="cpu", **options)
         files.append(save.read_bytes())
     return [*old_versions(), files[0], files[-4], *map(opened, files)]
@@ -144,7 +149,8 @@ def check(data, folder):
     json.dumps(summarize(file.source))
     if not is_small(spec):
         return
-    model, choice = ternkit.load(path, "cpu", 1), zlib.crc32(data) % 8
+    model = ternkit.load(path, "cpu", 1)
+    choice = zlib.crc32(data) % 8
     if not spec.network().takes_tokens:
         assert model.predict(np.ones((2, spec.widths[0]))).shape == (2, spec.widths[-1])
     elif spec.head == "none":
@@ -179,7 +185,8 @@ def with_field(data, dice):
     cursor = Cursor(data, 10 if data[4:5] >= b"\x07" else 9)
     if data[4:5] == b"\x08" and dice.random() < 0.8:
         cursor.sized("Q")
-    start, image = cursor.position, Cursor(cursor.sized("Q"))
+    start = cursor.position
+    image = Cursor(cursor.sized("Q"))
     count = min(image.unpack("I")[0], 99)
     fields = [[bytes(image.sized("I")), bytes(image.take(1)), bytes(image.sized("I"))] for _ in range(count)]
     if not fields:
@@ -215,7 +222,8 @@ def with_float(data, dice):
         cursor.take(aux)
     elif kind > 16:
         cursor.take(cursor.unpack("H")[0] + 18)  # the name, and the head of the grid
-    at, floats = cursor.position, struct.pack("<f", dice.choice(FLOATS)) * min(dice.choice([1, 1, 16]), size // 4)
+    at = cursor.position
+    floats = struct.pack("<f", dice.choice(FLOATS)) * min(dice.choice([1, 1, 16]), size // 4)
     return data[:at] + floats + data[at + len(floats) :]
 
 
@@ -232,7 +240,8 @@ def rebuilt(data, dice):
         spec = spec_from(fields)
         if not is_small(spec) or len(parameters := parameters_of(spec)) > 64:
             return data
-        random, precision = np.random.default_rng(dice.getrandbits(32)), dice.choice(list(Precision))
+        random = np.random.default_rng(dice.getrandbits(32))
+        precision = dice.choice(list(Precision))
         weights = random_weights(random, parameters, precision, dice.choice([None, 16]))
         for parameter in dice.sample(parameters, dice.randrange(3)):
             weights |= random_weights(random, [replace(parameter, role="linear")], dice.choice(list(Precision)))

@@ -14,7 +14,8 @@ from ternkit.plugin import CnnSpec, DecoderSpec, MlpSpec, Precision, Profile, So
 from ternkit_onnx._exporter import write_model
 
 SIDE_FILE = np.linspace(-1, 1, 64, dtype=np.float32).tobytes()
-ML, NBITS = {"domain": "ai.onnx.ml"}, {"domain": "com.microsoft", "K": 4, "N": 4, "bits": 4, "block_size": 16}
+ML = {"domain": "ai.onnx.ml"}
+NBITS = {"domain": "com.microsoft", "K": 4, "N": 4, "bits": 4, "block_size": 16}
 CONSTANTS = {
     "w": np.linspace(-1, 1, 16, dtype=np.float32).reshape(4, 4),
     "wide": np.linspace(-1, 1, 320, dtype=np.float32).reshape(4, 80),
@@ -121,12 +122,15 @@ def change_a_node(model, dice):
 
 def add_a_node(model, dice):
     """On the way of another node's input."""
-    at, name = dice.randrange(len(model.graph.node)), f"v{dice.randrange(1000)}"
+    at = dice.randrange(len(model.graph.node))
+    name = f"v{dice.randrange(1000)}"
     inputs = model.graph.node[at].input
-    place, others = dice.randrange(len(inputs)), dice.sample(list(CONSTANTS), dice.randrange(2))
+    place = dice.randrange(len(inputs))
+    others = dice.sample(list(CONSTANTS), dice.randrange(2))
     known = {tensor.name for tensor in model.graph.initializer}
     model.graph.initializer.extend(numpy_helper.from_array(CONSTANTS[n], n) for n in others if n not in known)
-    node, inputs[place] = helper.make_node(dice.choice(OPS), [inputs[place], *others], [name]), name
+    node = helper.make_node(dice.choice(OPS), [inputs[place], *others], [name])
+    inputs[place] = name
     model.graph.node.insert(at, node)
 
 

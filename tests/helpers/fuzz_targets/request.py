@@ -30,7 +30,9 @@ from ternkit._weights.source import Source, Text
 from ternkit._weights.synthetic import random_weights
 
 ROUTES = ["/v1/chat/completions", "/v1/completions", "/v1/embeddings"]
-CALLS, TEMPLATE, KINDS = 3, 4, 5
+CALLS = 3
+TEMPLATE = 4
+KINDS = 5
 CONTEXT = 1536
 PATIENCE = 0.25  # seconds, after which the client goes away
 
@@ -93,14 +95,16 @@ def server():
     tokens = [*(bytes([byte]) for byte in range(256)), b"<s>", b"</s>"]
     text = Text(nnvocab.write_image("bpe", tokens, []), SOURCE)
     weights = random_weights(np.random.default_rng(0), parameters_of(spec), Precision.F32)
-    runtime, metrics = Runtime(Source(spec, weights, text=text), open_backend("cpu", 1, None)), Metrics()
+    runtime = Runtime(Source(spec, weights, text=text), open_backend("cpu", 1, None))
+    metrics = Metrics()
     engine = Engine(runtime, runtime.new_cache(CONTEXT, 3), metrics.count)
     app = make_app(Served(Language(runtime), "m", CONTEXT, None), engine, metrics, None, set(), 1)
     return app, asyncio.new_event_loop()
 
 
 async def post(app, route, body):
-    unread, sent = [{"type": "http.request", "body": body}], []
+    unread = [{"type": "http.request", "body": body}]
+    sent = []
 
     async def receive():
         return unread.pop() if unread else await asyncio.sleep(PATIENCE, {"type": "http.disconnect"})
@@ -128,7 +132,9 @@ def check_request(route, body):
 
 
 def read_calls(pieces, after_text):
-    reader, content, calls = tools.CallReader(after_text), "", {}
+    reader = tools.CallReader(after_text)
+    content = ""
+    calls = {}
     for number, piece in enumerate(pieces, 1):
         said, deltas = reader.push(piece, last=number == len(pieces))
         content += said
@@ -138,7 +144,8 @@ def read_calls(pieces, after_text):
 
 
 def check(data, folder):
-    kind, rest = data[0] % KINDS if data else 0, data[1:]
+    kind = data[0] % KINDS if data else 0
+    rest = data[1:]
     text = rest.decode(errors="replace")
     if kind == CALLS:
         assert all(read_calls([text], mode) == read_calls([*text, ""], mode) for mode in (False, True))

@@ -15,7 +15,9 @@ from ternkit._text import nnvocab, open_tokenizer
 from ternkit._text.pieces import frame_tokenizer, sentencepiece_tokenizer
 from ternkit._text.tokenizer import TextStream
 
-OLD, PIECES, JSON = b"O", b"P", b"J"
+OLD = b"O"
+PIECES = b"P"
+JSON = b"J"
 TEXTS = ["", "ab aab  it's 12_3\n", "<|user|>你好 é<s>😀[x] "]
 BYTES = [bytes([byte]) for byte in range(256)]
 BPE = [*BYTES, b"<bos>", b"<eos>", b"ab", b"aab"], [97, 98, 258, 97, 258, 259]
@@ -76,7 +78,8 @@ def seeds(folder):
 
 def stored(data):
     """As a model file holds it."""
-    kind, rest = data[:1], data[1:]
+    kind = data[:1]
+    rest = data[1:]
     if kind == PIECES:
         rows, dummy_prefix, unigram, first, last = from_json(rest, Pieces)
         columns = ([row[column] for row in rows] for column in range(3))

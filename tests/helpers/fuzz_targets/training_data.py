@@ -44,8 +44,10 @@ def _npz(save=np.savez, **arrays):
 
 
 def seeds(folder):
-    rows, images = _npz(x=np.eye(4), y=[0, 1, 1, 0]), _npz(np.savez_compressed, X=np.ones((3, 2, 2), "u1"), Y=[0, 1, 1])
-    text, tables = "\ufeffOne two,\r\n\r\nthree 中文<|end|>. " * 8, [(3, table) for table in _TABLES]
+    rows = _npz(x=np.eye(4), y=[0, 1, 1, 0])
+    images = _npz(np.savez_compressed, X=np.ones((3, 2, 2), "u1"), Y=[0, 1, 1])
+    text = "\ufeffOne two,\r\n\r\nthree 中文<|end|>. " * 8
+    tables = [(3, table) for table in _TABLES]
     contents = [(0, text), (1, _CHAT * 2), (2, _PAIRS), *tables, (4, rows), (5, images), (6, _TABLES[0]), (7, images)]
     return [bytes([kind]) + (content.encode() if isinstance(content, str) else content) for kind, content in contents]
 
@@ -56,7 +58,8 @@ def _models(folder):
     (table := folder / "seed.csv").write_text(_TABLES[0])
     train(chat, 0, save=folder / "gpt.nnmodel", layers=1, width=16, heads=1, context=48, threads=1)
     gpt = load(folder / "gpt.nnmodel", threads=1)
-    source, backend = gpt._runtime.source, gpt._runtime.backend
+    source = gpt._runtime.source
+    backend = gpt._runtime.backend
     return {
         "gpt": gpt,
         "embedder": Model(Runtime(replace(source, spec=msgspec.structs.replace(source.spec, head="none")), backend)),
@@ -73,7 +76,8 @@ def check(data, folder):
         assert np.isfinite(features).all() and (labels is None or len(labels) == len(features))
         return
     model = _models(folder)[name]
-    runtime, opened = model._runtime, open_data(path, model._runtime.network)
+    runtime = model._runtime
+    opened = open_data(path, model._runtime.network)
     examples, held_out = split_examples(opened, None, model, 48)
     examples.digest()
     for batch in [examples.shuffled(0, len(examples) - 1, 3), *(held_out.in_order(3) if held_out else [])]:
@@ -88,7 +92,8 @@ def check(data, folder):
 def mutate(data, dice):
     if not data:
         return data
-    suffix, content = KINDS[data[0] % len(KINDS)][1], data[1:]
+    suffix = KINDS[data[0] % len(KINDS)][1]
+    content = data[1:]
     try:
         return data[:1] + {".jsonl": _changed_line, ".npz": _changed_array}.get(suffix, _with_cell)(content, dice)
     except Exception:  # it is too damaged to have a structure
@@ -96,7 +101,8 @@ def mutate(data, dice):
 
 
 def _with_cell(content, dice):
-    at, cell = dice.randrange(len(content) + 1), dice.choice(_CELLS).encode()
+    at = dice.randrange(len(content) + 1)
+    cell = dice.choice(_CELLS).encode()
     if dice.random() < 0.3:
         return content.replace(dice.choice(_CELLS).encode() or b".", cell)
     return content[:at] + cell + content[at + dice.randrange(3) :]
