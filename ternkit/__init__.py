@@ -1,6 +1,6 @@
 """Convert, run, benchmark and train ternary (1.58-bit) models."""
 
-from ternkit._base.errors import TernkitError
+from ternkit._base import TernkitError
 from ternkit._convert.convert import convert
 from ternkit._model import Model, load
 from ternkit._training.loop import train

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ternkit._base.errors import notes, require
+from ternkit._base import notes, require
 from ternkit._files.header import MODEL
 from ternkit._files.writer import role_of, write_file
 from ternkit._generate.continuation import Continuation, Ending, check_draft, generate
@@ -17,8 +17,7 @@ from ternkit._plugins.backends import open_backend
 from ternkit._plugins.importing import PathLike, open_source
 from ternkit._runtime.runtime import Runtime
 from ternkit._text import Tokenizer
-from ternkit._weights.conversion import Conversion
-from ternkit._weights.latents import trainable
+from ternkit._weights import Conversion, trainable
 
 DEFAULT_TOKENS = 256
 

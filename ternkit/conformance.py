@@ -5,7 +5,7 @@ def test_conforms(case):
     conformance.check(case, "my-backend")
 """
 
-from ternkit._base.errors import require
+from ternkit._base import require
 from ternkit._conformance import CASES, interfaces
 from ternkit._plugins.backends import open_backend
 from ternkit._plugins.hooks import INTERFACE_VERSION

@@ -12,14 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from ternkit._base.errors import TernkitError, require
-from ternkit._base.progress import progress_bar
+from ternkit._base import TernkitError, progress_bar, require
 from ternkit._generate.continuation import Continuation, Ending, generate
 from ternkit._generate.sampling import Sampler, Sampling
 from ternkit._model import Model, language_of, load
 from ternkit._plugins.formats import require_extra
 from ternkit._plugins.importing import PathLike
-from ternkit._tensors.logits import log_softmax
+from ternkit._tensors import log_softmax
 
 try:
     require_extra("eval", "ternkit.harness", "lm_eval")

@@ -1,33 +1,25 @@
 """All that a plugin may import. docs/plugins.md says how to write one."""
 
-from ternkit._base.errors import TernkitError, about, notes, require
-from ternkit._base.validation import validated
+from ternkit._base import TernkitError, about, notes, require, validated
 from ternkit._files.hub import HubModel
 from ternkit._files.safetensors import Shards
 from ternkit._files.safetensors_writer import ShardWriter
-from ternkit._networks.architecture import Spec, parameters_of
+from ternkit._networks import Parameter, Spec, parameters_of
 from ternkit._networks.blocks import Block
 from ternkit._networks.cnn import CnnSpec
 from ternkit._networks.decoder import DecoderSpec
-from ternkit._networks.layers import Parameter
 from ternkit._networks.mlp import MlpSpec
 from ternkit._networks.transformer import Transformer, TransformerSpec
 from ternkit._plugins.exporting import program_of
 from ternkit._plugins.formats import Exporter, HfFamily, Oracle, OwnRuntime, Trace, require_extra
 from ternkit._plugins.hooks import INTERFACE_VERSION, BackendFinder, BackendOffer, Importer, hookimpl
 from ternkit._plugins.registry import hf_families, spec_from
-from ternkit._program import ops
-from ternkit._program.backend import Backend, CacheMemory, CacheShape, Executable
-from ternkit._program.builder import Builder
-from ternkit._program.program import Program, Step
-from ternkit._program.reference import ReferenceBackend
-from ternkit._tensors.precision import Precision, Profile
-from ternkit._tensors.quantize import find_ternary, quantize
-from ternkit._tensors.tensor import LazyWeights, Scales, Tensor, row_blocks
+from ternkit._program import Backend, Builder, CacheMemory, CacheShape, Executable, Program, ReferenceBackend, Step, ops
+from ternkit._tensors import LazyWeights, Precision, Profile, Scales, Tensor, find_ternary, quantize, row_blocks
 from ternkit._text import Tokenizer, open_tokenizer
 from ternkit._text.pieces import frame_tokenizer, sentencepiece_tokenizer
 from ternkit._training.exchange import read_trainable, rescaled, write_trained
-from ternkit._weights.source import Source, Text
+from ternkit._weights import Source, Text
 
 __all__ = [
     "INTERFACE_VERSION",

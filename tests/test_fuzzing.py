@@ -16,11 +16,11 @@ from support import need
 @pytest.mark.parametrize("name", fuzzing.TARGETS)
 def test_damaged_input_is_taken_or_refused(name, tmp_path):
     target = fuzzing.load(name)
-    dice = random.Random(0)
+    rng = random.Random(0)
     seeds = target.seeds(tmp_path)
     assert all(fuzzing.attempt(target, seed, tmp_path) for seed in seeds)
     changes = [damaged, getattr(target, "mutate", damaged)]
-    inputs = (dice.choice(changes)(dice.choice(seeds), dice) for _ in range(200))
+    inputs = (rng.choice(changes)(rng.choice(seeds), rng) for _ in range(200))
     assert not all([fuzzing.attempt(target, data, tmp_path) for data in inputs])  # noqa: C419
 
 

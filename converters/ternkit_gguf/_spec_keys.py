@@ -8,14 +8,7 @@ import numpy as np
 
 from ternkit.plugin import DecoderSpec, TernkitError, parameters_of, require
 from ternkit_gguf._architectures import BITNET, GEMMA3, MINICPM, Architecture, stored_name
-from ternkit_gguf._spec import (
-    FLOAT_INPUTS,
-    INT8_INPUTS,
-    LAST_TOKEN,
-    ROPE_DIVISORS,
-    SpecReader,
-    yarn_growth,
-)
+from ternkit_gguf._spec import FLOAT_INPUTS, INT8_INPUTS, LAST_TOKEN, ROPE_DIVISORS, SpecReader, yarn_growth
 
 REMEDY = "--to onnx and --to safetensors hold any model"
 

@@ -6,16 +6,7 @@ from typing import Any
 import msgspec
 import onnx
 
-from ternkit.plugin import (
-    MlpSpec,
-    Precision,
-    Profile,
-    Source,
-    TernkitError,
-    Text,
-    require,
-    spec_from,
-)
+from ternkit.plugin import MlpSpec, Precision, Profile, Source, TernkitError, Text, require, spec_from
 
 _KEY = "ternkit"
 _JSON_TOKENIZER = "tokenizer.json"

@@ -1,4 +1,4 @@
-// Advances the state of adamw8bit or hc8, and turns the gradient into the step; `ternkit._program.reference.blocks` has the
+// Advances the state of adamw8bit or hc8, and turns the gradient into the step; `ternkit._program.reference.compact` has the
 // layouts and the reasons. A workgroup has one block of 64 weights, and a thread two of them.
 #version 450
 #extension GL_GOOGLE_include_directive : require

@@ -4,10 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ternkit._program.backend import Backend, compile_on
-from ternkit._program.program import Program, Step
-from ternkit._program.reference import ReferenceBackend
-from ternkit._weights.synthetic import relative_difference
+from ternkit._program import Backend, Program, ReferenceBackend, Step, compile_on
+from ternkit._weights import relative_difference
 
 Opener = Callable[[int], Backend]  # from a thread count
 Case = Callable[[Opener], None]

@@ -5,19 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from ternkit._base.validation import validated
+from ternkit._base import validated
 from ternkit._conformance.compare import Case, Opener, expect_close
 from ternkit._model import Model
-from ternkit._networks.architecture import Spec, parameters_of
+from ternkit._networks import Spec, parameters_of
 from ternkit._networks.cnn import CnnSpec, Convolution, Pooling
 from ternkit._networks.decoder import DecoderSpec
 from ternkit._networks.mlp import Activation, MlpSpec
 from ternkit._networks.transformer import TransformerSpec
-from ternkit._program.reference import ReferenceBackend
+from ternkit._program import ReferenceBackend
 from ternkit._runtime.runtime import Runtime
-from ternkit._tensors.precision import Precision, Profile
-from ternkit._weights.source import Source
-from ternkit._weights.synthetic import random_matrix, random_weights
+from ternkit._tensors import Precision, Profile
+from ternkit._weights import Source, random_matrix, random_weights
 
 
 def _decoder(**fields: Any) -> DecoderSpec:

@@ -5,13 +5,9 @@ from functools import partial
 import numpy as np
 
 from ternkit._conformance.compare import Case, Opener, expect_close, expect_reference
-from ternkit._program import ops
-from ternkit._program.backend import compile_on
-from ternkit._program.builder import Builder
-from ternkit._program.program import Program, Step
-from ternkit._tensors.precision import PACKED, Precision
-from ternkit._tensors.tensor import Scales, Tensor
-from ternkit._weights.synthetic import random_matrix
+from ternkit._program import Builder, Program, Step, compile_on, ops
+from ternkit._tensors import PACKED, Precision, Scales, Tensor
+from ternkit._weights import random_matrix
 
 # Rows, inputs, tokens.
 _SHAPES = [(1, 1, 1), (17, 5, 3), (33, 576, 9), (7, 3200, 2), (19, 5460, 1), (211, 300, 65), (1901, 49, 47)]

@@ -10,14 +10,9 @@ import numpy as np
 from ternkit._conformance.compare import Case, Opener, expect_close, expect_reference
 from ternkit._networks.layers import BatchNorm, HeadNorm, Norm
 from ternkit._networks.positions import alibi_slopes, sinusoids
-from ternkit._program import ops
-from ternkit._program.backend import Backend, CacheShape, compile_on
-from ternkit._program.builder import Builder
-from ternkit._program.ops import Buffer
-from ternkit._program.program import Program, Step
-from ternkit._program.reference import ReferenceBackend
-from ternkit._tensors.precision import Precision
-from ternkit._weights.synthetic import random_matrix, random_weights
+from ternkit._program import Backend, Buffer, Builder, CacheShape, Program, ReferenceBackend, Step, compile_on, ops
+from ternkit._tensors import Precision
+from ternkit._weights import random_matrix, random_weights
 
 Emitter = Callable[[Builder, Buffer, Buffer], Buffer]
 _TOKENS = 19

@@ -7,22 +7,17 @@ import numpy as np
 
 from ternkit._conformance.compare import Case, Opener, expect_close, expect_reference
 from ternkit._conformance.models import MODELS, random_source
-from ternkit._networks.architecture import Network
-from ternkit._program import ops
-from ternkit._program.backend import Backend, compile_on
-from ternkit._program.builder import Builder
-from ternkit._program.program import Step
-from ternkit._program.reference import ReferenceBackend, blocks
+from ternkit._networks import Network
+from ternkit._program import Backend, Builder, ReferenceBackend, Step, compile_on, ops
+from ternkit._program.reference import compact
 from ternkit._runtime.runtime import Runtime
-from ternkit._tensors.precision import Precision
-from ternkit._tensors.tensor import Tensor
+from ternkit._tensors import Precision, Tensor
 from ternkit._training.data.examples import Batch, sequences
 from ternkit._training.gradients import gradient_of
 from ternkit._training.optimizer import Optimizer
 from ternkit._training.options import Options
 from ternkit._training.trainer import Trainer
-from ternkit._weights.conversion import Conversion
-from ternkit._weights.latents import trainable
+from ternkit._weights import Conversion, trainable
 
 _LENGTHS = (70, 2, 45)
 _STOCHASTIC: tuple[ops.Optimizer | ops.BlockOptimizer, ...] = ("adamw", "muon", "adamw8bit", "hc8")
@@ -92,7 +87,7 @@ def _stochastic_updates(kind: ops.Optimizer | ops.BlockOptimizer, opener: Opener
     def change(backend: Backend) -> np.ndarray:
         random = np.random.default_rng(0)
         before = random.standard_normal(shape).astype(Precision.BF16.dtype)
-        state = blocks.state_shape(kind, shape) if kind in blocks.LAYOUTS else shape
+        state = compact.state_shape(kind, shape) if kind in compact.LAYOUTS else shape
         arrays = {"weight": before.copy(), "gradient": np.zeros(shape, np.float32), "schedule": np.zeros(6, np.float32)}
         arrays |= {f"moment{i}": np.zeros(state, np.float32) for i in range(2 if kind == "adamw" else 1)}
         b = Builder({name: Tensor.from_floats(array) for name, array in arrays.items()})
@@ -102,7 +97,7 @@ def _stochastic_updates(kind: ops.Optimizer | ops.BlockOptimizer, opener: Opener
         executable = compile_on(backend, b.finish(out))
         sizes = np.append(np.logspace(-7, 0, shape[1] - 1), 0)
         for step in range(4):
-            arrays["schedule"][:] = 0.9, 0.5, 3, 20, blocks.kalman_gain(step), step
+            arrays["schedule"][:] = 0.9, 0.5, 3, 20, compact.kalman_gain(step), step
             executable.run(Step.of_rows(np.eye(shape[0]), random.standard_normal(shape) * sizes), None)
         backend.fetch(b.weights.values())
         return arrays["weight"].astype(np.float32) - before.astype(np.float32)

@@ -6,14 +6,9 @@ from functools import partial
 import numpy as np
 
 from ternkit._conformance.compare import Case, Opener, expect_close
-from ternkit._program import ops
-from ternkit._program.backend import Backend, compile_on
-from ternkit._program.builder import Builder
-from ternkit._program.program import Step
-from ternkit._program.reference import ReferenceBackend
-from ternkit._tensors.precision import Precision
-from ternkit._tensors.tensor import Tensor
-from ternkit._weights.synthetic import random_matrix
+from ternkit._program import Backend, Builder, ReferenceBackend, Step, compile_on, ops
+from ternkit._tensors import Precision, Tensor
+from ternkit._weights import random_matrix
 
 _IMAGES = 11
 _OUTPUTS = 19

@@ -9,22 +9,17 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from ternkit._base.errors import notes, require
-from ternkit._base.progress import progress_bar
+from ternkit._base import notes, progress_bar, require
 from ternkit._convert.calibration.request import Calibration
 from ternkit._files.atomic import check_destination, staging
 from ternkit._files.writer import write_file
 from ternkit._measure.probe import divergence
-from ternkit._networks import shortlist
-from ternkit._networks.architecture import parameters_of
+from ternkit._networks import parameters_of, shortlist
 from ternkit._plugins.exporting import choose_exporter, own_side_files, streamed
 from ternkit._plugins.formats import Exporter
 from ternkit._plugins.importing import BUILT_IN, DEFAULT_MODEL, PathLike, open_source
-from ternkit._tensors.precision import Precision, ProfileField
-from ternkit._tensors.quantize import relative_error
-from ternkit._tensors.tensor import LazyWeights
-from ternkit._weights.conversion import Conversion
-from ternkit._weights.source import Source, as_stored
+from ternkit._tensors import LazyWeights, Precision, ProfileField, relative_error
+from ternkit._weights import Conversion, Source, as_stored
 
 Measure = Callable[[Source], float]  # the KL divergence of a result from its source
 _SHARD = re.compile(r"-\d+-of-\d+")  # in the names of a checkpoint's files

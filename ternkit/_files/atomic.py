@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from ternkit._base.errors import os_errors, require
+from ternkit._base import os_errors, require
 
 _STAGE = ".ternkit-"  # begins the name of a folder in which a result is made
 

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
 
-from ternkit._base.errors import TernkitError, require
-from ternkit._base.mapping import MappedFile
+from ternkit._base import MappedFile, TernkitError, require
 
 MAX_ENTRIES = 1 << 18  # tensors and optimiser moments in one file
 _MARK = b"TKCS"

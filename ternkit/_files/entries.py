@@ -5,13 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ternkit._base.errors import require
-from ternkit._base.mapping import MappedFile
-from ternkit._base.records import Cursor, sized
-from ternkit._tensors import packing
-from ternkit._tensors.precision import Precision
-from ternkit._tensors.quantize import absmean_scales
-from ternkit._tensors.tensor import Scales, Tensor, check_scales, row_bytes
+from ternkit._base import Cursor, MappedFile, require, sized
+from ternkit._tensors import Precision, Scales, Tensor, absmean_scales, check_scales, packing, row_bytes
 
 DENSE, LATENT, TWO_BIT, BASE3 = range(4)
 OUR_DENSE, OUR_LATENT, OUR_PACKED, OUR_BF16_LATENT = range(16, 20)

@@ -6,14 +6,12 @@ from typing import Any
 
 import msgspec
 
-from ternkit._base.errors import about, require
-from ternkit._base.records import Field, Record
-from ternkit._base.validation import from_json
+from ternkit._base import Field, Record, about, from_json, require
 from ternkit._files.plain import has_plain_record, plain_fields, read_plain
-from ternkit._networks.architecture import Spec
-from ternkit._tensors.precision import Profile
+from ternkit._networks import Spec
+from ternkit._tensors import Profile
 from ternkit._text import nnvocab
-from ternkit._weights.source import Text
+from ternkit._weights import Text
 
 MAGIC = b"NNNN"
 MODEL = 0

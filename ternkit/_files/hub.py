@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ternkit._base.errors import TernkitError, notes, require
+from ternkit._base import TernkitError, notes, require
 
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 _NOT_FOUND = f"no such file or folder, and the hub shows no such model; check the name or, if it is private, {_LOG_IN}"

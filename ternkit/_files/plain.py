@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ternkit._base.errors import notes, require
-from ternkit._base.records import Field, Record, write_record
-from ternkit._base.validation import validated
-from ternkit._networks.architecture import Spec
+from ternkit._base import Field, Record, notes, require, validated, write_record
+from ternkit._networks import Spec
 from ternkit._networks.decoder import DecoderSpec
 from ternkit._networks.mlp import MlpSpec
-from ternkit._tensors.precision import Precision, Profile
+from ternkit._tensors import Precision, Profile
 
 _TYPES = {1: "MLP", 2: "Transformer", 3: "GPT", 4: "GPT", 5: "CNN", 7: "RAPT"}
 _POSITIONS = ("learned", "sinusoidal", "alibi", "rope")

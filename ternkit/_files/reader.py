@@ -3,19 +3,13 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ternkit._base.errors import about, require
-from ternkit._base.mapping import MappedFile
-from ternkit._base.records import Cursor, Record
-from ternkit._base.validation import from_json
+from ternkit._base import Cursor, MappedFile, Record, about, from_json, require
 from ternkit._files import checksums, entries
 from ternkit._files.header import CHECKPOINT, MAGIC, MODEL, Header, SpecReader, read_header
-from ternkit._networks import shortlist
-from ternkit._networks.architecture import parameters_of
-from ternkit._networks.layers import Parameter
-from ternkit._tensors.precision import Precision, Profile
-from ternkit._tensors.tensor import Tensor
+from ternkit._networks import Parameter, parameters_of, shortlist
+from ternkit._tensors import Precision, Profile, Tensor
 from ternkit._text import nnvocab
-from ternkit._weights.source import Source
+from ternkit._weights import Source
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ternkit._base.errors import TernkitError, about, require
+from ternkit._base import TernkitError, about, require
 
 MAX_HEADERS = 32 << 20  # bytes, in all of a model's files together
 MAX_TENSORS = 100_000

@@ -6,15 +6,13 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from ternkit._base.errors import TernkitError, about, require
-from ternkit._base.validation import from_json
+from ternkit._base import TernkitError, about, from_json, require
 from ternkit._files.header import SpecReader
 from ternkit._files.safetensors import Shards
 from ternkit._files.safetensors_writer import ShardWriter
-from ternkit._networks.architecture import parameters_of
-from ternkit._tensors.precision import Precision, Profile
-from ternkit._tensors.tensor import LazyWeights, Scales, Tensor
-from ternkit._weights.source import Source, Text
+from ternkit._networks import parameters_of
+from ternkit._tensors import LazyWeights, Precision, Profile, Scales, Tensor
+from ternkit._weights import Source, Text
 
 _KEY = "ternkit"
 _VERSION = 1

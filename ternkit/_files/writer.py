@@ -8,16 +8,14 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from ternkit._base.errors import require
-from ternkit._base.records import Field, section, write_record
+from ternkit._base import Field, require, section, write_record
 from ternkit._files import entries
 from ternkit._files.atomic import replacing
 from ternkit._files.checksums import SectionWriter
 from ternkit._files.header import CHECKPOINT, MAGIC, MODEL, SUFFIXES, Header, has_plain_form, header_fields
-from ternkit._networks.architecture import parameters_of
-from ternkit._tensors.precision import Precision
-from ternkit._tensors.tensor import Tensor
-from ternkit._weights.source import Source
+from ternkit._networks import parameters_of
+from ternkit._tensors import Precision, Tensor
+from ternkit._weights import Source
 
 
 def role_of(path: Path) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Generator
 
 import numpy as np
 
-from ternkit._base.errors import notes, require
+from ternkit._base import notes, require
 from ternkit._generate.continuation import Continuation, Ending, generate, is_unicode
 from ternkit._generate.language import MAX_PROMPT, ContextError, Language
 from ternkit._generate.sampling import Sampler, Sampling

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from ternkit._base.errors import notes, require
+from ternkit._base import notes, require
 from ternkit._generate.language import Language
 from ternkit._generate.sampling import Sampler, check_integer
 from ternkit._runtime.cache import KVCache

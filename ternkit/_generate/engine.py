@@ -8,10 +8,10 @@ from typing import Literal
 
 import numpy as np
 
-from ternkit._base.errors import TernkitError
+from ternkit._base import TernkitError
 from ternkit._generate.jobs import Job, Output, Piece
 from ternkit._generate.slots import Slots
-from ternkit._program.program import Step
+from ternkit._program import Step
 from ternkit._runtime.cache import KVCache, shared_length
 from ternkit._runtime.runtime import Runtime
 

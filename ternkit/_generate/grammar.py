@@ -9,7 +9,7 @@ from typing import Any
 import llguidance
 import numpy as np
 
-from ternkit._base.errors import TernkitError, require
+from ternkit._base import TernkitError, require
 from ternkit._base.isolated import ask
 from ternkit._text import Tokenizer
 from ternkit._text.nnvocab import ByteBpe, CharBpe

@@ -9,8 +9,7 @@ import numpy as np
 
 from ternkit._generate.continuation import Continuation
 from ternkit._runtime.runtime import unit_length
-from ternkit._tensors.logits import log_softmax
-from ternkit._tensors.tensor import check_result
+from ternkit._tensors import check_result, log_softmax
 
 Output = Literal["sampling", "exact", "states"]  # logits by the fast head or by the exact one, or the last norm's rows
 

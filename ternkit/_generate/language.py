@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ternkit._base.errors import TernkitError, about, require
-from ternkit._base.threads import lazy
+from ternkit._base import TernkitError, about, lazy, require
 from ternkit._plugins.formats import require_extra
 from ternkit._runtime.runtime import Runtime
 from ternkit._text import Tokenizer, open_tokenizer
-from ternkit._weights.source import Text
+from ternkit._weights import Text
 
 if TYPE_CHECKING:
     from ternkit._generate.grammar import Vocabulary

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ternkit._base.errors import require
-from ternkit._tensors.tensor import check_result
+from ternkit._base import require
+from ternkit._tensors import check_result
 
 if TYPE_CHECKING:
     from ternkit._generate.grammar import Grammar

@@ -6,13 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ternkit._base.errors import about, require
-from ternkit._base.progress import progress_bar
+from ternkit._base import about, progress_bar, require
 from ternkit._inspect.values import STATISTICS, Quantized, ValueSpec
-from ternkit._networks.architecture import parameters_of
-from ternkit._tensors.tensor import Tensor
-from ternkit._weights.conversion import Conversion
-from ternkit._weights.source import Source
+from ternkit._networks import parameters_of
+from ternkit._tensors import Tensor
+from ternkit._weights import Conversion, Source
 
 DEFAULT_SPECS = [f"{bits}:{scale}" for bits in (2, 4, 8) for scale in STATISTICS] + ["2:mean:128", "4:max:32"]
 FIGURES = ("zero_share", "error", "entropy")

@@ -4,10 +4,10 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from ternkit._networks.architecture import parameters_of, spec_fields
-from ternkit._tensors.tensor import Tensor
+from ternkit._networks import parameters_of, spec_fields
+from ternkit._tensors import Tensor
 from ternkit._text import nnvocab
-from ternkit._weights.source import Source
+from ternkit._weights import Source
 
 
 def summarize(source: Source) -> dict[str, Any]:

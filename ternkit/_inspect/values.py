@@ -8,10 +8,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
-from ternkit._base.errors import about, require
-from ternkit._base.validation import from_json, validated
-from ternkit._networks.architecture import Count
-from ternkit._tensors.tensor import finite_weights
+from ternkit._base import about, from_json, require, validated
+from ternkit._networks import Count
+from ternkit._tensors import finite_weights
 
 # Each takes magnitudes (rows, cells, values) to (rows, cells).
 STATISTICS: dict[str, Callable[[np.ndarray], np.ndarray]] = {

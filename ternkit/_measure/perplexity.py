@@ -5,11 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ternkit._base.errors import require
-from ternkit._base.progress import progress_bar
+from ternkit._base import progress_bar, require
 from ternkit._model import Model, runtime_of
-from ternkit._tensors.logits import log_softmax
-from ternkit._tensors.tensor import check_result
+from ternkit._tensors import check_result, log_softmax
 from ternkit._text.corpus import encoded
 from ternkit._text.input import Input
 

@@ -5,15 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ternkit._base.errors import TernkitError
+from ternkit._base import TernkitError
 from ternkit._measure.stream import Stream
 from ternkit._plugins.backends import open_backend
 from ternkit._plugins.exporting import program_of
-from ternkit._program.backend import Backend
-from ternkit._program.ops import Op
-from ternkit._tensors.logits import mean_kl
+from ternkit._program import Backend, Op
+from ternkit._tensors import mean_kl
 from ternkit._text import open_tokenizer
-from ternkit._weights.source import Source
+from ternkit._weights import Source
 
 _ROWS = 96
 _TEXT = (

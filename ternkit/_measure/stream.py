@@ -5,12 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ternkit._networks.architecture import Network
-from ternkit._program.backend import Backend, compile_on
-from ternkit._program.ops import Buffer, Op
-from ternkit._program.program import Program, Step
-from ternkit._tensors.precision import Precision
-from ternkit._tensors.tensor import Tensor
+from ternkit._networks import Network
+from ternkit._program import Backend, Buffer, Op, Program, Step, compile_on
+from ternkit._tensors import Precision, Tensor
 
 
 class Stream:

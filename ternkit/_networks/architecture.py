@@ -9,13 +9,11 @@ from typing import Annotated, Any
 
 import msgspec
 
-from ternkit._base.errors import TernkitError
+from ternkit._base import TernkitError
 from ternkit._networks import shortlist
 from ternkit._networks.layers import Layer, Parameter
-from ternkit._program.backend import CacheShape
-from ternkit._program.builder import Builder
-from ternkit._program.ops import Buffer
-from ternkit._tensors.precision import Precision
+from ternkit._program import Buffer, Builder, CacheShape
+from ternkit._tensors import Precision
 
 MAX_WIDTH = 131072  # exact int8 sums fit 32 bits up to this many inputs
 MAX_LAYERS = 1024

@@ -5,14 +5,12 @@ from typing import Annotated, Literal, get_args
 
 import msgspec
 
-from ternkit._base.errors import require
+from ternkit._base import require
 from ternkit._networks.architecture import MAX_LAYERS, MAX_WIDTH, Positive, Stored, Width
 from ternkit._networks.layers import BitLinear, GateFunction, HeadNorm, Layer, Linear, Norm, activate
 from ternkit._networks.positions import RopeSpec, alibi_slopes, rotate
-from ternkit._program import ops
-from ternkit._program.builder import Builder
-from ternkit._program.ops import Buffer
-from ternkit._tensors.precision import Precision, ProfileField
+from ternkit._program import Buffer, Builder, ops
+from ternkit._tensors import Precision, ProfileField
 
 Gate = Literal["separate", "fused", "none"]  # `fused` keeps the gate's rows and then `up`'s in one matrix
 LayerNames = Annotated[tuple[str, ...], msgspec.Meta(max_length=8 * MAX_LAYERS)]

@@ -6,12 +6,11 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from ternkit._base.errors import require
+from ternkit._base import require
 from ternkit._networks.architecture import MAX_LAYERS, MAX_WIDTH, Classifier, Positive, Stored, Width
 from ternkit._networks.layers import Layer, Parameter
 from ternkit._networks.mlp import Activate, Activation, Mlp, MlpSpec
-from ternkit._program import ops
-from ternkit._program.builder import Builder
+from ternkit._program import Builder, ops
 
 MAX_IMAGE_VALUES = 8_000_000  # of one image inside a CNN, or of its patches: a Vulkan grid has a thread for each
 _MAX_SIDE = 4096

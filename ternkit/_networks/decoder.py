@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from ternkit._base.errors import require
+from ternkit._base import require
 from ternkit._networks.architecture import MAX_LAYERS, Count, Depth, LanguageModel, Positive, Spec, Width
 from ternkit._networks.blocks import AttentionSpec, BlockSpec, FeedForwardSpec, Gate, Int8Inputs, LayerNames, NormSpec
 from ternkit._networks.layers import GateFunction

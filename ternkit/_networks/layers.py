@@ -4,12 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ternkit._base.errors import require
-from ternkit._program import ops
-from ternkit._program.builder import Builder
-from ternkit._program.ops import Buffer
-from ternkit._tensors.precision import PACKED, Precision, Profile, ProfileField
-from ternkit._tensors.tensor import Tensor
+from ternkit._base import require
+from ternkit._program import Buffer, Builder, ops
+from ternkit._tensors import PACKED, Precision, Profile, ProfileField, Tensor
 
 Role = Literal["linear", "table", "gain", "bias", "mean", "variance"]
 GateFunction = Literal["gelu", "silu", "relu2", "gelu_tanh"]  # `gelu` is x * sigmoid(1.702 x)

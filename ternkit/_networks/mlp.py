@@ -5,11 +5,10 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from ternkit._base.errors import require
+from ternkit._base import require
 from ternkit._networks.architecture import MAX_LAYERS, Classifier, Positive, Spec, Stored, Width
 from ternkit._networks.layers import ActivationName, BatchNorm, Layer, Linear, Norm, activate
-from ternkit._program import ops
-from ternkit._program.builder import Builder
+from ternkit._program import Builder, ops
 
 
 class Activation(Stored, frozen=True, tag="activation"):

@@ -5,10 +5,9 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from ternkit._base.errors import require
+from ternkit._base import require
 from ternkit._networks.architecture import Count, Positive, Stored, Width
-from ternkit._program import ops
-from ternkit._program.builder import Builder
+from ternkit._program import Builder, ops
 
 RopeBase = Annotated[float, msgspec.Meta(gt=1, le=1e30)]
 

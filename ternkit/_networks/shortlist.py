@@ -8,12 +8,8 @@ So they are kept in floats, and only what remains is rounded to i4.
 import numpy as np
 
 from ternkit._networks.layers import Parameter
-from ternkit._program import ops
-from ternkit._program.builder import Builder
-from ternkit._program.ops import Buffer
-from ternkit._tensors.precision import Precision
-from ternkit._tensors.quantize import quantize
-from ternkit._tensors.tensor import Scales, Tensor, row_blocks
+from ternkit._program import Buffer, Builder, ops
+from ternkit._tensors import Precision, Scales, Tensor, quantize, row_blocks
 
 KEEP = 1024  # rows scored exactly
 # head = LOADINGS @ BASIS + COARSE, and REMOVAL = -BASIS.T

@@ -5,17 +5,14 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from ternkit._base.errors import require
+from ternkit._base import require
 from ternkit._networks import shortlist
 from ternkit._networks.architecture import MAX_LAYERS, Count, Depth, LanguageModel, Positive, Spec, Width
 from ternkit._networks.blocks import Block, BlockSpec, Int8Inputs, NormSpec, projection
 from ternkit._networks.layers import Linear, Parameter
 from ternkit._networks.positions import rope_table, sinusoids
-from ternkit._program import ops
-from ternkit._program.backend import CacheShape
-from ternkit._program.builder import Builder
-from ternkit._program.ops import Buffer
-from ternkit._tensors.precision import Precision
+from ternkit._program import Buffer, Builder, CacheShape, ops
+from ternkit._tensors import Precision
 
 # A `table` is stored like the embedding, and a `tied` head is the embedding. A `linear` head has a bias, and the
 # projections' precision. With `none` it is an embedding model, whose result is the last norm's.

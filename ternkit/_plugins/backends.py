@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from ternkit._base.errors import TernkitError, notes, require
-from ternkit._base.threads import thread_count
+from ternkit._base import TernkitError, notes, require, thread_count
 from ternkit._plugins.hooks import BackendFinder, BackendOffer
 from ternkit._plugins.registry import registry
-from ternkit._program.backend import Backend
+from ternkit._program import Backend
 
 
 def _offers(name: str) -> list[BackendOffer]:

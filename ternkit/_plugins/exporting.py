@@ -6,14 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ternkit._base.errors import TernkitError, require
+from ternkit._base import TernkitError, require
 from ternkit._files.header import CHECKPOINT, SUFFIXES
 from ternkit._plugins.formats import Exporter
 from ternkit._plugins.registry import registry
-from ternkit._program.builder import Builder
-from ternkit._program.program import Program
-from ternkit._tensors.tensor import LazyWeights, Tensor
-from ternkit._weights.source import Source
+from ternkit._program import Builder, Program
+from ternkit._tensors import LazyWeights, Tensor
+from ternkit._weights import Source
 
 _OWN = "nnmodel"
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ternkit._base.errors import TernkitError, require
-from ternkit._networks.architecture import Spec
-from ternkit._tensors.tensor import Tensor
-from ternkit._weights.source import Source
+from ternkit._base import TernkitError, require
+from ternkit._networks import Spec
+from ternkit._tensors import Tensor
+from ternkit._weights import Source
 
 
 @dataclass(frozen=True)

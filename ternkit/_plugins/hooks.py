@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import pluggy
 
-from ternkit._networks.architecture import Spec
+from ternkit._networks import Spec
 from ternkit._plugins.formats import Exporter, HfFamily, Oracle
-from ternkit._program.backend import Backend
-from ternkit._weights.source import Source
+from ternkit._program import Backend
+from ternkit._weights import Source
 
 INTERFACE_VERSION = 3  # 2 added exporters and oracles, and 3 architectures and Hugging Face families
 hookimpl = pluggy.HookimplMarker("ternkit")

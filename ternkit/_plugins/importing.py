@@ -3,12 +3,11 @@
 import os
 from pathlib import Path
 
-from ternkit._base.errors import TernkitError, about, require
-from ternkit._base.threads import thread_count
+from ternkit._base import TernkitError, about, require, thread_count
 from ternkit._files.header import SUFFIXES
 from ternkit._files.reader import ModelFile, is_model_file, read_container
 from ternkit._plugins.registry import registry, spec_from
-from ternkit._weights.source import Source
+from ternkit._weights import Source
 
 PathLike = str | os.PathLike[str]
 

@@ -8,18 +8,16 @@ from typing import Any
 
 import pluggy
 
-from ternkit._base.errors import TernkitError, about, require
-from ternkit._base.validation import validated
+from ternkit._base import TernkitError, about, require, validated
 from ternkit._files.single import is_single, read_single, write_single
-from ternkit._networks.architecture import Spec
+from ternkit._networks import Spec
 from ternkit._networks.cnn import CnnSpec
 from ternkit._networks.decoder import DecoderSpec
 from ternkit._networks.mlp import MlpSpec
 from ternkit._networks.transformer import TransformerSpec
 from ternkit._plugins.formats import Exporter, HfFamily, Oracle
 from ternkit._plugins.hooks import INTERFACE_VERSION, BackendFinder, BackendOffer, Hooks, Importer, hookimpl
-from ternkit._program.backend import Backend
-from ternkit._program.reference import ReferenceBackend
+from ternkit._program import Backend, ReferenceBackend
 
 
 class _Models:

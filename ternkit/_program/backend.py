@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ternkit._base.errors import require
+from ternkit._base import require
 from ternkit._program.ops import Op
 from ternkit._program.program import Program, Step
-from ternkit._tensors.precision import Precision
-from ternkit._tensors.tensor import Tensor
+from ternkit._tensors import Precision, Tensor
 
 
 @dataclass(frozen=True)

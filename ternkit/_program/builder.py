@@ -6,8 +6,7 @@ from typing import Concatenate, ParamSpec
 
 from ternkit._program.ops import Add, Buffer, Op, Round, Scale, Select, Unselect
 from ternkit._program.program import Program
-from ternkit._tensors.precision import Precision, Profile
-from ternkit._tensors.tensor import Tensor
+from ternkit._tensors import Precision, Profile, Tensor
 
 _Fields = ParamSpec("_Fields")
 

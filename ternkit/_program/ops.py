@@ -13,12 +13,12 @@ from typing import ClassVar, Literal, TypeVar, dataclass_transform
 
 import numpy as np
 
-from ternkit._tensors.precision import Precision
+from ternkit._tensors import Precision
 
 Function = Literal["gelu", "silu", "relu2"]
 ElementwiseFunction = Literal["relu", "elu", "tanh", "sigmoid", "gelu_erf"]
 Optimizer = Literal["sgd", "sgd_momentum", "adam", "adamw", "muon", "adamwquant"]
-BlockOptimizer = Literal["adamw8bit", "hc8"]  # see `ternkit._program.reference.blocks`
+BlockOptimizer = Literal["adamw8bit", "hc8"]  # see `ternkit._program.reference.compact`
 
 
 @dataclass(frozen=True, eq=False)

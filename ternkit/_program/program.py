@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ternkit._program.ops import Buffer, Op
-from ternkit._tensors.tensor import Tensor
+from ternkit._tensors import Tensor
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from ternkit._base.errors import require
-from ternkit._program.backend import Backend, CacheShape
-from ternkit._program.program import Step
+from ternkit._base import require
+from ternkit._program import Backend, CacheShape, Step
 
 
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:

@@ -6,19 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ternkit._base.errors import TernkitError, require
-from ternkit._base.threads import lazy
-from ternkit._networks import shortlist
-from ternkit._networks.architecture import LanguageModel
+from ternkit._base import TernkitError, lazy, require
+from ternkit._networks import LanguageModel, shortlist
 from ternkit._networks.cnn import describe_image
-from ternkit._program.backend import Backend, Executable, compile_on
-from ternkit._program.builder import Builder
-from ternkit._program.ops import Buffer
-from ternkit._program.program import Step
+from ternkit._program import Backend, Buffer, Builder, Executable, Step, compile_on
 from ternkit._runtime.cache import KVCache
-from ternkit._tensors.precision import Precision
-from ternkit._tensors.tensor import check_result
-from ternkit._weights.source import Source
+from ternkit._tensors import Precision, check_result
+from ternkit._weights import Source
 
 ACTIVATIONS = ("int8", "f32")
 CACHE_PRECISIONS = ("f16", "i8", "f32")

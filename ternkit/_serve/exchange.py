@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse, Response, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ternkit._base.errors import TernkitError, notes
+from ternkit._base import TernkitError, notes
 from ternkit._generate.engine import Engine, Event, Order, ShutdownError
 from ternkit._generate.grammar import SchemaError
 from ternkit._generate.jobs import Piece

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from ternkit._base.errors import TernkitError
+from ternkit._base import TernkitError
 
 MAX_REPLIES = 128  # prompts times n
 MAX_TEXTS = 2048  # to embed

@@ -5,8 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from ternkit._base.errors import TernkitError
-from ternkit._base.threads import lazy
+from ternkit._base import TernkitError, lazy
 from ternkit._generate.continuation import Continuation, Ending
 from ternkit._generate.grammar import Grammar
 from ternkit._generate.language import ContextError, Language, Prompt

@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
-from ternkit._base.errors import about, notes, require
+from ternkit._base import about, notes, require
 from ternkit._generate.engine import Engine
 from ternkit._generate.language import Language
 from ternkit._serve.app import make_app
 from ternkit._serve.metrics import Metrics
 from ternkit._serve.served import Served
-from ternkit._tensors.tensor import row_bytes
+from ternkit._tensors import row_bytes
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_SLOTS = 8

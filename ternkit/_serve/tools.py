@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
-from ternkit._base.errors import TernkitError
+from ternkit._base import TernkitError
 from ternkit._generate.continuation import StopStrings
 from ternkit._generate.grammar import json_rule
 from ternkit._serve.requests import Function

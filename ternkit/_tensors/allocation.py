@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ternkit._base.errors import require
+from ternkit._base import require
 
 
 def bit_error(cost: float, bits: int) -> float:

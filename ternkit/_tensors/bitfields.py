@@ -6,8 +6,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from ternkit._base.errors import TernkitError, require
-from ternkit._base.threads import lazy
+from ternkit._base import TernkitError, lazy, require
 
 _INTEGERS = [np.dtype(f"{kind}{size}") for size in (1, 2, 4, 8) for kind in "iu"]
 

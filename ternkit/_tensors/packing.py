@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ternkit._base.errors import require
+from ternkit._base import require
 from ternkit._tensors.bitfields import BitField, View
 
 _ALL_BYTES = np.arange(256)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import ml_dtypes
 import numpy as np
 
-from ternkit._base.errors import TernkitError, require
+from ternkit._base import TernkitError, require
 from ternkit._tensors import packing
 
 

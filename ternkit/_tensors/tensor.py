@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ternkit._base.errors import require
-from ternkit._base.mapping import MappedFile
+from ternkit._base import MappedFile, require
 from ternkit._tensors.precision import PACKED, Precision
 
 GROUP_STEP = 16  # a group of inputs is a whole row or a multiple of this

@@ -9,8 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 import msgspec
 
-from ternkit._base.errors import TernkitError, about, require
-from ternkit._base.validation import from_json, validated
+from ternkit._base import TernkitError, about, from_json, require, validated
 from ternkit._text import Tokenizer
 from ternkit._text.input import BLOCK, MAX_LINE, Input
 

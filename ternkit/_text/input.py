@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from ternkit._base.errors import TernkitError, about, require
+from ternkit._base import TernkitError, about, require
 
 STDIN = Path("-")
 BLOCK = 1 << 16  # characters

@@ -8,11 +8,9 @@ from typing import Annotated
 
 import msgspec
 
-from ternkit._base.errors import TernkitError, about, require
-from ternkit._base.records import Cursor, Field, Record, sized, write_addressed_record
-from ternkit._base.validation import from_json
+from ternkit._base import Cursor, Field, Record, TernkitError, about, from_json, require, sized, write_addressed_record
 from ternkit._text.tokenizer import Tokenizer
-from ternkit._weights.source import Text
+from ternkit._weights import Text
 
 _MAGIC = b"NNVC" + struct.pack("<I", 1)
 _ABSENT = 2**64 - 1

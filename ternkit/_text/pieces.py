@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from ternkit._base.errors import require
-from ternkit._base.records import MAX_SECTION
+from ternkit._base import MAX_SECTION, require
 from ternkit._text.tokenizer import from_library
 
 if TYPE_CHECKING:

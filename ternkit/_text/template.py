@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ternkit._base.errors import TernkitError
+from ternkit._base import TernkitError
 from ternkit._base.isolated import LimitError, ask
 
 MAX_SOURCE = 1 << 18  # characters

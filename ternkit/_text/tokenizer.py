@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from ternkit._base.errors import TernkitError, require
-from ternkit._weights.source import Text
+from ternkit._base import TernkitError, require
+from ternkit._weights import Text
 
 _UNFINISHED = "\ufffd"  # what bytes decode to that are no whole character
 _T = TypeVar("_T")

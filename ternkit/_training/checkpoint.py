@@ -4,16 +4,14 @@ from pathlib import Path
 
 import msgspec
 
-from ternkit._base.errors import about, require
-from ternkit._base.records import Field
-from ternkit._base.validation import from_json
+from ternkit._base import Field, about, from_json, require
 from ternkit._files.reader import ModelFile
 from ternkit._files.writer import write_file
-from ternkit._tensors.precision import Precision
+from ternkit._tensors import Precision
 from ternkit._training.levels import Level
 from ternkit._training.optimizer import Optimizer
 from ternkit._training.options import NonNegative, Options, Whole
-from ternkit._weights.source import Source
+from ternkit._weights import Source
 
 
 class Progress(msgspec.Struct, forbid_unknown_fields=True):

@@ -6,12 +6,10 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
-from ternkit._base.errors import require
-from ternkit._program import ops
-from ternkit._program.backend import Executable
-from ternkit._program.program import Program
+from ternkit._base import require
+from ternkit._program import Executable, Program, ops
 from ternkit._runtime.runtime import Runtime
-from ternkit._tensors.logits import log_softmax
+from ternkit._tensors import log_softmax
 from ternkit._training.data.examples import Batch
 from ternkit._training.data.pairs import PairBatch
 from ternkit._training.gradients import Backward

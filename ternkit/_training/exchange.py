@@ -8,12 +8,8 @@ import numpy as np
 from ternkit._files.header import MODEL
 from ternkit._files.writer import role_of, write_file
 from ternkit._plugins.importing import PathLike, open_source
-from ternkit._tensors.precision import Precision
-from ternkit._tensors.quantize import absmean_scales
-from ternkit._tensors.tensor import Tensor
-from ternkit._weights.conversion import Conversion
-from ternkit._weights.latents import conversion_to, trainable
-from ternkit._weights.source import Source
+from ternkit._tensors import Precision, Tensor, absmean_scales
+from ternkit._weights import Conversion, Source, conversion_to, trainable
 
 
 def read_trainable(location: PathLike, precision: str | None = None) -> Source:

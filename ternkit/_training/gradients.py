@@ -7,12 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ternkit._program import ops
-from ternkit._program.builder import Builder
-from ternkit._program.ops import Buffer, Op
-from ternkit._program.program import with_buffers
-from ternkit._tensors.precision import Precision
-from ternkit._tensors.tensor import Tensor
+from ternkit._program import Buffer, Builder, Op, ops, with_buffers
+from ternkit._tensors import Precision, Tensor
 
 # These are always run again: that takes little time, and halves what a step keeps.
 _NORMS = ops.Norm | ops.HeadNorm | ops.RunningNorm

@@ -7,15 +7,11 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
-from ternkit._base.errors import require
-from ternkit._networks.architecture import parameters_of
-from ternkit._program import ops
-from ternkit._program.ops import Buffer, Op
-from ternkit._program.program import Program
+from ternkit._base import require
+from ternkit._networks import parameters_of
+from ternkit._program import Buffer, Op, Program, ops
 from ternkit._runtime.runtime import Runtime
-from ternkit._tensors.allocation import bit_error, greedy_bits
-from ternkit._tensors.precision import Precision
-from ternkit._tensors.tensor import Tensor
+from ternkit._tensors import Precision, Tensor, bit_error, greedy_bits
 from ternkit._training.gradients import gradient_of
 from ternkit._training.options import NonNegative
 

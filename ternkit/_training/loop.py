@@ -9,11 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ternkit._base.errors import TernkitError, notes, require
-from ternkit._base.progress import progress_bar
+from ternkit._base import TernkitError, notes, progress_bar, require
 from ternkit._model import Model
 from ternkit._plugins.importing import PathLike
-from ternkit._tensors.precision import Precision
+from ternkit._tensors import Precision
 from ternkit._training.request import Request
 from ternkit._training.saving import Outputs, Saver, open_log
 from ternkit._training.setup import Run, prepare

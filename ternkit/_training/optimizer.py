@@ -6,16 +6,14 @@ from zlib import crc32
 
 import numpy as np
 
-from ternkit._base.errors import require
-from ternkit._networks.layers import Parameter
-from ternkit._program import ops
-from ternkit._program.builder import Builder
-from ternkit._program.reference import blocks
-from ternkit._tensors.precision import Precision
-from ternkit._tensors.tensor import Tensor
+from ternkit._base import require
+from ternkit._networks import Parameter
+from ternkit._program import Builder, ops
+from ternkit._program.reference import compact
+from ternkit._tensors import Precision, Tensor
 from ternkit._training.gradients import gradient_of
 from ternkit._training.options import Options
-from ternkit._weights.source import Source
+from ternkit._weights import Source
 
 _BETAS = (0.9, 0.999)
 _MUON_BETAS = (0.95, 0.0)
@@ -27,18 +25,18 @@ _Layout = tuple[tuple[int, int], Precision]
 def _kind(options: Options, parameter: Parameter) -> ops.Optimizer | ops.BlockOptimizer:
     """Muon is for the matrices of linear layers, and blocks are for matrices. AdamW takes the rest."""
     kind = options.optimizer
-    suits = parameter.role == "linear" if kind == "muon" else parameter.is_matrix or kind not in blocks.LAYOUTS
+    suits = parameter.role == "linear" if kind == "muon" else parameter.is_matrix or kind not in compact.LAYOUTS
     return kind if suits else "adamw"
 
 
 def _moments(options: Options, precision: Precision, parameter: Parameter) -> dict[str, _Layout]:
     kind = _kind(options, parameter)
     require(
-        precision is Precision.F32 or kind not in ("sgd", "adamwquant", *blocks.LAYOUTS),
+        precision is Precision.F32 or kind not in ("sgd", "adamwquant", *compact.LAYOUTS),
         f"optimiser {kind} does not support {precision} as its optimizer precision; allowed: f32",
     )
-    if kind in blocks.LAYOUTS:
-        return {f"{parameter.name}:moment0": (blocks.state_shape(kind, parameter.shape), Precision.F32)}
+    if kind in compact.LAYOUTS:
+        return {f"{parameter.name}:moment0": (compact.state_shape(kind, parameter.shape), Precision.F32)}
     layouts = [(parameter.shape, Precision.F16 if kind == "adamwquant" else precision)] * _MOMENTS[kind]
     layouts += [((parameter.shape[0], 1), Precision.F32)] * (2 if kind == "adamwquant" else 0)
     return {f"{parameter.name}:moment{i}": layout for i, layout in enumerate(layouts)}
@@ -100,8 +98,8 @@ class Optimizer:
         for name, parameter in self.parameters.items():
             kind = _kind(self._options, parameter)
             arrays = [self.moments[key].data for key in self._moments[name]]
-            if kind in blocks.LAYOUTS:  # any bits make a record
-                arrays = [arrays[0].view(blocks.LAYOUTS[kind])["scale"]]
+            if kind in compact.LAYOUTS:  # any bits make a record
+                arrays = [arrays[0].view(compact.LAYOUTS[kind])["scale"]]
             with np.errstate(invalid="ignore"):
                 if not all(array.min() >= (0 if index else -np.inf) for index, array in enumerate(arrays)):
                     return False
@@ -132,7 +130,7 @@ class Optimizer:
     def prepare(self, step: int, rate_factor: float, clip_factor: float) -> None:
         """For the step numbered from 0: the two factors, Adam's two corrections, the Kalman gain, the dice's key."""
         self._schedule[:4] = rate_factor, clip_factor, *(1 / (1 - beta ** (step + 1)) for beta in _BETAS)
-        self._schedule[4:] = blocks.kalman_gain(step), step % (1 << 24)  # f32 holds these exactly
+        self._schedule[4:] = compact.kalman_gain(step), step % (1 << 24)  # f32 holds these exactly
 
     @property
     def figures(self) -> list[Tensor]:

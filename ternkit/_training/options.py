@@ -6,9 +6,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from ternkit._base.errors import require
-from ternkit._networks.architecture import Count, Positive, Spec, parameters_of
-from ternkit._networks.layers import Parameter
+from ternkit._base import require
+from ternkit._networks import Count, Parameter, Positive, Spec, parameters_of
 from ternkit._program.ops import BlockOptimizer, Optimizer
 
 MAX_STEPS = 1 << 62

@@ -6,11 +6,10 @@ from typing import Any
 
 import msgspec
 
-from ternkit._base.errors import require
-from ternkit._base.validation import validated
+from ternkit._base import require, validated
 from ternkit._model import Model
 from ternkit._plugins.importing import PathLike
-from ternkit._tensors.precision import Precision, ProfileField
+from ternkit._tensors import Precision, ProfileField
 from ternkit._training.checkpoint import Progress
 from ternkit._training.options import MAX_STEPS, Options
 from ternkit._training.scratch import SHAPE_OPTIONS

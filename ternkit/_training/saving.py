@@ -12,7 +12,7 @@ from os.path import realpath
 from pathlib import Path
 from typing import Any
 
-from ternkit._base.errors import TernkitError, about, notes, require
+from ternkit._base import TernkitError, about, notes, require
 from ternkit._files.atomic import check_destination
 from ternkit._files.header import MODEL
 from ternkit._files.writer import role_of

@@ -9,20 +9,17 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
-from ternkit._base.errors import about, require
-from ternkit._base.validation import validated
-from ternkit._networks.architecture import Count, Spec, Width, parameters_of
+from ternkit._base import about, require, validated
+from ternkit._networks import Count, Parameter, Spec, Width, parameters_of
 from ternkit._networks.cnn import CnnSpec, Image, Kernel, Pooling, Side, describe_image
 from ternkit._networks.decoder import DecoderSpec
-from ternkit._networks.layers import Parameter
 from ternkit._networks.mlp import Activation, MlpSpec, Normalization
-from ternkit._tensors.precision import Precision, Profile
-from ternkit._tensors.tensor import LazyWeights, Tensor
+from ternkit._tensors import LazyWeights, Precision, Profile, Tensor
 from ternkit._text.corpus import WORD_END, documents, is_jsonl, require_word_end
 from ternkit._text.input import BLOCK, Input
 from ternkit._training.data.tables import Table
 from ternkit._training.data.texts import pieces
-from ternkit._weights.source import Source, Text
+from ternkit._weights import Source, Text
 
 _END = "<|end|>"
 _ROLES = ["<|system|>", "<|user|>", "<|assistant|>"]

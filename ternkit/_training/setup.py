@@ -6,16 +6,14 @@ from pathlib import Path
 
 import msgspec
 
-from ternkit._base.errors import about, notes, require
-from ternkit._base.memory import require_memory
-from ternkit._base.threads import thread_count
+from ternkit._base import about, notes, require, require_memory, thread_count
 from ternkit._files.reader import ModelFile, is_model_file
 from ternkit._model import Model, load, runtime_of
-from ternkit._networks.architecture import parameters_of
+from ternkit._networks import parameters_of
 from ternkit._plugins.backends import open_backend
 from ternkit._plugins.importing import open_source, read_file
 from ternkit._runtime.runtime import Runtime
-from ternkit._tensors.precision import Precision
+from ternkit._tensors import Precision
 from ternkit._text.input import read_text
 from ternkit._training import checkpoint, scratch
 from ternkit._training.checkpoint import Progress
@@ -30,8 +28,7 @@ from ternkit._training.options import Options
 from ternkit._training.request import Request
 from ternkit._training.teacher import Teacher
 from ternkit._training.trainer import Trainer, activation_bytes
-from ternkit._weights.latents import conversion_to, trainable
-from ternkit._weights.source import Source
+from ternkit._weights import Source, conversion_to, trainable
 
 MAX_BATCH_TOKENS = 1 << 20
 _DEFAULT_CONTEXT = 256

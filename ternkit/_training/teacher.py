@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from ternkit._base.errors import require
-from ternkit._program.program import Step
+from ternkit._base import require
+from ternkit._program import Step
 from ternkit._runtime.runtime import Runtime
-from ternkit._tensors.logits import log_softmax
+from ternkit._tensors import log_softmax
 from ternkit._training.data.examples import Batch
-from ternkit._weights.source import Source
+from ternkit._weights import Source
 
 _BEST = 64
 

@@ -6,13 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from ternkit._base.errors import require
-from ternkit._program import ops
-from ternkit._program.backend import Executable, compile_on
-from ternkit._program.builder import Builder
-from ternkit._program.program import Program, Step
+from ternkit._base import require
+from ternkit._program import Builder, Executable, Program, Step, compile_on, ops
 from ternkit._runtime.runtime import Runtime
-from ternkit._tensors.precision import Precision
+from ternkit._tensors import Precision
 from ternkit._training.data.examples import Batch
 from ternkit._training.gradients import Backward
 from ternkit._training.levels import Scheduler

@@ -5,18 +5,16 @@ The first finds what a conversion changed. The second finds what an importer or 
 
 from collections.abc import Iterator
 
-from ternkit._base.errors import TernkitError
-from ternkit._base.threads import thread_count
+from ternkit._base import TernkitError, thread_count
 from ternkit._plugins.formats import Oracle
 from ternkit._plugins.importing import open_source
 from ternkit._plugins.registry import registry
-from ternkit._program.backend import Backend
+from ternkit._program import Backend
 from ternkit._verify.findings import Finding
 from ternkit._verify.outputs import Outputs
 from ternkit._verify.text import Reading, compare_ids, compare_stops, compare_templates
 from ternkit._verify.weights import compare_architectures, compare_weights
-from ternkit._weights.conversion import Conversion
-from ternkit._weights.source import Source
+from ternkit._weights import Conversion, Source
 
 _SAMPLED_TOKENS = 2000  # of the vocabulary, for another runtime's tokenizer
 

@@ -5,18 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from ternkit._base.errors import TernkitError
+from ternkit._base import TernkitError
 from ternkit._measure.probe import probe_inputs, results
-from ternkit._networks.architecture import parameters_of
+from ternkit._networks import parameters_of
 from ternkit._plugins.formats import OwnRuntime, Trace
-from ternkit._program.backend import Backend
-from ternkit._tensors.logits import mean_kl
-from ternkit._tensors.quantize import quantize
-from ternkit._tensors.tensor import LazyWeights, Tensor
+from ternkit._program import Backend
+from ternkit._tensors import LazyWeights, Tensor, mean_kl, quantize
 from ternkit._verify.findings import Finding
 from ternkit._verify.weights import Changes
-from ternkit._weights.source import Source
-from ternkit._weights.synthetic import relative_difference
+from ternkit._weights import Source, relative_difference
 
 _EXACT = 1e-3  # relative error; two programs' f32 sums differ by about 1e-5
 # Shares of the output's information that may be lost. Each is about the square of a relative error.

@@ -6,13 +6,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from ternkit._base.errors import TernkitError, require
+from ternkit._base import TernkitError, require
 from ternkit._base.isolated import LimitError
 from ternkit._plugins.formats import OwnRuntime
 from ternkit._text import Tokenizer, open_tokenizer
 from ternkit._text.template import ChatTemplate
 from ternkit._verify.findings import Finding
-from ternkit._weights.source import Source
+from ternkit._weights import Source
 
 # Where pre-tokenizers and normalisers disagree.
 _TEXTS = (

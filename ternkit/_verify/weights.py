@@ -6,15 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ternkit._networks.architecture import parameters_of, spec_fields
-from ternkit._networks.layers import Parameter
+from ternkit._networks import Parameter, parameters_of, spec_fields
 from ternkit._plugins.exporting import program_of
 from ternkit._program import ops
-from ternkit._tensors.precision import Precision
-from ternkit._tensors.quantize import quantize, relative_error
-from ternkit._tensors.tensor import Tensor, row_blocks
+from ternkit._tensors import Precision, Tensor, quantize, relative_error, row_blocks
 from ternkit._verify.findings import Finding, and_more
-from ternkit._weights.source import Source
+from ternkit._weights import Source
 
 _INPUT_ROUNDING = {"int8_inputs", "float_inputs"}  # most other runtimes round in a way of their own
 _FLOAT_STEP, _SMALLEST_F16 = 2.0**-8, 2.0**-24  # half of bf16's relative step; f16's step near zero

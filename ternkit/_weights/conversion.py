@@ -3,14 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from ternkit._base.errors import about, require
-from ternkit._base.threads import lazy
-from ternkit._networks import shortlist
-from ternkit._networks.architecture import parameters_of
-from ternkit._networks.layers import Parameter
-from ternkit._tensors.precision import Precision, ProfileField
-from ternkit._tensors.quantize import from_latent, quantize, relative_error
-from ternkit._tensors.tensor import LazyWeights, Tensor
+from ternkit._base import about, lazy, require
+from ternkit._networks import Parameter, parameters_of, shortlist
+from ternkit._tensors import LazyWeights, Precision, ProfileField, Tensor, from_latent, quantize, relative_error
 from ternkit._weights.source import Source, as_stored, requested_precision
 
 # What token tables become beside linear layers of these precisions. They are sensitive: four bits are too few.

@@ -5,10 +5,8 @@ from collections.abc import Collection, Mapping
 from copy import deepcopy
 from dataclasses import replace
 
-from ternkit._networks import shortlist
-from ternkit._networks.architecture import parameters_of
-from ternkit._tensors.precision import Precision, ProfileField
-from ternkit._tensors.quantize import absmean_scales, to_latent
+from ternkit._networks import parameters_of, shortlist
+from ternkit._tensors import Precision, ProfileField, absmean_scales, to_latent
 from ternkit._weights.conversion import Conversion
 from ternkit._weights.source import Source
 

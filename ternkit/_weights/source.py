@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from ternkit._networks.architecture import MAX_COUNT, Spec, parameters_of
-from ternkit._tensors.precision import Precision, Profile
-from ternkit._tensors.tensor import Tensor
+from ternkit._networks import MAX_COUNT, Spec, parameters_of
+from ternkit._tensors import Precision, Profile, Tensor
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ternkit._networks.layers import Parameter
-from ternkit._tensors.precision import Precision
-from ternkit._tensors.tensor import Scales, Tensor
+from ternkit._networks import Parameter
+from ternkit._tensors import Precision, Scales, Tensor
 
 
 def random_matrix(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from ternkit._base.errors import TernkitError, notes
+from ternkit._base import TernkitError, notes
 from ternkit.cli._completion import add_values
 
 __all__ = ["main"]

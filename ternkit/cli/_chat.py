@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ternkit._base.errors import TernkitError, notes
+from ternkit._base import TernkitError, notes
 from ternkit._generate.chat import Chat
 from ternkit._generate.continuation import Ending, check_draft
 from ternkit._generate.language import MAX_PROMPT

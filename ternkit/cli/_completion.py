@@ -6,7 +6,7 @@ from click.shell_completion import CompletionItem, get_completion_class
 
 from ternkit._measure.bench.workloads import LAYERS, OPS
 from ternkit._plugins.registry import registry
-from ternkit._tensors.precision import Precision
+from ternkit._tensors import Precision
 
 _FILES = ("model", "src", "dst", "resume", "teacher")  # these also take hub ids, so click sees no path in them
 _WORDS: dict[str, Callable[[], Iterable[str]]] = {

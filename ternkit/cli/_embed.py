@@ -5,8 +5,7 @@ from typing import Any
 import click
 import numpy as np
 
-from ternkit._base.errors import require
-from ternkit._base.progress import progress_bar
+from ternkit._base import progress_bar, require
 from ternkit._files.atomic import check_destination, replacing
 from ternkit._model import language_of, load
 from ternkit._text.input import STDIN, Input

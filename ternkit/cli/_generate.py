@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from ternkit._base.errors import TernkitError, require
+from ternkit._base import TernkitError, require
 from ternkit._generate.continuation import Ending, check_draft
 from ternkit._generate.sampling import Sampling
 from ternkit._model import DEFAULT_TOKENS, load

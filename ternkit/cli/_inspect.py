@@ -1,6 +1,6 @@
 import click
 
-from ternkit._base.errors import require
+from ternkit._base import require
 from ternkit._inspect.comparison import DEFAULT_SPECS, FIGURES, compare
 from ternkit._inspect.summary import summarize
 from ternkit._inspect.values import ValueSpec

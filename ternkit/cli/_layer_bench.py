@@ -2,8 +2,7 @@ from pathlib import Path
 
 import click
 
-from ternkit._base.errors import require
-from ternkit._base.progress import progress_bar
+from ternkit._base import progress_bar, require
 from ternkit._measure.bench.layers import Contender, Method, measure
 from ternkit._measure.bench.workloads import DEFAULT_SIZES, LAYERS, OPS, Sizes, Workload
 from ternkit._plugins.backends import open_backend

@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
-from ternkit._base.errors import require
+from ternkit._base import require
 from ternkit._generate.sampling import Sampling
 from ternkit._runtime.runtime import ACTIVATIONS, CACHE_PRECISIONS
-from ternkit._tensors.precision import PRESETS, PROFILE_FIELDS, Precision, Profile, ProfileField
+from ternkit._tensors import PRESETS, PROFILE_FIELDS, Precision, Profile, ProfileField
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 POSITIVE = click.IntRange(min=1)

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from ternkit._base.errors import require
+from ternkit._base import require
 from ternkit._convert.convert import convert
 from ternkit.cli._output import file_size
 

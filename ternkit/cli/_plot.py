@@ -9,7 +9,7 @@ from typing import Any
 import click
 import numpy as np
 
-from ternkit._base.errors import notes, require
+from ternkit._base import notes, require
 from ternkit._files.atomic import check_destination, replacing
 from ternkit._plugins.formats import require_extra
 

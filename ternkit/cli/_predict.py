@@ -4,7 +4,7 @@ from typing import Any
 import click
 import numpy as np
 
-from ternkit._base.errors import notes, require
+from ternkit._base import notes, require
 from ternkit._model import load, runtime_of
 from ternkit._text.input import Input
 from ternkit._training.data.tables import read_table

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from ternkit._base.errors import require
+from ternkit._base import require
 from ternkit._model import language_of, load
 from ternkit._plugins.formats import require_extra
 from ternkit._plugins.importing import BUILT_IN

@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 import click
 
-from ternkit._base.errors import require
+from ternkit._base import require
 from ternkit._program.ops import BlockOptimizer, Optimizer
 from ternkit._training.loop import train_with
 from ternkit._training.request import Request

@@ -2,7 +2,7 @@ from dataclasses import asdict
 
 import click
 
-from ternkit._base.errors import TernkitError
+from ternkit._base import TernkitError
 from ternkit._plugins.backends import open_backend
 from ternkit.cli import _options
 from ternkit.cli._output import print_json

@@ -15,7 +15,7 @@ from ternkit._convert.calibration import rounding
 from ternkit._convert.calibration.sample import Sample
 from ternkit._plugins.importing import open_source
 from ternkit._tensors.precision import Precision
-from ternkit._tensors.quantize import quantize
+from ternkit._tensors.quantizers import quantize
 from ternkit._tensors.tensor import Tensor
 from ternkit._text.tokenizer import Tokenizer
 

@@ -20,22 +20,22 @@ from ternkit._files.writer import write_file
 from ternkit._networks.architecture import MAX_LAYERS, MAX_WIDTH
 from ternkit._plugins.importing import read_file
 from ternkit._tensors.precision import Precision
-from ternkit._tensors.quantize import quantize, to_latent
+from ternkit._tensors.quantizers import quantize, to_latent
 from ternkit._tensors.tensor import Tensor
 from ternkit._weights.source import Text
 
 FORMS = {"plain MLP": (MLP, None), "plain GPT": (GPT, BYTES), "ternkit": (LLAMA, TEXT)}
 
 
-def damage(data, dice):
+def damage(data, rng):
     """Half of the flips fall on the version and the checksums, which decide whether anything is checked."""
-    if dice.random() < 0.3:
-        return truncated(data, dice)
+    if rng.random() < 0.3:
+        return truncated(data, rng)
     table = len(opened(data)) - len(SEAL) - 8
-    data = flipped(data, dice)
-    if dice.random() < 0.5:
-        start, end = dice.choice([(4, 5), (table, len(data)), (len(data) - 8, len(data))])
-        data = data[:start] + flipped(data[start:end], dice) + data[end:]
+    data = flipped(data, rng)
+    if rng.random() < 0.5:
+        start, end = rng.choice([(4, 5), (table, len(data)), (len(data) - 8, len(data))])
+        data = data[:start] + flipped(data[start:end], rng) + data[end:]
     return data
 
 
@@ -59,11 +59,11 @@ def test_a_damaged_copy_is_refused_or_unchanged(form, suffix, copies, tmp_path):
     assert read_file(path).source.origin["form"] == form.split()[0]
     original = path.read_bytes()
     expected = everything(path)
-    dice = random.Random(0)
+    rng = random.Random(0)
     outcomes = Counter()
     for _ in range(copies):
         path.unlink()
-        path.write_bytes(damage(original, dice))
+        path.write_bytes(damage(original, rng))
         try:
             assert everything(path) == expected
             outcomes["unchanged"] += 1

@@ -90,7 +90,7 @@ def kill(command, times, size):
         return forked(lambda: run(command)[0])
 
     longest = math.inf
-    dice = random.Random(0)
+    rng = random.Random(0)
     for _ in range(3):
         yield None
         began = time.monotonic()
@@ -99,7 +99,7 @@ def kill(command, times, size):
     while times:
         yield None
         pid = start()
-        time.sleep(dice.uniform(0, longest))
+        time.sleep(rng.uniform(0, longest))
         os.kill(pid, signal.SIGSTOP)  # to see what it is doing
         if os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1]):  # or it has finished, which does not count
             writing = is_writing(pid)

@@ -62,9 +62,9 @@ def main(name, *flags):
             (corpus / str(number)).write_bytes(seed)
 
         def mutate(data, limit, seed):
-            dice = random.Random(seed)
-            if hasattr(target, "mutate") and dice.random() < 0.5:
-                return target.mutate(data, dice)[:limit]
+            rng = random.Random(seed)
+            if hasattr(target, "mutate") and rng.random() < 0.5:
+                return target.mutate(data, rng)[:limit]
             return atheris.Mutate(data, limit)
 
         repeating = any(Path(flag).is_file() for flag in flags)

@@ -47,7 +47,7 @@ OWN = math.inf  # only compared between thread counts
 EPSILON = 0.1  # a smaller one lets the norm of two or three values magnify their last bits
 
 
-class Dice(np.random.Generator):
+class Chooser(np.random.Generator):
     def pick(self, options):
         return options[self.integers(len(options))]
 
@@ -100,95 +100,95 @@ class Dice(np.random.Generator):
         return Tensor(latents, shape, tensor.floats().astype(latents.dtype), tensor.scales, rounds_to=precision)
 
 
-def run(dice, backend, b, results, tokens, **indices):
+def run(rng, backend, b, results, tokens, **indices):
     """On random inputs. The results are joined by ops, so that they lie in the backend's own buffers."""
     *starts, width = np.cumsum([0, *(x.width for x in results)]).tolist()
     joined, *others = (b.emit(ops.Pad, width, x, start) for x, start in zip(results, starts, strict=True))
     for other in others:
         joined = b.emit(ops.Add, width, joined, other)
     order = np.arange(tokens, dtype=np.int32)
-    inputs = tuple(dice.floats(tokens, x.width) for x in b.inputs)
+    inputs = tuple(rng.floats(tokens, x.width) for x in b.inputs)
     step = replace(Step(0 * order, 0 * order, order, order, inputs), **indices)
     executable = backend.compile(b.finish(joined))
     result = executable.run(step, None)
     backend.fetch(b.weights.values())
-    if dice.random() < 0.1 and all(op.out.width for op in b.ops):  # these may give anything, but must not crash
+    if rng.random() < 0.1 and all(op.out.width for op in b.ops):  # these may give anything, but must not crash
         for x in inputs:
-            x.flat[dice.integers(x.size, size=3)] = np.nan, np.inf, -3e38
+            x.flat[rng.integers(x.size, size=3)] = np.nan, np.inf, -3e38
         executable.run(step, None)
     return result
 
 
-def products(dice, backend, large=False):
+def products(rng, backend, large=False):
     """Several weights on one input, which the CPU fuses."""
-    rows, cols, tokens = dice.sizes(2_000_000, 4100, 1100, 400)
-    precision = dice.pick(FLOATS + 2 * INTEGERS)
-    block = dice.pick([0, cols, cols, 16, 32, 48, 128, 256, 512])
+    rows, cols, tokens = rng.sizes(2_000_000, 4100, 1100, 400)
+    precision = rng.pick(FLOATS + 2 * INTEGERS)
+    block = rng.pick([0, cols, cols, 16, 32, 48, 128, 256, 512])
     if large:
-        cols = dice.size(600)
-        tokens = 9 + dice.size(130)
-        rows = dice.pick([190, 190, 255, 1790, 3454]) + dice.size(130)
+        cols = rng.size(600)
+        tokens = 9 + rng.size(130)
+        rows = rng.pick([190, 190, 255, 1790, 3454]) + rng.size(130)
         precision = Precision.T1_58
-        block = dice.pick([cols, cols, 16, 128, 256])
+        block = rng.pick([cols, cols, 16, 128, 256])
     b = Builder({})
-    group = dice.pick([None, cols, cols, 32, 128])
+    group = rng.pick([None, cols, cols, 32, 128])
     results = []
-    if dice.coin():
-        x = b.scaled(b.input(cols), dice.pick([1, 2]))
+    if rng.coin():
+        x = b.scaled(b.input(cols), rng.pick([1, 2]))
     else:
-        b.weights["table"] = Tensor.from_floats(dice.floats(tokens, cols))
+        b.weights["table"] = Tensor.from_floats(rng.floats(tokens, cols))
         x = b.emit(ops.Gather, cols, "table", True)
-    for i, own in enumerate([rows, *(dice.size(rows + 200) for _ in range(dice.pick([0, 0, 1, 2, 3])))]):
-        b.weights |= {f"weight{i}": dice.weight((own, cols), precision, group), f"bias{i}": dice.vector(own)}
-        bias = dice.pick([None, f"bias{i}"])
+    for i, own in enumerate([rows, *(rng.size(rows + 200) for _ in range(rng.pick([0, 0, 1, 2, 3])))]):
+        b.weights |= {f"weight{i}": rng.weight((own, cols), precision, group), f"bias{i}": rng.vector(own)}
+        bias = rng.pick([None, f"bias{i}"])
         results.append(b.emit(ops.MatMul, own, x, f"weight{i}", bias, 0 if precision.is_float else block))
-    yield run(dice, backend, b, results, tokens), TIGHT
+    yield run(rng, backend, b, results, tokens), TIGHT
 
 
-def lookups(dice, backend):
+def lookups(rng, backend):
     """Large enough for the ternary kernels that use tables."""
-    return products(dice, backend, large=True)
+    return products(rng, backend, large=True)
 
 
-def backward_products(dice, backend):
-    rows, cols, tokens = dice.sizes(2_000_000, 1100, 1100, 800)
-    coarse = dice.coin()
-    gradient = dice.floats(rows, cols)
-    weight = dice.weight((rows, cols), dice.pick(FLOATS + INTEGERS))
+def backward_products(rng, backend):
+    rows, cols, tokens = rng.sizes(2_000_000, 1100, 1100, 800)
+    coarse = rng.coin()
+    gradient = rng.floats(rows, cols)
+    weight = rng.weight((rows, cols), rng.pick(FLOATS + INTEGERS))
     b = Builder({"weight": weight, "gradient": Tensor.from_floats(gradient)})
     dy = b.input(rows)
     x = b.input(cols)
     b.emit(ops.MatMulGradient, 0, dy, x, "gradient", coarse)
     dx = b.emit(ops.MatMulTransposed, cols, dy, "weight", coarse)
-    yield run(dice, backend, b, [dx], tokens), COARSE if coarse else TIGHT
+    yield run(rng, backend, b, [dx], tokens), COARSE if coarse else TIGHT
     yield gradient, COARSE if coarse else TIGHT
 
 
-def row_ops(dice, backend):
+def row_ops(rng, backend):
     """Each reads the inputs, so no rounding is magnified."""
-    heads, half, tokens = dice.sizes(6000, 5, 300, 70)
-    width = dice.size(6000 // tokens) if dice.coin() else heads * 2 * half
+    heads, half, tokens = rng.sizes(6000, 5, 300, 70)
+    width = rng.size(6000 // tokens) if rng.coin() else heads * 2 * half
     size = 2 * half if width % (2 * half) == 0 else width
-    table = dice.weight((dice.size(40), width), dice.pick(FLOATS + INTEGERS))
-    start = dice.between(0, width - 1)
-    b = Builder({name: dice.vector(width) for name in ("gain", "shift", "mean", "variance")})
-    bits = Tensor.from_floats(dice.integers(2, 21, 2).astype(np.float32))
-    b.weights |= {"table": table, "head": dice.vector(size), "bits": bits}
+    table = rng.weight((rng.size(40), width), rng.pick(FLOATS + INTEGERS))
+    start = rng.between(0, width - 1)
+    b = Builder({name: rng.vector(width) for name in ("gain", "shift", "mean", "variance")})
+    bits = Tensor.from_floats(rng.integers(2, 21, 2).astype(np.float32))
+    b.weights |= {"table": table, "head": rng.vector(size), "bits": bits}
     x = b.input(width)
     y = b.input(width)
-    up = dice.pick([None, b.input(width)])
-    function = dice.pick(FUNCTIONS)
-    curve = dice.pick(CURVES)
-    frequencies = dice.random(width, np.float32)
+    up = rng.pick([None, b.input(width)])
+    function = rng.pick(FUNCTIONS)
+    curve = rng.pick(CURVES)
+    frequencies = rng.random(width, np.float32)
     results = [
         b.emit(ops.Gather, width, "table"),
-        b.emit(ops.Waves, width, frequencies, dice.random(width) < 0.5, 1.5),
-        b.emit(ops.Slice, dice.between(1, width - start), x, start),
+        b.emit(ops.Waves, width, frequencies, rng.random(width) < 0.5, 1.5),
+        b.emit(ops.Slice, rng.between(1, width - start), x, start),
         b.emit(ops.Scale, width, x, 0.3),
-        b.emit(ops.Round, width, x, dice.pick([Precision.F16, Precision.I8]), dice.pick([0, 16, 32, 128])),
+        b.emit(ops.Round, width, x, rng.pick([Precision.F16, Precision.I8]), rng.pick([0, 16, 32, 128])),
         b.emit(ops.RoundToWidth, width, x, "bits", 1),
-        b.emit(ops.Norm, width, x, "gain", dice.pick([None, "shift"]), EPSILON),
-        b.emit(ops.NormGradient, width, x, y, "gain", dice.coin(), EPSILON),
+        b.emit(ops.Norm, width, x, "gain", rng.pick([None, "shift"]), EPSILON),
+        b.emit(ops.NormGradient, width, x, y, "gain", rng.coin(), EPSILON),
         b.emit(ops.HeadNorm, width, x, "head", size, EPSILON),
         b.emit(ops.HeadNormGradient, width + size, x, y, "head", size, EPSILON),
         b.emit(ops.RunningNorm, width, x, "gain", "shift", "mean", "variance", EPSILON),
@@ -198,196 +198,192 @@ def row_ops(dice, backend):
         b.emit(ops.TanhGeluGradient, width, x, y, up),
         b.emit(ops.Elementwise, width, x, curve, 0.3),
         b.emit(ops.ElementwiseGradient, width, x, y, curve, 0.3),
-        *([] if size % 2 else [b.emit(ops.Rope, width, x, b.input(size), dice.coin())]),
-        *(
-            [b.emit(ops.PartialRope, width, x, b.input(2 * dice.size(size // 2)), size, dice.coin())]
-            if size > 1
-            else []
-        ),
+        *([] if size % 2 else [b.emit(ops.Rope, width, x, b.input(size), rng.coin())]),
+        *([b.emit(ops.PartialRope, width, x, b.input(2 * rng.size(size // 2)), size, rng.coin())] if size > 1 else []),
     ]
-    yield run(dice, backend, b, results, tokens, ids=dice.integers(table.shape[0], size=tokens, dtype=np.int32)), 2e-6
+    yield run(rng, backend, b, results, tokens, ids=rng.integers(table.shape[0], size=tokens, dtype=np.int32)), 2e-6
 
 
-def rescoring(dice, backend):
-    rows, cols, tokens = dice.sizes(200_000, 2000, 300, 20)
-    b = Builder({"weight": dice.matrix((rows, cols), dice.pick(FLOATS))})
-    scores = b.emit(ops.Rescore, rows, b.input(cols), b.input(rows), "weight", dice.size(rows + 5))
-    yield run(dice, backend, b, [scores], tokens), TIGHT
+def rescoring(rng, backend):
+    rows, cols, tokens = rng.sizes(200_000, 2000, 300, 20)
+    b = Builder({"weight": rng.matrix((rows, cols), rng.pick(FLOATS))})
+    scores = b.emit(ops.Rescore, rows, b.input(cols), b.input(rows), "weight", rng.size(rows + 5))
+    yield run(rng, backend, b, [scores], tokens), TIGHT
 
 
-def losses(dice, backend):
+def losses(rng, backend):
     """A head, its loss and their gradients, on the output rows a chunk at a time."""
-    classes, width, tokens = dice.sizes(300_000, 1100, 100, 200)
-    count = dice.size(5)
-    gradient = dice.floats(classes, width)
-    head = dice.weight(gradient.shape, dice.pick(FLOATS + INTEGERS))
+    classes, width, tokens = rng.sizes(300_000, 1100, 100, 200)
+    count = rng.size(5)
+    gradient = rng.floats(classes, width)
+    head = rng.weight(gradient.shape, rng.pick(FLOATS + INTEGERS))
     b = Builder({"head": head, "gradient": Tensor.from_floats(gradient)})
     x, targets = (b.emit(ops.Select, size, b.input(size)) for size in (width, 2 * count))
-    logits = b.emit(ops.MatMul, classes, x, "head", None, 0 if head.effective.is_float else dice.pick([0, width]))
+    logits = b.emit(ops.MatMul, classes, x, "head", None, 0 if head.effective.is_float else rng.pick([0, width]))
     loss = b.emit(ops.CrossEntropy, 2, logits, targets)
     dy = b.emit(ops.CrossEntropyGradient, classes, logits, targets, loss)
     b.emit(ops.MatMulGradient, 0, dy, x, "gradient")
     dx = b.emit(ops.MatMulTransposed, width, dy, "head")
     both = b.emit(ops.Add, width + 2, b.emit(ops.Pad, width + 2, dx, 0), b.emit(ops.Pad, width + 2, loss, width))
-    program = b.finish(b.emit(ops.Unselect, both.width, both), chunk=dice.size(tokens + 1))
-    wanted = np.hstack([dice.integers(classes, size=(tokens, count)), dice.random((tokens, count))])
-    yield backend.compile(program).run(Step.of_rows(dice.floats(tokens, width), wanted), None), TIGHT
+    program = b.finish(b.emit(ops.Unselect, both.width, both), chunk=rng.size(tokens + 1))
+    wanted = np.hstack([rng.integers(classes, size=(tokens, count)), rng.random((tokens, count))])
+    yield backend.compile(program).run(Step.of_rows(rng.floats(tokens, width), wanted), None), TIGHT
     backend.fetch([b.weights["gradient"]])
     yield gradient, TIGHT
 
 
-def attention_inputs(dice, b):
-    kv_heads, sharing, size = dice.sizes(400, 5, 30, 130)
-    slopes = dice.pick([None, dice.random(kv_heads * sharing, np.float32)])
+def attention_inputs(rng, b):
+    kv_heads, sharing, size = rng.sizes(400, 5, 30, 130)
+    slopes = rng.pick([None, rng.random(kv_heads * sharing, np.float32)])
     return *(b.input(heads * size) for heads in (kv_heads * sharing, kv_heads, kv_heads)), size, slopes
 
 
-def attention(dice, backend):
+def attention(rng, backend):
     """Sequences that share steps in any order, and are cut short and copied in between."""
     b = Builder({})
-    layers = dice.size(3)
-    slots = dice.size(4)
-    capacity = dice.size(260)
-    q, k, v, size, slopes = attention_inputs(dice, b)
+    layers = rng.size(3)
+    slots = rng.size(4)
+    capacity = rng.size(260)
+    q, k, v, size, slopes = attention_inputs(rng, b)
     executable = backend.compile(b.finish(b.emit(ops.Attention, q.width, q, k, v, layers - 1, size, slopes)))
-    precision = dice.pick([Precision.F32, Precision.F16, Precision.I8])
+    precision = rng.pick([Precision.F32, Precision.F16, Precision.I8])
     cache = backend.allocate_cache(CacheShape(layers, k.width // size, size, slots, capacity, precision))
     lengths = np.zeros(slots, np.int32)
     for _ in range(3):
-        counts = [dice.pick([1, dice.size(capacity - length), capacity - length]) for length in lengths.tolist()]
+        counts = [rng.pick([1, rng.size(capacity - length), capacity - length]) for length in lengths.tolist()]
         owners = np.repeat(np.arange(slots, dtype=np.int32), counts)
-        owners = dice.permutation(owners) if dice.coin() else owners
+        owners = rng.permutation(owners) if rng.coin() else owners
         positions = np.empty_like(owners)
         positions[np.argsort(owners, kind="stable")] = np.concatenate(list(map(np.arange, lengths, lengths + counts)))
-        step = Step.of_rows(*(dice.floats(len(owners), x.width) for x in b.inputs))
+        step = Step.of_rows(*(rng.floats(len(owners), x.width) for x in b.inputs))
         yield executable.run(replace(step, slots=owners, positions=positions), cache), TIGHT
-        lengths = np.minimum(lengths + counts, dice.between(capacity // 2, capacity - 1)).astype(np.int32)
-        source, target = dice.integers(slots, size=2)
+        lengths = np.minimum(lengths + counts, rng.between(capacity // 2, capacity - 1)).astype(np.int32)
+        source, target = rng.integers(slots, size=2)
         lengths[target] = lengths[source]
         cache.copy(source, target, lengths[target])
 
 
-def attention_gradient(dice, backend):
+def attention_gradient(rng, backend):
     b = Builder({})
-    q, k, v, size, slopes = attention_inputs(dice, b)
+    q, k, v, size, slopes = attention_inputs(rng, b)
     result = b.emit(ops.AttentionGradient, q.width + 2 * k.width, q, k, v, b.input(q.width), size, slopes)
-    step = Step.of_sequences([np.zeros(dice.size(130), np.int32) for _ in range(dice.size(3))])
-    yield run(dice, backend, b, [result], len(step.ids), slots=step.slots, positions=step.positions), TIGHT
+    step = Step.of_sequences([np.zeros(rng.size(130), np.int32) for _ in range(rng.size(3))])
+    yield run(rng, backend, b, [result], len(step.ids), slots=step.slots, positions=step.positions), TIGHT
 
 
-def windows(dice, backend):
-    *image, images, filters = dice.sizes(100_000, 20, 20, 35, 40, 35)
-    kernel = tuple(dice.size(min(side, 6)) for side in image[:2])
-    stride = (dice.size(4), dice.size(4))
+def windows(rng, backend):
+    *image, images, filters = rng.sizes(100_000, 20, 20, 35, 40, 35)
+    kernel = tuple(rng.size(min(side, 6)) for side in image[:2])
+    stride = (rng.size(4), rng.size(4))
     pool = ops.Window(tuple(image), kernel, stride)
-    kernel = (dice.size(6), dice.size(6))
-    padding = tuple(dice.between(max(0, k - side + 1) // 2, k - 1) for k, side in zip(kernel, image, strict=False))
+    kernel = (rng.size(6), rng.size(6))
+    padding = tuple(rng.between(max(0, k - side + 1) // 2, k - 1) for k, side in zip(kernel, image, strict=False))
     window = ops.Window(tuple(image), kernel, stride, padding)
-    largest = dice.coin()
-    gradient = dice.floats(filters, window.patch)
-    weight = dice.weight(gradient.shape, dice.pick(FLOATS + INTEGERS))
-    b = Builder({"weight": weight, "bias": dice.vector(filters), "gradient": Tensor.from_floats(gradient)})
+    largest = rng.coin()
+    gradient = rng.floats(filters, window.patch)
+    weight = rng.weight(gradient.shape, rng.pick(FLOATS + INTEGERS))
+    b = Builder({"weight": weight, "bias": rng.vector(filters), "gradient": Tensor.from_floats(gradient)})
     x = b.input(math.prod(image))
     dy = b.input(math.prod(window.positions) * filters)
     by_pool = b.input(math.prod(pool.positions) * image[2])
     b.emit(ops.ConvGradient, 0, dy, x, "gradient", window)
     results = [
-        b.emit(ops.Conv, dy.width, x, "weight", dice.pick([None, "bias"]), window),
+        b.emit(ops.Conv, dy.width, x, "weight", rng.pick([None, "bias"]), window),
         b.emit(ops.ConvTransposed, x.width, dy, "weight", window),
         b.emit(ops.Pool, by_pool.width, x, pool, largest),
         b.emit(ops.PoolGradient, x.width, x, by_pool, pool, largest),
     ]
-    yield run(dice, backend, b, results, images), TIGHT
+    yield run(rng, backend, b, results, images), TIGHT
     yield gradient, TIGHT
 
 
-def random_decoder(dice):
-    positions = dice.pick(["rope", "learned", "sinusoidal", "alibi"])
-    kv_heads, sharing, size = dice.sizes(40, 3, 4, 33)
+def random_decoder(rng):
+    positions = rng.pick(["rope", "learned", "sinusoidal", "alibi"])
+    kv_heads, sharing, size = rng.sizes(40, 3, 4, 33)
     switches = ("sub_norms", "attention_bias", "ffn_bias", "int8_inputs", "head_norms", "post_norms")
     return DecoderSpec(
-        *(dice.size(most) for most in (260, 100, 70, 200, 3)),
+        *(rng.size(most) for most in (260, 100, 70, 200, 3)),
         heads=kv_heads * sharing,
         kv_heads=kv_heads,
         head_dim=size + size % 2 * (positions == "rope"),
         positions=positions,
-        activation=dice.pick([*FUNCTIONS, "gelu_tanh"]),
-        gate=dice.pick(["separate", "fused", "none"]),
-        norm=dice.pick(["rms", "layer"]),
+        activation=rng.pick([*FUNCTIONS, "gelu_tanh"]),
+        gate=rng.pick(["separate", "fused", "none"]),
+        norm=rng.pick(["rms", "layer"]),
         epsilon=EPSILON,
-        head=dice.pick(["tied", "table", "linear"]),
-        input_norm_epsilon=dice.pick([None, EPSILON]),
-        query_scale=dice.pick([1.0, 0.7]),
-        **{name: dice.coin() for name in switches},
+        head=rng.pick(["tied", "table", "linear"]),
+        input_norm_epsilon=rng.pick([None, EPSILON]),
+        query_scale=rng.pick([1.0, 0.7]),
+        **{name: rng.coin() for name in switches},
     )
 
 
-def random_classifier(dice):
+def random_classifier(rng):
     """No step before a layer but a norm or a smooth curve: at a kink, a last bit decides the whole gradient."""
     choices = [Activation(name, 1.0) for name in ("gelu", "silu", "gelu_tanh", "elu", "tanh", "sigmoid", "gelu_erf")]
     choices += [Normalization(kind, EPSILON) for kind in ("layer", "rms", "batch")]
-    widths = [dice.size(200) for _ in range(dice.between(2, 4))]
-    steps = tuple(tuple(dice.pick(choices) for _ in range(dice.between(0, 2))) for _ in widths)
-    if dice.coin():
+    widths = [rng.size(200) for _ in range(rng.between(2, 4))]
+    steps = tuple(tuple(rng.pick(choices) for _ in range(rng.between(0, 2))) for _ in widths)
+    if rng.coin():
         return MlpSpec(tuple(widths), steps=steps)
-    first = image = (dice.size(9), dice.size(9), dice.size(5))
+    first = image = (rng.size(9), rng.size(9), rng.size(5))
     stages = []
-    for _ in range(dice.size(3)):
-        kernel = dice.size(min(*image[:2], 4))
-        convolution = Convolution(dice.size(18), kernel, dice.size(2), dice.between(0, kernel - 1))
-        stages += [dice.pick([convolution, Pooling("mean", kernel, dice.size(2))]), dice.pick(choices[:3])]
+    for _ in range(rng.size(3)):
+        kernel = rng.size(min(*image[:2], 4))
+        convolution = Convolution(rng.size(18), kernel, rng.size(2), rng.between(0, kernel - 1))
+        stages += [rng.pick([convolution, Pooling("mean", kernel, rng.size(2))]), rng.pick(choices[:3])]
         image = image_after(stages[-2], image)
     return CnnSpec((math.prod(first), *widths[1:]), steps=steps, image=first, stages=tuple(stages))
 
 
-def random_source(dice):
-    spec = dice.pick([random_decoder, random_decoder, random_classifier])(dice)
-    precision = dice.pick(FLOATS + INTEGERS)
-    weights = random_weights(dice, parameters_of(spec), precision)
+def random_source(rng):
+    spec = rng.pick([random_decoder, random_decoder, random_classifier])(rng)
+    precision = rng.pick(FLOATS + INTEGERS)
+    weights = random_weights(rng, parameters_of(spec), precision)
     for parameter in parameters_of(spec):
         if parameter.is_matrix:
-            own = precision if parameter.role == "linear" else dice.pick(FLOATS + INTEGERS)
-            weights[parameter.name] = dice.matrix(parameter.shape, own)
-    compute = Precision.F32 if getattr(spec, "int8_inputs", False) else dice.pick(FLOATS[:2])
+            own = precision if parameter.role == "linear" else rng.pick(FLOATS + INTEGERS)
+            weights[parameter.name] = rng.matrix(parameter.shape, own)
+    compute = Precision.F32 if getattr(spec, "int8_inputs", False) else rng.pick(FLOATS[:2])
     return Source(spec, weights, Profile(precision, compute), converted=True)
 
 
-def models(dice, backend):
-    source = random_source(dice)
+def models(rng, backend):
+    source = random_source(rng)
     spec = source.spec
-    chunks = [dice.size(100), dice.size(100)]
+    chunks = [rng.size(100), rng.size(100)]
     backend.chunk = 512 if isinstance(backend, ReferenceBackend) else chunks[backend.describe()["threads"] > 1]
     for activations, tolerance in (("f32", DEEP), (None, ROUNDED)):
         if isinstance(spec, MlpSpec):
-            yield Runtime(source, backend, activations).predict(dice.floats(dice.size(70), spec.widths[0])), tolerance
+            yield Runtime(source, backend, activations).predict(rng.floats(rng.size(70), spec.widths[0])), tolerance
             continue
-        runtime = Runtime(source, backend, activations, activations or dice.pick(["f16", "i8", "f32"]))
-        texts = [dice.integers(spec.vocabulary, size=dice.size(spec.context)) for _ in range(dice.size(4))]
+        runtime = Runtime(source, backend, activations, activations or rng.pick(["f16", "i8", "f32"]))
+        texts = [rng.integers(spec.vocabulary, size=rng.size(spec.context)) for _ in range(rng.size(4))]
         yield Model(runtime).logits(texts[0]), tolerance
         yield Model(runtime).embed(texts), tolerance
 
 
-def start_training(dice, source, **settings):
-    options = Options(optimizer=dice.pick(OPTIMIZERS), latents=dice.pick(["f32", "bf16"]), **settings)
-    narrow = options.optimizer in ("sgd_momentum", "adam", "adamw", "muon") and dice.coin()
+def start_training(rng, source, **settings):
+    options = Options(optimizer=rng.pick(OPTIMIZERS), latents=rng.pick(["f32", "bf16"]), **settings)
+    narrow = options.optimizer in ("sgd_momentum", "adam", "adamw", "muon") and rng.coin()
     conversion = Conversion(source, {"optimizer": Precision.F16 if narrow else Precision.F32})
     source = trainable(conversion, latents=Precision(options.latents))
     return source, Optimizer(source, options), options
 
 
-def training(dice, backend):
-    source = random_source(dice)
-    activations = dice.pick(["f32", None])
-    source, optimizer, options = start_training(dice, source, recompute=dice.coin(), eager_updates=dice.random() < 0.3)
+def training(rng, backend):
+    source = random_source(rng)
+    activations = rng.pick(["f32", None])
+    source, optimizer, options = start_training(rng, source, recompute=rng.coin(), eager_updates=rng.random() < 0.3)
     spec = source.spec
     trainer = Trainer(Runtime(source, backend, activations), optimizer, options)
     if isinstance(spec, MlpSpec):
-        count = dice.size(70)
-        labels = dice.integers(spec.widths[-1], size=(count, 1))
-        batch = Batch(Step.of_rows(dice.floats(count, spec.widths[0])), labels, np.ones((count, 1)))
+        count = rng.size(70)
+        labels = rng.integers(spec.widths[-1], size=(count, 1))
+        batch = Batch(Step.of_rows(rng.floats(count, spec.widths[0])), labels, np.ones((count, 1)))
     else:
-        lengths = [dice.size(spec.context) + 1 for _ in range(dice.size(3))]
-        batch = sequences([(dice.integers(spec.vocabulary, size=n, dtype=np.int32), np.ones(n)) for n in lengths])
+        lengths = [rng.size(spec.context) + 1 for _ in range(rng.size(3))]
+        batch = sequences([(rng.integers(spec.vocabulary, size=n, dtype=np.int32), np.ones(n)) for n in lengths])
     tolerance = DEEP if activations else ROUNDED
     yield np.array([trainer.gradients([batch])]), tolerance
     backend.fetch(optimizer.state.values())
@@ -398,14 +394,14 @@ def training(dice, backend):
         yield np.concatenate([tensor.floats().ravel() for tensor in source.weights.values()]), OWN
 
 
-def updates(dice, backend):
+def updates(rng, backend):
     """Any optimiser on given gradients."""
-    spec = MlpSpec(tuple(dice.sizes(20_000, 4200, 300)))
-    precision = dice.pick([Precision.F32, *INTEGERS])
-    weights = random_weights(dice, parameters_of(spec), precision)
-    weights["layers.0.weight"] = dice.matrix(spec.widths[::-1], precision)
+    spec = MlpSpec(tuple(rng.sizes(20_000, 4200, 300)))
+    precision = rng.pick([Precision.F32, *INTEGERS])
+    weights = random_weights(rng, parameters_of(spec), precision)
+    weights["layers.0.weight"] = rng.matrix(spec.widths[::-1], precision)
     source = Source(spec, weights, Profile(precision), converted=True)
-    source, optimizer, options = start_training(dice, source, lr=0.01, weight_decay=0.1)
+    source, optimizer, options = start_training(rng, source, lr=0.01, weight_decay=0.1)
     b = Builder({**source.weights, **optimizer.state})
     for name in optimizer.parameters:
         b.emit(ops.SumSquares, 0, gradient_of(name), f"{name}:squares")
@@ -413,12 +409,12 @@ def updates(dice, backend):
     executable = backend.compile(b.finish(b.ops[-1].out))
     for number in range(3):
         for name, parameter in optimizer.parameters.items():
-            optimizer.state[gradient_of(name)].data[:] = dice.floats(*parameter.shape)
+            optimizer.state[gradient_of(name)].data[:] = rng.floats(*parameter.shape)
         optimizer.prepare(number, 0.9, 0.5)
         executable.run(Step.of_sequence(np.zeros(1), 0, 0), None)
         yield np.array([optimizer.gradient_norm()]), TIGHT
     for name, tensor in source.weights.items():
-        # Dice that fall on an edge move a bf16 weight, or an 8-bit moment, by one step.
+        # Chooser that fall on an edge move a bf16 weight, or an 8-bit moment, by one step.
         rough = tensor.precision is Precision.BF16 or options.optimizer in get_args(ops.BlockOptimizer)
         yield tensor.floats() - weights[name].floats(), 2**-7 if rough else 1e-4
     yield np.array([optimizer.flip_rate()]), OWN
@@ -432,7 +428,7 @@ def check(seed, backend):
     trial = TRIALS[seed % len(TRIALS)]
     threads = int(np.random.default_rng([seed, 1]).choice([2, 3, 3, 4, 5, 7]))
     backends = open_backend(backend, threads), open_backend(backend, 1), ReferenceBackend()
-    shared, alone, expected = ([(x.copy(), t) for x, t in trial(Dice(np.random.PCG64(seed)), b)] for b in backends)
+    shared, alone, expected = ([(x.copy(), t) for x, t in trial(Chooser(np.random.PCG64(seed)), b)] for b in backends)
     what = f"seed {seed} ({trial.__name__}) on {backend} with {threads} threads"
     for number, ((actual, tolerance), (serial, _)) in enumerate(zip(shared, alone, strict=True)):
         assert np.array_equal(actual, serial), f"{what}: result {number} is another on one thread, or holds NaN"

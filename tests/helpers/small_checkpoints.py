@@ -117,7 +117,7 @@ def source():
 
 def single_file(folder):
     write_single(source(), folder / "single.safetensors", None)
-    return {"single.safetensors": (folder / "single.safetensors", None).read_bytes()}
+    return {"single.safetensors": (folder / "single.safetensors").read_bytes()}
 
 
 def state_dict():

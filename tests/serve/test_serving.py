@@ -175,7 +175,7 @@ def test_fifty_turns_of_two_clients_with_disconnects_and_overflow(model):
     """After BitNet's report 532, in which a server dies on the second turn of a chat."""
 
     def converse(name):
-        dice = random.Random(name)
+        rng = random.Random(name)
         messages = []
         said = []
         overflows = 0
@@ -183,7 +183,7 @@ def test_fifty_turns_of_two_clients_with_disconnects_and_overflow(model):
             messages.append({"role": "user", "content": f"{name} {len(said)}"})
             options = {"max_tokens": 5, "temperature": 1, "seed": len(said)}
             try:
-                if dice.random() < 0.3:
+                if rng.random() < 0.3:
                     with server.chat(messages, stream=True, logit_bias=ENDLESS) as abandoned:
                         next(abandoned)
                 reply = server.chat(messages, **options)

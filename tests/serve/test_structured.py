@@ -228,9 +228,9 @@ def test_the_model_chooses_whether_to_call(text, options, content, calls, live, 
 
 
 @given(st.lists(st.dictionaries(st.sampled_from(["a", "}"]), st.just(CALL) | st.just({})), max_size=3), st.randoms())
-def test_calls_are_read_alike_however_the_text_is_cut(values, dice):
+def test_calls_are_read_alike_however_the_text_is_cut(values, rng):
     text = "a <t" + "\n".join(CALL.replace("{}", json.dumps(value)) for value in values)
-    cuts = sorted(dice.choices(range(len(text)), k=9))
+    cuts = sorted(rng.choices(range(len(text)), k=9))
     reader = CallReader(True)
     content = ""
     arguments = [""] * len(values)

@@ -15,7 +15,7 @@ from ternkit._program import ops
 from ternkit._program.backend import compile_on
 from ternkit._program.builder import Builder
 from ternkit._program.program import Step
-from ternkit._program.reference import blocks
+from ternkit._program.reference import compact
 from ternkit._tensors.precision import Precision
 from ternkit._tensors.tensor import Tensor
 
@@ -29,44 +29,44 @@ def text(tmp_path):
 
 
 def test_the_record_of_the_worked_example():
-    record = np.array((-1234, 5, 300), blocks.HC8)
+    record = np.array((-1234, 5, 300), compact.HC8)
     assert record.tobytes() == bytes.fromhex("2e fb 05 00 2c 01")
     assert record.reshape(1).view("u1,i1,u4")[0].tolist()[:2] == (46, -5)
 
 
 def test_a_stored_variance_is_its_logarithm_in_straight_lines():
     variances = np.arange(1.0, 65537)
-    logs = blocks.cut(variances, np.full(65536, 1 << 31, np.uint32), 15) / 256 - 127
+    logs = compact.cut(variances, np.full(65536, 1 << 31, np.uint32), 15) / 256 - 127
     assert logs[5] == 2.5
     assert np.abs(np.log2(variances) - logs).max() == pytest.approx(0.086, abs=0.003)
 
 
 def test_the_filter_of_the_worked_example():
-    steps = blocks.kalman_gains(3, process_noise=0)
+    steps = compact.kalman_gains(3, process_noise=0)
     estimates = [0]
     assert steps == [(16384, 8192), (10922, 5462), (8192, 4097)]
     for (gain, _), measured in zip(steps, (1000, -200, 701), strict=True):
-        estimates.append(blocks.kalman_update(estimates[-1], measured, gain))
+        estimates.append(compact.kalman_update(estimates[-1], measured, gain))
     assert estimates[1:] == [500, 267, 375]
 
 
 def test_process_noise_keeps_the_filter_moving():
-    assert blocks.kalman_gains(1000, process_noise=0)[-1] == (254, 128)
-    assert blocks.kalman_gain(10**9) == blocks.kalman_gains(1000)[-1][0] == pytest.approx(3277, rel=0.01)
+    assert compact.kalman_gains(1000, process_noise=0)[-1] == (254, 128)
+    assert compact.kalman_gain(10**9) == compact.kalman_gains(1000)[-1][0] == pytest.approx(3277, rel=0.01)
 
 
 def stepped(backend, optimizer, weight, gradients, rate):
     """The optimiser's state after a step on each gradient. The weight changes in place."""
     gradient = np.zeros(weight.shape, np.float32)
     schedule = np.zeros(6, np.float32)
-    state = np.zeros(blocks.state_shape(optimizer, weight.shape) if optimizer != "sgd" else 1, np.float32)
+    state = np.zeros(compact.state_shape(optimizer, weight.shape) if optimizer != "sgd" else 1, np.float32)
     arrays = {"weight": weight, "gradient": gradient, "state": state, "schedule": schedule}
     b = Builder({name: Tensor.from_floats(array) for name, array in arrays.items()})
     tensors = ("weight", "gradient", ("state",), "schedule")
     out = b.emit(ops.StochasticUpdate, 0, *tensors, optimizer, rate, 0, (0.9, 0.999), 1e-8, 1)
     executable = compile_on(open_backend(backend), b.finish(out))
     for t, gradient[:] in enumerate(gradients):
-        schedule[:] = 1, 1, 1 / (1 - 0.9 ** (t + 1)), 1 / (1 - 0.999 ** (t + 1)), blocks.kalman_gain(t), t
+        schedule[:] = 1, 1, 1 / (1 - 0.9 ** (t + 1)), 1 / (1 - 0.999 ** (t + 1)), compact.kalman_gain(t), t
         executable.run(Step.of_sequence(np.zeros(1), 0, 0), None)
     return state
 
@@ -96,7 +96,7 @@ def test_adamw8bit_follows_pytorch_in_small_columns_too(backend):
 def test_hc8_records_the_gradient_its_noise_and_where_it_moved_to(backend):
     signal = np.where(np.arange(400) < 300, 3.0, -2.0)[:, None, None]
     gradients = signal + np.random.default_rng(0).standard_normal((400, 4, 64))
-    state = stepped(backend, "hc8", np.zeros((4, 64), np.float32), gradients, 0.01).view(blocks.LAYOUTS["hc8"])[:, 0]
+    state = stepped(backend, "hc8", np.zeros((4, 64), np.float32), gradients, 0.01).view(compact.LAYOUTS["hc8"])[:, 0]
     records = state["records"]
     scale = state["scale"]
     assert error(records["gradient"] * scale, gradients[-1]) < 1e-4

@@ -175,10 +175,10 @@ def test_impossible_moments_are_refused(optimizer, index, value, data, save):
 def test_a_lying_training_state_is_refused_or_runs(count, data, save):
     ternkit.train(data, 2, save=save, precision_budget=16, replan_interval=1, **FIXED)
     state = json.loads(read_file(save).state.blob("ternkit_run"))
-    dice = random.Random(0)
+    rng = random.Random(0)
     refusals = 0
     for _ in range(count):
-        lie = changed(state, dice)
+        lie = changed(state, rng)
         if isinstance(options := isinstance(lie, dict) and lie.get("options"), dict) and 1 << 16 in options.values():
             continue  # valid, but slow
         try:

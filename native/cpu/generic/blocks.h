@@ -1,4 +1,4 @@
-/* Stochastic rounding, and the optimisers whose state is in blocks. `ternkit._program.reference.blocks` has the reasons.
+/* Stochastic rounding, and the optimisers whose state is in blocks. `ternkit._program.reference.compact` has the reasons.
  * The loops have a fixed length and no branches, which lets the compiler vectorise them. */
 
 /* These two serve scalars and vectors alike. SCRAMBLE hashes x in place. CUT drops low bits, and rounds up as often as

@@ -1,4 +1,4 @@
-// Stochastic rounding, as in `ternkit._program.reference.blocks`. The step's number is the sixth entry of a schedule.
+// Stochastic rounding, as in `ternkit._program.reference.compact`. The step's number is the sixth entry of a schedule.
 
 uvec2 scrambled(uvec2 x) {
   x = (x ^ x >> 16) * 0x85EBCA6Bu;

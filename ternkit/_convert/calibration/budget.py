@@ -9,25 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
-from ternkit._base.errors import TernkitError, about, require
-from ternkit._base.progress import progress_bar
+from ternkit._base import TernkitError, about, progress_bar, require
 from ternkit._convert.calibration.layers import damping
 from ternkit._convert.calibration.rounding import CALIBRATED, compensated
 from ternkit._convert.calibration.sample import spread
 from ternkit._files.entries import ALIGNMENT
 from ternkit._files.writer import write_file
 from ternkit._measure.stream import Stream
-from ternkit._networks.architecture import parameters_of
-from ternkit._networks.layers import Parameter
+from ternkit._networks import Parameter, parameters_of
 from ternkit._plugins.exporting import program_of
-from ternkit._program import ops
-from ternkit._program.backend import Backend
-from ternkit._tensors.allocation import knapsack
-from ternkit._tensors.logits import log_softmax
-from ternkit._tensors.precision import PACKED, Precision
-from ternkit._tensors.quantize import quantize
-from ternkit._tensors.tensor import Tensor, check_result, row_bytes
-from ternkit._weights.source import Source
+from ternkit._program import Backend, ops
+from ternkit._tensors import PACKED, Precision, Tensor, check_result, knapsack, log_softmax, quantize, row_bytes
+from ternkit._weights import Source
 
 Sizes = Mapping[str, Mapping[Precision, int]]  # the bytes of each matrix in each precision that it may take
 

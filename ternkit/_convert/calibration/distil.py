@@ -8,22 +8,18 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
-from ternkit._base.errors import notes
-from ternkit._base.progress import progress_bar
+from ternkit._base import notes, progress_bar
 from ternkit._convert.calibration.sample import Sample
-from ternkit._networks.architecture import parameters_of
-from ternkit._program.backend import Backend
+from ternkit._networks import parameters_of
+from ternkit._program import Backend
 from ternkit._runtime.runtime import Runtime
-from ternkit._tensors.precision import Precision
-from ternkit._tensors.tensor import Tensor
+from ternkit._tensors import Precision, Tensor
 from ternkit._training.data.examples import sequences
 from ternkit._training.optimizer import Optimizer
 from ternkit._training.options import Options
 from ternkit._training.teacher import Teacher
 from ternkit._training.trainer import Trainer
-from ternkit._weights.conversion import Conversion
-from ternkit._weights.latents import trainable
-from ternkit._weights.source import Source
+from ternkit._weights import Conversion, Source, trainable
 
 BATCH = 2  # windows a step
 _OPTIONS = Options(lr=2e-3, latent_lr=0.01, batch=BATCH, teacher_weight=1.0)

@@ -5,17 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from ternkit._base.errors import about, require
-from ternkit._base.progress import progress_bar
+from ternkit._base import about, progress_bar, require
 from ternkit._convert.calibration.rounding import compensated
 from ternkit._measure.stream import Stream
 from ternkit._networks.layers import input_block
 from ternkit._plugins.exporting import program_of
-from ternkit._program import ops
-from ternkit._program.backend import Backend
-from ternkit._tensors.precision import Precision
-from ternkit._tensors.tensor import Tensor
-from ternkit._weights.source import Source
+from ternkit._program import Backend, ops
+from ternkit._tensors import Precision, Tensor
+from ternkit._weights import Source
 
 _DAMPING = 0.01  # of the inputs' mean square: how much a weight's own change counts
 _FIRST_TOKEN = 4.0  # every later token attends to it, so its error counts this much more

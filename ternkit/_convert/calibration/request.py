@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ternkit._base.errors import require
+from ternkit._base import require
 
 DEFAULT_TOKENS = 16384
 MAX_TOKENS = 1 << 20

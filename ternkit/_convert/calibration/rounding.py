@@ -7,9 +7,7 @@ of the weight is contiguous.
 
 import numpy as np
 
-from ternkit._tensors.precision import PACKED, Precision
-from ternkit._tensors.quantize import in_groups, quantize
-from ternkit._tensors.tensor import Scales, Tensor
+from ternkit._tensors import PACKED, Precision, Scales, Tensor, in_groups, quantize
 
 CALIBRATED = (Precision.T1_58, Precision.I4)  # i8 loses too little to gain by it
 _BLOCK = 64  # columns whose effect on the others is applied in one product

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ternkit._base.errors import TernkitError, require
+from ternkit._base import TernkitError, require
 from ternkit._text import open_tokenizer
 from ternkit._text.corpus import documents
 from ternkit._text.input import Input
-from ternkit._weights.source import Source
+from ternkit._weights import Source
 
 _WINDOW = 256  # tokens
 _CHARACTERS = 8  # read for each token wanted

@@ -9,24 +9,19 @@ from functools import partial
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from ternkit._base.errors import notes, require
-from ternkit._base.memory import require_memory
-from ternkit._base.threads import thread_count
+from ternkit._base import notes, require, require_memory, thread_count
 from ternkit._convert.calibration import budget
 from ternkit._convert.calibration.distil import BATCH, distilled
 from ternkit._convert.calibration.layers import calibrated
 from ternkit._convert.calibration.request import DEFAULT_TOKENS, Calibration
 from ternkit._convert.calibration.rounding import CALIBRATED
 from ternkit._convert.calibration.sample import Sample
-from ternkit._networks.architecture import parameters_of
+from ternkit._networks import parameters_of
 from ternkit._plugins.backends import open_backend
-from ternkit._program.backend import Backend
+from ternkit._program import Backend
 from ternkit._runtime.runtime import Runtime
-from ternkit._tensors.logits import mean_kl
-from ternkit._tensors.precision import Precision
-from ternkit._tensors.tensor import check_result
-from ternkit._weights.conversion import Conversion
-from ternkit._weights.source import Source
+from ternkit._tensors import Precision, check_result, mean_kl
+from ternkit._weights import Conversion, Source
 
 _TOKEN_BYTES = 24  # for each unit of the width and of the feed-forward width: two streams, and copies for the fit
 _TRAINED_BYTES = 16  # a latent, its gradient and two moments

@@ -8,16 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from ternkit._base.errors import require
+from ternkit._base import require
 from ternkit._measure.bench.workloads import Workload
-from ternkit._program import ops
-from ternkit._program.backend import Backend, CacheMemory, CacheShape, compile_on
-from ternkit._program.builder import Builder
-from ternkit._program.program import Program, Step, with_weights
-from ternkit._program.reference import ReferenceBackend
-from ternkit._tensors.precision import Precision
-from ternkit._tensors.tensor import Tensor
-from ternkit._weights.synthetic import random_weights, relative_difference
+from ternkit._program import (
+    Backend,
+    Builder,
+    CacheMemory,
+    CacheShape,
+    Program,
+    ReferenceBackend,
+    Step,
+    compile_on,
+    ops,
+    with_weights,
+)
+from ternkit._tensors import Precision, Tensor
+from ternkit._weights import random_weights, relative_difference
 
 _COLD_BYTES = 512 << 20  # beyond any cache
 _MAX_COPIES = 4096

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ternkit._base.errors import require
+from ternkit._base import require
 from ternkit._runtime.runtime import Runtime
 
 _CHECKED_TOKENS = 33  # enough for the kernels of long prompts

@@ -8,9 +8,8 @@ from typing import TypeVar
 
 import msgspec
 
-from ternkit._base.errors import require
-from ternkit._base.validation import validated
-from ternkit._networks.architecture import MAX_WIDTH
+from ternkit._base import require, validated
+from ternkit._networks import MAX_WIDTH
 from ternkit._networks.blocks import (
     Attention,
     AttentionSpec,
@@ -24,11 +23,8 @@ from ternkit._networks.blocks import (
 from ternkit._networks.cnn import Conv2d, Convolution, Pool2d, Pooling, describe_image, image_after
 from ternkit._networks.layers import BatchNorm, Layer, Linear, Norm, Parameter, input_block
 from ternkit._networks.positions import RopeSpec, rope_table
-from ternkit._program import ops
-from ternkit._program.backend import CacheShape
-from ternkit._program.builder import Builder
-from ternkit._program.ops import Buffer
-from ternkit._tensors.precision import Precision
+from ternkit._program import Buffer, Builder, CacheShape, ops
+from ternkit._tensors import Precision
 
 DEFAULT_SIZES = {
     "m": (1024, "Ops: outputs of a product."),

@@ -11,7 +11,7 @@ from ternkit._program.ops import Op
 from ternkit._program.program import Program, Step
 from ternkit._program.reference import backward, forward, updates, windows
 from ternkit._program.reference.forward import Cache, Context
-from ternkit._tensors.tensor import Tensor
+from ternkit._tensors import Tensor
 
 RULES = forward.RULES | backward.RULES | updates.RULES | windows.RULES
 

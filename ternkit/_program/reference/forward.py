@@ -13,9 +13,7 @@ import numpy as np
 from ternkit._program import ops
 from ternkit._program.backend import CacheMemory, CacheShape
 from ternkit._program.program import Step
-from ternkit._tensors.precision import Precision
-from ternkit._tensors.quantize import from_latent, in_groups
-from ternkit._tensors.tensor import Tensor, row_blocks
+from ternkit._tensors import Precision, Tensor, from_latent, in_groups, row_blocks
 
 _LARGEST_F16 = 65504.0
 _SMALLEST_PEAK = np.float32(1e-5)  # BitNet's floor; it makes zero inputs give zero outputs

@@ -3,10 +3,9 @@
 import numpy as np
 
 from ternkit._program import ops
-from ternkit._program.reference import blocks
+from ternkit._program.reference import compact
 from ternkit._program.reference.forward import Context, Rule, to_precision
-from ternkit._tensors.precision import Precision
-from ternkit._tensors.quantize import absmean_scales
+from ternkit._tensors import Precision, absmean_scales
 
 _F16_FACTOR = 4096.0  # a first moment in f16 is stored times this, and a second times its square
 _Update = ops.Update | ops.StochasticUpdate
@@ -60,16 +59,16 @@ def _update(op: _Update, c: Context) -> None:
         direction = beta1 * _advance(op, c, 0, g, 1 - beta1) + (1 - beta1) * g
         step = _orthogonal(direction.T).T if g.shape[0] > g.shape[1] else _orthogonal(direction)
         step *= 0.2 * max(g.shape) ** 0.5  # about as large as AdamW's
-    elif isinstance(op, ops.StochasticUpdate) and op.optimizer in blocks.LAYOUTS:
-        step = blocks.advance(op, c.weights[op.moments[0]].data, g, schedule)
+    elif isinstance(op, ops.StochasticUpdate) and op.optimizer in compact.LAYOUTS:
+        step = compact.advance(op, c.weights[op.moments[0]].data, g, schedule)
     elif op.optimizer != "sgd":
         m = _advance(op, c, 0, g, 1 - beta1)
         v = _advance(op, c, 1, g * g, 1 - beta2)
         step = m * unbias[0] / (np.sqrt(v * unbias[1]) + op.epsilon)
     weight -= op.rate * rate * (step + (not coupled) * op.decay * weight)
     if isinstance(op, ops.StochasticUpdate) and stored.precision is Precision.BF16:
-        dice = blocks.dice(op.seed, int(schedule[5]), stored.shape)
-        stored.data.view(np.uint16)[:] = blocks.cut(weight, dice, 16)
+        dice = compact.dice(op.seed, int(schedule[5]), stored.shape)
+        stored.data.view(np.uint16)[:] = compact.cut(weight, dice, 16)
     else:
         stored.data[:] = weight
     gradient[:] = 0

@@ -8,7 +8,7 @@ from itertools import chain, islice
 
 import numpy as np
 
-from ternkit._base.errors import TernkitError, notes, require
+from ternkit._base import TernkitError, notes, require
 from ternkit._text.input import Input
 
 _LINES_SAMPLED = 32  # for the separator

@@ -8,8 +8,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from ternkit._base.errors import require
-from ternkit._program.program import Step
+from ternkit._base import require
+from ternkit._program import Step
 
 _MOST_HELD_OUT = 4096  # tokens or rows
 _MOST_CONVERSATIONS_HELD_OUT = 32

@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from ternkit._base.errors import about, notes, require
-from ternkit._base.memory import require_memory
+from ternkit._base import about, notes, require, require_memory
 from ternkit._model import Model, runtime_of
-from ternkit._networks.architecture import Network
+from ternkit._networks import Network
 from ternkit._text import corpus
 from ternkit._text.input import STDIN, Input
 from ternkit._training.data import tables, texts

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import msgspec
 import numpy as np
 
-from ternkit._base.errors import about, notes, require
+from ternkit._base import about, notes, require
 from ternkit._model import Model, runtime_of
-from ternkit._program.program import Step
+from ternkit._program import Step
 from ternkit._text.corpus import records
 from ternkit._text.input import Input
 from ternkit._training.data.examples import Batch, Examples, hold_out

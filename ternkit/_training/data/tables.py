@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from ternkit._base.errors import TernkitError, about, require
-from ternkit._base.memory import require_memory
-from ternkit._networks.architecture import MAX_WIDTH
+from ternkit._base import TernkitError, about, require, require_memory
+from ternkit._networks import MAX_WIDTH
 from ternkit._networks.cnn import Image
 from ternkit._runtime.runtime import image_rows
 from ternkit._text.input import Input

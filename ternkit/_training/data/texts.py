@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from ternkit._base.errors import about, notes, require
+from ternkit._base import about, notes, require
 from ternkit._generate.language import Language
 from ternkit._model import Model, language_of
 from ternkit._text import corpus

@@ -2,5 +2,5 @@
 
 seeds(folder)        a list of valid inputs, as bytes
 check(data, folder)  reads an input as the product does, and uses the result; it may raise TernkitError alone
-mutate(data, dice)   optional: a change that knows the format. `dice` is a `random.Random`
+mutate(data, rng)   optional: a change that knows the format. `rng` is a `random.Random`
 """

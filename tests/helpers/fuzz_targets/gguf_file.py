@@ -138,29 +138,29 @@ def check(data, folder):
         dict(changes)
 
 
-def mutate(data, dice):
+def mutate(data, rng):
     parts = data.split(BETWEEN_PARTS)
-    at = dice.randrange(len(parts))
+    at = rng.randrange(len(parts))
     try:
         keys, tensors = contents_of(parts[at])
     except TernkitError:
         return data
-    name = dice.choice([*tensors, "output.weight", "rope_freqs.weight", "blk.0.ffn_up.bias", "blk.0.attn_v.scale"])
-    shape, kind, content = tensors.get(name) or filled((dice.choice([1, 2, 8, 256]),), 0)
-    match dice.randrange(8):
+    name = rng.choice([*tensors, "output.weight", "rope_freqs.weight", "blk.0.ffn_up.bias", "blk.0.attn_v.scale"])
+    shape, kind, content = tensors.get(name) or filled((rng.choice([1, 2, 8, 256]),), 0)
+    match rng.randrange(8):
         case 0 | 1:
-            keys = found if isinstance(found := changed(keys, dice), dict) else {}
+            keys = found if isinstance(found := changed(keys, rng), dict) else {}
         case 2:
-            keys[dice.choice(KEYS).replace("{arch}", str(keys.get("general.architecture")))] = dice.choice(VALUES)
+            keys[rng.choice(KEYS).replace("{arch}", str(keys.get("general.architecture")))] = rng.choice(VALUES)
         case 3:
-            keys[dice.choice([*keys, "x"])] = dice.choice(VALUES)
+            keys[rng.choice([*keys, "x"])] = rng.choice(VALUES)
         case 4:
-            lengths = [dice.choice([length, length, dice.choice(EDGES)]) for length in (1, *shape)[-4:]]
-            tensors[name] = lengths[dice.randrange(3) :], kind, content
+            lengths = [rng.choice([length, length, rng.choice(EDGES)]) for length in (1, *shape)[-4:]]
+            tensors[name] = lengths[rng.randrange(3) :], kind, content
         case 5 if max(shape) <= 256 and len(shape) <= 2:
-            tensors[name] = filled(shape, dice.choice(TYPES))
+            tensors[name] = filled(shape, rng.choice(TYPES))
         case 6:
-            tensors[name] = shape, kind, damaged(content, dice).ljust(len(content), dice.choice([b"\0", b"\x7b"]))
+            tensors[name] = shape, kind, damaged(content, rng).ljust(len(content), rng.choice([b"\0", b"\x7b"]))
         case _:
             tensors.pop(name, None)
     parts[at] = file_of(keys, tensors)

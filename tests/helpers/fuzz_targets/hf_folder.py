@@ -88,84 +88,82 @@ def check(data, folder):
         ternkit.convert(source, folder / ("out" if to == "hf" else f"out.{to}"), to=to)
 
 
-def mutate(data, dice):
+def mutate(data, rng):
     if not (files := _split(data)):
         return data
-    name = dice.choice([*files, *{"config.json"} & set(files)])
+    name = rng.choice([*files, *{"config.json"} & set(files)])
     kinds = {"json": _json, "safetensors": _safetensors, "model": _sentencepiece}
-    if dice.random() < 0.04:
-        files[dice.choice([name.upper(), "other", *small.text_files()])] = files.pop(name)
+    if rng.random() < 0.04:
+        files[rng.choice([name.upper(), "other", *small.text_files()])] = files.pop(name)
     else:
         # What an earlier mutation has broken no longer parses.
         with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, OverflowError, DecodeError):
-            files[name] = kinds.get(name.rpartition(".")[2], damaged)(files[name], dice)
+            files[name] = kinds.get(name.rpartition(".")[2], damaged)(files[name], rng)
     return _joined(files)
 
 
-def _json(data, dice):
+def _json(data, rng):
     content = json.loads(data)
-    if dice.random() < 0.3:
-        keys = dice.choice(_KEYS)
-        return as_json(content | (keys if dice.random() < 0.5 else changed(keys, dice)))
-    return as_json(changed(content, dice))
+    if rng.random() < 0.3:
+        keys = rng.choice(_KEYS)
+        return as_json(content | (keys if rng.random() < 0.5 else changed(keys, rng)))
+    return as_json(changed(content, rng))
 
 
-def _safetensors(data, dice):
+def _safetensors(data, rng):
     """Changes the description or one tensor, and keeps the offsets right."""
     end = 8 + int.from_bytes(data[:8], "little")
     header = json.loads(data[8:end])
     metadata = header.pop("__metadata__", {})
     payloads = {name: data[end:][slice(*entry["data_offsets"])] for name, entry in header.items()}
-    name = dice.choice(list(header))
-    choice = dice.randrange(6)
+    name = rng.choice(list(header))
+    choice = rng.randrange(6)
     if choice < 2 and "ternkit" in metadata:
-        metadata["ternkit"] = json.dumps(changed(json.loads(metadata["ternkit"]), dice))
+        metadata["ternkit"] = json.dumps(changed(json.loads(metadata["ternkit"]), rng))
     elif choice < 2 and (name := "ternkit._extra_state") in header:
-        payloads[name] = msgspec.msgpack.encode(changed(msgspec.msgpack.decode(payloads[name]), dice))
+        payloads[name] = msgspec.msgpack.encode(changed(msgspec.msgpack.decode(payloads[name]), rng))
         header[name]["shape"] = [len(payloads[name])]
     elif choice == 2:
-        header[other := dice.choice([f"{name}_scale", "lm_head.weight", name.upper()])] = dict(header[name])
-        payloads[other] = payloads.pop(name) if dice.random() < 0.5 else payloads[name]
+        header[other := rng.choice([f"{name}_scale", "lm_head.weight", name.upper()])] = dict(header[name])
+        payloads[other] = payloads.pop(name) if rng.random() < 0.5 else payloads[name]
     elif choice == 3:
-        dtype, size = dice.choice([("F32", 4), ("F16", 2), ("BF16", 2), ("U8", 1), ("U32", 4), ("F64", 8), ("BOOL", 1)])
-        shape = dice.choice([header[name]["shape"]] * 4 + [[], [0], [1], [1, 1], [16, 1], [0, 16], [1, 16, 16]])
+        dtype, size = rng.choice([("F32", 4), ("F16", 2), ("BF16", 2), ("U8", 1), ("U32", 4), ("F64", 8), ("BOOL", 1)])
+        shape = rng.choice([header[name]["shape"]] * 4 + [[], [0], [1], [1, 1], [16, 1], [0, 16], [1, 16, 16]])
         header[name] = {"dtype": dtype, "shape": shape}
         count = min(size * int(np.prod(shape)), 4096)
         payloads[name] = (payloads[name] * 16).ljust(count, b"\0")[:count]
     else:  # zeros, the smallest and largest numbers, infinity, NaN
-        name = dice.choice(list(header))
-        pattern = dice.choice(
+        name = rng.choice(list(header))
+        pattern = rng.choice(
             [b"\0\0", b"\1\0", b"\xff\x7b", b"\x7f\x7f", b"\x80\x7f", b"\0\x7c", b"\x81\xff", b"\x7f\xff"]
         )
-        count = dice.choice([min(4, len(payloads[name])), len(payloads[name])])
+        count = rng.choice([min(4, len(payloads[name])), len(payloads[name])])
         payloads[name] = (pattern * count)[:count] + payloads[name][count:]
     entries = {"__metadata__": metadata}
     start = 0
     for name, payload in payloads.items():
         entries[name] = header[name] | {"data_offsets": [start, start := start + len(payload)]}
-    text = json.dumps(changed(entries, dice) if dice.random() < 0.1 else entries).encode()
+    text = json.dumps(changed(entries, rng) if rng.random() < 0.1 else entries).encode()
     return len(text).to_bytes(8, "little") + text + b"".join(payloads.values())
 
 
-def _sentencepiece(data, dice):
+def _sentencepiece(data, rng):
     model = sentencepiece_model_pb2.ModelProto.FromString(data)
-    piece = dice.choice(model.pieces)
+    piece = rng.choice(model.pieces)
     trainer = model.trainer_spec
     rules = model.normalizer_spec
-    table = (
-        dice.choice([4, 8, 1024, 1 << 31]).to_bytes(4, "little") + dice.choice([bytes, dice.randbytes])(1024) + b"a\0"
-    )
-    message, field, values = dice.choice(
+    table = rng.choice([4, 8, 1024, 1 << 31]).to_bytes(4, "little") + rng.choice([bytes, rng.randbytes])(1024) + b"a\0"
+    message, field, values = rng.choice(
         [
             (piece, "piece", ["", "\0", " ", "<0x41>", "(", "a" * 2000, "a", "中"]),
             (piece, "type", range(1, 7)),
             (piece, "score", [0, 1e38, np.inf, np.nan]),
             (trainer, "model_type", range(1, 5)),
-            (trainer, dice.choice(["bos_id", "eos_id"]), [-2, 0, 8, (1 << 31) - 1]),
-            (trainer, dice.choice(["byte_fallback", "treat_whitespace_as_suffix"]), [True]),
-            (rules, dice.choice(["add_dummy_prefix", "remove_extra_whitespaces", "escape_whitespaces"]), [False]),
+            (trainer, rng.choice(["bos_id", "eos_id"]), [-2, 0, 8, (1 << 31) - 1]),
+            (trainer, rng.choice(["byte_fallback", "treat_whitespace_as_suffix"]), [True]),
+            (rules, rng.choice(["add_dummy_prefix", "remove_extra_whitespaces", "escape_whitespaces"]), [False]),
             (rules, "precompiled_charsmap", [table, table[:3]]),
         ]
     )
-    setattr(message, field, dice.choice(values))
+    setattr(message, field, rng.choice(values))
     return model.SerializeToString()

@@ -26,7 +26,7 @@ from ternkit._networks.decoder import DecoderSpec
 from ternkit._plugins.importing import read_file
 from ternkit._plugins.registry import spec_from
 from ternkit._tensors.precision import Precision, Profile
-from ternkit._tensors.quantize import to_latent
+from ternkit._tensors.quantizers import to_latent
 from ternkit._text import nnvocab
 from ternkit._weights.source import Source, Text
 from ternkit._weights.synthetic import random_weights
@@ -174,16 +174,16 @@ def resume(path, file):
     ternkit.train(data, 2, resume=path, threads=1, backend="cpu")
 
 
-def mutate(data, dice):
+def mutate(data, rng):
     with contextlib.suppress(ternkit.TernkitError):
-        return dice.choice([with_field, with_field, with_entry, with_float, with_float, rebuilt])(data, dice)
+        return rng.choice([with_field, with_field, with_entry, with_float, with_float, rebuilt])(data, rng)
     return data
 
 
-def with_field(data, dice):
+def with_field(data, rng):
     """Changes a value of the spec or of the training state, inside its JSON if it has any."""
     cursor = Cursor(data, 10 if data[4:5] >= b"\x07" else 9)
-    if data[4:5] == b"\x08" and dice.random() < 0.8:
+    if data[4:5] == b"\x08" and rng.random() < 0.8:
         cursor.sized("Q")
     start = cursor.position
     image = Cursor(cursor.sized("Q"))
@@ -191,62 +191,62 @@ def with_field(data, dice):
     fields = [[bytes(image.sized("I")), bytes(image.take(1)), bytes(image.sized("I"))] for _ in range(count)]
     if not fields:
         return data
-    (field,) = dice.choices(fields, [len(value) + 1 for _, _, value in fields])
+    (field,) = rng.choices(fields, [len(value) + 1 for _, _, value in fields])
     try:
-        field[2] = json.dumps(changed(json.loads(field[2].decode()), dice)).encode()
+        field[2] = json.dumps(changed(json.loads(field[2].decode()), rng)).encode()
     except (ValueError, RecursionError):
-        field[2] = field[2][:-8] + struct.pack("<Q", dice.choice([*range(6), *EDGES]))
-    if field[0] == b"ternkit_stored_as" and dice.random() < 0.5:
-        name = dice.choice(["layers.0.bias", "layers.0.weight", "embedding", "norm.gain", "head.coarse"])
-        field[2] = json.dumps({name: dice.choice(list(Precision))}).encode()
+        field[2] = field[2][:-8] + struct.pack("<Q", rng.choice([*range(6), *EDGES]))
+    if field[0] == b"ternkit_stored_as" and rng.random() < 0.5:
+        name = rng.choice(["layers.0.bias", "layers.0.weight", "embedding", "norm.gain", "head.coarse"])
+        field[2] = json.dumps({name: rng.choice(list(Precision))}).encode()
     image = struct.pack("<I", count) + b"".join(sized("I", key) + kind + sized("I", v) for key, kind, v in fields)
     return data[:start] + sized("Q", image) + data[cursor.position :]
 
 
-def some_entry(data, dice):
+def some_entry(data, rng):
     """Where one seems to begin."""
-    return dice.choice([0, *(found.start() for found in re.finditer(rb"(?s)[\0-\x13][\0-\x11]([^\0].\0{6}){2}", data))])
+    return rng.choice([0, *(found.start() for found in re.finditer(rb"(?s)[\0-\x13][\0-\x11]([^\0].\0{6}){2}", data))])
 
 
-def with_entry(data, dice):
+def with_entry(data, rng):
     """Changes an entry's kind or precision."""
-    at = some_entry(data, dice) + dice.randrange(2)
-    return data[:at] + bytes([dice.choice([0, 1, 2, 3, 4, 16, 17, 18, 19])]) + data[at + 1 :]
+    at = some_entry(data, rng) + rng.randrange(2)
+    return data[:at] + bytes([rng.choice([0, 1, 2, 3, 4, 16, 17, 18, 19])]) + data[at + 1 :]
 
 
-def with_float(data, dice):
+def with_float(data, rng):
     """Puts extreme numbers first among an entry's scales or values."""
-    cursor = Cursor(data, some_entry(data, dice))
+    cursor = Cursor(data, some_entry(data, rng))
     kind, _, _, _, aux, size = cursor.unpack("BBQQQQ")
-    if dice.random() < 0.5 or not aux:
+    if rng.random() < 0.5 or not aux:
         cursor.take(aux)
     elif kind > 16:
         cursor.take(cursor.unpack("H")[0] + 18)  # the name, and the head of the grid
     at = cursor.position
-    floats = struct.pack("<f", dice.choice(FLOATS)) * min(dice.choice([1, 1, 16]), size // 4)
+    floats = struct.pack("<f", rng.choice(FLOATS)) * min(rng.choice([1, 1, 16]), size // 4)
     return data[:at] + floats + data[at + len(floats) :]
 
 
-def rebuilt(data, dice):
+def rebuilt(data, rng):
     """A sound file for a changed spec, in which a few tensors, of any role, are in another precision or latents."""
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "m.nnmodel")).write_bytes(sealed(data))
         source = read_file(path).source
         fields = json.loads(msgspec.json.encode(source.spec))
-        if isinstance(source.spec, DecoderSpec) and dice.random() < 0.6:
-            fields |= {key: dice.choice(FEATURES[key]) for key in dice.sample(list(FEATURES), dice.randrange(1, 8))}
-        elif dice.random() < 0.7:
-            fields = changed(fields, dice)
+        if isinstance(source.spec, DecoderSpec) and rng.random() < 0.6:
+            fields |= {key: rng.choice(FEATURES[key]) for key in rng.sample(list(FEATURES), rng.randrange(1, 8))}
+        elif rng.random() < 0.7:
+            fields = changed(fields, rng)
         spec = spec_from(fields)
         if not is_small(spec) or len(parameters := parameters_of(spec)) > 64:
             return data
-        random = np.random.default_rng(dice.getrandbits(32))
-        precision = dice.choice(list(Precision))
-        weights = random_weights(random, parameters, precision, dice.choice([None, 16]))
-        for parameter in dice.sample(parameters, dice.randrange(3)):
-            weights |= random_weights(random, [replace(parameter, role="linear")], dice.choice(list(Precision)))
-            if dice.random() < 0.5:
+        random = np.random.default_rng(rng.getrandbits(32))
+        precision = rng.choice(list(Precision))
+        weights = random_weights(random, parameters, precision, rng.choice([None, 16]))
+        for parameter in rng.sample(parameters, rng.randrange(3)):
+            weights |= random_weights(random, [replace(parameter, role="linear")], rng.choice(list(Precision)))
+            if rng.random() < 0.5:
                 weights[parameter.name] = to_latent(weights[parameter.name])
-        profile = Profile(precision, *dice.choices([Precision.F32, Precision.F16], [5, 1], k=2))
-        write_file(path, Source(spec, weights, profile, source.text), state=dice.choice([None, None, {}]))
+        profile = Profile(precision, *rng.choices([Precision.F32, Precision.F16], [5, 1], k=2))
+        write_file(path, Source(spec, weights, profile, source.text), state=rng.choice([None, None, {}]))
         return opened(path.read_bytes())

@@ -87,80 +87,80 @@ def check(data, folder):
     model.logits([0]) if isinstance(spec, DecoderSpec) else model.predict(np.ones((2, spec.widths[0])))
 
 
-def mutate(data, dice):
+def mutate(data, rng):
     try:
         model = onnx.ModelProto.FromString(data)
-        for _ in range(dice.choice([1, 1, 3])):
-            dice.choice([change_a_node, change_a_node, add_a_node, change_a_tensor, change_the_frame])(model, dice)
+        for _ in range(rng.choice([1, 1, 3])):
+            rng.choice([change_a_node, change_a_node, add_a_node, change_a_tensor, change_the_frame])(model, rng)
     except (DecodeError, LookupError, NotImplementedError, TypeError, ValueError):  # earlier damage is in the way
         return data
     return model.SerializeToString()
 
 
-def any_value(graph, dice):
-    return dice.choice(["x", "", *(tensor.name for tensor in graph.initializer), *(n.output[0] for n in graph.node)])
+def any_value(graph, rng):
+    return rng.choice(["x", "", *(tensor.name for tensor in graph.initializer), *(n.output[0] for n in graph.node)])
 
 
-def change_a_node(model, dice):
-    node = dice.choice(model.graph.node)
-    match dice.randrange(5):
+def change_a_node(model, rng):
+    node = rng.choice(model.graph.node)
+    match rng.randrange(5):
         case 0:
-            node.op_type = dice.choice(OPS)
+            node.op_type = rng.choice(OPS)
         case 1:
-            node.input[dice.randrange(len(node.input))] = any_value(model.graph, dice)
+            node.input[rng.randrange(len(node.input))] = any_value(model.graph, rng)
         case 2:
-            node.input[:] = dice.choice([[*node.input, any_value(model.graph, dice)], node.input[:-1]])
+            node.input[:] = rng.choice([[*node.input, any_value(model.graph, rng)], node.input[:-1]])
         case 3:
-            name = dice.choice([*ATTRIBUTES, *(attribute.name for attribute in node.attribute)])
+            name = rng.choice([*ATTRIBUTES, *(attribute.name for attribute in node.attribute)])
             kept = [attribute for attribute in node.attribute if attribute.name != name]
-            value = dice.choice([*NUMBERS, *map(float, NUMBERS), 1e38, float("nan"), "tanh", [1.0, 2.0], [1, 0]])
+            value = rng.choice([*NUMBERS, *map(float, NUMBERS), 1e38, float("nan"), "tanh", [1.0, 2.0], [1, 0]])
             node.ClearField("attribute")
             node.attribute.extend([*kept, helper.make_attribute(name, value)])
         case _:
-            node.domain = dice.choice(["", "ai.onnx", "com.microsoft"])
+            node.domain = rng.choice(["", "ai.onnx", "com.microsoft"])
 
 
-def add_a_node(model, dice):
+def add_a_node(model, rng):
     """On the way of another node's input."""
-    at = dice.randrange(len(model.graph.node))
-    name = f"v{dice.randrange(1000)}"
+    at = rng.randrange(len(model.graph.node))
+    name = f"v{rng.randrange(1000)}"
     inputs = model.graph.node[at].input
-    place = dice.randrange(len(inputs))
-    others = dice.sample(list(CONSTANTS), dice.randrange(2))
+    place = rng.randrange(len(inputs))
+    others = rng.sample(list(CONSTANTS), rng.randrange(2))
     known = {tensor.name for tensor in model.graph.initializer}
     model.graph.initializer.extend(numpy_helper.from_array(CONSTANTS[n], n) for n in others if n not in known)
-    node = helper.make_node(dice.choice(OPS), [inputs[place], *others], [name])
+    node = helper.make_node(rng.choice(OPS), [inputs[place], *others], [name])
     inputs[place] = name
     model.graph.node.insert(at, node)
 
 
-def change_a_tensor(model, dice):
-    tensor = dice.choice(model.graph.initializer)
-    match dice.randrange(5):
+def change_a_tensor(model, rng):
+    tensor = rng.choice(model.graph.initializer)
+    match rng.randrange(5):
         case 0:
-            tensor.dims.insert(dice.randrange(len(tensor.dims) + 1), dice.choice([1, 1, 1, *NUMBERS]))
+            tensor.dims.insert(rng.randrange(len(tensor.dims) + 1), rng.choice([1, 1, 1, *NUMBERS]))
         case 1:
-            tensor.data_type = dice.choice(TensorProto.DataType.values())
+            tensor.data_type = rng.choice(TensorProto.DataType.values())
         case 2:
-            tensor.raw_data = damaged(tensor.raw_data, dice).ljust(len(tensor.raw_data), b"\x7e")
+            tensor.raw_data = damaged(tensor.raw_data, rng).ljust(len(tensor.raw_data), b"\x7e")
         case 3:
-            kind = helper.tensor_dtype_to_np_dtype(dice.choice([tensor.data_type] * 3 + [1, 2, 3, 7, 9, 10, 11, 16]))
-            shape = [dice.choice([0, 1, 1, 2, 4, 4, 16]) for _ in range(dice.randrange(4))]
-            values = np.resize([dice.choice([-1, 0, 1, 2, 4, 100]) for _ in range(3)], shape)
+            kind = helper.tensor_dtype_to_np_dtype(rng.choice([tensor.data_type] * 3 + [1, 2, 3, 7, 9, 10, 11, 16]))
+            shape = [rng.choice([0, 1, 1, 2, 4, 4, 16]) for _ in range(rng.randrange(4))]
+            values = np.resize([rng.choice([-1, 0, 1, 2, 4, 100]) for _ in range(3)], shape)
             tensor.CopyFrom(numpy_helper.from_array(values.astype(kind, casting="unsafe"), tensor.name))
         case _:
             tensor.data_location = TensorProto.EXTERNAL
-            key = dice.choice(["location", "offset", "length"])
-            tensor.external_data.add(key=key, value=str(dice.choice(["m.data", "m.onnx", "../m", ".", *NUMBERS])))
+            key = rng.choice(["location", "offset", "length"])
+            tensor.external_data.add(key=key, value=str(rng.choice(["m.data", "m.onnx", "../m", ".", *NUMBERS])))
 
 
-def change_the_frame(model, dice):
+def change_the_frame(model, rng):
     dimensions = model.graph.input[0].type.tensor_type.shape.dim
     if model.metadata_props:
-        model.metadata_props[0].value = json.dumps(changed(json.loads(model.metadata_props[0].value), dice))
-    elif dice.random() < 0.3:
-        model.opset_import[0].version = dice.randrange(30)
-    elif dice.random() < 0.5:
-        dice.choice(dimensions).dim_value = dice.choice(NUMBERS)
+        model.metadata_props[0].value = json.dumps(changed(json.loads(model.metadata_props[0].value), rng))
+    elif rng.random() < 0.3:
+        model.opset_import[0].version = rng.randrange(30)
+    elif rng.random() < 0.5:
+        rng.choice(dimensions).dim_value = rng.choice(NUMBERS)
     else:
-        dimensions.insert(1, onnx.TensorShapeProto.Dimension(dim_value=dice.choice([0, 1, 2])))
+        dimensions.insert(1, onnx.TensorShapeProto.Dimension(dim_value=rng.choice([0, 1, 2])))

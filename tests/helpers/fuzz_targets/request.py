@@ -170,20 +170,20 @@ def objects(value):
     return [value] * isinstance(value, dict) + [found for member in members for found in objects(member)]
 
 
-def mutate(data, dice):
+def mutate(data, rng):
     try:
         body = json.loads(data[1:])
         places = objects(body)
     except (ValueError, RecursionError):
         words = data[1:].split(b" ")
-        words.insert(dice.randrange(len(words)), dice.choice([*words, *(word.encode() for word in WORDS)]))
+        words.insert(rng.randrange(len(words)), rng.choice([*words, *(word.encode() for word in WORDS)]))
         return data[:1] + b" ".join(words)
     schemas = [part for place in places for part in objects([place.get("schema"), place.get("parameters")])]
-    if schemas and dice.random() < 0.4:
-        keyword = dice.choice(list(KEYWORDS))
-        dice.choice(schemas)[keyword] = dice.choice(KEYWORDS[keyword])
-    elif isinstance(body, dict) and dice.random() < 0.3:  # a field from another request
-        body.update([dice.choice(list(dice.choice(BODIES)[1].items()))])
+    if schemas and rng.random() < 0.4:
+        keyword = rng.choice(list(KEYWORDS))
+        rng.choice(schemas)[keyword] = rng.choice(KEYWORDS[keyword])
+    elif isinstance(body, dict) and rng.random() < 0.3:  # a field from another request
+        body.update([rng.choice(list(rng.choice(BODIES)[1].items()))])
     else:
-        body = changed(body, dice)
+        body = changed(body, rng)
     return data[:1] + json.dumps(body).encode()

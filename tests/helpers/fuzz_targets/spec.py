@@ -19,8 +19,8 @@ def check(data, folder):
     parameters_of(spec_from(from_json(data, dict)))
 
 
-def mutate(data, dice):
+def mutate(data, rng):
     try:
-        return json.dumps(changed(json.loads(data), dice)).encode()
+        return json.dumps(changed(json.loads(data), rng)).encode()
     except ValueError:
         return data

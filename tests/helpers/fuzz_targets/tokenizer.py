@@ -100,27 +100,27 @@ def check(data, folder):
         "".join([*map(stream.push, ids[2:]), stream.rest()]).encode()
 
 
-def mutate(data, dice):
+def mutate(data, rng):
     with contextlib.suppress(TernkitError, ValueError, RecursionError):
         if nnvocab.is_image(data):
-            return with_field(Record(data, 8), dice)
-        return data[:1] + json.dumps(changed(json.loads(data[1:]), dice)).encode()
+            return with_field(Record(data, 8), rng)
+        return data[:1] + json.dumps(changed(json.loads(data[1:]), rng)).encode()
     return data
 
 
-def with_field(record, dice):
+def with_field(record, rng):
     fields = {"type": record.blob("type"), "vocab": record.blob("vocab")}
     fields |= {key: record.array(key) for key in ("merges", "markers")}
-    numbers = [dice.choice([dice.randrange(270), dice.randrange(270), dice.choice(EDGES)]) for _ in range(8)]
-    match dice.randrange(4):
+    numbers = [rng.choice([rng.randrange(270), rng.randrange(270), rng.choice(EDGES)]) for _ in range(8)]
+    match rng.randrange(4):
         case 0:
-            fields["merges"] += dice.choice([numbers[:3], dice.choices([32, 97, 98, 258, 259], k=3)])
+            fields["merges"] += rng.choice([numbers[:3], rng.choices([32, 97, 98, 258, 259], k=3)])
         case 1:
-            fields["markers"] = [dice.choice([number % 260, (1 << 64) - 1]) for number in numbers[:7]] + numbers[7:]
+            fields["markers"] = [rng.choice([number % 260, (1 << 64) - 1]) for number in numbers[:7]] + numbers[7:]
         case 2:
-            token = dice.choice([b"", b"<|system|>", b"<|sep|>", "é".encode(), b"\xff"])
+            token = rng.choice([b"", b"<|system|>", b"<|sep|>", "é".encode(), b"\xff"])
             count = (int.from_bytes(fields["vocab"][:8], "little") + 1) % (1 << 64)
             fields["vocab"] = struct.pack("<Q", count) + fields["vocab"][8:] + sized("Q", token)
         case _:
-            fields["type"] = dice.choice(["bpe", "char_bpe"])
+            fields["type"] = rng.choice(["bpe", "char_bpe"])
     return b"NNVC\1\0\0\0" + write_addressed_record(fields, 8)

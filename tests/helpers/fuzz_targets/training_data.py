@@ -89,45 +89,45 @@ def check(data, folder):
             assert name == "embedder" or batch.weights.any()
 
 
-def mutate(data, dice):
+def mutate(data, rng):
     if not data:
         return data
     suffix = KINDS[data[0] % len(KINDS)][1]
     content = data[1:]
     try:
-        return data[:1] + {".jsonl": _changed_line, ".npz": _changed_array}.get(suffix, _with_cell)(content, dice)
+        return data[:1] + {".jsonl": _changed_line, ".npz": _changed_array}.get(suffix, _with_cell)(content, rng)
     except Exception:  # it is too damaged to have a structure
         return data
 
 
-def _with_cell(content, dice):
-    at = dice.randrange(len(content) + 1)
-    cell = dice.choice(_CELLS).encode()
-    if dice.random() < 0.3:
-        return content.replace(dice.choice(_CELLS).encode() or b".", cell)
-    return content[:at] + cell + content[at + dice.randrange(3) :]
+def _with_cell(content, rng):
+    at = rng.randrange(len(content) + 1)
+    cell = rng.choice(_CELLS).encode()
+    if rng.random() < 0.3:
+        return content.replace(rng.choice(_CELLS).encode() or b".", cell)
+    return content[:at] + cell + content[at + rng.randrange(3) :]
 
 
-def _changed_line(content, dice):
+def _changed_line(content, rng):
     lines = content.split(b"\n")
-    at = dice.choice([at for at, line in enumerate(lines) if line])
-    lines[at] = json.dumps(changed(json.loads(lines[at]), dice)).encode()
+    at = rng.choice([at for at, line in enumerate(lines) if line])
+    lines[at] = json.dumps(changed(json.loads(lines[at]), rng)).encode()
     return b"\n".join(lines)
 
 
-def _changed_array(content, dice):
+def _changed_array(content, rng):
     """Packs it again, so that the zip's checksums hold."""
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
-    name = dice.choice(list(members))
-    if dice.random() < 0.4:
-        members[name] = damaged(members[name], dice)
+    name = rng.choice(list(members))
+    if rng.random() < 0.4:
+        members[name] = damaged(members[name], rng)
     else:
-        shapes = [(4, 4), (4,), (3,), (3, 2, 2), (3, 1), (), tuple(dice.choices([-1, *EDGES], k=dice.randrange(1, 4)))]
-        header = {"descr": dice.choice(_TYPES), "fortran_order": dice.random() < 0.3, "shape": dice.choice(shapes)}
+        shapes = [(4, 4), (4,), (3,), (3, 2, 2), (3, 1), (), tuple(rng.choices([-1, *EDGES], k=rng.randrange(1, 4)))]
+        header = {"descr": rng.choice(_TYPES), "fortran_order": rng.random() < 0.3, "shape": rng.choice(shapes)}
         np.lib.format.write_array_header_1_0(stream := io.BytesIO(), header)
-        members[name] = stream.getvalue() + dice.choice([bytes(256), dice.randbytes(256)])
-    with zipfile.ZipFile(stream := io.BytesIO(), "w", dice.choice([0, 8, 8, 12])) as archive:
+        members[name] = stream.getvalue() + rng.choice([bytes(256), rng.randbytes(256)])
+    with zipfile.ZipFile(stream := io.BytesIO(), "w", rng.choice([0, 8, 8, 12])) as archive:
         for name, member in members.items():
             archive.writestr(zipfile.ZipInfo(name), member, archive.compression)
     return stream.getvalue()

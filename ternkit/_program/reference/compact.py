@@ -8,7 +8,7 @@ on a linear scale, the small ones would be zero.
 import numpy as np
 
 from ternkit._program import ops
-from ternkit._tensors.quantize import in_groups
+from ternkit._tensors import in_groups
 
 BLOCK = 64
 # `ratio` is the first moment over the root of the second, so that every weight's step has the same resolution.

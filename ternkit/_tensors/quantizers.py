@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ternkit._base.errors import require
+from ternkit._base import require
 from ternkit._tensors.precision import PACKED, Precision
 from ternkit._tensors.tensor import GROUP_STEP, Scales, Tensor, finite_weights, row_blocks, row_bytes
 
