@@ -1,4 +1,4 @@
-"""A short seeded run of each fuzz target. docs/testing.md says how to run them for longer."""
+"""A short seeded run of each fuzz target. docs/development/testing.md says how to run them for longer."""
 
 import importlib.util
 import platform

@@ -23,7 +23,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     listed = {name for name, _ in manual.links(manual.PAGES[0])}
-    assert {f"docs/{page.name}" for page in manual.PAGES[1:]} <= listed
+    assert {page.relative_to(manual.ROOT).as_posix() for page in manual.PAGES[1:]} <= listed
 
 
 def test_examples_parse(tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ Head = Literal["tied", "table", "linear", "none"]
 
 
 class TransformerSpec(Spec, frozen=True, kw_only=True, tag="transformer"):
-    """A language model as its parts. docs/development/architectures.md lists the fields of each."""
+    """A language model as its parts. docs/plugins.md lists the fields of each."""
 
     vocabulary: Count
     context: Count
