@@ -15,7 +15,9 @@ from ternkit._tensors.logits import mean_kl
 from ternkit._text import open_tokenizer
 
 TOKENS = 512
-SIX_BIT_KL, SIX_BIT_AGREEMENT = 0.0059, 0.959  # of SmolLM2's head in blocks of 32
+# Of SmolLM2's head, rounded to 6 bits in blocks of 32.
+SIX_BIT_KL = 0.0059
+SIX_BIT_AGREEMENT = 0.959
 
 
 @click.command()

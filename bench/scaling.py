@@ -17,7 +17,8 @@ import numpy as np
 from common import TERNKIT, Figures, Targets, interleave, run
 
 SIZES = (1, 5, 10)
-LINEAR, QUADRATIC = 1.5, 3.0  # the most bend that passes
+LINEAR = 1.5  # the most bend that passes
+QUADRATIC = 3.0
 NOISE = {"seconds": 0.1, "peak_mb": 5.0}  # a unit that costs less counts as costing this
 NEW_GPT = "train --data small.txt --steps 0 --vocabulary 512 --batch 1 --width 64 --heads 1"
 ONE_STEP = "--steps 1 --batch 1 --save trained.nnmodel"

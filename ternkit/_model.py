@@ -32,6 +32,7 @@ class Model:
 
     @property
     def tokenizer(self) -> Tokenizer:
+        """Turns text into token ids with `encode`, and back with `decode`."""
         return self._language.tokenizer
 
     def logits(self, ids: ArrayLike) -> np.ndarray:
@@ -102,7 +103,7 @@ class Model:
             write_file(target, source, state={})
 
 
-# `Model` is a front for users, so any name on it is a promise. The rest of ternkit works on its two parts.
+# Any public name on `Model` is a promise to users, so the rest of ternkit reaches its two parts through these.
 def runtime_of(model: Model) -> Runtime:
     return model._runtime
 

@@ -38,7 +38,7 @@ _LOADING = ("backend", "threads", "activations", "kv_cache", "device")
 
 @register_model("ternkit")
 class TernkitLM(TemplateLM):
-    """`pretrained` is a loaded model, or what `ternkit.load` opens with the `options`."""
+    """The harness's model. `pretrained` is a loaded model, or what `ternkit.load` opens with the `options`."""
 
     def __init__(self, pretrained: PathLike | Model = "", max_length: int | None = None, **options: Any) -> None:
         super().__init__()
@@ -58,7 +58,7 @@ class TernkitLM(TemplateLM):
 
     @classmethod
     def create_from_arg_obj(cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None) -> Any:
-        """The harness passes a batch size and a device to every model, its defaults too."""
+        """Makes the model, and refuses a batch size or device other than the defaults that the harness passes."""
         general = additional_config or {}
         require(
             str(general.get("batch_size") or 1) == "1" and not general.get("max_batch_size"),
@@ -93,7 +93,7 @@ class TernkitLM(TemplateLM):
         return self._tokenizer.encode(string, add_special_tokens)
 
     def _make_room(self, tokens: int) -> None:
-        """The cache grows with the requests: a model's whole context can take many gigabytes."""
+        """Grows the cache to hold `tokens`. It starts small, since a whole context can take many gigabytes."""
         if tokens > self._cache.shape.capacity:
             self._cache = self._runtime.new_cache(min(2 * tokens, self.max_length))
 
@@ -115,7 +115,7 @@ class TernkitLM(TemplateLM):
         results = {}
         # In this order, a question's choices and a task's examples follow each other, and reuse the cache.
         order = sorted(range(len(requests)), key=lambda index: requests[index][1] + requests[index][2])
-        for index in _counted(order):
+        for index in _with_progress(order):
             strings, context, continuation = requests[index]
             results[index] = self._score(context, continuation)
             self.cache_hook.add_partial("loglikelihood", strings, results[index])
@@ -123,7 +123,7 @@ class TernkitLM(TemplateLM):
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
         results = []
-        for request in _counted(requests):
+        for request in _with_progress(requests):
             ids = self.tok_encode(request.args[0])
             windows = get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, context_len=1)
             results.append(sum(self._score(*make_disjoint_window(window))[0] for window in windows))
@@ -132,7 +132,7 @@ class TernkitLM(TemplateLM):
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
         results = []
-        for request in _counted(requests):
+        for request in _with_progress(requests):
             results.append(self._generate(request.args[0], normalize_gen_kwargs(request.args[1])))
             self.cache_hook.add_partial("generate_until", request.args, results[-1])
         return results
@@ -154,7 +154,7 @@ class TernkitLM(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        """The harness caches rendered requests under it."""
+        """A digest of the tokenizer and template, under which the harness caches rendered requests."""
         return f"ternkit-{hashlib.sha256(repr(self._runtime.source.text).encode()).hexdigest()[:16]}"
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
@@ -162,7 +162,7 @@ class TernkitLM(TemplateLM):
         return self._runtime.source.text.chat_template if chat_template else None
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        """Without a generation prompt, the last message is left open for the model to continue."""
+        """Renders a conversation. Without a generation prompt, its last message is left open to be continued."""
         text = self._language.template().render(chat_history, add_generation_prompt)
         if add_generation_prompt:
             return text
@@ -172,7 +172,7 @@ class TernkitLM(TemplateLM):
         return text[: text.rindex(last) + len(last)]
 
 
-def _counted(items: Sequence[Any]) -> Iterator[Any]:
+def _with_progress(items: Sequence[Any]) -> Iterator[Any]:
     with progress_bar("Evaluating", len(items)) as advance:
         for item in items:
             yield item

@@ -14,6 +14,8 @@ DEFAULT_CONTEXT = 8192  # or the model's, if that is less
 
 
 class Chat:
+    """One conversation with a model. `template` replaces the model's own chat template."""
+
     def __init__(
         self,
         language: Language,
@@ -24,9 +26,8 @@ class Chat:
         context: int | None = None,
         speculate: int = 0,
     ) -> None:
-        runtime = language.runtime
         longest = language.runtime.language_model.context
-        runtime.require_head()
+        language.runtime.require_head()
         require(context is None or 1 <= context <= longest, f"the context must be between 1 and the model's {longest}")
         require(is_unicode(system or ""), "the system message is not UTF-8")
         self._language = language
@@ -35,12 +36,12 @@ class Chat:
         self._ending = ending
         self._speculate = speculate
         self._context = min(context or DEFAULT_CONTEXT, longest)
-        self._cache = runtime.new_cache(self._context)
+        self._cache = language.runtime.new_cache(self._context)
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self.turns: list[dict[str, str]] = []
 
     def reply(self, message: str) -> Generator[str, None, None]:
-        """What was said before an interruption stays in the conversation."""
+        """Yields the reply to a user's message. If it is interrupted, what was said stays in the conversation."""
         require(len(message) <= MAX_PROMPT, f"the message has more than {MAX_PROMPT:,} characters; shorten it")
         require(is_unicode(message), "the message is not UTF-8")
         prompt = self._add({"role": "user", "content": message})
@@ -54,7 +55,7 @@ class Chat:
             self.turns.append({"role": "assistant", "content": "".join(said)})
 
     def _add(self, message: dict[str, str]) -> np.ndarray:
-        """The prompt with this message. If it leaves no room for a reply, forgets down to half the context."""
+        """Adds a message and returns the prompt. If no reply would fit, it forgets down to half the context."""
         turns = [*self.turns, message]
         exchanges = len(self.turns) // 2
         forgotten = 0
@@ -76,6 +77,7 @@ class Chat:
         return self._language.checked(rendered, self._language.chat_ids, self._context)
 
     def _within(self, turns: list[dict[str, str]], tokens: int) -> np.ndarray | None:
+        """The prompt of these turns, or None if it has more than `tokens`."""
         try:
             prompt = self._prompt(turns)
         except ContextError:

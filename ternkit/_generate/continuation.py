@@ -1,4 +1,4 @@
-"""From logits to text. `Continuation` is the one way there: `generate` and the server's engine only feed it."""
+"""From logits to text. A `Continuation` does that for one sequence; `generate` and the engine feed it logits."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Ending:
 
 
 def is_unicode(text: str) -> bool:
-    """Python reads a byte of an argument that is not UTF-8 as a lone surrogate."""
+    """False if it has a lone surrogate, which is how Python reads a byte of an argument that is not UTF-8."""
     return text.encode(errors="ignore").decode() == text
 
 
@@ -50,13 +50,15 @@ class StopStrings:
         self.found = False
 
     def push(self, piece: str) -> str:
+        """Takes more text, and returns what can no longer be part of a stop string."""
         text = self.held + piece
-        stops = self._stops
-        if found := [at for stop in stops if (at := text.find(stop)) >= 0]:
+        if starts := [text.index(stop) for stop in self._stops if stop in text]:
             self.held = ""
             self.found = True
-            return text[: min(found)]
-        ready = next((at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in stops)), len(text))
+            return text[: min(starts)]
+        ready = 0
+        while ready < len(text) and not any(stop.startswith(text[ready:]) for stop in self._stops):
+            ready += 1
         self.held = text[ready:]
         return text[:ready]
 
@@ -84,30 +86,30 @@ class Continuation:
         self._stops = StopStrings(ending.stops)
         end = min(len(prompt) + int(ending.max_tokens), context + 1)  # the last token is never fed
         self._ids = np.empty(end, np.int32)
-        self.made = 0
         self._ids[: len(prompt)] = prompt
+        self.generated = 0  # tokens
         self.finish: Literal["stop", "length"] | None = None if ending.max_tokens else "length"
 
     @property
     def ids(self) -> np.ndarray:
-        return self._ids[: len(self.prompt) + self.made]
+        return self._ids[: len(self.prompt) + self.generated]
 
     @property
     def room(self) -> int:
-        """For more tokens."""
-        return len(self._ids) - len(self.prompt) - self.made
+        """How many more tokens may be generated."""
+        return len(self._ids) - len(self.prompt) - self.generated
 
     def advance(self, logits: np.ndarray) -> tuple[int | None, str]:
-        """The next token, or None for a stop token, and the text that is now certain. Overwrites `logits`."""
+        """Samples a token. Returns it (None for a stop token) and the text that is now certain. Overwrites `logits`."""
         token = self.sampler(logits, self.ids)
-        self.made += 1
+        self.generated += 1
         self.ids[-1] = token
-        spoken = token not in self._stop_ids
-        if not spoken or self.sampler.complete:
+        is_text = token not in self._stop_ids
+        if not is_text or self.sampler.complete:
             self.finish = "stop"
         elif not self.room:
             self.finish = "length"
-        text = self._text.push(token) if spoken else ""
+        text = self._text.push(token) if is_text else ""
         if self.finish:
             text += self._text.rest()
         text = self._stops.push(text)
@@ -115,7 +117,7 @@ class Continuation:
             text += self._stops.held  # it has not become a stop string
         if self._stops.found:
             self.finish = "stop"
-        return token if spoken else None, text
+        return token if is_text else None, text
 
 
 def generate(runtime: Runtime, cache: KVCache, sequence: Continuation, speculate: int = 0) -> Iterator[str]:
@@ -137,20 +139,20 @@ def generate(runtime: Runtime, cache: KVCache, sequence: Continuation, speculate
                 break
         cache.truncate(len(sequence.ids) - 1)  # without the wrong guesses
     if sequence.finish == "length":
-        full = sequence.made < sequence.ending.max_tokens
+        full = sequence.generated < sequence.ending.max_tokens
         cause = f"the context of {cache.shape.capacity} tokens is full" if full else "allow more tokens"
-        require(not sequence.sampler.grammar, f"the JSON is unfinished after {sequence.made} tokens: {cause}")
+        require(not sequence.sampler.grammar, f"the JSON is unfinished after {sequence.generated} tokens: {cause}")
         if full:
             notes.info(f"Stopped: {cause}.")
 
 
 def _guess(history: np.ndarray, count: int) -> list[int]:
-    """Prompt lookup: what followed the latest earlier occurrence of the last 2 to 4 tokens, longest match first."""
+    """Guesses `count` tokens by prompt lookup: what came after the last 2 to 4 tokens when they last occurred."""
     if not count:
         return []
     ends = np.flatnonzero(history[:-1] == history[-1])
     found = None
-    for back in range(1, min(4, len(history))):
+    for back in range(1, min(4, len(history))):  # the longest match wins
         ends = ends[ends >= back]
         ends = ends[history[ends - back] == history[-1 - back]]
         found = ends[-1] if len(ends) else found

@@ -15,8 +15,8 @@ from ternkit._program import Step
 from ternkit._runtime.cache import KVCache, shared_length
 from ternkit._runtime.runtime import Runtime
 
-_BESIDE_REPLIES = 64  # tokens of prompts in a step that replies are waiting for
-_WORTH_WAITING = 16  # tokens that a prompt shares with one that is still being read
+_BESIDE_REPLIES = 64  # the most tokens of prompts in a step that also decodes, which they slow
+_WORTH_WAITING = 16  # a prompt that shares this many more tokens with one in prefill waits to reuse them
 
 Figure = Literal["prompt_tokens", "cached_tokens", "generated_tokens", "step_sequences"]
 Event = tuple[int, Piece] | Exception  # a job's number and its piece, or what ended the whole order
@@ -50,6 +50,8 @@ class _Running:
 
 
 class Engine:
+    """Runs the jobs of all orders on a thread of its own, one sequence in each slot of `cache`."""
+
     def __init__(self, runtime: Runtime, cache: KVCache, count: Callable[[Figure, int], None]) -> None:
         """`count` is told of the work as it is done, on the engine's thread."""
         self._runtime = runtime
@@ -58,7 +60,8 @@ class Engine:
         self._slots = Slots(cache)
         self._orders: deque[Order] = deque()  # those with waiting jobs; they take turns at a free slot
         self._running: list[_Running] = []
-        self._changed, self._closed = threading.Condition(), False  # it guards `_orders`
+        self._changed = threading.Condition()  # it guards `_orders`
+        self._closed = False
         self._thread = threading.Thread(target=self._run, name="ternkit-engine", daemon=True)
         self._thread.start()
 
@@ -139,10 +142,11 @@ class Engine:
         return True
 
     def _held(self, slot: int) -> int:
+        """How many tokens a slot has cached."""
         return len(self._cache.ids(slot))
 
     def _plan(self) -> dict[Output, dict[_Running, int]]:
-        """How many tokens each sequence feeds, by the program that it needs: replies first, then prompts in order."""
+        """For each program, how many tokens each sequence feeds it next. Replies go first, then prompts in order."""
         todo = {entry: len(entry.job.ids) - self._held(entry.slot) for entry in self._running}
         replying = [entry for entry in self._running if len(entry.job.ids) > len(entry.job.prompt)]
         room = min(self._runtime.backend.chunk, len(replying) + _BESIDE_REPLIES if replying else sum(todo.values()))
@@ -157,6 +161,7 @@ class Engine:
         return plan
 
     def _step(self, output: Output, shares: dict[_Running, int]) -> None:
+        """Runs one step with so many tokens of each sequence, and hands each job its rows."""
         held = {entry: self._held(entry.slot) for entry in shares}
         tokens = [(entry, held[entry] + offset) for entry, count in shares.items() for offset in range(count)]
         rows = [index for index, (entry, position) in enumerate(tokens) if position >= entry.job.wanted]

@@ -56,7 +56,7 @@ def _check_size(schema: object) -> None:
 
 
 def _can_force_much(schema: object) -> bool:
-    """llguidance works out at once all the text that must come next, up to 50,000 parts of any length."""
+    """Whether the schema can dictate a long text. llguidance would work it out at once, in up to 50,000 parts."""
     for part, _, _ in _objects(schema):
         literals = [*_names(part), *_patterns(part), *_members(part.get("enum")), str(part.get("const"))]
         if max(map(len, literals)) > _LONGEST_FORCED or any("{" in pattern for pattern in _patterns(part)):
@@ -67,7 +67,7 @@ def _can_force_much(schema: object) -> bool:
 
 
 def _objects(schema: object) -> Iterator[tuple[Mapping[str, Any], int, int]]:
-    """Each object within, its depth, and which object its references start from."""
+    """Yields each JSON object in a schema, its depth, and the `id` of the object that its references start from."""
     pending: list[tuple[object, int, int]] = [(schema, 1, 0)]
     while pending:
         value, depth, base = pending.pop()
@@ -95,14 +95,15 @@ def _members(value: object) -> list[str]:
 
 
 class Vocabulary:
-    """The bytes of each of a model's tokens, named as llguidance reads them, and its tree of them."""
+    """A model's tokens as bytes, under the attribute names that llguidance expects of a tokenizer."""
 
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer, data: bytes, size: int, stop_ids: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        # No logit stands for the last. It is the end token, which llguidance needs, of a model that has none.
-        self.tokens = [*[*_pieces(tokenizer, data), *[b""] * size][:size], b"<end>"]
+        pieces = _pieces(tokenizer, data)[:size]
+        # llguidance needs an end token, so one without a logit follows, for a model that has none.
+        self.tokens = [*pieces, *[b""] * (size - len(pieces)), b"<end>"]
         ends = [token for token in dict.fromkeys(stop_ids) if token < size] or [size]
         self.eos_token_id = ends[0]
         # llguidance's own reading would also bar every added token that looks like a tag, such as <tool_call>.

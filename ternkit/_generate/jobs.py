@@ -45,11 +45,13 @@ class Piece:
 
 
 class Job(ABC):
+    """One sequence for the engine to run, and what becomes of its rows of results."""
+
     def __init__(self, prompt: np.ndarray, output: Output, wanted: int) -> None:
         self.prompt = prompt
         self.output = output
         self.wanted = wanted  # the first position whose row it needs; those before may come from the cache
-        self.cached = 0  # how many did
+        self.cached = 0  # tokens that came from the cache
 
     @property
     def ids(self) -> np.ndarray:
@@ -58,7 +60,7 @@ class Job(ABC):
 
     @abstractmethod
     def take(self, position: int, row: np.ndarray) -> Piece | None:
-        """Gets each row from `wanted` on, in order, until a piece says `finish`."""
+        """The engine calls this with each row from `wanted` on, in order, until a piece says `finish`."""
 
 
 class Embedding(Job):
@@ -73,7 +75,7 @@ class Embedding(Job):
 
 
 class Reply(Job):
-    """With `alternatives` not None, pieces have scores. With `echo` too, those of the prompt come first."""
+    """Generates text. With `alternatives`, even 0, pieces have scores; with `echo` too, the prompt's come first."""
 
     def __init__(self, sequence: Continuation, alternatives: int | None, echo: bool = False) -> None:
         prompt = sequence.prompt

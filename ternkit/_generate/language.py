@@ -27,7 +27,7 @@ class ContextError(TernkitError):
 
 
 class Language:
-    """Each part is made when it is first used, so a model that takes no text can have one too."""
+    """A model's tokenizer, chat template and stop ids. Each is made on first use, so a classifier can have one too."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
@@ -74,11 +74,11 @@ class Language:
         return ChatTemplate(source, self._text.special_tokens)
 
     def prompt_ids(self, text: str) -> list[int]:
-        """Of a text that is to be continued."""
+        """The ids of a text that is to be continued."""
         return self.tokenizer._prompt(text)
 
     def chat_ids(self, rendered: str) -> list[int]:
-        """Of a template's output. The opening goes first, unless the template has put it there."""
+        """The ids of a template's output. The opening goes first, unless the template has put it there."""
         ids = self.tokenizer.encode(rendered, False)
         return ids if ids[: len(self.opening)] == self.opening else self.opening + ids
 

@@ -17,7 +17,7 @@ MAX_PENALTY = 1e9  # and its inverse the least, so that no logit leaves f32's ra
 
 
 def check_integer(name: str, value: int) -> None:
-    """A whole number from 0 up. The messages leave it out, since Python refuses to print a huge one."""
+    """Requires a whole number from 0 up. The messages leave it out, since Python refuses to print a huge one."""
     if not isinstance(value, int | np.integer):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     require(value >= 0, f"{name} must be 0 or more")
@@ -25,7 +25,7 @@ def check_integer(name: str, value: int) -> None:
 
 @dataclass(frozen=True)
 class Sampling:
-    """Applied in this order, as in transformers."""
+    """The options of sampling. They apply in this order, as in transformers."""
 
     repetition_penalty: float = 1.0
     temperature: float = 0.7  # 0 is greedy
@@ -54,7 +54,9 @@ class Bias:
     """OpenAI's additions to the logits: fixed ones, and penalties on the tokens that one reply has used."""
 
     def __init__(self, fixed: np.ndarray | None, frequency: float, presence: float) -> None:
-        self._fixed, self._frequency, self._presence = fixed, frequency, presence  # `fixed` is (vocabulary,)
+        self._fixed = fixed  # (vocabulary,)
+        self._frequency = frequency
+        self._presence = presence
         self._penalties: dict[int, float] = {}
 
     def apply(self, logits: np.ndarray) -> None:
@@ -79,7 +81,7 @@ class Sampler:
         return self.grammar is not None and self.grammar.complete
 
     def __call__(self, logits: np.ndarray, history: np.ndarray) -> int:
-        """Overwrites `logits`, and draws one random number at most."""
+        """Chooses the token that follows the ids `history`. It overwrites `logits`, and draws one number at most."""
         for rule in self._rules:
             rule.apply(logits)
         token = self._pick(logits, history)
@@ -104,7 +106,7 @@ class Sampler:
         """The tokens that pass the filters (None for all), and their weights, of which the largest is 1."""
         options = self._options
         tokens = None
-        top_k = int(self._options.top_k)
+        top_k = int(options.top_k)
         if 0 < top_k < len(logits):
             tokens = np.argpartition(logits, -top_k)[-top_k:]
             logits = logits[tokens]
@@ -117,15 +119,14 @@ class Sampler:
         return kept if tokens is None else tokens[kept], weights[kept]
 
     def _draw(self, weights: np.ndarray) -> int:
-        """Finds a block and then a place in it: a running sum over all would cost more than the exponentials."""
+        """A random index, by weight. It finds a block first, since a running sum over all of them is slow."""
         ends = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)).cumsum(dtype=np.float64)
         target = self._random.random() * ends[-1]
         block = int(ends.searchsorted(target, side="right"))
         inside = weights[block * _BLOCK : (block + 1) * _BLOCK].cumsum(dtype=np.float64)
         start = ends[block - 1] if block else 0
-        return block * _BLOCK + int(
-            inside.searchsorted((target - start) / (ends[block] - start) * inside[-1], side="right")
-        )
+        share = (target - start) / (ends[block] - start)
+        return block * _BLOCK + int(inside.searchsorted(share * inside[-1], side="right"))
 
 
 def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:

@@ -48,7 +48,11 @@ def _group() -> None:
 
 
 def main() -> None:
-    sys.stdin = sys.stdin or Path(os.devnull).open()  # noqa: SIM115 - Python gives None for a closed one
+    """Runs the command that `sys.argv` names, and exits with its status."""
+    # Python gives None for a closed stream. In this order each also gets its own descriptor, which no model then can.
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open(mode, errors="replace"))  # noqa: SIM115
     if sys.platform == "win32":  # where a pipe would get a code page that lacks most characters
         sys.stdout.reconfigure(encoding="utf-8")
     # Leaving by an exception removes any half-written file.
@@ -57,7 +61,7 @@ def main() -> None:
 
 
 def _run(arguments: list[str]) -> int:
-    """The exit status. Notes and the one line of an error go to stderr."""
+    """Runs a command and returns its exit status. Notes and the one line of an error go to stderr."""
     handler = logging.StreamHandler()
     notes.addHandler(handler)
     notes.setLevel(logging.INFO)
@@ -79,7 +83,7 @@ def _run(arguments: list[str]) -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    """A name from a stranger's file may hold a terminal's escapes."""
+    """Prints an error as one line, with escapes made visible: a name from a stranger's file may hold some."""
     line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(message.split()))
     click.echo(f"Error: {line}", err=True)
     return status

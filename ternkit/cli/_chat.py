@@ -22,7 +22,7 @@ from ternkit.cli._stream import print_stream
 @click.argument("model", default=str(BUILT_IN))
 @click.option("--system", help="The system message.")
 @click.option("--template", type=click.Path(path_type=Path), help="A Jinja file to use as the chat template.")
-@click.option("--context", type=int, help="Tokens to remember.  [default: the model's, up to 8192]")
+@click.option("--context", type=int, help="Tokens of the conversation to keep.  [default: the model's, up to 8192]")
 @_options.default("-n", "--max-tokens", default=1024, help="The longest reply.")
 @_options.decoding
 @_options.loading
@@ -53,7 +53,7 @@ def command(
 
 
 def _messages() -> Iterator[str]:
-    """Lines that are not blank. `Chat` refuses one that is cut off here, or that has bytes which are not text."""
+    """The lines of stdin that are not blank. `Chat` refuses one that is cut off here, or is not UTF-8."""
     typed = sys.stdin.isatty()
     stream = click.open_file("-", encoding=None if typed else "utf-8-sig", errors="surrogateescape")
     while True:

@@ -59,6 +59,6 @@ def _plan_rows(plan: dict[str, str]) -> list[tuple[str, str, str]]:
 
 
 def _bytes(path: Path, to: str | None) -> int:
-    """Of a folder, or of a file with its side files."""
+    """The size of a folder, or of a file with its side files."""
     files = path.rglob("*") if path.is_dir() else [path, *own_side_files(choose_exporter(path, to)[0], path)]
     return sum(file.stat().st_size for file in files if file.is_file())

@@ -87,13 +87,16 @@ def command(
     if as_json:
         print_json(rows)
     else:
-        print_records(rows, _COLUMNS + _PAIR_COLUMNS + ["hash"] * with_hash)
+        print_records(rows, _COLUMNS + _PAIR_COLUMNS + (["hash"] if with_hash else []))
     if plot:
         _plot.draw_layers(plot, rows)
 
 
 def _chosen(listed: str | None, known: list[str], kind: str) -> list[str]:
-    names = [] if listed is None else known if listed == "all" else [name.strip() for name in listed.split(",")]
+    """The names in a list with commas, which must be `known`."""
+    if listed == "all":
+        return known
+    names = [] if listed is None else [name.strip() for name in listed.split(",")]
     for name in names:
         require(name in known, f"no {kind} {name!r}; choose from {', '.join(known)}")
     return names

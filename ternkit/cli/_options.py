@@ -17,6 +17,7 @@ NON_NEGATIVE = click.IntRange(min=0)
 
 
 def together(*options: Decorator) -> Decorator:
+    """Several options as one decorator."""
     return lambda function: reduce(lambda decorated, option: option(decorated), reversed(options), function)
 
 
@@ -68,22 +69,20 @@ def profile_changes() -> dict[ProfileField, Precision]:
 def _apply_preset(context: click.Context, option: click.Parameter, count: int) -> None:
     require(count <= 1, f"{option.opts[0]} is given twice")
     if count:
-        profile_changes().update(
-            {field_name: getattr(PRESETS[str(option.name)], field_name) for field_name in PROFILE_FIELDS}
-        )
+        profile_changes().update({key: getattr(PRESETS[str(option.name)], key) for key in PROFILE_FIELDS})
         del profile_changes()["optimizer"]  # back to its default, which commands without one accept too
 
 
 def _apply_precision(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> None:
     require(len(values) <= 1, f"{option.opts[0]} is given twice")
-    field_name = next(field_name for field_name in PROFILE_FIELDS if f"precision_{field_name}" == option.name)
+    key = next(key for key in PROFILE_FIELDS if f"precision_{key}" == option.name)
     for value in values:
-        profile_changes()[field_name] = Precision.parse(value)
+        profile_changes()[key] = Precision.parse(value)
         Profile().overridden(profile_changes())
 
 
-def _precision(field_name: ProfileField, purpose: str, *aliases: str) -> Decorator:
-    names = (*aliases, f"--precision-{field_name}", f"precision_{field_name}")
+def _precision(key: ProfileField, purpose: str, *aliases: str) -> Decorator:
+    names = (*aliases, f"--precision-{key}", f"precision_{key}")
     return click.option(*names, metavar="P", multiple=True, expose_value=False, callback=_apply_precision, help=purpose)
 
 

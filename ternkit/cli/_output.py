@@ -18,13 +18,13 @@ def print_table(rows: Sequence[Sequence[object]]) -> None:
 
 
 def print_records(records: Sequence[Mapping[str, object]], columns: Sequence[str]) -> None:
-    """Leaves out columns that no record has."""
+    """Prints dicts as a table, without the columns that none of them has."""
     present = [column for column in columns if any(record.get(column) is not None for record in records)]
     print_table([present, *([record.get(column) for column in present] for record in records)])
 
 
 def file_size(size: int) -> str:
-    """Such as `812 bytes`, `6.3 kB` or `1.2 GB`."""
+    """A size for people, such as `812 bytes`, `6.3 kB` or `1.2 GB`."""
     from rich.filesize import decimal
 
     return decimal(size)

@@ -18,7 +18,7 @@ _WIDTH = 8  # inches
 
 
 def _checked(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
-    """Before the work, which may take hours."""
+    """Checks the destination before the work, which may take hours."""
     if path:
         require(path.suffix.lower() in _SUFFIXES, f"--plot {path}: the name must end in {', '.join(_SUFFIXES)}")
         check_destination(path)
@@ -63,7 +63,7 @@ def draw_bench(path: Path, model: str, result: Mapping[str, Any]) -> None:
 
 
 def draw_layers(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
-    """Dots, since times span several powers of ten and a bar on such a scale has no start."""
+    """Draws each time as a dot. Times span several powers of ten, and a bar on such a scale has no start."""
     paired = "against" in rows[0]
     places = np.arange(len(rows))
     with _figure(path, _where(rows[0]), 1.5 + 0.3 * len(rows)) as figure:
@@ -83,7 +83,7 @@ def draw_layers(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
 
 
 def _last_run(log: Path) -> list[dict[str, Any]]:
-    """A run that resumes or begins anew goes back to an earlier step, and so replaces what followed that."""
+    """The rows of a training log. A run that resumes or begins anew replaces the rows after its first step."""
     rows: list[dict[str, Any]] = []
     for number, line in enumerate(log.read_bytes().splitlines(), 1):
         try:
@@ -93,7 +93,8 @@ def _last_run(log: Path) -> list[dict[str, Any]]:
             continue
         if "step" in row:
             # A resumed run first logs its checkpoint's validation loss, which replaces nothing.
-            while rows and rows[-1]["step"] > row["step"] - ("loss" in row):
+            last_kept = row["step"] - 1 if "loss" in row else row["step"]
+            while rows and rows[-1]["step"] > last_kept:
                 rows.pop()
             rows.append(row)
     return rows

@@ -43,10 +43,16 @@ def command(
 
     require(api_key is None or (api_key.isascii() and api_key.split() == [api_key]), "an API key is one ASCII word")
     require(name != "", "the model's name must not be empty")
-    path = Path(model)
     source = read_text(template) if template else None
-    name = name or (path.stem if path.is_file() else path.resolve().name if path.is_dir() else model)
+    name = name or _default_name(model)
     require(name.isprintable(), f"{name!a} cannot be the model's name; give a --name that is printable")
     with listen(host, port) as listener:  # a port in use is refused before a download
         language = language_of(load(model, **options))
         Server(language, listener, name, api_key, source, context, slots, queue).serve_forever()
+
+
+def _default_name(model: str) -> str:
+    path = Path(model)
+    if path.is_file():
+        return path.stem
+    return path.resolve().name if path.is_dir() else model

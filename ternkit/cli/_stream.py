@@ -11,7 +11,7 @@ _VISIBLE = _CONTROLS | {ord("\r"): ""}
 
 
 def print_stream(pieces: Iterable[str]) -> None:
-    """A pipe or a file gets the exact text."""
+    """Prints text as it comes. A terminal gets control characters spelled out, and a pipe or file the exact text."""
     replacements = _VISIBLE if sys.stdout.isatty() else {}
     for piece in pieces:
         click.echo(piece.translate(replacements), nl=False, color=True)  # with color, click takes nothing out

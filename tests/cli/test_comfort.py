@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 import pytest
 from matplotlib.figure import Figure
 
+import ternkit
 from support import COMMAND, ROOT, need_program
 from ternkit import cli
 
@@ -132,6 +133,16 @@ def test_a_closed_pipe_ends_quietly():
 def test_a_closed_stdin_is_an_empty_one():
     done = subprocess.run([*COMMAND, "chat"], preexec_fn=lambda: os.close(0), capture_output=True, check=False)
     assert (done.returncode, done.stdout.strip()) == (0, b"") and b"Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("closed", [(1,), (2,), (0, 1, 2)])
+def test_a_closed_stdout_or_stderr_only_loses_its_text(closed, bitnet_folder, tmp_path):
+    for arguments in (["generate", "-p", "And", "-n", "3"], ["convert", bitnet_folder, tmp_path / "m.nnmodel"]):
+        done = subprocess.run(
+            [*COMMAND, *arguments], preexec_fn=lambda: [*map(os.close, closed)], capture_output=True, check=False
+        )
+        assert (done.returncode, done.stderr) == (0, b"") and bool(done.stdout) == (1 not in closed)
+    assert ternkit.load(tmp_path / "m.nnmodel").logits([1]).any()
 
 
 def test_an_error_shows_escapes_and_does_not_obey_them(refused):

@@ -26,7 +26,8 @@ class PopcountBackend(ReferenceBackend):
         bias = weights[op.bias] if op.bias else None
         if weight.precision is not Precision.T1_58 or not weight.scales or weight.scales.group < op.x.width:
             return None
-        trits, scales = weight.codes(), weight.scales.factors().T  # (rows, cols), (1, rows or 1)
+        trits = weight.codes()  # (rows, cols)
+        scales = weight.scales.factors().T  # (1, rows or 1)
         plus = np.packbits(trits > 0, axis=1)
         minus = np.packbits(trits < 0, axis=1)
 
