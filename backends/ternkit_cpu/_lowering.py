@@ -168,7 +168,7 @@ def _rescore(op: ops.Rescore, c: Lowering) -> None:
 RULES: dict[type[ops.Op], Callable[[Any, Lowering], object]] = {
     ops.Gather: lambda op, c: c.emit(lib.TK_GATHER, op, by_position=op.by_position, matrix=c.matrix(op.table)),
     ops.Waves: lambda op, c: c.emit(
-        lib.TK_WAVES, op, frequencies=c.floats(op.frequencies), cosines=c.floats(op.cosines), factor=op.amplitude
+        lib.TK_SINUSOIDS, op, frequencies=c.floats(op.frequencies), cosines=c.floats(op.cosines), factor=op.amplitude
     ),
     ops.Select: lambda op, c: c.emit(lib.TK_SELECT, op),
     ops.Slice: lambda op, c: c.emit(lib.TK_SLICE, op, start=op.start),
@@ -214,10 +214,10 @@ RULES: dict[type[ops.Op], Callable[[Any, Lowering], object]] = {
     ops.SumRows: lambda op, c: c.accumulate(lib.TK_SUM_ROWS, op),
     ops.GatherGradient: lambda op, c: c.accumulate(lib.TK_GATHER_GRADIENT, op, by_position=op.by_position),
     ops.ScaleGradient: lambda op, c: c.accumulate(lib.TK_SCALE_GRADIENT, op, matrix=c.matrix(op.weight)),
-    ops.SumSquares: lambda op, c: c.emit(lib.TK_SUM_SQUARES, op, matrix=c.matrix(op.weight), figure=c.floats(op.total)),
+    ops.SumSquares: lambda op, c: c.emit(lib.TK_SUM_SQUARES, op, matrix=c.matrix(op.weight), scalar=c.floats(op.total)),
     ops.Update: lambda op, c: c.emit(lib.TK_UPDATE, op, update=c.update(op)),
     ops.StochasticUpdate: lambda op, c: c.emit(lib.TK_UPDATE, op, update=c.update(op)),
     ops.Requantize: lambda op, c: c.by_weight(
-        lib.TK_REQUANTIZE, op, matrix=c.matrix(op.weight), figure=c.floats(op.changes)
+        lib.TK_REQUANTIZE, op, matrix=c.matrix(op.weight), scalar=c.floats(op.changes)
     ),
 }

@@ -71,7 +71,7 @@ class Plan:
         require(max(grid) <= gpu.groups, f"this step is too large for {gpu.name}")
         operands = {0: self.step} if self.step else {}
         constants = []
-        arguments: dict[str, float] = {"kind": window.kind, "first": window.first, "window": window.rows}
+        arguments: dict[str, float] = {"kind": window.kind, "first": window.first, "extent": window.rows}
         for key, value in values.items():
             if isinstance(value, Region | Temporary):
                 require(

@@ -11,7 +11,7 @@ from ternkit_vulkan._plan import Temporary, groups
 from ternkit_vulkan._weights import UNIT
 
 Mix = ops.Add | ops.Activate | ops.TanhGelu
-_SHIFT, _SELECT, _UNSELECT, _ADD, _SCALE, _HALVE, _ACTIVATE, _SLOPE, _ROTATE = range(9)  # as in elements.comp
+_SHIFT, _SELECT, _UNSELECT, _ADD, _SCALE, _TO_F16, _ACTIVATE, _SLOPE, _ROTATE = range(9)  # as in elements.comp
 _FUNCTIONS = {"gelu": 1, "silu": 2, "relu2": 3, "tanh_gelu": 4}
 _CURVES = ("relu", "elu", "tanh", "sigmoid", "gelu_erf")
 
@@ -36,8 +36,10 @@ def _activate_gradient(op: ops.ActivateGradient | ops.TanhGeluGradient, c: Conte
 def _curve(op: ops.Elementwise | ops.ElementwiseGradient, c: Context) -> None:
     dy = c.optional(getattr(op, "dy", None))
     width = op.out.width
-    constants = {"CURVE": _CURVES.index(op.function), "SLOPE": bool(dy)}
-    c.plan.run("curve", c.columns(width), x=c[op.x], dy=dy, y=c.result(op), width=width, alpha=op.alpha, **constants)
+    constants = {"FUNCTION": _CURVES.index(op.function), "SLOPE": bool(dy)}
+    c.plan.run(
+        "elementwise", c.columns(width), x=c[op.x], dy=dy, y=c.result(op), width=width, alpha=op.alpha, **constants
+    )
 
 
 def _rope(op: ops.Rope | ops.PartialRope, c: Context) -> None:
@@ -63,7 +65,7 @@ def _gather(op: ops.Gather, c: Context) -> None:
 def _waves(op: ops.Waves, c: Context) -> None:
     waves = c.constant(op, np.stack([op.frequencies, op.cosines], axis=1))
     width = op.out.width
-    c.plan.run("waves", c.columns(width), waves=waves, y=c.result(op), width=width, amplitude=op.amplitude)
+    c.plan.run("sinusoids", c.columns(width), columns=waves, y=c.result(op), width=width, amplitude=op.amplitude)
 
 
 def _new_codes(c: Context, source: Temporary, width: int, block: int) -> dict[str, Temporary]:
@@ -98,7 +100,7 @@ def _round(op: ops.Round, c: Context) -> None:
         operands = {"codes": coded.codes, "steps": coded.steps, "y": c.result(op)}
         c.plan.run("dequantize", c.columns(width), width=width, block=coded.block, **operands)
     elif op.precision is Precision.F16:
-        _elements(op, c, _HALVE)
+        _elements(op, c, _TO_F16)
     else:
         c.buffers[op.out] = c[op.x]
 

@@ -144,7 +144,7 @@ def _update(op: AnyUpdate, c: Context) -> None:
     moments = [c.matrix(name) for name in op.moments[:2]]
     settings: dict[str, Any] = {"rate": op.rate, "decay": op.decay, "epsilon": op.epsilon, "size": 1}
     if isinstance(op, ops.StochasticUpdate):
-        settings |= {"NARROW": c.weights[op.weight].precision is Precision.BF16, "seed": op.seed}
+        settings |= {"IS_BF16": c.weights[op.weight].precision is Precision.BF16, "seed": op.seed}
         if rule in get_args(ops.BlockOptimizer):
             _advance_blocks(op, c)
             rule = "given"
@@ -182,7 +182,7 @@ def _requantize(op: ops.Requantize, c: Context) -> None:
             grid = flat(part.rows * per_row)
             rows = {"rows": part.rows, "first_row": part.first_row}
             narrow = tensor.precision is Precision.BF16
-            c.plan.run("cell_sums", grid, NARROW=narrow, latents=part.values, sums=sums, **rows, **sizes)
+            c.plan.run("cell_sums", grid, IS_BF16=narrow, latents=part.values, sums=sums, **rows, **sizes)
         form = {"SHARED": shared, "format": FORMATS[Precision.of(scales.values)], "divide": scales.divide}
         grid = flat(scales.values.size, 1 if shared else 128)
         c.plan.run("absmean", grid, sums=sums, stored=matrix.stored, rows=matrix.rows, **sizes, **form)

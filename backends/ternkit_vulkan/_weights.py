@@ -55,7 +55,7 @@ def requantize(plan: Plan, tensor: Tensor, matrix: Matrix) -> Temporary:
             flat(count, 128),
             **matrix.operands(part),
             latents=part.values,
-            NARROW=tensor.precision is Precision.BF16,
+            IS_BF16=tensor.precision is Precision.BF16,
             stored=matrix.stored,
             scale_rows=len(tensor.scales.values),
             divide=tensor.scales.divide,

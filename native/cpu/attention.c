@@ -41,8 +41,8 @@ static inline void scatter(void *to, size_t first, size_t step, const float *x, 
     }
 }
 
-/* Stores the step's keys and values. An item is one head of one token. */
-static void remember(const void *context, int first, int end, int thread) {
+/* An item is the key and the value of one head of one token. */
+static void append_to_cache(const void *context, int first, int end, int thread) {
     const tk_call *call = context;
     const tk_cache *c = call->step->cache;
     const int dim = call->op->head_dim, heads = call->op->kv_heads;
@@ -123,7 +123,7 @@ static void gather_queries(const job *j, const group *g) {
         copy_floats(g->queries + row * dim, tk_input(j->call, 0) + row_offset(j, g, row), j->sharing * dim);
 }
 
-/* ---- The three stages. Each call does part `part` of `parts`. ---- */
+/* ---- The three stages. Each call does one part of `parts`. ---- */
 
 static void score(const job *j, const group *g, int part, int parts) {
     const tk_call *call = j->call;
@@ -221,7 +221,7 @@ static void attend_by_stages(job *j, int groups) {
     tk_parallel(engine, groups * j->parts, mix_task, j);
 }
 
-/* Cuts the step into runs, lists them in `runs` unless that is NULL, and returns their number. */
+/* Cuts the step into runs, lists them in `runs` if given, and returns their number. */
 static int find_runs(const tk_step *step, int longest, run *runs) {
     int count = 0;
     for (int first = 0, end = 0; first < step->tokens; first = end, count++) {
@@ -250,7 +250,7 @@ void tk_attend(const tk_call *call) {
     j.runs = (run *)(j.memory + stage_bytes);
     find_runs(call->step, longest, j.runs);
 
-    tk_share_out(engine, call->rows * op->kv_heads, 8 * op->head_dim, remember, call);
+    tk_share_out(engine, call->rows * op->kv_heads, 8 * op->head_dim, append_to_cache, call);
     if (by_stages) attend_by_stages(&j, groups);
     else attend_by_groups(&j, groups, group_cycles);
 }

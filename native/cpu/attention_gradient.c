@@ -12,7 +12,7 @@ typedef struct {
     size_t scratch_bytes;
 } job;
 
-/* A task's operands, in the forms that `strip` takes as its b or gives as its c. */
+/* A task's operands, laid out as the b and the c of a tk_strip. */
 typedef struct {
     float *key_blocks, *value_blocks; /* (tokens / 16, head_dim, 16) */
     float *key_strips, *dk, *dv;      /* (head_dim / 16, tokens, 16) */

@@ -28,7 +28,7 @@ static overlap overlap_at(const tk_window *w, int x) {
     return (overlap){first * w->channels, (first - left) * w->channels, (end - first) * w->channels};
 }
 
-/* A line is one row of positions of one image. */
+/* im2col. A line is one row of positions of one image. */
 static void unfold_lines(const void *context, int first, int end, int thread) {
     const move_job *j = context;
     const tk_window *w = j->w;
@@ -46,7 +46,7 @@ static void unfold_lines(const void *context, int first, int end, int thread) {
     }
 }
 
-/* A line is one row of pixels. It collects from the windows that cover it, so no two threads add to one value. */
+/* col2im. A line is a row of pixels, which sums the windows that cover it, so no two threads add to one value. */
 static void fold_lines(const void *context, int first, int end, int thread) {
     const move_job *j = context;
     const tk_window *w = j->w;
@@ -80,7 +80,7 @@ static void col2im(tk_engine *engine, const tk_window *w, float *pixels, const f
     move(engine, fold_lines, (move_job){w, patches, pixels}, images, w->height);
 }
 
-/* All three products of a convolution, a run of images at a time. */
+/* A convolution or one of its gradients, some images at a time. */
 void tk_convolve(const tk_call *call) {
     tk_engine *engine = call->engine;
     const tk_op *op = call->op;

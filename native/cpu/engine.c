@@ -8,10 +8,10 @@ struct tk_pool {
     thread_handle workers[];
 };
 
-/* Longer than the gap between two decode steps, after which an idle worker sleeps. */
+/* How long an idle worker spins before it sleeps: over the gap between decode steps. */
 enum { SPIN_NANOSECONDS = 2000000 };
 
-/* Work that repays handing it to another core and fetching its result back. Sanitised builds share out far less. */
+/* The least work that is worth handing to another core. Sanitised builds set it far lower. */
 #ifndef TASK_CYCLES
 #define TASK_CYCLES 6000
 #endif
@@ -38,7 +38,7 @@ static int first_of(uint64_t range) { return (int)(uint32_t)range; }
 static int end_of(uint64_t range) { return (int)(range >> 32); }
 static int is_empty(uint64_t range) { return first_of(range) >= end_of(range); }
 
-/* The owner takes tasks from the front, and helpers from the back. Returns how many ran. */
+/* Runs tasks, from the front for the owner and from the back for thieves. Returns how many. */
 static int take_tasks(tk_queue *queue, int own, int thread) {
     int done = 0;
     for (uint64_t range = atomic_load(&queue->range); !is_empty(range);) {
@@ -94,7 +94,7 @@ static void wake_sleepers(tk_engine *e) {
     monitor_leave(&e->pool->sleep);
 }
 
-/* The caller waits for tasks, not for threads: a worker that was descheduled delays nothing. */
+/* The caller waits for tasks, not for threads, so a descheduled worker delays nothing. */
 void tk_parallel(tk_engine *e, int tasks, tk_task *task, const void *context) {
     if (tasks <= 1 || e->threads == 1) {
         for (int i = 0; i < tasks; i++) task(context, i, 0);

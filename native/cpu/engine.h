@@ -52,7 +52,7 @@ static inline int tk_ok(tk_engine *engine) { return atomic_load(&engine->status)
  * run of neighbouring tasks, so jobs that number theirs by token keep a token's data on one core. */
 void tk_parallel(tk_engine *engine, int tasks, tk_task *task, const void *context);
 
-/* The same for items 0..items, cut into `parts` even ranges. */
+/* Runs items 0..items likewise, in `parts` even ranges. */
 void tk_split(tk_engine *engine, int items, int parts, tk_range_task *task, const void *context);
 
 /* How many parts to cut `items` into, if each item takes about `cycles`. */
@@ -126,9 +126,8 @@ static inline float *tk_buffer(const tk_call *call, int index) { return index < 
 static inline const float *tk_input(const tk_call *call, int i) { return tk_buffer(call, call->op->in[i]); }
 static inline float *tk_output(const tk_call *call) { return call->step->buffers[call->op->out]; }
 
-/* Runs the pending ops on one row, which so stays in cache from the first to its consumer. */
-void tk_catch_up(const tk_call *call, int row, int thread);
-/* And on all rows. */
+/* Run the pending ops on one row, which so stays in cache for its consumer, or on all rows. */
+void tk_run_pending_row(const tk_call *call, int row, int thread);
 void tk_run_pending(const tk_call *call);
 
 /* The most keys that a token of the step attends to. */
@@ -159,7 +158,7 @@ typedef struct {
 } tk_product;
 
 void tk_gemm(tk_engine *engine, const tk_product *product);
-/* With the op's weight as b. */
+/* tk_gemm with the op's weight as b. */
 void tk_gemm_by_weight(tk_engine *engine, const tk_op *op, tk_product product);
 
 /* ---- Stored matrices ---- */

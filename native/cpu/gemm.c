@@ -3,7 +3,7 @@
 #include "engine.h"
 
 enum {
-    SLIVERS = 32, /* most in a block of a, which stays in L2 */
+    SLIVERS = 32, /* most slivers in a block of a, which stays in L2 */
     GROUP = 8,    /* strips of b that are fetched together */
 };
 
@@ -27,7 +27,7 @@ static size_t lay_out(workspace *w, char *memory) {
     return arena.used;
 }
 
-/* Rows first..end of a, from depth k on. Each sliver takes SLIVER * SLIVER_STRIDE floats, in a's own orientation. */
+/* Copies rows first..end of a from depth k on: SLIVER * SLIVER_STRIDE floats a sliver, in a's own orientation. */
 static void pack_a(float *to, const tk_product *p, int first, int end, int k, int depth) {
     const int rows = end - first;
     if (!p->a_transposed) {
@@ -140,7 +140,7 @@ void tk_gemm(tk_engine *engine, const tk_product *p) {
     job j = {engine, p, .slivers = ceil_div(p->rows, SLIVER), .strips = ceil_div(p->cols, PANEL)};
     j.blocks = ceil_div(j.slivers, SLIVERS);
     if (j.slivers >= SLIVERS / 4 * threads) j.blocks = (int)round_up(j.blocks, threads);
-    /* Every part of the columns packs its block again, so there are only as many as the threads need. */
+    /* Each part of the columns packs its block again, so parts are as few as the threads allow. */
     const int needed = ceil_div(threads, j.blocks), for_balance = min_int(j.strips / 32, 4 * threads / j.blocks);
     const int worthwhile = tk_task_count(engine, j.strips, (size_t)p->depth * (3 + p->rows));
     j.parts = min_int(worthwhile, max_int(needed, for_balance));

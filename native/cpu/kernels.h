@@ -12,14 +12,14 @@ enum {
     DENSE_ROWS = 4, /* stored rows that `dense` reads side by side */
 
     GEMM_DEPTH = 256,                   /* of a pass: one strip of b, GEMM_DEPTH x 16 floats, stays in L1 */
-    SLIVER = 12,                        /* rows of a that meet it at a time; every tier's tile divides this */
+    SLIVER = 12,                        /* rows of a multiplied by it at a time; every tier's tile divides this */
     SLIVER_STRIDE = GEMM_DEPTH + PANEL, /* an odd number of lines spreads rows over cache sets */
     MOST_ABREAST = 2,                   /* panels or strips in any tier's tile */
 
     TABLE_TOKENS = 32, /* tokens that share the lookup tables */
     TABLE_ROWS = 1792, /* most rows of one table product: their sums must stay in L2 */
 
-    PERMUTE_FROM = 10,   /* tokens that repay decoding the weights to indices */
+    PERMUTE_FROM = 10,   /* fewest tokens worth decoding the weights for */
     PERMUTE_STEP = 128,  /* rows of its tile, and its shortest segment */
     PERMUTE_ROWS = 3456, /* most rows of one product: their indices must stay in L2 */
 
@@ -115,7 +115,7 @@ typedef struct {
     void (*scaled_exp)(float *y, const float *x, int n, float shift, float scale); /* y = exp(x - shift) scale */
     void (*add_product)(float *y, const float *a, const float *b, int n);          /* y += a b; NULL stands for ones */
     float (*magnitude)(const float *x, int n, int squared); /* the sum of |x|, or of its square */
-    /* Latents as the codes of a panel, one to a byte. */
+    /* Rounds latents to a panel's codes, a byte each. */
     void (*encode)(uint8_t *codes, const float *latents, int n, float scale, int format);
     void (*update)(const tk_update *u, size_t first, int n); /* from TK_ADAMWQUANT to TK_HC8, one whole row */
 } tk_tier;

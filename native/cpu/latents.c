@@ -1,4 +1,4 @@
-/* Latents: the floats that training moves, and from which a weight's codes and scales follow. */
+/* Latents: the floats that training updates, and that give a weight its codes and scales. */
 #include "engine.h"
 
 enum { SPAN = 256 }; /* inputs that are encoded at a time */
@@ -10,7 +10,7 @@ static const float *latents_at(const tk_matrix *m, size_t first, int count, floa
     return room;
 }
 
-/* A word of a panel, from its quads of one code to a byte. */
+/* Packs quads, with a byte for each code, into a panel's word. */
 static inline uint32_t word_of(const uint32_t *quads, int bits) {
     if (bits == 2) return quads[0] | quads[1] << 2 | quads[2] << 4 | quads[3] << 6;
     return bits == 4 ? quads[0] | quads[1] << 4 : quads[0];
@@ -101,7 +101,7 @@ void tk_requantize(const tk_call *call) {
         }
     }
     tk_share_out(call->engine, panels, panel_cycles, repack_panels, &j);
-    *call->op->figure = (float)changed;
+    *call->op->scalar = (float)changed;
 }
 
 static void scale_rows(const void *context, int first, int end, int thread) {

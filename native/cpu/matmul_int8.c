@@ -6,7 +6,7 @@
 
 enum {
     DOT_BLOCK = 64,    /* tokens whose codes stay in L2 while `dot` walks a range of panels */
-    LOOKUP_ROWS = 192, /* fewest that repay building tables, which costs as much as looking up some 150 */
+    LOOKUP_ROWS = 192, /* fewest rows worth building tables for, which costs as much as looking up 150 */
 };
 
 typedef struct {
@@ -38,12 +38,12 @@ static void round_tokens(const product *p, int first, int end, int thread) {
     const tk_call *call = p->call;
     const int cols = call->op->in_width;
     for (int t = first; t < end; t++) {
-        tk_catch_up(call, t, thread);
+        tk_run_pending_row(call, t, thread);
         call->engine->tier->round_row(&p->x, t, tk_input(call, 0) + (size_t)t * cols, cols, call->op->block);
     }
 }
 
-/* One tile, or one part of the other tokens. */
+/* Rounds one tile, or a part of the other tokens. */
 static void round_task(const void *context, int task, int thread) {
     const product *p = context;
     if (task < p->table_tiles) {
@@ -68,7 +68,7 @@ typedef struct {
     int first, end;
 } row_block;
 
-/* One of all the targets' blocks, which begin at multiples of `step` rows. */
+/* Blocks are numbered across all targets, and begin at multiples of `step` rows. */
 static row_block row_block_at(const product *p, int number, int step) {
     int i = 0;
     while (number >= p->row_blocks[i]) number -= p->row_blocks[i++];
@@ -77,7 +77,7 @@ static row_block row_block_at(const product *p, int number, int step) {
     return (row_block){target, step * tk_share(steps, number, blocks), step * tk_share(steps, number + 1, blocks)};
 }
 
-/* Neighbouring tasks share their weights, which so come from memory once. */
+/* Neighbouring tasks share weights, so those come from memory once. */
 static void table_task(const product *p, int task, int thread) {
     const tk_engine *engine = p->call->engine;
     const row_block rows = row_block_at(p, task / p->table_tiles, PANEL);

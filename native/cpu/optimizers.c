@@ -33,7 +33,7 @@ static double sum_squares(tk_engine *engine, const float *values, size_t count) 
 
 void tk_sum_squares(const tk_call *call) {
     const tk_matrix *m = call->op->matrix;
-    *call->op->figure = (float)sum_squares(call->engine, m->data, (size_t)m->rows * m->cols);
+    *call->op->scalar = (float)sum_squares(call->engine, m->data, (size_t)m->rows * m->cols);
 }
 
 typedef struct {
@@ -55,7 +55,7 @@ static void update(tk_engine *engine, const tk_update *u) {
     tk_share_out(engine, span_count(j.count, j.span), j.span + CYCLES_TO_START, update_spans, &j);
 }
 
-/* For a weight whose shorter side is n. */
+/* n is the weight's shorter side. */
 typedef struct {
     float *next;          /* like the weight */
     float *gram, *factor; /* (n, n) */
@@ -82,7 +82,7 @@ static void orthogonalise(tk_engine *engine, const tk_update *u, const muon_work
     tk_gemm(engine, &(tk_product){u->rows, u->cols, n, .c = next, .a = tall ? x : factor, .b = tall ? factor : x});
 }
 
-/* Muon: five such steps bring the direction's singular values near 1. The gradient holds it. */
+/* Muon: five such steps bring the singular values of its direction, held in the gradient, near 1. */
 static void step_orthogonally(tk_engine *engine, const tk_update *u) {
     const size_t count = (size_t)u->rows * u->cols;
     const float shrink = 1 / fmaxf((float)sqrt(sum_squares(engine, u->gradient, count)), 1e-7f);

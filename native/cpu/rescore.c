@@ -34,7 +34,7 @@ static void choose_task(const void *context, int token, int thread) {
         if (scores[i] > heap[0].score) sift(heap, keep, 0, (candidate){scores[i], i});
 }
 
-/* One part of one token's candidates, whose rows are read side by side into a small matrix. */
+/* Scores a part of one token's candidates, reading their rows into a small matrix. */
 static void score_task(const void *context, int task, int thread) {
     const job *j = context;
     const tk_call *call = j->call;

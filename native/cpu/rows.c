@@ -1,7 +1,7 @@
 /* The ops that treat each row alone. */
 #include "engine.h"
 
-/* To `bits` bits under the row's largest magnitude. A NaN in the row spreads over it. */
+/* Rounds to `bits` bits, scaled by the row's largest magnitude. One NaN makes all NaN. */
 static void round_to_width(float *y, const float *x, int n, int bits) {
     const float factor = (float)((1 << (bits - 1)) - 1) / peak_of(x, n, 1e-20f), step = 1 / factor;
     for (int i = 0; i < n; i++) y[i] = ((x[i] * factor + ROUNDER) - ROUNDER) * step;
@@ -41,7 +41,7 @@ static void gather(const tk_call *call, const tk_op *op, float *y, int token, in
     tk_decode_row(call->engine->tier, op->matrix, index, stored, y);
 }
 
-static void waves(const tk_op *op, float *y, int position) {
+static void sinusoids(const tk_op *op, float *y, int position) {
     for (int i = 0; i < op->width; i++) {
         const float angle = position * op->frequencies[i]; /* rounded to f32, as it was when the models were trained */
         y[i] = (float)(op->cosines[i] ? cos(angle) : sin(angle)) * op->factor;
@@ -53,7 +53,7 @@ static void running_norm(const tk_op *op, float *y, const float *x) {
         y[i] = (x[i] - op->mean[i]) / sqrtf(op->variance[i] + op->epsilon) * op->gain[i] + op->shift[i];
 }
 
-static float curve(int function, float alpha, float x) {
+static float activation(int function, float alpha, float x) {
     switch (function) {
     case TK_RELU: return x > 0 ? x : alpha * x;
     case TK_ELU: return x > 0 ? x : alpha * expm1f(x);
@@ -63,7 +63,7 @@ static float curve(int function, float alpha, float x) {
     }
 }
 
-static float curve_slope(int function, float alpha, float x) {
+static float activation_slope(int function, float alpha, float x) {
     switch (function) {
     case TK_RELU: return x > 0 ? 1 : alpha;
     case TK_ELU: return x > 0 ? 1 : alpha * expf(x);
@@ -83,7 +83,7 @@ static void run_row(const tk_call *call, const tk_op *op, size_t row, int thread
 
     switch (op->kind) {
     case TK_GATHER: gather(call, op, y, token, thread); break;
-    case TK_WAVES: waves(op, y, call->step->positions[token]); break;
+    case TK_SINUSOIDS: sinusoids(op, y, call->step->positions[token]); break;
     case TK_SELECT: copy_floats(y, first + (size_t)token * n, n); break;
     case TK_UNSELECT: copy_floats(out + (size_t)token * n, x, n); break;
     case TK_SLICE: copy_floats(y, x + op->start, n); break;
@@ -107,10 +107,10 @@ static void run_row(const tk_call *call, const tk_op *op, size_t row, int thread
         tier->activate_gradient(y, x, other, third ? third + row * n : NULL, n, op->function);
         break;
     case TK_ELEMENTWISE:
-        for (int i = 0; i < n; i++) y[i] = curve(op->function, op->alpha, x[i]);
+        for (int i = 0; i < n; i++) y[i] = activation(op->function, op->alpha, x[i]);
         break;
     case TK_ELEMENTWISE_GRADIENT:
-        for (int i = 0; i < n; i++) y[i] = curve_slope(op->function, op->alpha, x[i]) * other[i];
+        for (int i = 0; i < n; i++) y[i] = activation_slope(op->function, op->alpha, x[i]) * other[i];
         break;
     case TK_ROPE: tier->rope(y, x, other, n, op->head_dim, op->other_width, op->backwards); break;
     case TK_CROSS_ENTROPY: cross_entropy(tier, y, x, op->in_width, other, op->other_width / 2); break;
@@ -120,18 +120,18 @@ static void run_row(const tk_call *call, const tk_op *op, size_t row, int thread
     }
 }
 
-void tk_catch_up(const tk_call *call, int row, int thread) {
+void tk_run_pending_row(const tk_call *call, int row, int thread) {
     for (const tk_op *op = call->op - call->pending; op < call->op; op++) run_row(call, op, row, thread);
 }
 
-static void catch_up_rows(const void *context, int first, int end, int thread) {
-    for (int row = first; row < end; row++) tk_catch_up(context, row, thread);
+static void pending_task(const void *context, int first, int end, int thread) {
+    for (int row = first; row < end; row++) tk_run_pending_row(context, row, thread);
 }
 
 void tk_run_pending(const tk_call *call) {
     enum { SINE_CYCLES = 50 };
     size_t cycles = 0;
     for (const tk_op *op = call->op - call->pending; op < call->op; op++)
-        cycles += op->width * (op->kind == TK_WAVES ? SINE_CYCLES : 1);
-    tk_share_out(call->engine, call->rows, cycles, catch_up_rows, call);
+        cycles += op->width * (op->kind == TK_SINUSOIDS ? SINE_CYCLES : 1);
+    tk_share_out(call->engine, call->rows, cycles, pending_task, call);
 }

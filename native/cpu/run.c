@@ -23,7 +23,7 @@ static tk_driver *const drivers[] = {
     [TK_REQUANTIZE] = tk_requantize,
 };
 
-/* Ops on single rows wait, and then run together: in one pass, or in the pass that rounds a product's inputs. */
+/* Row ops are deferred, and run together: in one pass, or in the pass that rounds a product's inputs. */
 static void run_ops(tk_engine *engine, const tk_op *op, const tk_op *end, const tk_step *step, int rows) {
     while (op < end && tk_ok(engine)) {
         int pending = 0;

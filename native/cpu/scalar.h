@@ -18,7 +18,7 @@ static inline int format_bits(int format) {
     return format == TK_F32 ? 32 : format == TK_TRITS ? 2 : format == TK_I4 ? 4 : format == TK_I8 ? 8 : 16;
 }
 
-/* Of a format whose values are whole bytes. */
+/* Only for formats of whole bytes. */
 static inline int format_bytes(int format) { return format_bits(format) / 8; }
 
 static inline void copy_floats(float *to, const float *from, size_t count) { memcpy(to, from, count * sizeof(float)); }
@@ -36,7 +36,7 @@ static inline float float_of(uint32_t bits) {
     return x;
 }
 
-/* Moves the bits into an f32's places, and mends the exponent's bias by multiplying. */
+/* f16 to f32: shifts the bits, and corrects the exponent's bias by multiplying. */
 static inline float from_half(uint16_t h) {
     uint32_t magnitude = (uint32_t)(h & 0x7FFF) << 13;
     uint32_t bits = bits_of(float_of(magnitude) * 0x1p112f);

@@ -61,7 +61,7 @@ typedef struct {
 /* The kinds of op. Those before TK_ATTEND treat each row alone. */
 // clang-format off
 enum {
-    TK_GATHER, TK_WAVES, TK_SELECT, TK_UNSELECT, TK_SLICE, TK_PAD, TK_ADD, TK_SCALE, TK_ROUND, TK_NORM,
+    TK_GATHER, TK_SINUSOIDS, TK_SELECT, TK_UNSELECT, TK_SLICE, TK_PAD, TK_ADD, TK_SCALE, TK_ROUND, TK_NORM,
     TK_NORM_GRADIENT, TK_HEAD_NORM, TK_HEAD_NORM_GRADIENT, TK_RUNNING_NORM, TK_ACTIVATE,
     TK_ACTIVATE_GRADIENT, TK_ELEMENTWISE, TK_ELEMENTWISE_GRADIENT, TK_ROPE,
     TK_CROSS_ENTROPY, TK_CROSS_ENTROPY_GRADIENT, TK_ROUND_TO_WIDTH,
@@ -86,7 +86,7 @@ typedef struct {
     int32_t out;
 } tk_target;
 
-/* What the host sets before each step. The last two exist only where dice are thrown. */
+/* What the host sets before each step. Only a StochasticUpdate has the last two. */
 typedef struct {
     float rate, clip, unbias[2]; /* factors on the rate, the gradient, and the two moments */
     float gain;                  /* of TK_HC8's filter, in Q15 */
@@ -126,26 +126,26 @@ typedef struct {
     };
     union {
         float epsilon; /* the norms */
-        float factor;  /* SCALE; WAVES: the amplitude; ATTEND: on the scores */
+        float factor;  /* SCALE; SINUSOIDS: the amplitude; ATTEND: on the scores */
         float alpha;   /* ELEMENTWISE */
     };
     union {
         const float *gain;        /* the norms */
-        const float *frequencies; /* WAVES */
+        const float *frequencies; /* SINUSOIDS, which is the op Waves */
         const float *slopes;      /* ATTEND: ALiBi's, or NULL */
         const float *bias;        /* MATMUL_DENSE, CONV; or NULL */
         const float *bits;        /* ROUND_TO_WIDTH: one number */
     };
     union {
         const float *shift;   /* NORM, RUNNING_NORM */
-        const float *cosines; /* WAVES: 1 for a cosine, 0 for a sine */
+        const float *cosines; /* SINUSOIDS: 1 for a cosine, 0 for a sine */
     };
     const float *mean, *variance; /* RUNNING_NORM */
     const tk_matrix *matrix;
     const tk_window *window;
     union {
-        float *gradient; /* that the op adds to, or scales */
-        float *figure;   /* SUM_SQUARES, REQUANTIZE: one number */
+        float *gradient; /* the op adds to it, or scales it */
+        float *scalar;   /* SUM_SQUARES, REQUANTIZE: the result */
     };
     const tk_update *update;
     int32_t heads, kv_heads, head_dim;
@@ -178,16 +178,16 @@ void tk_close(tk_engine *engine);
 
 /* Fills the lines and scales of `to`. */
 void tk_pack(tk_engine *engine, const tk_matrix *from, const tk_panels *to);
-/* One step of a program. Returns TK_OK, or why it stopped. */
+/* Runs a program's step. Returns TK_OK, or why it stopped. */
 int tk_run(tk_engine *engine, const tk_op *ops, int count, const tk_step *step);
 
-/* `bits` bits of a word, from bit `offset` up. Its value is their code, in two's complement or not, minus `zero`. */
+/* `bits` bits of a word, from bit `offset` up. Its value is that integer, signed or not, minus `zero`. */
 typedef struct {
     int32_t offset, bits, is_signed;
     int64_t zero;
 } tk_bitfield;
 
-/* Little-endian words of 1 to 8 bytes, to (words, count) values. */
+/* Decodes little-endian words of 1 to 8 bytes to (words, count) values. */
 void tk_decode_bitfields(const tk_bitfield *fields, int count, const void *bytes, int word_bytes, size_t words,
                          int64_t *values);
 

@@ -9,7 +9,7 @@ layout(local_size_x = 128) in;
 #include "rounding.glsl"
 
 layout(constant_id = 1) const bool SHARED = false;
-layout(push_constant) uniform Arguments { WINDOW; uint rows, cols, group, format, divide; };
+layout(push_constant) uniform Arguments { RANGE; uint rows, cols, group, format, divide; };
 
 READS(1, float, sums);
 WRITES(2, float, stored);

@@ -13,7 +13,7 @@ layout(constant_id = 1) const bool ALIGNED = true;
 layout(constant_id = 3) const uint OWN_QUADS = 1;  // of the result, for each thread
 layout(constant_id = 4) const bool SLOPED = false;
 layout(push_constant) uniform Arguments {
-  WINDOW;
+  RANGE;
   uint head_dim, heads, kv_heads, tiles, first_track, tracks, splits;
   float factor;
 };

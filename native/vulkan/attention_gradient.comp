@@ -1,8 +1,8 @@
-// By the queries, keys and values, in three passes, each with a workgroup for one token and one head:
+// Attention's gradient by the queries, keys and values, in three passes with a workgroup per token and head:
 //   SUMS     for a query: the log of its softmax's sum, and the mean of dy . v under its weights
 //   QUERIES  for a query, over the keys before it
 //   KEYS     for a key and its value, over the queries after it, of every head that shares it
-// Partners come 32 at a time. A thread first takes one partner, and then some columns of the result.
+// Query-key pairs come 32 at a time. A thread first takes one pair, then some columns of the result.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
@@ -15,7 +15,7 @@ layout(constant_id = 1) const bool ALIGNED = true;
 layout(constant_id = 2) const uint PASS = SUMS;
 layout(constant_id = 3) const uint OWN_QUADS = 1;
 layout(constant_id = 4) const bool SLOPED = false;
-layout(push_constant) uniform Arguments { WINDOW; uint head_dim, heads, kv_heads; float factor; };
+layout(push_constant) uniform Arguments { RANGE; uint head_dim, heads, kv_heads; float factor; };
 
 READS_QUADS(1, queries)
 READS_QUADS(2, keys)
@@ -31,13 +31,13 @@ shared vec2 pairs[32];  // the gradient by the score, and the weight
 
 uint shared_head(uint token, uint head) { return token * kv_heads + head / (heads / kv_heads); }
 
-// The score, and dy . v.
-vec2 meet(uint query, uint head, uint key) {
-  uint asking = query * heads + head, answering = shared_head(key, head);
+// A pair's score, and dy . v.
+vec2 dots_of(uint query, uint head, uint key) {
+  uint q_head = query * heads + head, kv_head = shared_head(key, head);
   vec2 dots = vec2(0);
   for (uint k = 0; k < head_dim; k += 4) {
-    dots.x = add_products(dots.x, queries_quad(asking, k, head_dim), keys_quad(answering, k, head_dim));
-    dots.y = add_products(dots.y, dy_quad(asking, k, head_dim), values_quad(answering, k, head_dim));
+    dots.x = add_products(dots.x, queries_quad(q_head, k, head_dim), keys_quad(kv_head, k, head_dim));
+    dots.y = add_products(dots.y, dy_quad(q_head, k, head_dim), values_quad(kv_head, k, head_dim));
   }
   return vec2(dots.x * factor - (SLOPED ? slopes[head] * (query - key) : 0), dots.y);
 }
@@ -45,8 +45,8 @@ vec2 meet(uint query, uint head, uint key) {
 void share_pair(bool exists, uint query, uint head, uint key) {
   barrier();  // the last ones have been read
   if (exists) {
-    vec2 met = meet(query, head, key), own = sums[query * heads + head];
-    pairs[THREAD] = exp(met.x - own.x) * vec2((met.y - own.y) * factor, 1);
+    vec2 dots = dots_of(query, head, key), own = sums[query * heads + head];
+    pairs[THREAD] = exp(dots.x - own.x) * vec2((dots.y - own.y) * factor, 1);
   }
   barrier();
 }
@@ -60,9 +60,9 @@ void find_sums(uint token, uint head) {
   float top = LOWEST;
   vec2 totals = vec2(0);
   for (uint key = token - tokens[token].position + THREAD; key <= token; key += 32) {
-    vec2 met = meet(token, head, key);
-    float higher = max(top, met.x);
-    totals = totals * exp(max(top - higher, -200.0)) + exp(met.x - higher) * vec2(1, met.y);
+    vec2 dots = dots_of(token, head, key);
+    float higher = max(top, dots.x);
+    totals = totals * exp(max(top - higher, -200.0)) + exp(dots.x - higher) * vec2(1, dots.y);
     top = higher;
   }
   float highest = group_max(top);

@@ -4,7 +4,7 @@
 #include "common.glsl"
 
 layout(local_size_x = 64) in;
-layout(push_constant) uniform Arguments { WINDOW; uint head_dim, heads, splits; };
+layout(push_constant) uniform Arguments { RANGE; uint head_dim, heads, splits; };
 
 READS(1, vec4, shares);
 WRITES(2, float, y);
@@ -18,9 +18,9 @@ void main() {
   vec4 sum = vec4(0);
   for (uint split = 0; split < used; split++) top = max(top, shares[start + split * (quads + 1) + quads].x);
   for (uint split = 0; split < used; split++) {
-    vec4 figures = shares[start + split * (quads + 1) + quads];
-    float weight = exp(figures.x - top);
-    total += weight * figures.y;
+    vec4 stats = shares[start + split * (quads + 1) + quads];
+    float weight = exp(stats.x - top);
+    total += weight * stats.y;
     sum += weight * shares[start + split * (quads + 1) + quad];
   }
   [[unroll]] for (uint i = 0; i < 4; i++)

@@ -11,7 +11,10 @@ from pathlib import Path
 
 SOURCES = Path(__file__).parent
 SHIPPED = SOURCES.parent.parent / "backends" / "ternkit_vulkan" / "spirv"
-EXTENDED, DECORATE, FMA, NO_CONTRACTION = 12, 71, 50, 42  # as SPIR-V and GLSL.std.450 number them
+EXTENDED = 12  # these four as SPIR-V and GLSL.std.450 number them
+DECORATE = 71
+FMA = 50
+NO_CONTRACTION = 42
 
 
 def with_fixed_fma(code: bytes) -> bytes:
@@ -25,9 +28,8 @@ def with_fixed_fma(code: bytes) -> bytes:
         starts.append(end)
     results = [words[at + 2] for at in starts if words[at] & 0xFFFF == EXTENDED and words[at + 4] == FMA]
     first = next(at for at in starts if words[at] & 0xFFFF == DECORATE)
-    words[first:first] = array(
-        "I", [word for result in results for word in (3 << 16 | DECORATE, result, NO_CONTRACTION)]
-    )
+    decorations = [word for result in results for word in (3 << 16 | DECORATE, result, NO_CONTRACTION)]
+    words[first:first] = array("I", decorations)
     return words.tobytes()
 
 
@@ -41,7 +43,7 @@ def compiled(source: Path, *defines: str) -> bytes:
 
 
 def all_compiled() -> dict[str, bytes]:
-    """A module that names the integer dot product cannot load on a device without it, so those are built twice."""
+    """All modules by file name. Those on int8 come twice: a device without the dot product cannot load that form."""
     plain = {f"{source.stem}.spv": compiled(source) for source in SOURCES.glob("*.comp")}
     return plain | {f"{source.stem}_dot.spv": compiled(source, "-DINT8_DOT") for source in SOURCES.glob("*_int8.comp")}
 

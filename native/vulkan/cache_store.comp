@@ -7,7 +7,7 @@
 
 layout(local_size_x = 64) in;
 layout(constant_id = 1) const bool ALIGNED = true;
-layout(push_constant) uniform Arguments { WINDOW; uint head_dim, kv_heads, tiles, first_track, tracks; };
+layout(push_constant) uniform Arguments { RANGE; uint head_dim, kv_heads, tiles, first_track, tracks; };
 #include "cache.glsl"
 
 READS_QUADS(1, keys)

@@ -6,7 +6,7 @@
 layout(local_size_x = 32) in;
 #include "reduce.glsl"
 
-layout(push_constant) uniform Arguments { WINDOW; uint rows, cols, group, first_row; };
+layout(push_constant) uniform Arguments { RANGE; uint rows, cols, group, first_row; };
 
 #include "latents.glsl"
 WRITES(2, float, sums);  // (all rows, groups)

@@ -6,7 +6,7 @@
 layout(local_size_x_id = 0) in;
 #include "reduce.glsl"
 
-layout(push_constant) uniform Arguments { WINDOW; uint width, count; };
+layout(push_constant) uniform Arguments { RANGE; uint width, count; };
 
 READS(1, float, logits);
 READS(2, float, targets);  // `count` classes, then their weights

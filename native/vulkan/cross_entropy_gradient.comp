@@ -1,10 +1,10 @@
-// By the logits: the softmax times the sum of the targets' weights, less each class's own weight.
+// The logits' gradient: softmax times the sum of the targets' weights, less each class's own.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
 
 layout(local_size_x = 128) in;
-layout(push_constant) uniform Arguments { WINDOW; uint width, count; };
+layout(push_constant) uniform Arguments { RANGE; uint width, count; };
 
 READS(1, float, logits);
 READS(2, float, targets);

@@ -6,7 +6,7 @@
 #include "rounding.glsl"
 
 layout(local_size_x = 128) in;
-layout(push_constant) uniform Arguments { WINDOW; uint width, block; };
+layout(push_constant) uniform Arguments { RANGE; uint width, block; };
 
 READS(1, uint, codes);
 READS(2, float, steps);

@@ -6,14 +6,14 @@
 #include "activation.glsl"
 #include "rounding.glsl"
 
-const uint SHIFT = 0, SELECT = 1, UNSELECT = 2, ADD = 3, SCALE = 4, HALVE = 5, ACTIVATE = 6, SLOPE = 7, ROTATE = 8;
+const uint SHIFT = 0, SELECT = 1, UNSELECT = 2, ADD = 3, SCALE = 4, TO_F16 = 5, ACTIVATE = 6, SLOPE = 7, ROTATE = 8;
 layout(local_size_x = 128) in;
 layout(constant_id = 1) const uint OP = ADD;
 layout(constant_id = 2) const bool GATED = false;
 layout(push_constant) uniform Arguments {
-  WINDOW;
+  RANGE;
   uint width;
-  uint other_width;  // SHIFT: of x; ROTATE: of the table, which is the columns of a head that turn
+  uint other_width;  // SHIFT: of x; ROTATE: of the RoPE table, so the columns that a head turns
   uint head_dim;     // ROTATE
   int start;         // SHIFT: the column of x that becomes column 0; outside x there are zeros
   float factor;      // SCALE; ROTATE: on the sines
@@ -41,7 +41,7 @@ void main() {
   if (OP == UNSELECT) result = x[at], at = tokens[first + row].selection * width + k;
   if (OP == ADD) result = x[at] + other[at];
   if (OP == SCALE) result = x[at] * factor;
-  if (OP == HALVE) result = to_f16(x[at]);
+  if (OP == TO_F16) result = to_f16(x[at]);
   if (OP == ACTIVATE) result = activated(x[at]);
   if (OP == SLOPE) result = activation_slope(x[at]) * dy[at];
   if (OP == ROTATE) result = rotated(row, k);

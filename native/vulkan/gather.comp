@@ -4,7 +4,7 @@
 #include "common.glsl"
 
 layout(local_size_x = 128) in;
-layout(push_constant) uniform Arguments { WINDOW; uint rows, cols, group, first_row, by_position; };
+layout(push_constant) uniform Arguments { RANGE; uint rows, cols, group, first_row, by_position; };
 const bool ALIGNED = false;
 #include "matrix.glsl"
 

@@ -5,7 +5,7 @@
 #include "common.glsl"
 
 layout(local_size_x = 128) in;
-layout(push_constant) uniform Arguments { WINDOW; uint rows, cols, first_row, by_position; };
+layout(push_constant) uniform Arguments { RANGE; uint rows, cols, first_row, by_position; };
 
 READS(1, float, dy);
 WRITES(2, float, gradient);

@@ -6,7 +6,7 @@
 layout(local_size_x = 64) in;
 #include "reduce.glsl"
 
-layout(push_constant) uniform Arguments { WINDOW; uint rows, cols, first_row; float beta1, beta2, share1, share2; };
+layout(push_constant) uniform Arguments { RANGE; uint rows, cols, first_row; float beta1, beta2, share1, share2; };
 
 READS(1, float, gradient);
 READS(2, float, schedule);

@@ -9,7 +9,7 @@
 const uint NORMALISE = 0, POLYNOMIAL = 1, CLEAR = 2;
 layout(local_size_x = 128) in;
 layout(constant_id = 1) const uint OP = NORMALISE;
-layout(push_constant) uniform Arguments { WINDOW; uint rows, cols; };
+layout(push_constant) uniform Arguments { RANGE; uint rows, cols; };
 
 READS(1, float, x);
 READS(2, float, other);

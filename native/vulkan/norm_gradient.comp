@@ -1,4 +1,4 @@
-// By a norm's input. A row is `heads` runs of `width` that share the gain. With BY_GAIN, the row's share of the
+// A norm's input gradient. A row is `heads` runs of `width` that share the gain. With BY_GAIN, the row's share of the
 // gradient by the gain follows in `width` more columns.
 #version 450
 #extension GL_GOOGLE_include_directive : require
@@ -9,7 +9,7 @@ layout(local_size_x_id = 0) in;
 
 layout(constant_id = 1) const bool CENTRED = false;
 layout(constant_id = 2) const bool BY_GAIN = false;
-layout(push_constant) uniform Arguments { WINDOW; uint width, heads; float epsilon; };
+layout(push_constant) uniform Arguments { RANGE; uint width, heads; float epsilon; };
 
 READS(1, float, x);
 READS(2, float, dy);

@@ -7,7 +7,7 @@
 
 layout(local_size_x = 32) in;
 layout(constant_id = 1) const bool ALIGNED = true;
-layout(push_constant) uniform Arguments { WINDOW; uint width, block; };
+layout(push_constant) uniform Arguments { RANGE; uint width, block; };
 
 READS_QUADS(1, x)
 WRITES(2, uvec4, codes);  // rows are padded with zeros to a multiple of 64

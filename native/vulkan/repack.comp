@@ -4,7 +4,7 @@
 #include "common.glsl"
 
 layout(local_size_x = 128) in;
-layout(push_constant) uniform Arguments { WINDOW; uint rows, cols, row_bytes; };
+layout(push_constant) uniform Arguments { RANGE; uint rows, cols, row_bytes; };
 layout(constant_id = 2) const uint FORMAT = T1_58;
 #include "codes.glsl"
 

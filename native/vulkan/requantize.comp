@@ -9,7 +9,7 @@ layout(local_size_x = 128) in;
 #include "rounding.glsl"
 
 layout(constant_id = 2) const uint FORMAT = T1_58;
-layout(push_constant) uniform Arguments { WINDOW; uint rows, cols, group, first_row, scale_rows, divide, first_sum; };
+layout(push_constant) uniform Arguments { RANGE; uint rows, cols, group, first_row, scale_rows, divide, first_sum; };
 #include "codes.glsl"
 
 #include "latents.glsl"

@@ -6,7 +6,7 @@
 
 layout(local_size_x = 128) in;
 layout(constant_id = 1) const bool ALIGNED = true;
-layout(push_constant) uniform Arguments { WINDOW; uint rows, cols, group, first_row, all_rows; };
+layout(push_constant) uniform Arguments { RANGE; uint rows, cols, group, first_row, all_rows; };
 #include "matrix.glsl"
 #include "ranks.glsl"
 #include "reduce.glsl"

@@ -7,7 +7,7 @@ layout(local_size_x = 64) in;
 #include "reduce.glsl"
 #include "rounding.glsl"
 
-layout(push_constant) uniform Arguments { WINDOW; uint width, index; };
+layout(push_constant) uniform Arguments { RANGE; uint width, index; };
 
 READS(1, float, x);
 READS(2, float, widths);

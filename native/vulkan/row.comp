@@ -15,7 +15,7 @@ layout(constant_id = 2) const bool PAIRED = false;  // `other` is added to x, or
 layout(constant_id = 3) const bool NORMED = false;
 layout(constant_id = 4) const bool CENTRED = false;
 layout(constant_id = 5) const bool CODED = false;
-layout(push_constant) uniform Arguments { WINDOW; uint width; float epsilon; };
+layout(push_constant) uniform Arguments { RANGE; uint width; float epsilon; };
 
 READS_QUADS(1, x)
 READS_QUADS(2, other)

@@ -4,7 +4,7 @@
 #include "common.glsl"
 
 layout(local_size_x = 128) in;
-layout(push_constant) uniform Arguments { WINDOW; uint width; float epsilon; };
+layout(push_constant) uniform Arguments { RANGE; uint width; float epsilon; };
 
 READS(1, float, x);
 READS(2, float, gain);

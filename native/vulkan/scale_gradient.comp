@@ -4,7 +4,7 @@
 #include "common.glsl"
 
 layout(local_size_x = 128) in;
-layout(push_constant) uniform Arguments { WINDOW; uint rows, cols, group; };
+layout(push_constant) uniform Arguments { RANGE; uint rows, cols, group; };
 
 READS(1, float, scales);
 WRITES(2, float, gradient);

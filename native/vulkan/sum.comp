@@ -7,7 +7,7 @@ layout(local_size_x = 128) in;
 #include "reduce.glsl"
 
 layout(constant_id = 1) const bool SQUARED = false;
-layout(push_constant) uniform Arguments { WINDOW; uint count, span, first_sum; };
+layout(push_constant) uniform Arguments { RANGE; uint count, span, first_sum; };
 
 READS(1, float, x);
 WRITES(2, float, sums);

@@ -5,7 +5,7 @@
 
 layout(local_size_x = 128) in;
 layout(constant_id = 1) const bool PAIRED = false;
-layout(push_constant) uniform Arguments { WINDOW; uint width; };
+layout(push_constant) uniform Arguments { RANGE; uint width; };
 
 READS(1, float, dy);
 READS(2, float, x);

@@ -6,7 +6,7 @@
 #include "ranks.glsl"
 
 layout(local_size_x_id = 0) in;
-layout(push_constant) uniform Arguments { WINDOW; uint width, keep; };
+layout(push_constant) uniform Arguments { RANGE; uint width, keep; };
 
 READS(1, float, scores);
 WRITES(2, uint, thresholds);

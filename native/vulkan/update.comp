@@ -5,16 +5,16 @@
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
 
-#include "dice.glsl"
+#include "noise.glsl"
 #include "rounding.glsl"
 
 const uint SGD = 0, SGD_MOMENTUM = 1, ADAM = 2, ADAMW = 3, ADAMWQUANT = 4, DIRECTION = 5, GIVEN = 6;
 layout(local_size_x = 128) in;
 layout(constant_id = 1) const uint RULE = SGD;
 layout(constant_id = 2) const uint FORMAT = F32;  // of the moments
-layout(constant_id = 3) const bool NARROW = false;  // the weight is bf16
+layout(constant_id = 3) const bool IS_BF16 = false;  // the weight
 layout(push_constant) uniform Arguments {
-  WINDOW;
+  RANGE;
   uint rows, cols, first_row, seed;
   float rate, decay, epsilon, size;  // `size` multiplies a given step
   float beta1, beta2, share1, share2;  // a moment becomes beta times itself plus a share of the new value
@@ -24,12 +24,12 @@ WRITES(1, uint, weight);
 WRITES(2, float, gradient);
 WRITES(3, uint, first_moment);
 WRITES(4, uint, second_moment);
-READS(5, float, schedule);  // factors on the rate, the gradient, and the first and second moment; see dice.glsl
+READS(5, float, schedule);  // factors on the rate, the gradient, and the first and second moment; see noise.glsl
 READS(6, vec4, scales);     // see moment_scales
 
 uvec2 at;  // the last thread of an odd count has the same element twice
 
-// Returns the moment as it is stored.
+// Updates a moment, and returns it as stored.
 vec2 advance(uint moment, vec2 value) {
   vec2 before = vec2(FORMAT == F32 ? 1 : moment == 0 ? 1.0 / 4096 : 1.0 / (4096 * 4096)), after = before;
   if (RULE == ADAMWQUANT) {
@@ -53,7 +53,7 @@ void main() {
   if (start >= rows * cols) return;
   at = uvec2(start, min(start + 1, rows * cols - 1));
   const bool coupled = RULE <= ADAM;  // the decay is part of the gradient
-  uvec2 bits = NARROW ? uvec2(weight[at.x / 2]) >> at % 2 * 16 << 16 : uvec2(weight[at.x], weight[at.y]);
+  uvec2 bits = IS_BF16 ? uvec2(weight[at.x / 2]) >> at % 2 * 16 << 16 : uvec2(weight[at.x], weight[at.y]);
   vec2 w = uintBitsToFloat(bits), g = vec2(gradient[at.x], gradient[at.y]);
   g = RULE == GIVEN ? g * size : g * schedule[1] + (coupled ? decay * w : vec2(0));
   vec2 step = g;
@@ -66,8 +66,8 @@ void main() {
   if (RULE >= ADAM && RULE <= ADAMWQUANT)
     step = advance(0, g) * schedule[2] / (sqrt(advance(1, g * g) * schedule[3]) + epsilon);
   w -= rate * schedule[0] * (step + (coupled ? vec2(0) : decay * w));
-  if (NARROW) {
-    uvec2 halves = cut(w, dice(seed, schedule[5], first_row * cols + at), 16);
+  if (IS_BF16) {
+    uvec2 halves = cut(w, random_bits(seed, schedule[5], first_row * cols + at), 16);
     weight[at.x / 2] = halves.x | halves.y << 16;
   } else {
     weight[at.x] = floatBitsToUint(w.x), weight[at.y] = floatBitsToUint(w.y);

@@ -12,7 +12,7 @@ layout(local_size_x = 128) in;
 layout(constant_id = 1) const uint OP = UNFOLD;
 layout(constant_id = 2) const bool LARGEST = false;
 layout(push_constant) uniform Arguments {
-  WINDOW;
+  RANGE;
   uint height, width, channels;
   uint kernel_y, kernel_x, stride_y, stride_x, padding_y, padding_x;
   uint down, across;  // positions
@@ -46,7 +46,7 @@ float pooled(uint position, uint channel) {
   return sum / AREA;
 }
 
-// What all the windows that cover a pixel give back to it.
+// A pixel's sum over all the windows that cover it.
 float collected(uint place, uint channel) {
   uint row = place / width + padding_y, column = place % width + padding_x;
   precise float sum = 0;

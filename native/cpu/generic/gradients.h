@@ -53,7 +53,7 @@ static float log_sum_exp(const float *x, int n) {
     return peak + logf(sum_lanes(sums));
 }
 
-/* Denormal numbers are slow on many processors, so what could lead to one becomes zero. */
+/* Zeroes values below `least`: they could lead to denormals, which are often slow. */
 INLINE vf flush_below(vf x, float least) { return (vf)((vi)x & ~(absolute(x) < least)); }
 
 static void scaled_exp(float *y, const float *x, int n, float shift, float scale) {

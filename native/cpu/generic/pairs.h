@@ -9,7 +9,7 @@ INLINE vi larger_bits(vi peak, vf x) {
     return choose(bits > peak, bits, peak);
 }
 
-/* Both rounded to 16 bits, `low` in the low half of each lane. */
+/* Rounds both to 16 bits, `low` into the low half of a lane. */
 INLINE vi paired(vf low, vf high, vf inverse) {
     const vf shifter = splat(ROUNDER);
     return (vi)(((vu)fmadd(low, inverse, shifter) & 0xffff) | (vu)fmadd(high, inverse, shifter) << 16);
@@ -67,7 +67,7 @@ INLINE void pair_block(const tk_strip *job, int strip, int first, const int stri
     }
     const tk_rows all = {job->c.at + strip * job->c_apart, job->c.stride};
     unrolled_for (int r = 0; r < rows; r++) {
-        unrolled_for (int v = 0; v < across; v++) { /* a and b have arrived at their scales */
+        unrolled_for (int v = 0; v < across; v++) { /* a and b point to their scales */
             float *c = all.at + (first + r) * all.stride + across_strips(v, job->c_apart);
             PIN(sums[r][v]); /* or GCC keeps a second copy of each sum, in another type, all through the loop */
             vf sum = to_floats(sums[r][v]) * load_f32(b + across_strips(v, b_apart));

@@ -63,7 +63,7 @@ static void norm(float *y, const float *x, const float *gain, const float *shift
     }
 }
 
-/* The functions but TK_RELU2 are x * sigmoid(gate(x, 1)). x times the slope of that gate is gate(x, 3). */
+/* All activations but TK_RELU2 are x * sigmoid(gate(x, 1)). gate(x, 3) is x times that gate's slope. */
 INLINE vf gate(vf x, float cubes, int function) {
     if (function == TK_TANH_GELU) return x * 1.59576912f * (1.0f + x * x * (0.044715f * cubes));
     return x * (function == TK_GELU ? 1.702f : 1.0f);

@@ -36,7 +36,7 @@ INLINE void store_halves(void *array, size_t i, int left, vu bits) {
     else memcpy((uint16_t *)array + i, &stored, (size_t)left * 2);
 }
 
-/* Returns the value as it is stored. */
+/* Returns x as it is stored. */
 INLINE vf store_moment(void *array, size_t i, int left, int format, float factor, vf x) {
     if (format == TK_F32) {
         store_some((float *)array + i, flush_below(x, 1e-30f), left);
@@ -63,17 +63,17 @@ static void rescale_row(const tk_update *u, size_t first, float before[2], float
     }
 }
 
-/* `narrow` weights are bf16. Muon only leaves its direction in the gradient; optimizers.c goes on from there. */
-INLINE void update_as(const tk_update *job, size_t first, int n, const int optimizer, const int narrow) {
+/* Muon only leaves its direction in the gradient; optimizers.c goes on from there. */
+INLINE void update_as(const tk_update *job, size_t first, int n, const int optimizer, const int bf16) {
     const tk_update u = *job;
     const float rate = u.rate * u.schedule->rate, unbias[2] = {u.schedule->unbias[0], u.schedule->unbias[1]};
     const float clip = optimizer == TK_GIVEN_STEP ? 1 : u.schedule->clip;
-    const uint32_t key = narrow ? dice_key(job) : 0;
+    const uint32_t key = bf16 ? noise_key(job) : 0;
     /* The factors of moments in f16, as they were stored and as they will be. */
     float before[2] = {4096, 4096 * 4096}, after[2] = {4096, 4096 * 4096};
     if (optimizer == TK_ADAMWQUANT) rescale_row(job, first, before, after);
     for (size_t i = first; n > 0; i += LANES, n -= LANES) {
-        vf weight = narrow ? load_some_as((uint16_t *)u.weight + i, n, TK_BF16) : load_some((float *)u.weight + i, n);
+        vf weight = bf16 ? load_some_as((uint16_t *)u.weight + i, n, TK_BF16) : load_some((float *)u.weight + i, n);
         vf g = load_some(u.gradient + i, n) * clip;
         if (optimizer <= TK_ADAM) g += weight * u.decay;
         vf step = g;
@@ -92,10 +92,10 @@ INLINE void update_as(const tk_update *job, size_t first, int n, const int optim
             step = step * unbias[0] / (square_root(v * unbias[1]) + u.epsilon);
         }
         weight -= (optimizer > TK_ADAM ? step + weight * u.decay : step) * rate;
-        if (narrow) {
-            vu dice = (vu)lane_numbers() + (key + (uint32_t)i);
-            SCRAMBLE(dice);
-            store_halves(u.weight, i, n, CUT((vu)weight, dice, 16));
+        if (bf16) {
+            vu noise = (vu)lane_numbers() + (key + (uint32_t)i);
+            SCRAMBLE(noise);
+            store_halves(u.weight, i, n, CUT((vu)weight, noise, 16));
         } else {
             store_some((float *)u.weight + i, weight, n);
         }
@@ -104,9 +104,9 @@ INLINE void update_as(const tk_update *job, size_t first, int n, const int optim
 }
 
 static void update(const tk_update *u, size_t first, int n) {
-    const int narrow = u->weight_format == TK_BF16;
+    const int bf16 = u->weight_format == TK_BF16;
     if (u->optimizer == TK_ADAMW8BIT || u->optimizer == TK_HC8) advance_blocks(u, first);
-    if (u->optimizer >= TK_ADAMW8BIT) update_as(u, first, n, TK_GIVEN_STEP, narrow);
-    else if (u->optimizer == TK_ADAMW && !narrow) update_as(u, first, n, TK_ADAMW, 0);
-    else update_as(u, first, n, u->optimizer, narrow);
+    if (u->optimizer >= TK_ADAMW8BIT) update_as(u, first, n, TK_GIVEN_STEP, bf16);
+    else if (u->optimizer == TK_ADAMW && !bf16) update_as(u, first, n, TK_ADAMW, 0);
+    else update_as(u, first, n, u->optimizer, bf16);
 }

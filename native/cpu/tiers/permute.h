@@ -101,7 +101,7 @@ INLINE void build_part(vs *tables, const lookups *plan, int first, int end, int3
     }
 }
 
-/* Meanwhile fetches the DOWN rows of `next`, `stride` bytes apart, where the sums will go. */
+/* Also prefetches the DOWN rows of `next`, `stride` bytes apart, where the sums will go. */
 INLINE void look_up_part(vs sums[DOWN][ACROSS], const vs *indices, const vs *tables, int count, const void *next,
                          size_t stride) {
     for (size_t i = 0; i < (size_t)count; i++, indices += ACROSS) {

@@ -7,7 +7,7 @@
 
 enum {
     TILE_TOKENS = 32,
-    TILES_FROM = 3, /* tokens that repay spreading the weights */
+    TILES_FROM = 3, /* fewest tokens worth spreading weights for */
     LEAD = 2,       /* steps by which that is ahead: a tile cannot load from stores that are still under way */
     RING = 4,       /* steps of spread weights, which stay in L1 */
 };
@@ -25,7 +25,7 @@ INLINE vi signed_plane(vu line, const int plane, const int format) {
     return (vi)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), (__m512i)nibbles);
 }
 
-/* One step of two panels that are `apart` bytes apart. */
+/* Spreads a step of two panels, `apart` bytes apart. */
 INLINE void spread(vi to[2][16], const char *lines, size_t apart, const int format, const int step) {
     const int quads = 8 / format_bits(format), count = step / 4 / quads;
     unrolled_for (int p = 0; p < 2; p++) {

@@ -8,17 +8,17 @@
 
 struct Token {
   uint id, slot, position;
-  uint selection;  // of entry i: the token that is the i-th selected row
+  uint selection;  // in entry i: the token of the i-th selected row
 };
 layout(binding = 0) restrict readonly buffer Step {
-  uint counts[4];  // tokens, selected rows, and no bound
+  uint counts[4];  // tokens, selected rows, and INT_MAX
   Token tokens[];
 };
 
 // A command buffer serves a range of token counts, so a shader learns from the step how many of its rows are live.
-// Every block of arguments starts with WINDOW: the dispatch covers `window` rows, from row `first` of counts[kind].
-#define WINDOW uint kind, first, window
-#define LIVE_ROWS min(window, counts[kind] - min(first, counts[kind]))
+// Every block of arguments starts with RANGE: the dispatch covers `extent` rows, from row `first` of counts[kind].
+#define RANGE uint kind, first, extent
+#define LIVE_ROWS min(extent, counts[kind] - min(first, counts[kind]))
 
 // Work that does not fit one axis of the grid is folded over two.
 #define FLAT_GROUP (gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x)

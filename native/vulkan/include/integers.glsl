@@ -24,7 +24,7 @@ int byte_dot(uint a, uint b) {
 }
 #endif
 
-// The result is 2^(8 - BITS) times too large, which even the widest layer, of 131072 inputs, survives.
+// The result is 2^(8 - BITS) times too large. It fits even for the widest layer, of 131072 inputs.
 int run_dot(uvec4 a, uvec4 b) {
   return byte_dot(a.x, b.x) + byte_dot(a.y, b.y) + byte_dot(a.z, b.z) + byte_dot(a.w, b.w);
 }

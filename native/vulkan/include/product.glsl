@@ -6,7 +6,7 @@
 
 layout(local_size_x = 128) in;
 layout(push_constant) uniform Arguments {
-  WINDOW;
+  RANGE;
   uint rows, cols, group;  // of the weights, or of this part of them
   uint first_row;          // of the part
   uint all_rows;

@@ -25,7 +25,7 @@ uint f16_bits(float x) {
   return (bits & SIGN) >> 16 | result;
 }
 
-// Of the low 16 bits. unpackHalf2x16 may flush too, which products can bear, but not a moment that is divided by.
+// The f16 in the low bits. unpackHalf2x16 may flush too: products can bear that, but a moment is a divisor.
 float from_f16(uint bits) {
   float small = float(bits & 0x3FF) * ((bits & 0x8000) == 0 ? 1.0 / 16777216 : -1.0 / 16777216);
   return (bits & 0x7C00) == 0 ? small : unpackHalf2x16(bits).x;

@@ -11,5 +11,5 @@ const uint TILE = 64;
 #define EACH_DOWN(j) [[unroll]] for (uint j = 0; j < 4; j++)
 #define EACH_RESULT(i, j) EACH_DOWN(j) EACH_ACROSS(i)
 
-// A thread's results one at a time. Unrolled, their bounds and addresses would be most of the shader's code.
+// Loops over a thread's results. Unrolled, their bounds and addresses would be most of the shader's code.
 #define EACH_RESULT_IN_TURN(i, j) [[loop]] for (uint j = 0; j < 4; j++) [[loop]] for (uint i = 0; i < 8; i++)

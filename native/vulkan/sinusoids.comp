@@ -4,9 +4,9 @@
 #include "common.glsl"
 
 layout(local_size_x = 128) in;
-layout(push_constant) uniform Arguments { WINDOW; uint width; float amplitude; };
+layout(push_constant) uniform Arguments { RANGE; uint width; float amplitude; };
 
-READS(1, vec2, waves);  // the frequency, and 1 for a cosine
+READS(1, vec2, columns);  // the frequency, and 1 for a cosine
 WRITES(2, float, y);
 
 // The fraction of a whole turn that an angle from 0 to 2^24 leaves, in units of 2^-32.
@@ -24,8 +24,8 @@ uint turns(float angle) {
 void main() {
   uint k = gl_GlobalInvocationID.x, token = gl_WorkGroupID.y;
   if (token >= LIVE_ROWS || k >= width) return;
-  precise float angle = float(tokens[token].position) * waves[k].x;
-  uint phase = turns(angle) + (uint(waves[k].y) << 30), quarter = phase + (1u << 29) >> 30;
+  precise float angle = float(tokens[token].position) * columns[k].x;
+  uint phase = turns(angle) + (uint(columns[k].y) << 30), quarter = phase + (1u << 29) >> 30;
   float x = float(int(phase - (quarter << 30))) * (6.28318531 / 4294967296.0), s = x * x;  // within pi / 4
   float sine = x + x * s * (-1.0 / 6 + s * (1.0 / 120 + s * (-1.0 / 5040 + s * (1.0 / 362880))));
   float cosine = 1 + s * (-1.0 / 2 + s * (1.0 / 24 + s * (-1.0 / 720 + s * (1.0 / 40320))));

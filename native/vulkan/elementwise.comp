@@ -1,13 +1,13 @@
-// The activations of imported networks: y is the curve at x or, with SLOPE, dy times its slope there.
+// The activation functions of imported networks: y = f(x) or, with SLOPE, dy f'(x).
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
 
 const uint RELU = 0, ELU = 1, TANH = 2, SIGMOID = 3, GELU_ERF = 4;
 layout(local_size_x = 128) in;
-layout(constant_id = 1) const uint CURVE = RELU;
+layout(constant_id = 1) const uint FUNCTION = RELU;
 layout(constant_id = 2) const bool SLOPE = false;
-layout(push_constant) uniform Arguments { WINDOW; uint width; float alpha; };
+layout(push_constant) uniform Arguments { RANGE; uint width; float alpha; };
 
 READS(1, float, x);
 READS(2, float, dy);
@@ -25,20 +25,20 @@ float upper_tail(float v) {
   return series * exp(-v * v / 2) / 2;
 }
 
-// Its value and its slope.
-vec2 curve(float v) {
-  if (CURVE == RELU) return v > 0 ? vec2(v, 1) : alpha * vec2(v, 1);
-  if (CURVE == ELU) return v > 0 ? vec2(v, 1) : alpha * vec2(expm1(v), exp(v));
-  if (CURVE == GELU_ERF) {
+// f(v) and f'(v).
+vec2 f(float v) {
+  if (FUNCTION == RELU) return v > 0 ? vec2(v, 1) : alpha * vec2(v, 1);
+  if (FUNCTION == ELU) return v > 0 ? vec2(v, 1) : alpha * vec2(expm1(v), exp(v));
+  if (FUNCTION == GELU_ERF) {
     float share = v > 0 ? 1 - upper_tail(v) : upper_tail(-v);
     return vec2(v * share, share + v * 0.39894228 * exp(-v * v / 2));
   }
-  float power = -abs(v) * (CURVE == TANH ? 2 : 1), small = exp(power), share = 1 / (1 + small);
-  if (CURVE == TANH) return vec2(-sign(v) * expm1(power) * share, 4 * small * share * share);
+  float power = -abs(v) * (FUNCTION == TANH ? 2 : 1), small = exp(power), share = 1 / (1 + small);
+  if (FUNCTION == TANH) return vec2(-sign(v) * expm1(power) * share, 4 * small * share * share);
   return vec2(v > 0 ? share : small * share, small * share * share);
 }
 
 void main() {
   uint k = gl_GlobalInvocationID.x, at = gl_WorkGroupID.y * width + k;
-  if (gl_WorkGroupID.y < LIVE_ROWS && k < width) y[at] = SLOPE ? curve(x[at]).y * dy[at] : curve(x[at]).x;
+  if (gl_WorkGroupID.y < LIVE_ROWS && k < width) y[at] = SLOPE ? f(x[at]).y * dy[at] : f(x[at]).x;
 }
