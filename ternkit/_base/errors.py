@@ -13,7 +13,7 @@ class TernkitError(Exception):
 
 @contextmanager
 def about(subject: object) -> Iterator[None]:
-    """Names the file or tensor that an error raised inside concerns."""
+    """Puts `subject`, such as a file or a tensor, before the message of an error that is raised inside."""
     with os_errors(subject):
         try:
             yield
@@ -31,5 +31,6 @@ def os_errors(subject: object) -> Iterator[None]:
 
 
 def require(condition: object, message: str) -> None:
+    """Raises TernkitError with `message` unless `condition` holds."""
     if not condition:
         raise TernkitError(message)

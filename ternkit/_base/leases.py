@@ -41,7 +41,7 @@ _leases = weakref.WeakKeyDictionary[_Mapped, tuple[int, Callable[[], object]]]()
 
 
 def protect(file: _Mapped) -> None:
-    """The kernel refuses for another user's file, for one that is open for writing, and on some file systems."""
+    """Leases a file, unless the kernel refuses: for another user's, one open for writing, and on some file systems."""
     with suppress(OSError, RuntimeError):  # the second if the system allows no more threads
         lease = os.open(f"/proc/self/fd/{file.descriptor}", os.O_RDONLY)
         close = weakref.finalize(file, os.close, lease)
@@ -81,7 +81,7 @@ def _yield_to_writers() -> None:
 
 
 def _move_to_copy(file: _Mapped) -> None:
-    """The address and the descriptor's number stay, so running kernels notice nothing."""
+    """Maps a private copy in the file's place. The address and the descriptor stay, so kernels notice nothing."""
     size = len(file.mapping)
     address = ctypes.c_void_p(np.frombuffer(file.mapping, np.uint8).ctypes.data)
     libc = ctypes.CDLL(None, use_errno=True)
@@ -100,7 +100,7 @@ def _move_to_copy(file: _Mapped) -> None:
 
 
 def _lease_again() -> None:
-    """A forked child has no watcher, and would keep its parent's leases alive. So it takes its own."""
+    """Takes new leases in a forked child, which has no watcher and would keep its parent's leases alive."""
     _watcher.cache_clear()
     for file in _leased_files():
         _, close = _leases.pop(file)

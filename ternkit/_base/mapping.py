@@ -25,7 +25,7 @@ class MappedFile:
             leases.protect(self)
 
     def read(self, offset: int, size: int) -> bytes:
-        """Leaves no page resident, except on Windows."""
+        """A copy of some bytes. It leaves no page resident, except on Windows."""
         return self.mapping[offset : offset + size] if os.name == "nt" else os.pread(self.descriptor, size, offset)
 
     def release(self, offset: int, size: int) -> None:

@@ -8,6 +8,5 @@ def require_memory(needed: int, advice: str) -> None:
     from rich.filesize import decimal
 
     present = psutil.virtual_memory().total
-    require(
-        needed <= present, f"this needs at least {decimal(needed)}, but the machine has {decimal(present)}; {advice}"
-    )
+    shortage = f"this needs at least {decimal(needed)}, but the machine has {decimal(present)}"
+    require(needed <= present, f"{shortage}; {advice}")

@@ -31,7 +31,7 @@ class Cursor:
         return struct.unpack(f"<{layout}", self.take(struct.calcsize(f"<{layout}")))
 
     def sized(self, length: str) -> memoryview:
-        """Bytes that follow their own length."""
+        """Reads a length in the struct format `length`, and then that many bytes."""
         return self.take(self.unpack(length)[0])
 
     def section(self, name: str) -> bytes:
@@ -45,7 +45,7 @@ def sized(length: str, data: bytes) -> bytes:
 
 
 def section(name: str, data: bytes) -> bytes:
-    """What `Cursor.section` reads."""
+    """`data` behind its 64-bit length, as `Cursor.section` reads it."""
     _check_section(name, len(data))
     return sized("Q", data)
 
@@ -55,7 +55,7 @@ def _check_section(name: str, size: int) -> None:
 
 
 class Record:
-    """Of duplicate keys, the first with the wanted type wins; a key of another type counts as missing."""
+    """Typed fields by key. Of duplicates, the first with the wanted type wins; another type counts as missing."""
 
     def __init__(self, image: bytes, start: int = 0) -> None:
         self._fields: dict[tuple[bytes, int], bytes] = {}
@@ -85,7 +85,7 @@ class Record:
         return self._fields.get((key.encode(), _STRING), b"")
 
     def string(self, key: str) -> str:
-        """For a short name, which a message may quote."""
+        """A field as a short name, cut to a length that a message may quote."""
         return self.blob(key)[:80].decode(errors="replace")
 
     def array(self, key: str) -> list[int]:
@@ -96,16 +96,12 @@ class Record:
 
 def _encoded(key: str, value: Field) -> tuple[bytes, bytes]:
     """A field's key with its type, and its value."""
+    name = sized("I", key.encode())
     if isinstance(value, int):
-        kind = _NUMBER
-        data = struct.pack("<Q", value)
-    elif isinstance(value, str | bytes):
-        kind = _STRING
-        data = value.encode() if isinstance(value, str) else value
-    else:
-        kind = _ARRAY
-        data = struct.pack(f"<{len(value)}Q", *value)
-    return sized("I", key.encode()) + bytes([kind]), data
+        return name + bytes([_NUMBER]), struct.pack("<Q", value)
+    if isinstance(value, str | bytes):
+        return name + bytes([_STRING]), value.encode() if isinstance(value, str) else value
+    return name + bytes([_ARRAY]), struct.pack(f"<{len(value)}Q", *value)
 
 
 def write_record(fields: Mapping[str, Field]) -> bytes:
@@ -114,7 +110,7 @@ def write_record(fields: Mapping[str, Field]) -> bytes:
 
 
 def write_addressed_record(fields: Mapping[str, Field], start: int) -> bytes:
-    """Version 2, for an image in which the record begins at `start`."""
+    """A record of version 2, whose directory holds each value's address. It will begin at byte `start`."""
     encoded = [_encoded(key, value) for key, value in fields.items()]
     key, version = _encoded(_V2_KEY, 2)
     directory = struct.pack("<I", len(fields) + 1) + key + sized("I", version)

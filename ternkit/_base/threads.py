@@ -1,4 +1,4 @@
-"""How many threads to use, and a value that several may ask for first."""
+"""How many threads to use, and a cached property that is safe with threads and forks."""
 
 import math
 import os

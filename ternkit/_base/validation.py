@@ -10,7 +10,7 @@ _T = TypeVar("_T")
 
 
 def validated(fields: Any, kind: type[_T]) -> _T:
-    """Plain data as a checked `kind`."""
+    """Converts plain data to a `kind`, or raises TernkitError with the field that is wrong."""
     try:
         return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:

@@ -31,7 +31,7 @@ class LimitError(TernkitError):
 
 
 def ask(job: Job, subject: str, **arguments: object) -> dict[str, str]:
-    """What the job's `answer` returns. The arguments travel as JSON, and a refusal begins with `subject`."""
+    """Runs the job's `answer` in its child process. The arguments travel as JSON; a refusal begins with `subject`."""
     result = _worker(job, os.getpid()).ask(json.dumps([MAX_SECONDS, arguments]))
     if "limit" in result:
         raise LimitError(f"{subject} {result['limit']}")
@@ -43,13 +43,16 @@ class _Worker:
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._busy = threading.Event()
         self._child: _Child | None = None
-        threading.Thread(target=self._watch, name=f"ternkit-{job}", daemon=True).start()
+        try:
+            threading.Thread(target=self._watch, name=f"ternkit-{job}", daemon=True).start()
+        except RuntimeError:
+            raise TernkitError("cannot start a thread to watch the template or schema; use fewer threads") from None
 
     def ask(self, request: str) -> dict[str, str]:
-        with self._turn:
+        with self._lock:
             if self._child and not self._child.alive:
                 self._child.close()
                 self._child = None
@@ -61,7 +64,7 @@ class _Worker:
                 self._busy.clear()
 
     def _watch(self) -> None:
-        """Only Linux can cap a process's memory by one call, so it is looked at instead."""
+        """Polls the child's memory while it works, since only Linux can cap a process's memory by one call."""
         while self._busy.wait():
             time.sleep(_WATCH_SECONDS)
             if self._child:
@@ -70,7 +73,7 @@ class _Worker:
 
 @functools.cache
 def _worker(job: Job, owner: int) -> _Worker:
-    """By the id of the process that asks, so that a fork gets its own."""
+    """The job's one worker. `owner` is the id of the process that asks, so that a fork gets its own."""
     return _Worker(job)
 
 
@@ -83,16 +86,16 @@ class _Child:
         assert self._pipes.stdin and self._pipes.stdout
         self._input = self._pipes.stdin
         self._output = self._pipes.stdout
-        self._swollen = False
+        self._oversize = False
         greeting = self._output.readline().strip()
         require(greeting.isdigit(), f"the process `{' '.join(command)}` does not start; run it to see why")
         self._process = psutil.Process(int(greeting))  # on Windows, what we started may be only a launcher
 
     @property
     def alive(self) -> bool:
-        """`poll` alone would miss a killed process until the last of its threads has ended."""
+        """Whether it can take a request. `poll` alone misses a killed process until its last thread has ended."""
         with suppress(psutil.NoSuchProcess):
-            return not self._swollen and self._pipes.poll() is None and self._process.status() != psutil.STATUS_ZOMBIE
+            return not self._oversize and self._pipes.poll() is None and self._process.status() != psutil.STATUS_ZOMBIE
         return False
 
     def ask(self, request: str) -> dict[str, str]:
@@ -105,7 +108,7 @@ class _Child:
         finally:
             if not line.endswith("\n"):  # after Ctrl-C too, or the next question would get this answer
                 self.close()
-        if self._swollen:
+        if self._oversize:
             return {"limit": f"takes more than {MAX_MEMORY >> 20} MiB of memory"}
         if not line.endswith("\n"):
             late = time.monotonic() - start >= MAX_SECONDS
@@ -115,7 +118,7 @@ class _Child:
     def check_memory(self) -> None:
         with suppress(psutil.Error):
             if self._process.memory_info().rss > MAX_MEMORY:
-                self._swollen = True
+                self._oversize = True
                 self._process.kill()
 
     def close(self) -> None:

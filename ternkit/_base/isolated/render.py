@@ -24,7 +24,7 @@ class _GenerationTag(jinja2.ext.Extension):
 
 
 class _Namespace(jinja2.utils.Namespace):
-    """Jinja's own takes names such as `__call__`, by which a template could pass it off as another object."""
+    """A `namespace` that refuses names such as `__call__`, by which a template could pass it off as another object."""
 
     def __init__(self, /, *pairs: Any, **named: Any) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class _Namespace(jinja2.utils.Namespace):
 
 
 class _Dict:
-    """The class `dict` has methods such as `dict.clear(x)`, which the sandbox forbids as `x.clear()`."""
+    """Stands in for `dict`, whose class would allow `dict.clear(x)` where the sandbox forbids `x.clear()`."""
 
     fromkeys = dict.fromkeys
 
@@ -53,7 +53,7 @@ def _refuse(message: str) -> NoReturn:
 def _to_json(
     x: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own filter escapes HTML."""
+    """The `tojson` filter, without the HTML escapes of Jinja's own."""
     return json.dumps(x, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
@@ -73,7 +73,7 @@ def _compiled(source: str) -> jinja2.Template:
 
 
 def answer(source: str, variables: dict[str, Any] | None, characters: int) -> dict[str, str]:
-    """Without `variables`, it only compiles."""
+    """Renders a template into at most `characters`. Without `variables`, it only compiles."""
     try:
         template = _compiled(source)
         text = "" if variables is None else template.render(variables)
