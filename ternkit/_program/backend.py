@@ -15,6 +15,8 @@ from ternkit._tensors import Precision, Tensor
 
 @dataclass(frozen=True)
 class CacheShape:
+    """The size of a KV cache. It has a slot for each sequence that can run at once."""
+
     layers: int
     kv_heads: int
     head_dim: int
@@ -24,7 +26,7 @@ class CacheShape:
 
 
 class CacheMemory(ABC):
-    """Keys and values, in a layout of the backend's choice."""
+    """A KV cache's keys and values, in a layout of the backend's choice."""
 
     @abstractmethod
     def copy(self, source: int, target: int, length: int) -> None:
@@ -32,29 +34,33 @@ class CacheMemory(ABC):
 
 
 class Executable(ABC):
+    """A program, compiled for one backend."""
+
     @abstractmethod
     def run(self, step: Step, cache: CacheMemory | None) -> np.ndarray:
-        """The program's output as a new f32 array. The core has checked every index of the step."""
+        """Runs one step, whose indices the core has checked, and returns the output as a new f32 array."""
 
 
 class Backend(ABC):
-    """A token's result must not depend on batch, chunking, thread count or cache reuse."""
+    """Runs programs on a device. A token's result must not depend on batch, chunking, thread count or cache reuse."""
 
-    ops: frozenset[type[Op]]
+    ops: frozenset[type[Op]]  # those that it can run
     chunk = 128  # tokens per step at which a long prompt runs best
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
-        """At least `name`, `device`, `kernel`, `threads`, `int8_dot` and `int8_dot_accelerated`."""
+        """Facts to show: at least `name`, `device`, `kernel`, `threads`, `int8_dot` and `int8_dot_accelerated`."""
 
     @abstractmethod
-    def compile(self, program: Program) -> Executable: ...
+    def compile(self, program: Program) -> Executable:
+        """Prepares a program, all of whose ops are among `ops`, for many steps."""
 
     @abstractmethod
-    def allocate_cache(self, shape: CacheShape) -> CacheMemory: ...
+    def allocate_cache(self, shape: CacheShape) -> CacheMemory:
+        """A new KV cache, for any executable of this backend."""
 
     def fetch(self, tensors: Iterable[Tensor]) -> None:  # noqa: B027
-        """Brings tensors that training ops changed up to date, for a backend that keeps its own copies."""
+        """Copies back tensors that training ops changed, for a backend that keeps its own copies."""
 
     def memory_bandwidth(self) -> float | None:
         """Bytes a second that the device reads from memory, measured now; None if it cannot tell."""

@@ -8,7 +8,7 @@ from ternkit._program.ops import Add, Buffer, Op, Round, Scale, Select, Unselect
 from ternkit._program.program import Program
 from ternkit._tensors import Precision, Profile, Tensor
 
-_Fields = ParamSpec("_Fields")
+_P = ParamSpec("_P")
 
 
 @dataclass
@@ -21,31 +21,30 @@ class Builder:
     rounding: bool = True  # False keeps every activation in f32
     shortlist: bool = False  # the output head is approximate outside its best rows
     training: bool = False
-    boundaries: set[Buffer] = field(default_factory=set)  # what is kept when activations are recomputed
+    boundaries: set[Buffer] = field(default_factory=set)  # the buffers that are kept when activations are recomputed
     ops: list[Op] = field(default_factory=list)
     inputs: list[Buffer] = field(default_factory=list)
 
     def input(self, width: int) -> Buffer:
+        """Declares a float input of `width` columns, which each step supplies."""
         self.inputs.append(Buffer(f"input{len(self.inputs)}", width))
         return self.inputs[-1]
 
     def emit(
-        self,
-        kind: Callable[Concatenate[Buffer, _Fields], Op],
-        width: int,
-        *args: _Fields.args,
-        **kwargs: _Fields.kwargs,
+        self, kind: Callable[Concatenate[Buffer, _P], Op], width: int, *args: _P.args, **kwargs: _P.kwargs
     ) -> Buffer:
-        """Appends an op whose result has `width` columns."""
+        """Appends the op `kind(out, *args, **kwargs)`, and returns `out`, a new buffer of `width` columns."""
         inherited = kind is not Unselect and any(isinstance(arg, Buffer) and arg.selected for arg in args)
         out = Buffer(f"t{len(self.ops)}", width, kind is Select or inherited)
         self.ops.append(kind(out, *args, **kwargs))
         return out
 
     def rounded(self, x: Buffer, precision: Precision) -> Buffer:
+        """x rounded to `precision`, or x itself if `rounding` is off."""
         return self.emit(Round, x.width, x, precision) if self.rounding and precision is not Precision.F32 else x
 
     def scaled(self, x: Buffer, factor: float) -> Buffer:
+        """x * factor. A factor of 1 emits no op."""
         return x if factor == 1 else self.emit(Scale, x.width, x, factor)
 
     def added(self, x: Buffer, y: Buffer) -> Buffer:
@@ -57,4 +56,5 @@ class Builder:
         return x if x.selected else self.emit(Select, x.width, x)
 
     def finish(self, output: Buffer, chunk: int = 0) -> Program:
+        """The program of the ops so far, whose result is `output`."""
         return Program(tuple(self.ops), self.weights, tuple(self.inputs), output, chunk)

@@ -23,6 +23,8 @@ BlockOptimizer = Literal["adamw8bit", "hc8"]  # see `ternkit._program.reference.
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
+    """An op's result or a program's input: `width` f32 columns, and a row for each token or `selected` token."""
+
     name: str
     width: int
     selected: bool = False
@@ -30,6 +32,8 @@ class Buffer:
 
 @dataclass(frozen=True, eq=False)
 class Op:
+    """One instruction of a program. Each subclass adds its operands as fields."""
+
     out: Buffer
 
     # The names of fields, which `_op` sets.
@@ -55,8 +59,11 @@ class Op:
         return self._names_in(self._writes)
 
     def _names_in(self, fields: list[str]) -> list[str]:
-        values = (getattr(self, name) for name in fields)
-        return [name for value in values for name in (value if isinstance(value, tuple) else [value]) if name]
+        names: list[str | None] = []
+        for field in fields:
+            value = getattr(self, field)
+            names += value if isinstance(value, tuple) else [value]
+        return [name for name in names if name]
 
 
 _Op = TypeVar("_Op", bound=Op)
@@ -77,7 +84,7 @@ def _op(reads: str = "", weights: str = "", writes: str = "") -> Callable[[type[
 
 @_op(weights="table")
 class Gather(Op):
-    """The row of a table at each token's id, or at its position."""
+    """Looks up the row of `table` at each token's id, or at its position."""
 
     table: str
     by_position: bool = False
@@ -85,7 +92,7 @@ class Gather(Op):
 
 @_op()
 class Waves(Op):
-    """Column i is amplitude * cos or sin of the f32 product position * frequencies[i]."""
+    """A RoPE table or sinusoids: column i is amplitude * cos or sin of the f32 product position * frequencies[i]."""
 
     frequencies: np.ndarray
     cosines: np.ndarray  # bool per column
@@ -101,25 +108,31 @@ class Select(Op):
 
 @_op(reads="x")
 class Slice(Op):
+    """The `out.width` columns of x from column `start` on."""
+
     x: Buffer
-    start: int  # first column
+    start: int
 
 
 @_op(reads="x y")
 class Add(Op):
+    """x + y, element by element."""
+
     x: Buffer
     y: Buffer
 
 
 @_op(reads="x")
 class Scale(Op):
+    """x * factor."""
+
     x: Buffer
     factor: float
 
 
 @_op(reads="x")
 class Round(Op):
-    """To f16, saturating; or to i8 with one scale per `block` (0: per row). The result is f32 again."""
+    """Rounds x to f16, saturating, or to i8 with one scale per `block` (0: per row). The result is f32 again."""
 
     x: Buffer
     precision: Precision
@@ -128,7 +141,7 @@ class Round(Op):
 
 @_op(reads="x", weights="gain shift")
 class Norm(Op):
-    """LayerNorm if it has a shift, else RMSNorm."""
+    """Normalises each row: LayerNorm if it has a shift, else RMSNorm."""
 
     x: Buffer
     gain: str
@@ -160,7 +173,7 @@ class RunningNorm(Op):
 
 @_op(reads="x up")
 class Activate(Op):
-    """function(x), times `up` if gated. `gelu` is x * sigmoid(1.702 x)."""
+    """An activation function: function(x), times `up` if gated. `gelu` is x * sigmoid(1.702 x)."""
 
     x: Buffer
     up: Buffer | None
@@ -169,7 +182,7 @@ class Activate(Op):
 
 @_op(reads="x up")
 class TanhGelu(Op):
-    """x * sigmoid(sqrt(8 / pi) (x + 0.044715 x^3)), which is GELU's tanh form; times `up` if gated."""
+    """GELU's tanh form, x * sigmoid(sqrt(8 / pi) (x + 0.044715 x^3)), times `up` if gated."""
 
     x: Buffer
     up: Buffer | None
@@ -177,7 +190,7 @@ class TanhGelu(Op):
 
 @_op(reads="x")
 class Elementwise(Op):
-    """The activations of imported MLPs. Below zero, `relu` is alpha x and `elu` is alpha (e^x - 1)."""
+    """An activation function of imported MLPs. Below zero, `relu` is alpha x and `elu` is alpha (e^x - 1)."""
 
     x: Buffer
     function: ElementwiseFunction
@@ -186,10 +199,10 @@ class Elementwise(Op):
 
 @_op(reads="x waves")
 class Rope(Op):
-    """Rotates element j of each head with element j + head_dim / 2."""
+    """RoPE: rotates element j of each head with element j + head_dim / 2. `backwards` turns the other way."""
 
     x: Buffer
-    waves: Buffer  # head_dim wide: the cosines, then the sines
+    waves: Buffer  # the RoPE table, head_dim wide: the cosines, then the sines
     backwards: bool = False
 
 
@@ -205,7 +218,7 @@ class PartialRope(Op):
 
 @_op(reads="queries keys values")
 class Attention(Op):
-    """Stores keys and values in the cache, then attends to each token's own sequence up to its position."""
+    """Appends keys and values to the cache, then attends to each token's own sequence up to its position."""
 
     queries: Buffer
     keys: Buffer
@@ -217,7 +230,7 @@ class Attention(Op):
 
 @_op(reads="x", weights="weight bias")
 class MatMul(Op):
-    """x W^T + bias.
+    """A linear layer: x W^T + bias.
 
     With a `block`, integer weights meet inputs rounded to int8, one scale per `block` inputs
     (a whole row, or a multiple of 16), and the sums under each pair of scales are exact.
@@ -231,7 +244,7 @@ class MatMul(Op):
 
 @_op(reads="x", weights="weight")
 class MatMulTransposed(Op):
-    """x W: the gradient of a product's input.
+    """x W: the gradient of a MatMul's input, where x is that of its result.
 
     If `coarse`, a backend may round both sides to 12 bits or more, under a scale for each run of a sum.
     """
@@ -262,18 +275,19 @@ class Window:
 
     @property
     def positions(self) -> tuple[int, int]:
+        """How many places the kernel takes, down and across: the result's height and width."""
         down, across = ((self.image[i] + 2 * self.padding[i] - self.kernel[i]) // self.stride[i] + 1 for i in (0, 1))
         return down, across
 
     @property
     def patch(self) -> int:
-        """The values under the kernel: (kernel height, kernel width, channels)."""
+        """The number of values under the kernel, which are ordered (kernel height, kernel width, channels)."""
         return self.kernel[0] * self.kernel[1] * self.image[2]
 
 
 @_op(reads="x", weights="weight bias")
 class Conv(Op):
-    """patch W^T + bias at each position, on float inputs: an image with a channel for each row of the weight."""
+    """A 2D convolution on float inputs: patch W^T + bias at each position. Each row of W makes one channel."""
 
     x: Buffer
     weight: str
@@ -283,7 +297,7 @@ class Conv(Op):
 
 @_op(reads="x")
 class Pool(Op):
-    """The largest value of each channel at each position, or else their mean. Its window has no padding."""
+    """Max pooling if `largest`, else mean pooling, of each channel at each position. Its window has no padding."""
 
     x: Buffer
     window: Window
@@ -291,11 +305,12 @@ class Pool(Op):
 
 
 # Only training uses the ops below. Its steps select every row, and hold whole sequences one after another.
+# A gradient is that of the loss, and `dy` is the gradient of the forward op's result.
 
 
 @_op(reads="x")
 class Unselect(Op):
-    """The inverse of Select."""
+    """The inverse of Select: it makes the selected rows a row for each token again."""
 
     x: Buffer
 
@@ -310,9 +325,9 @@ class Pad(Op):
 
 @_op(reads="x", weights="widths")
 class RoundToWidth(Op):
-    """To signed integers of `widths[index]` bits, 2 to 20, under each row's largest magnitude. The result is f32.
+    """Rounds x to signed integers of `widths[index]` bits, 2 to 20, under each row's largest magnitude.
 
-    Like an Update's schedule, `widths` is written by the host between steps.
+    The result is f32. Like an Update's schedule, `widths` is written by the host between steps.
     """
 
     x: Buffer
@@ -322,7 +337,7 @@ class RoundToWidth(Op):
 
 @_op(reads="logits targets")
 class CrossEntropy(Op):
-    """Two columns: the weighted loss, and the log of the softmax's sum."""
+    """The loss of each row, in two columns: the weighted cross-entropy, and the log of the softmax's sum."""
 
     logits: Buffer
     targets: Buffer  # some class numbers, then as many weights
@@ -330,7 +345,7 @@ class CrossEntropy(Op):
 
 @_op(reads="logits targets loss")
 class CrossEntropyGradient(Op):
-    """Of the loss, by the logits."""
+    """The gradient of a CrossEntropy's logits."""
 
     logits: Buffer
     targets: Buffer
@@ -339,7 +354,7 @@ class CrossEntropyGradient(Op):
 
 @_op(reads="x dy", weights="gain")
 class NormGradient(Op):
-    """By a Norm's input."""
+    """The gradient of a Norm's x. It is `centred` for LayerNorm."""
 
     x: Buffer
     dy: Buffer
@@ -350,7 +365,7 @@ class NormGradient(Op):
 
 @_op(reads="x dy", weights="gain")
 class HeadNormGradient(Op):
-    """By a HeadNorm's input and then, in `head_dim` more columns, each row's share of that by the gain."""
+    """The gradient of a HeadNorm's x and then, in `head_dim` more columns, each row's share of the gain's."""
 
     x: Buffer
     dy: Buffer
@@ -361,7 +376,7 @@ class HeadNormGradient(Op):
 
 @_op(reads="x dy up")
 class ActivateGradient(Op):
-    """By an Activate's x."""
+    """The gradient of an Activate's x."""
 
     x: Buffer
     dy: Buffer
@@ -371,7 +386,7 @@ class ActivateGradient(Op):
 
 @_op(reads="x dy up")
 class TanhGeluGradient(Op):
-    """By a TanhGelu's x."""
+    """The gradient of a TanhGelu's x."""
 
     x: Buffer
     dy: Buffer
@@ -380,6 +395,8 @@ class TanhGeluGradient(Op):
 
 @_op(reads="x dy")
 class ElementwiseGradient(Op):
+    """The gradient of an Elementwise's x."""
+
     x: Buffer
     dy: Buffer
     function: ElementwiseFunction
@@ -388,7 +405,7 @@ class ElementwiseGradient(Op):
 
 @_op(reads="queries keys values dy")
 class AttentionGradient(Op):
-    """By the queries, the keys and the values, side by side. It does not use the cache."""
+    """The gradients of an Attention's queries, keys and values, side by side. It does not use the cache."""
 
     queries: Buffer
     keys: Buffer
@@ -400,7 +417,7 @@ class AttentionGradient(Op):
 
 @_op(reads="dy x", writes="gradient")
 class MatMulGradient(Op):
-    """Adds dy^T x to `gradient`."""
+    """Adds dy^T x to `gradient`, which is that of a MatMul's weight."""
 
     dy: Buffer
     x: Buffer
@@ -410,7 +427,7 @@ class MatMulGradient(Op):
 
 @_op(reads="x", weights="weight")
 class ConvTransposed(Op):
-    """The gradient of a Conv's input, from that of its result."""
+    """The gradient of a Conv's input, where x is that of its result."""
 
     x: Buffer
     weight: str
@@ -419,7 +436,7 @@ class ConvTransposed(Op):
 
 @_op(reads="dy x", writes="gradient")
 class ConvGradient(Op):
-    """Adds dy^T patches to `gradient`."""
+    """Adds dy^T patches to `gradient`, which is that of a Conv's weight."""
 
     dy: Buffer
     x: Buffer
@@ -429,7 +446,7 @@ class ConvGradient(Op):
 
 @_op(reads="x dy")
 class PoolGradient(Op):
-    """By a Pool's x. Of equal largest values, the first in a window's rows takes all."""
+    """The gradient of a Pool's x. Of equal largest values, the first in a window's rows takes all."""
 
     x: Buffer
     dy: Buffer
@@ -457,7 +474,7 @@ class GatherGradient(Op):
 
 @_op(weights="weight", writes="gradient")
 class ScaleGradient(Op):
-    """Multiplies `gradient` by the size of the scales of the latents `weight`."""
+    """Multiplies `gradient` by the magnitude of each cell's scale in the latents `weight`."""
 
     weight: str
     gradient: str
@@ -465,7 +482,7 @@ class ScaleGradient(Op):
 
 @_op(weights="weight", writes="total")
 class SumSquares(Op):
-    """Of a weight, into the single number `total`."""
+    """Writes the sum of a weight's squares into the single number `total`."""
 
     weight: str
     total: str
@@ -473,7 +490,7 @@ class SumSquares(Op):
 
 @_op(weights="schedule", writes="weight gradient moments")
 class Update(Op):
-    """One optimiser step, which leaves `gradient` zero."""
+    """One optimiser step on `weight` and its `moments`, which leaves `gradient` zero."""
 
     weight: str
     gradient: str
@@ -488,11 +505,11 @@ class Update(Op):
 
 @_op(weights="schedule", writes="weight gradient moments")
 class StochasticUpdate(Op):
-    """An Update of an f32 or bf16 weight, by any optimiser. Its dice follow from seed, step and element alone."""
+    """An Update of an f32 or bf16 weight, by any optimiser. Only seed, step and element set its rounding noise."""
 
     weight: str
     gradient: str
-    moments: tuple[str, ...]  # a block optimiser has one, whose words are its blocks
+    moments: tuple[str, ...]  # a block optimiser has one, whose 32-bit words hold its blocks
     schedule: str  # an Update's four factors, then hc8's gain in Q15, and the step's number
     optimizer: Optimizer | BlockOptimizer
     rate: float

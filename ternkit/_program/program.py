@@ -12,16 +12,18 @@ from ternkit._tensors import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    """Ops in the order in which they run, with the weights that they name."""
+
     ops: tuple[Op, ...]
     weights: Mapping[str, Tensor]
     inputs: tuple[Buffer, ...]  # filled from the step
     output: Buffer
-    chunk: int = 0  # if not 0, each run of ops on selected rows may take this many at a time
+    chunk: int = 0  # if not 0, consecutive ops on selected rows may take this many rows at a time
 
 
 @dataclass(frozen=True)
 class Step:
-    """Per-token int32 arrays. The tokens of one sequence come in the order of their positions."""
+    """The tokens of one run of a program, as int32 arrays. Those of one sequence are in the order of position."""
 
     ids: np.ndarray
     slots: np.ndarray  # each token's sequence, as a slot of the cache
@@ -31,28 +33,28 @@ class Step:
 
     @classmethod
     def of_sequence(cls, ids: np.ndarray, start: int, outputs: int, slot: int = 0) -> "Step":
-        """Continues one sequence at position `start`, and asks for its last `outputs` rows."""
+        """A step that continues one sequence at position `start`, and asks for its last `outputs` rows."""
         order = np.arange(len(ids), dtype=np.int32)
         slots = np.full(len(ids), slot, np.int32)
         return cls(np.ascontiguousarray(ids, np.int32), slots, order + start, order[len(ids) - outputs :])
 
     @classmethod
     def of_sequences(cls, sequences: Sequence[np.ndarray]) -> "Step":
-        """Whole sequences, each in a slot of its own. It asks for their last rows."""
+        """A step of whole sequences, each in a slot of its own, that asks for their last rows."""
         lengths = [len(ids) for ids in sequences]
         slots = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
         positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
         return cls(np.concatenate(sequences, dtype=np.int32), slots, positions, np.cumsum(lengths, dtype=np.int32) - 1)
 
     def part(self, start: int, end: int) -> "Step":
-        """Some of its tokens, as a step of their own."""
+        """Its tokens from `start` up to `end`, as a step of their own."""
         cut = slice(start, end)
         rows = self.rows[(self.rows >= start) & (self.rows < end)] - start
         return Step(self.ids[cut], self.slots[cut], self.positions[cut], rows, tuple(x[cut] for x in self.inputs))
 
     @classmethod
     def of_rows(cls, *inputs: np.ndarray) -> "Step":
-        """Float inputs alone, all of which need a result."""
+        """A step of float inputs and no tokens, all of whose rows need a result."""
         order = np.arange(len(inputs[0]), dtype=np.int32)
         zeros = np.zeros_like(order)
         return cls(zeros, zeros, order, order, tuple(np.ascontiguousarray(x, np.float32) for x in inputs))

@@ -9,7 +9,7 @@ from ternkit._base import require
 
 
 def bit_error(cost: float, bits: int) -> float:
-    """What `greedy_bits` minimises the sum of."""
+    """A layer's error at a width of `bits`. `greedy_bits` minimises the sum of these."""
     return cost / ((1 << bits) - 1)
 
 
@@ -21,18 +21,16 @@ def greedy_bits(costs: Sequence[float], total: int, bounds: Sequence[tuple[int, 
     require(all(1 <= low <= high for low, high in bounds), "a layer's bounds must be 1 bit or more, and in order")
     widths = [low for low, _ in bounds]
     require(sum(widths) <= total, f"a budget of {total} bits is too small; the smallest possible is {sum(widths)}")
-    offers = [
-        (bit_error(cost, bits + 1) - bit_error(cost, bits), layer)
-        for layer, (cost, (low, high)) in enumerate(zip(costs, bounds, strict=True))
-        for bits in range(low, high)
-    ]
+    offers = []  # for each further bit of each layer: the change in error, which is negative
+    for layer, (cost, (low, high)) in enumerate(zip(costs, bounds, strict=True)):
+        offers += [(bit_error(cost, bits + 1) - bit_error(cost, bits), layer) for bits in range(low, high)]
     for _, layer in heapq.nsmallest(total - sum(widths), offers):
         widths[layer] += 1
     return widths
 
 
 def knapsack(options: Sequence[Sequence[tuple[int, float]]], budget: int) -> list[int]:
-    """The index of one (size, error) of each layer: the least error within `budget`, exactly.
+    """Picks one (size, error) of each layer, by index, for exactly the least total error within `budget`.
 
     Layer by layer, it keeps the partial choices that no other beats in both size and error.
     """

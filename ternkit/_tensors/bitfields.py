@@ -13,7 +13,7 @@ _INTEGERS = [np.dtype(f"{kind}{size}") for size in (1, 2, 4, 8) for kind in "iu"
 
 @dataclass(frozen=True)
 class BitField:
-    """It holds a value in two's complement if `signed`, and else the value plus `zero`."""
+    """An integer of `bits` bits, stored in two's complement if `signed`, and else as its value plus `zero`."""
 
     bits: int
     signed: bool = False
@@ -46,7 +46,7 @@ class Layout:
 
     @classmethod
     def of(cls, fields: Sequence[BitField], first_highest: bool = False) -> "Layout":
-        """Without gaps, down to bit 0."""
+        """A layout with the fields side by side, without gaps, down to bit 0."""
         order = -1 if first_highest else 1
         offsets = [*accumulate((field.bits for field in fields[::order]), initial=0)][:-1]
         return cls(tuple(fields), tuple(offsets[::order]))
@@ -57,10 +57,8 @@ class Layout:
 
     def pack(self, values: np.ndarray) -> np.ndarray:
         """(..., fields) integers to (...) words, of the smallest unsigned type."""
-        require(
-            values.dtype.kind in "iu" and values.shape[-1:] == (len(self.fields),),
-            f"a word takes {len(self.fields)} integers, not {values.dtype} {values.shape}",
-        )
+        fits = values.dtype.kind in "iu" and values.shape[-1:] == (len(self.fields),)
+        require(fits, f"a word takes {len(self.fields)} integers, not {values.dtype} {values.shape}")
         rows = values.reshape(-1, len(self.fields))
         kind = np.min_scalar_type((1 << self.bits) - 1)
         words = np.zeros(len(rows), kind)
@@ -78,10 +76,8 @@ class Layout:
 
     def unpack(self, words: np.ndarray) -> np.ndarray:
         """(...) words to (..., fields) integers, of the smallest type that holds every field's."""
-        require(
-            words.dtype.kind in "iu" and words.min(initial=0) >= 0 and int(words.max(initial=0)) >> self.bits == 0,
-            f"words must be unsigned integers of {self.bits} bits",
-        )
+        fits = words.dtype.kind in "iu" and words.min(initial=0) >= 0 and int(words.max(initial=0)) >> self.bits == 0
+        require(fits, f"words must be unsigned integers of {self.bits} bits")
         lowest = min(field.lowest for field in self.fields)
         highest = max(field.highest for field in self.fields)
         kind = next(kind for kind in _INTEGERS if np.iinfo(kind).min <= lowest and highest <= np.iinfo(kind).max)
@@ -109,9 +105,8 @@ class View:
     def pieces(self) -> Layout:
         piece = BitField(self.width, zero=self.zero)
         count, rest = divmod(self.whole.bits - 1, self.width)
-        return Layout.of(
-            [*[piece] * count, BitField(rest + 1, self.whole.signed, 0 if self.whole.signed else self.zero)]
-        )
+        last = BitField(rest + 1, self.whole.signed, 0 if self.whole.signed else self.zero)
+        return Layout.of([piece] * count + [last])
 
     def split(self, values: np.ndarray) -> np.ndarray:
         return self.pieces.unpack(Layout.of([self.whole]).pack(values[..., None]))

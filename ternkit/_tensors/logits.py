@@ -12,7 +12,7 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 
 @np.errstate(invalid="ignore")
 def mean_kl(expected: np.ndarray, actual: np.ndarray) -> float:
-    """Between two sets of logits, (rows, classes), in nats a row. It is NaN if a model overflowed."""
+    """The mean KL divergence of two sets of logits (rows, classes), in nats a row. NaN if a model overflowed."""
     total = 0.0
     for rows in row_blocks(*expected.shape):
         p = log_softmax(expected[rows].astype(np.float64))

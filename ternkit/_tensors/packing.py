@@ -5,6 +5,7 @@ A code is a weight's small integer, which its scale multiplies. Each row is pack
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -15,11 +16,15 @@ _ALL_BYTES = np.arange(256)
 _BASE3 = (_ALL_BYTES[:, None] // 3 ** np.arange(5) % 3 - 1).astype(np.int8)
 _TWO_BIT = View(BitField(8), 2, zero=2).split(_ALL_BYTES)
 _NIBBLE_PAIR = View(BitField(8), 4, zero=8)
-_NIBBLE_TABLE = _NIBBLE_PAIR.split(_ALL_BYTES)
 
 
-def _unpack(packed: np.ndarray, table: np.ndarray, cols: int) -> np.ndarray:
+def _unpack(table: np.ndarray, packed: np.ndarray, cols: int) -> np.ndarray:
+    """Looks each byte up in `table` (256, codes in a byte), and drops the padding."""
     return table.take(packed, axis=0).reshape(len(packed), -1)[:, :cols]
+
+
+unpack_base3 = partial(_unpack, _BASE3)
+unpack_nibbles = partial(_unpack, _NIBBLE_PAIR.split(_ALL_BYTES))
 
 
 def pack_base3(trits: np.ndarray) -> np.ndarray:
@@ -34,13 +39,9 @@ def pack_base3(trits: np.ndarray) -> np.ndarray:
     return packed
 
 
-def unpack_base3(packed: np.ndarray, cols: int) -> np.ndarray:
-    return _unpack(packed, _BASE3, cols)
-
-
 def unpack_two_bit(packed: np.ndarray, cols: int) -> np.ndarray:
-    """neuralnet.cpp's 2-bit code, t + 2."""
-    trits = _unpack(packed, _TWO_BIT, cols)
+    """Trits from neuralnet.cpp's 2-bit code, which is trit + 2."""
+    trits = _unpack(_TWO_BIT, packed, cols)
     require(trits.min() >= -1, "holds the 2-bit code 0, which is no trit")
     return trits
 
@@ -48,10 +49,6 @@ def unpack_two_bit(packed: np.ndarray, cols: int) -> np.ndarray:
 def pack_nibbles(values: np.ndarray) -> np.ndarray:
     even = np.pad(values, ((0, 0), (0, 1))) if values.shape[1] % 2 else values
     return _NIBBLE_PAIR.concatenate(even.reshape(len(even), even.shape[1] // 2, 2))
-
-
-def unpack_nibbles(packed: np.ndarray, cols: int) -> np.ndarray:
-    return _unpack(packed, _NIBBLE_TABLE, cols)
 
 
 def pack_bytes(codes: np.ndarray) -> np.ndarray:

@@ -12,6 +12,8 @@ from ternkit._tensors import packing
 
 
 class Precision(StrEnum):
+    """How values are stored: as floats, or as integer codes times scales. A t1_58 code is a trit: -1, 0 or 1."""
+
     F32 = "f32"
     F16 = "f16"
     BF16 = "bf16"
@@ -21,12 +23,14 @@ class Precision(StrEnum):
 
     @classmethod
     def parse(cls, name: str) -> "Precision":
+        """The precision called `name`, or TernkitError with the choices."""
         require(name != "f64", "precision f64 is reserved; use f32")
         require(name in list(cls), f"unknown precision {name!r}; choose from {', '.join(cls)}")
         return cls(name)
 
     @classmethod
     def of(cls, array: np.ndarray) -> "Precision":
+        """The precision of an array of floats, or TernkitError for any other type."""
         for precision, dtype in _DTYPES.items():
             if array.dtype == dtype:
                 return precision
@@ -34,6 +38,7 @@ class Precision(StrEnum):
 
     @property
     def is_float(self) -> bool:
+        """Whether it is f32, f16 or bf16, and so needs no scales."""
         return self in _DTYPES
 
     @property
@@ -69,7 +74,7 @@ PROFILE_FIELDS: tuple[ProfileField, ...] = ("param", "compute", "stable", "optim
 
 @dataclass(frozen=True)
 class Profile:
-    """Arithmetic in precision P computes and accumulates in f32, then rounds its result to P."""
+    """A precision for each kind of work. Arithmetic computes and sums in f32, and then rounds its result to that."""
 
     param: Precision = Precision.F32  # weights of linear layers
     compute: Precision = Precision.F32
@@ -79,12 +84,11 @@ class Profile:
     def __post_init__(self) -> None:
         for name in PROFILE_FIELDS[1:]:
             value = getattr(self, name)
-            require(
-                value in (Precision.F16, Precision.F32),
-                f"{value} is a precision for weights only; the {name} precision is f16 or f32",
-            )
+            computable = value in (Precision.F16, Precision.F32)
+            require(computable, f"{value} is a precision for weights only; the {name} precision is f16 or f32")
 
     def overridden(self, changes: dict[ProfileField, Precision]) -> "Profile":
+        """A copy with the fields in `changes` replaced."""
         return replace(self, **{str(name): value for name, value in changes.items()})
 
 

@@ -7,18 +7,12 @@ import numpy as np
 
 from ternkit._base import require
 from ternkit._tensors.precision import PACKED, Precision
-from ternkit._tensors.tensor import GROUP_STEP, Scales, Tensor, finite_weights, row_blocks, row_bytes
+from ternkit._tensors.tensor import GROUP_STEP, Scales, Tensor, finite_weights, in_groups, row_blocks, row_bytes
 
 # Codes are chosen against the rounded scale, so a scale needs range more than digits.
 _INTEGER_SCALES = Precision.BF16.dtype
 # Absurd weights overflow on the way. The checks of values and scales report that, so numpy need not.
 _quietly = np.errstate(all="ignore")
-
-
-def in_groups(values: np.ndarray, group: int) -> np.ndarray:
-    """(rows, cols) to (rows, groups, group), padded with zeros."""
-    padding = -values.shape[1] % group
-    return (np.pad(values, ((0, 0), (0, padding))) if padding else values).reshape(len(values), -1, group)
 
 
 @_quietly
@@ -45,7 +39,7 @@ def quantize(tensor: Tensor, precision: Precision, group: int = PACKED[Precision
     def codes(block: slice) -> np.ndarray:
         groups = in_groups(finite_weights(tensor.floats(block)), group)
         scales[block] = choose(groups)
-        rounded = _rounded(groups, scales[block].astype(np.float32)[..., None], *precision.code_range)
+        rounded = _nearest_codes(groups, scales[block].astype(np.float32)[..., None], *precision.code_range)
         return rounded.astype(np.int8).reshape(len(groups), -1)[:, :cols]
 
     result = _packed(tensor.shape, precision, codes, Scales(scales, group))
@@ -72,7 +66,7 @@ def absmean_scales(latent: Tensor, like: Scales | None = None) -> Scales:
 
 
 def ternarize(latent: Tensor, scales: Scales) -> Tensor:
-    """A trit is the sign of its latent where that exceeds half the scale. Ties go to 0."""
+    """Rounds latents to trits: a latent's sign where it exceeds half the scale, and else 0. Ties go to 0."""
 
     def trits(block: slice) -> np.ndarray:
         values = latent.floats(block)
@@ -94,7 +88,7 @@ def from_latent(tensor: Tensor) -> Tensor:
 
     def codes(block: slice) -> np.ndarray:
         factors = scales.spread(block, tensor.shape[1])
-        return _rounded(tensor.floats(block), factors, *tensor.rounds_to.code_range).astype(np.int8)
+        return _nearest_codes(tensor.floats(block), factors, *tensor.rounds_to.code_range).astype(np.int8)
 
     return _packed(tensor.shape, tensor.rounds_to, codes, scales)
 
@@ -115,21 +109,20 @@ def to_latent(tensor: Tensor) -> Tensor:
             counts.append(in_groups(values[block] != 0, scales.group).sum(axis=2))
     if scales and counts:
         sizes = np.diff(np.arange(0, cols, scales.group), append=cols)
-        filled = np.concatenate(counts)
-        filled = filled.mean(axis=0, keepdims=True) if len(scales.values) < rows else filled
-        stretch = Scales((sizes / np.where(filled, filled, 1)).astype(np.float32), scales.group)
+        nonzero = np.concatenate(counts)
+        nonzero = nonzero.mean(axis=0, keepdims=True) if len(scales.values) < rows else nonzero
+        stretch = Scales((sizes / np.where(nonzero, nonzero, 1)).astype(np.float32), scales.group)
         for block in row_blocks(rows, cols):
             values[block] *= stretch.spread(block, cols)
     tensor.release()
     if not scales:
         return Tensor.from_floats(values)
-    return Tensor(
-        Precision.F32, tensor.shape, values, replace(scales, values=scales.values.copy()), rounds_to=tensor.effective
-    )
+    own_scales = replace(scales, values=scales.values.copy())
+    return Tensor(Precision.F32, tensor.shape, values, own_scales, rounds_to=tensor.effective)
 
 
 def find_ternary(values: np.ndarray) -> Tensor | None:
-    """Floats that already equal trits times scales, on the coarsest grid that holds them exactly."""
+    """Packs floats that already equal trits times scales, on the coarsest grid that is exact. None if they do not."""
     rows, cols = values.shape
     bits = values.view(f"u{values.itemsize}")  # magnitudes order as their bits do, and compare faster
     sign = bits.dtype.type(1 << 8 * values.itemsize - 1)
@@ -142,8 +135,9 @@ def find_ternary(values: np.ndarray) -> Tensor | None:
 
     steps = peaks.shape[1]
     widths = [n for n in range(steps, 0, -1) if steps % n == 0 or n.bit_count() == 1]
-    width, grid = next((n, grid) for n in widths if (grid := _single_magnitudes(peaks, n)) is not None)
-    if (shared := _single_magnitudes(grid.T, rows)) is not None:
+    grids = ((width, _single_magnitudes(peaks, width)) for width in widths)  # the widest groups first
+    width, grid = next((width, grid) for width, grid in grids if grid is not None)
+    if (shared := _single_magnitudes(grid.T, rows)) is not None:  # all rows have the same scales
         grid = shared.T
     scales = Scales(np.ascontiguousarray(grid).view(values.dtype), min(width * GROUP_STEP, cols))
     finite_weights(scales.factors())
@@ -181,7 +175,7 @@ def _single_magnitudes(magnitudes: np.ndarray, group: int) -> np.ndarray | None:
     return peaks if ((groups == peaks[..., None]) | (groups == 0)).all() else None
 
 
-def _rounded(values: np.ndarray, scales: np.ndarray, lowest: int, highest: int) -> np.ndarray:
+def _nearest_codes(values: np.ndarray, scales: np.ndarray, lowest: int, highest: int) -> np.ndarray:
     codes = values / np.where(scales == 0, 1, scales)
     return np.clip(np.rint(codes, out=codes), lowest, highest, out=codes)
 
@@ -196,7 +190,7 @@ def _i4_scales(groups: np.ndarray) -> np.ndarray:
     best = np.zeros_like(extreme)
     best_gain = np.zeros_like(extreme)
     for reach in (7.4, 8.0, 8.6, 9.4):
-        codes = _rounded(groups, extreme[..., None] / -reach, *Precision.I4.code_range)
+        codes = _nearest_codes(groups, extreme[..., None] / -reach, *Precision.I4.code_range)
         overlap = np.einsum("rgk,rgk->rg", codes, groups)
         scale = overlap / np.maximum(np.einsum("rgk,rgk->rg", codes, codes), 1)
         gain = scale * overlap  # the fall in squared error

@@ -19,6 +19,12 @@ def row_blocks(rows: int, cols: int) -> Iterator[slice]:
     return (slice(row, min(row + step, rows)) for row in range(0, rows, step))
 
 
+def in_groups(values: np.ndarray, group: int) -> np.ndarray:
+    """(rows, cols) to (rows, groups, group), padded with zeros."""
+    padding = -values.shape[1] % group
+    return (np.pad(values, ((0, 0), (0, padding))) if padding else values).reshape(len(values), -1, group)
+
+
 def row_bytes(precision: Precision, cols: int) -> int:
     if precision.is_float:
         return cols * precision.dtype.itemsize
@@ -27,11 +33,14 @@ def row_bytes(precision: Precision, cols: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Scales:
-    """One scale per tensor, per row, or per `group` of a row's inputs."""
+    """A matrix's scales: one per tensor, per row, or per `group` of a row's inputs.
+
+    The weights that share a scale are a cell, and the way that a matrix is cut into cells is its grid.
+    """
 
     values: np.ndarray  # (rows or 1, ceil(cols / group)) floats
     group: int
-    divide: bool = False  # kept as the source had it: a rounded reciprocal would lose bits
+    divide: bool = False  # `values` are divisors, as the source had them: a rounded reciprocal would lose bits
 
     def factors(self, rows: slice | np.ndarray = slice(None)) -> np.ndarray:
         """The f32 multipliers of some rows: (rows or 1, groups)."""
@@ -56,7 +65,7 @@ class Tensor:
     data: np.ndarray  # floats (rows, cols), or packed bytes (rows, row_bytes)
     scales: Scales | None = None
     file: MappedFile | None = None  # where `data` is mapped from
-    offset: int = 0
+    offset: int = 0  # of `data` in that file
     rounds_to: Precision = Precision.T1_58  # for latents
 
     def __post_init__(self) -> None:
@@ -68,37 +77,39 @@ class Tensor:
         if self.scales:
             group = self.scales.group
             grid = self.scales.values
-            require(
-                group == cols or (0 < group < cols and group % GROUP_STEP == 0),
-                f"a group of {group} inputs is neither a row nor a multiple of {GROUP_STEP}",
-            )
+            allowed = group == cols or (0 < group < cols and group % GROUP_STEP == 0)
+            require(allowed, f"a group of {group} inputs is neither a row nor a multiple of {GROUP_STEP}")
             require(grid.shape in [(n, -(-cols // group)) for n in (1, rows)], "its scales do not match its shape")
             require(grid.flags.c_contiguous, "its scales are not contiguous")
 
     @classmethod
     def from_floats(cls, values: np.ndarray) -> "Tensor":
+        """A tensor of an array in f32, f16 or bf16. Its first axis becomes the rows, and all others the columns."""
         matrix = np.ascontiguousarray(values).reshape(len(values), -1)
         return cls(Precision.of(matrix), (matrix.shape[0], matrix.shape[1]), matrix)
 
     @classmethod
     def from_codes(cls, precision: Precision, codes: np.ndarray, scales: Scales) -> "Tensor":
-        """From int8 (rows, cols): trits, -8..7 or -127..127."""
+        """Packs int8 codes (rows, cols): trits, -8..7 or -127..127."""
         return cls(precision, (codes.shape[0], codes.shape[1]), PACKED[precision].pack(codes), scales)
 
     @property
     def is_latent(self) -> bool:
+        """Whether it holds latents: floats that round to codes of the precision `rounds_to`."""
         return self.precision.is_float and self.scales is not None
 
     @property
     def effective(self) -> Precision:
-        """The precision that it computes in."""
+        """The precision that it computes in: `rounds_to` for latents, and else its own."""
         return self.rounds_to if self.is_latent else self.precision
 
     @property
     def nbytes(self) -> int:
+        """The bytes of its data and its scales."""
         return self.data.nbytes + (self.scales.values.nbytes if self.scales else 0)
 
     def codes(self, rows: slice | np.ndarray = slice(None)) -> np.ndarray:
+        """The unpacked int8 codes of some rows, for a precision that is no float."""
         return PACKED[self.precision].unpack(self.data[rows], self.shape[1])
 
     @np.errstate(over="ignore")
@@ -131,7 +142,7 @@ def check_scales(scales: Scales) -> None:
 
 
 def finite_weights(values: np.ndarray) -> np.ndarray:
-    """`values`, which are some of a tensor's, if none is NaN or infinite."""
+    """Returns `values`, a part of a tensor, or raises TernkitError if one is NaN or infinite."""
     require(np.isfinite(values).all(), _NOT_FINITE)
     return values
 
@@ -142,7 +153,7 @@ def check_result(values: np.ndarray | float) -> None:
 
 
 class LazyWeights(Mapping[str, Tensor]):
-    """Makes each tensor when it is asked for and keeps none, so that conversion streams."""
+    """Tensors by name, each made when it is asked for. It keeps none, so that conversion streams."""
 
     def __init__(self, names: Iterable[str], make: Callable[[str], Tensor]) -> None:
         self._names = dict.fromkeys(names)

@@ -36,7 +36,7 @@ def test_the_record_of_the_worked_example():
 
 def test_a_stored_variance_is_its_logarithm_in_straight_lines():
     variances = np.arange(1.0, 65537)
-    logs = compact.cut(variances, np.full(65536, 1 << 31, np.uint32), 15) / 256 - 127
+    logs = compact.round_stochastically(variances, np.full(65536, 1 << 31, np.uint32), 15) / 256 - 127
     assert logs[5] == 2.5
     assert np.abs(np.log2(variances) - logs).max() == pytest.approx(0.086, abs=0.003)
 

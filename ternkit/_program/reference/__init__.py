@@ -17,6 +17,8 @@ RULES = forward.RULES | backward.RULES | updates.RULES | windows.RULES
 
 
 class ReferenceBackend(Backend):
+    """Runs every op in numpy. A new backend can subclass it, and take over one op at a time in `lower`."""
+
     ops = frozenset(RULES)
     chunk = 512  # each step decodes every weight again
 
@@ -35,11 +37,10 @@ class ReferenceBackend(Backend):
         }
 
     def compile(self, program: Program) -> Executable:
-        own = {op: function for op in program.ops if (function := self.lower(op, program.weights))}
-        return _Interpreter(program, self._threads, self._codes, own)
+        return _Interpreter(self, program)
 
     def lower(self, op: Op, weights: Mapping[str, Tensor]) -> Callable[..., np.ndarray] | None:
-        """A new backend can take over op by op: it returns a function from `op.reads`, as f32, to the result."""
+        """A subclass's own function for `op`, from the f32 arrays of `op.reads` to the result. None keeps numpy's."""
         return None
 
     def allocate_cache(self, shape: CacheShape) -> CacheMemory:
@@ -47,35 +48,28 @@ class ReferenceBackend(Backend):
 
 
 class _Interpreter(Executable):
-    def __init__(
-        self,
-        program: Program,
-        threads: int,
-        codes: MutableMapping[Tensor, Tensor],
-        own: Mapping[Op, Callable[..., np.ndarray]],
-    ) -> None:
+    def __init__(self, backend: ReferenceBackend, program: Program) -> None:
         from threadpoolctl import ThreadpoolController
 
         self._program = program
-        self._threads = threads
+        self._threads = backend._threads
+        self._codes = backend._codes
+        self._lowered = {op: backend.lower(op, program.weights) for op in program.ops}
         self._blas = ThreadpoolController()
-        self._codes = codes
-        self._own = own
         self._last_reader = {buffer: op for op in program.ops for buffer in op.reads}
 
     def run(self, step: Step, cache: CacheMemory | None) -> np.ndarray:
         assert cache is None or isinstance(cache, Cache)
         program = self._program
-        context = Context(
-            program.weights, step, cache, dict(zip(program.inputs, step.inputs, strict=True)), self._codes
-        )
+        buffers = dict(zip(program.inputs, step.inputs, strict=True))
+        context = Context(program.weights, step, cache, buffers, self._codes)
+        no_columns = np.empty((len(step.ids), 0), np.float32)
         with self._blas.limit(limits=self._threads), np.errstate(all="ignore"):
             for op in program.ops:
-                own = self._own.get(op)
-                result = own(*(context.buffers[x] for x in op.reads)) if own else RULES[type(op)](op, context)
-                context.buffers[op.out] = (
-                    np.empty((len(step.ids), 0), np.float32) if result is None else result.astype(np.float32)
-                )
-                for buffer in {buffer for buffer in op.reads if self._last_reader[buffer] is op} - {program.output}:
-                    del context.buffers[buffer]
-        return context.buffers[program.output]
+                lowered = self._lowered[op]
+                result = lowered(*(buffers[x] for x in op.reads)) if lowered else RULES[type(op)](op, context)
+                buffers[op.out] = no_columns if result is None else result.astype(np.float32)
+                for buffer in set(op.reads):
+                    if self._last_reader[buffer] is op and buffer is not program.output:
+                        del buffers[buffer]
+        return buffers[program.output]

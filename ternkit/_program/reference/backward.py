@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 
 from ternkit._program import ops
-from ternkit._program.reference.forward import GELU_CUBE, GELU_SLOPE, Context, Rule, attention_weights, curve
+from ternkit._program.reference.forward import GELU_CUBE, GELU_SLOPE, Context, Rule, attention_weights, elementwise
 
 
 def _pad(op: ops.Pad, c: Context) -> np.ndarray:
@@ -20,7 +20,7 @@ def _round_to_width(op: ops.RoundToWidth, c: Context) -> np.ndarray:
 
 
 def _distribution(targets: np.ndarray, classes: int) -> np.ndarray:
-    """(rows, classes) from the sparse form."""
+    """CrossEntropy's sparse targets as a weight for every class: (rows, classes)."""
     numbers, weights = np.split(targets, 2, axis=1)
     dense = np.zeros((len(targets), classes))
     np.add.at(dense, (np.arange(len(targets))[:, None], numbers.astype(int)), weights)
@@ -51,11 +51,11 @@ def _norm_gradient(op: ops.NormGradient, c: Context) -> np.ndarray:
 
 def _head_norm_gradient(op: ops.HeadNormGradient, c: Context) -> np.ndarray:
     x, dy = (c[buffer].reshape(-1, op.x.width // op.head_dim, op.head_dim) for buffer in op.reads)
-    size = np.sqrt((x * x).mean(axis=2, keepdims=True) + op.epsilon)
-    unit = x / size
+    rms = np.sqrt((x * x).mean(axis=2, keepdims=True) + op.epsilon)
+    unit = x / rms
     g = dy * c.vector(op.gain)
-    by_input = (g - unit * (g * unit).mean(axis=2, keepdims=True)) / size
-    return np.concatenate([by_input.reshape(-1, op.x.width), (dy * unit).sum(axis=1)], axis=1)
+    dx = (g - unit * (g * unit).mean(axis=2, keepdims=True)) / rms
+    return np.concatenate([dx.reshape(-1, op.x.width), (dy * unit).sum(axis=1)], axis=1)
 
 
 def _activate_gradient(op: ops.ActivateGradient, c: Context) -> np.ndarray:
@@ -74,18 +74,18 @@ def _tanh_gelu_gradient(op: ops.TanhGeluGradient, c: Context) -> np.ndarray:
 
 def _attention_gradient(op: ops.AttentionGradient, c: Context) -> np.ndarray:
     positions = c.step.positions
-    sharing = op.queries.width // op.keys.width
+    heads_per_kv = op.queries.width // op.keys.width
     sequences = []
     by_head = [c[x].reshape(len(positions), -1, op.head_dim).transpose(1, 0, 2) for x in op.reads]
     for start, end in pairwise([*np.flatnonzero(positions == 0), len(positions)]):
         q, k, v, dy = (x[:, start:end] for x in by_head)  # (heads or kv_heads, tokens, head_dim)
-        k = k.repeat(sharing, axis=0)
-        v = v.repeat(sharing, axis=0)
+        k = k.repeat(heads_per_kv, axis=0)
+        v = v.repeat(heads_per_kv, axis=0)
         weights = attention_weights(op, q, k, positions[start:end])
-        by_weight = dy @ v.mT
-        by_score = weights * (by_weight - (weights * by_weight).sum(axis=2, keepdims=True)) / np.sqrt(op.head_dim)
-        shared = (x.reshape(-1, sharing, *x.shape[1:]).sum(axis=1) for x in (by_score.mT @ q, weights.mT @ dy))
-        sequences.append(np.concatenate([by_score @ k, *shared]).transpose(1, 0, 2).reshape(end - start, -1))
+        d_weights = dy @ v.mT
+        d_scores = weights * (d_weights - (weights * d_weights).sum(axis=2, keepdims=True)) / np.sqrt(op.head_dim)
+        shared = (x.reshape(-1, heads_per_kv, *x.shape[1:]).sum(axis=1) for x in (d_scores.mT @ q, weights.mT @ dy))
+        sequences.append(np.concatenate([d_scores @ k, *shared]).transpose(1, 0, 2).reshape(end - start, -1))
     return np.concatenate(sequences)
 
 
@@ -111,7 +111,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.HeadNormGradient: _head_norm_gradient,
     ops.ActivateGradient: _activate_gradient,
     ops.TanhGeluGradient: _tanh_gelu_gradient,
-    ops.ElementwiseGradient: lambda op, c: curve(op.function, op.alpha, c[op.x])[1] * c[op.dy],
+    ops.ElementwiseGradient: lambda op, c: elementwise(op.function, op.alpha, c[op.x])[1] * c[op.dy],
     ops.AttentionGradient: _attention_gradient,
     ops.MatMulGradient: _matmul_gradient,
     ops.SumRows: _sum_rows,

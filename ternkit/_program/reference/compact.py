@@ -31,26 +31,26 @@ _LEAST_VARIANCE = 1e-30
 
 
 def state_shape(optimizer: str, shape: tuple[int, int]) -> tuple[int, int]:
-    """In 32-bit words."""
+    """The shape of the state of a weight of `shape`, in 32-bit words."""
     return shape[0], -(-shape[1] // BLOCK) * LAYOUTS[optimizer].itemsize // 4
 
 
-def _scrambled(x: np.ndarray) -> np.ndarray:
+def _hashed(x: np.ndarray) -> np.ndarray:
     """MurmurHash3's final mix of uint32."""
     x = (x ^ x >> 16) * 0x85EBCA6B
     x = (x ^ x >> 13) * 0xC2B2AE35
     return x ^ x >> 16
 
 
-def dice(seed: int, step: int, shape: tuple[int, int]) -> np.ndarray:
-    """Random uint32 for each element. They have no state, so neither threads nor a resume can change them."""
-    key = _scrambled(np.array([seed + step], np.uint32))
-    return _scrambled(key + np.arange(shape[0] * shape[1], dtype=np.uint32).reshape(shape))
+def random_bits(seed: int, step: int, shape: tuple[int, int]) -> np.ndarray:
+    """A random uint32 for each element. They have no state, so neither threads nor a resume can change them."""
+    key = _hashed(np.array([seed + step], np.uint32))
+    return _hashed(key + np.arange(shape[0] * shape[1], dtype=np.uint32).reshape(shape))
 
 
-def cut(values: np.ndarray, thrown: np.ndarray, dropped: int) -> np.ndarray:
-    """The bits of f32 but the last `dropped`, rounded up with the chance that those stand for: right on average."""
-    return (values.astype(np.float32).view(np.uint32) + (thrown >> (32 - dropped))) >> dropped
+def round_stochastically(values: np.ndarray, random: np.ndarray, dropped: int) -> np.ndarray:
+    """The bits of f32 without the last `dropped`, rounded up with the chance that those stand for: unbiased."""
+    return (values.astype(np.float32).view(np.uint32) + (random >> (32 - dropped))) >> dropped
 
 
 def _restored(bits: np.ndarray, dropped: int) -> np.ndarray:
@@ -70,12 +70,12 @@ def kalman_gains(steps: int, process_noise: int = _PROCESS_NOISE) -> list[tuple[
 
 
 def kalman_gain(step: int) -> int:
-    """For the step numbered from 0."""
+    """The Kalman gain, in Q15, of the step numbered from 0."""
     return kalman_gains(min(step + 1, _SETTLED))[-1][0]
 
 
 def kalman_update(estimate: np.ndarray, measured: np.ndarray, gain: int) -> np.ndarray:
-    """The move is truncated toward zero."""
+    """Moves `estimate` toward `measured` by the Q15 share `gain`. The move is truncated toward zero."""
     return estimate + np.trunc(gain * (measured - estimate) / _ONE)
 
 
@@ -83,48 +83,48 @@ def _peak(x: np.ndarray) -> np.ndarray:
     return np.maximum(np.abs(x).max(axis=2, keepdims=True), _LEAST_PEAK)
 
 
-def _averaged(old: np.ndarray, new: np.ndarray, beta: float) -> np.ndarray:
+def _moving_average(old: np.ndarray, new: np.ndarray, beta: float) -> np.ndarray:
     variance = beta * old + (1 - beta) * new
     return np.where(variance < _LEAST_VARIANCE, 0, variance)
 
 
 def _adamw8bit(
-    op: ops.StochasticUpdate, blocks: np.ndarray, g: np.ndarray, thrown: np.ndarray, schedule: np.ndarray
+    op: ops.StochasticUpdate, blocks: np.ndarray, g: np.ndarray, random: np.ndarray, schedule: np.ndarray
 ) -> np.ndarray:
     records = blocks["records"]
     beta1, beta2 = op.betas
     v = _restored(blocks["top"] - records["below"], 20)
     m = beta1 * records["ratio"] * blocks["scale"] * (np.sqrt(v) + _LEAST_ROOT) + (1 - beta1) * g
-    v = _averaged(v, g * g, beta2)
-    levels = cut(v, thrown, 20)
+    v = _moving_average(v, g * g, beta2)
+    levels = round_stochastically(v, random, 20)
     blocks["top"] = levels.max(axis=2, keepdims=True)
     records["below"] = np.minimum(blocks["top"] - levels, 255)
     ratio = m / (np.sqrt(_restored(blocks["top"] - records["below"], 20)) + _LEAST_ROOT)
     blocks["scale"] = _peak(ratio) / 127
-    records["ratio"] = np.clip(np.floor(ratio / blocks["scale"] + ((thrown & 4095) + 0.5) / 4096), -127, 127)
+    records["ratio"] = np.clip(np.floor(ratio / blocks["scale"] + ((random & 4095) + 0.5) / 4096), -127, 127)
     return m * schedule[2] / (np.sqrt(v * schedule[3]) + op.epsilon)
 
 
 def _hc8(
-    op: ops.StochasticUpdate, blocks: np.ndarray, g: np.ndarray, thrown: np.ndarray, schedule: np.ndarray
+    op: ops.StochasticUpdate, blocks: np.ndarray, g: np.ndarray, random: np.ndarray, schedule: np.ndarray
 ) -> np.ndarray:
     records = blocks["records"]
     last = records["gradient"] * blocks["scale"]
     estimate = records["estimate"] * blocks["scale"]
     # Two gradients in a row share their signal, so their difference is noise alone, with twice its variance.
-    noise = _averaged(_restored(records["variance"], 15), (g - last) ** 2 / 2, op.betas[1])
+    noise = _moving_average(_restored(records["variance"], 15), (g - last) ** 2 / 2, op.betas[1])
     blocks["scale"] = scale = np.maximum(_peak(g), _peak(estimate)) / (_ONE - 1)
     records["gradient"] = np.rint(g / scale)
-    records["variance"] = cut(noise, thrown, 15)
+    records["variance"] = round_stochastically(noise, random, 15)
     records["estimate"] = kalman_update(np.rint(estimate / scale), records["gradient"], int(schedule[4]))
     estimate = records["estimate"] * scale
     return estimate / (np.sqrt(noise * schedule[3] + estimate**2) + op.epsilon)
 
 
 def advance(op: ops.StochasticUpdate, state: np.ndarray, g: np.ndarray, schedule: np.ndarray) -> np.ndarray:
-    """Moves the words of `state` by the gradient `g` (rows, cols), and returns the step."""
-    thrown = _scrambled(dice(op.seed, int(schedule[5]), (len(g), g.shape[1])))  # the first throw is the weight's
+    """Updates the optimiser's `state` in place by the gradient `g` (rows, cols), and returns the weight's step."""
+    random = _hashed(random_bits(op.seed, int(schedule[5]), g.shape))  # hashed again, to differ from the weight's
     rule = _hc8 if op.optimizer == "hc8" else _adamw8bit
     blocks = state.view(LAYOUTS[op.optimizer])
-    step = rule(op, blocks, in_groups(g, BLOCK), in_groups(thrown, BLOCK), schedule)
+    step = rule(op, blocks, in_groups(g, BLOCK), in_groups(random, BLOCK), schedule)
     return step.reshape(len(g), -1)[:, : g.shape[1]]

@@ -35,6 +35,8 @@ class Cache(CacheMemory):
 
 @dataclass
 class Context:
+    """What a rule is given beside its op. Indexing it by a buffer gives that buffer's values in f64."""
+
     weights: Mapping[str, Tensor]
     step: Step
     cache: Cache | None
@@ -78,7 +80,7 @@ def product(x: np.ndarray, weight: Tensor, block: int = 0) -> np.ndarray:
     return np.concatenate([x @ weight.floats(rows).T.astype(np.float64) for rows in row_blocks(*weight.shape)], axis=1)
 
 
-def function(name: ops.Function, x: np.ndarray) -> np.ndarray:
+def _activation(name: ops.Function, x: np.ndarray) -> np.ndarray:
     if name == "relu2":
         return np.maximum(x, 0) ** 2
     return x / (1 + np.exp(-x * (1.702 if name == "gelu" else 1)))
@@ -89,8 +91,8 @@ def _tanh_gelu(op: ops.TanhGelu, c: Context) -> np.ndarray:
     return x / (1 + np.exp(-GELU_SLOPE * (x + GELU_CUBE * x**3))) * (c[op.up] if op.up else 1)
 
 
-def curve(name: ops.ElementwiseFunction, alpha: float, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Its values, and its slopes."""
+def elementwise(name: ops.ElementwiseFunction, alpha: float, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """An activation function's values at x, and its derivatives there."""
     match name:
         case "relu":
             return np.where(x > 0, x, alpha * x), np.where(x > 0, 1, alpha)
@@ -105,6 +107,9 @@ def curve(name: ops.ElementwiseFunction, alpha: float, x: np.ndarray) -> tuple[n
             return x * share, share + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
 
 
+curve = elementwise  # the name by which tests/converters/torch/test_torch.py calls it
+
+
 def _rotated(x: np.ndarray, table: np.ndarray, head_dim: int, backwards: bool) -> np.ndarray:
     """RoPE on as many of each head's columns as `table` (tokens, cosines and sines) has."""
     cos, sin = np.split(table[:, None], 2, axis=2)
@@ -117,7 +122,7 @@ def _rotated(x: np.ndarray, table: np.ndarray, head_dim: int, backwards: bool) -
 def attention_weights(
     op: ops.Attention | ops.AttentionGradient, queries: np.ndarray, keys: np.ndarray, positions: np.ndarray
 ) -> np.ndarray:
-    """(heads, tokens, keys) from queries (heads, tokens, head_dim) and keys (heads, keys, head_dim)."""
+    """Causal softmax (heads, tokens, keys) of queries (heads, tokens, head_dim) and keys (heads, keys, head_dim)."""
     scores = queries @ keys.transpose(0, 2, 1) / np.sqrt(op.head_dim)
     distance = positions[:, None] - np.arange(keys.shape[1])
     if op.slopes is not None:
@@ -127,21 +132,19 @@ def attention_weights(
     return weights / weights.sum(axis=2, keepdims=True)
 
 
-def remembered(op: ops.Attention, cache: Cache, slot: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+def _cached_keys_and_values(op: ops.Attention, cache: Cache, slot: int, length: int) -> tuple[np.ndarray, np.ndarray]:
     """A slot's keys and values, each repeated for its query heads: (heads, length, head_dim)."""
-    sharing = op.queries.width // op.keys.width
-    keys, values = (
-        array[op.layer, slot, :length].transpose(1, 0, 2).repeat(sharing, axis=0).astype(np.float64)
-        for array in (cache.keys, cache.values)
-    )
-    return keys, values
+    heads_per_kv = op.queries.width // op.keys.width
+    keys = cache.keys[op.layer, slot, :length].transpose(1, 0, 2).repeat(heads_per_kv, axis=0)
+    values = cache.values[op.layer, slot, :length].transpose(1, 0, 2).repeat(heads_per_kv, axis=0)
+    return keys.astype(np.float64), values.astype(np.float64)
 
 
 def _gather(op: ops.Gather, c: Context) -> np.ndarray:
     return c.matrix(op.table).floats(c.step.positions if op.by_position else c.step.ids)
 
 
-def _waves(op: ops.Waves, c: Context) -> np.ndarray:
+def _position_table(op: ops.Waves, c: Context) -> np.ndarray:
     angles = (c.step.positions[:, None].astype(np.float32) * op.frequencies.astype(np.float32)).astype(np.float64)
     return np.where(op.cosines, np.cos(angles), np.sin(angles)) * op.amplitude
 
@@ -166,16 +169,16 @@ def _running_norm(op: ops.RunningNorm, c: Context) -> np.ndarray:
 def _attention(op: ops.Attention, c: Context) -> np.ndarray:
     assert c.cache
     step = c.step
-    by_head = (len(c.step.ids), -1, op.head_dim)
+    by_head = (len(step.ids), -1, op.head_dim)
     for array, new in ((c.cache.keys, op.keys), (c.cache.values, op.values)):
         rounded = to_precision(c[new], c.cache.precision, op.head_dim)
         array[op.layer, step.slots, step.positions] = rounded.reshape(by_head)
     queries = c[op.queries].reshape(by_head).transpose(1, 0, 2)  # (heads, tokens, head_dim)
     mixed = np.empty_like(queries)
     for slot in np.unique(step.slots):
-        own = step.slots == slot
-        keys, values = remembered(op, c.cache, slot, step.positions[own].max() + 1)
-        mixed[:, own] = attention_weights(op, queries[:, own], keys, step.positions[own]) @ values
+        in_slot = step.slots == slot
+        keys, values = _cached_keys_and_values(op, c.cache, slot, step.positions[in_slot].max() + 1)
+        mixed[:, in_slot] = attention_weights(op, queries[:, in_slot], keys, step.positions[in_slot]) @ values
     return mixed.transpose(1, 0, 2).reshape(len(step.ids), -1)
 
 
@@ -196,7 +199,7 @@ def _rescore(op: ops.Rescore, c: Context) -> np.ndarray:
 
 RULES: dict[type[ops.Op], Rule] = {
     ops.Gather: _gather,
-    ops.Waves: _waves,
+    ops.Waves: _position_table,
     ops.Select: lambda op, c: c[op.x][c.step.rows],
     ops.Slice: lambda op, c: c[op.x][:, op.start : op.start + op.out.width],
     ops.Add: lambda op, c: c[op.x] + c[op.y],
@@ -205,9 +208,9 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Norm: _norm,
     ops.HeadNorm: _head_norm,
     ops.RunningNorm: _running_norm,
-    ops.Activate: lambda op, c: function(op.function, c[op.x]) * (c[op.up] if op.up else 1),
+    ops.Activate: lambda op, c: _activation(op.function, c[op.x]) * (c[op.up] if op.up else 1),
     ops.TanhGelu: _tanh_gelu,
-    ops.Elementwise: lambda op, c: curve(op.function, op.alpha, c[op.x])[0],
+    ops.Elementwise: lambda op, c: elementwise(op.function, op.alpha, c[op.x])[0],
     ops.Rope: lambda op, c: _rotated(c[op.x], c[op.waves], op.waves.width, op.backwards),
     ops.PartialRope: lambda op, c: _rotated(c[op.x], c[op.table], op.head_dim, op.backwards),
     ops.Attention: _attention,

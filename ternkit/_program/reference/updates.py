@@ -36,7 +36,7 @@ def _advance(op: _Update, c: Context, index: int, new: np.ndarray, share: float)
 
 
 def _orthogonal(x: np.ndarray) -> np.ndarray:
-    """Five Newton-Schulz steps bring the singular values near 1."""
+    """Orthogonalises x for Muon: five Newton-Schulz steps bring its singular values near 1."""
     x = x / max(float(np.linalg.norm(x)), 1e-7)
     for _ in range(5):
         gram = x @ x.T
@@ -49,10 +49,10 @@ def _update(op: _Update, c: Context) -> None:
     gradient = c.weights[op.gradient].data
     schedule = c.vector(op.schedule)
     weight = stored.floats()
-    rate, clip, *unbias = schedule[:4]
+    rate, clip, *corrections = schedule[:4]
     beta1, beta2 = op.betas
-    coupled = op.optimizer in ("sgd", "sgd_momentum", "adam")
-    step = g = gradient * clip + coupled * op.decay * weight
+    coupled = op.optimizer in ("sgd", "sgd_momentum", "adam")  # their weight decay joins the gradient
+    step = g = gradient * clip + (op.decay if coupled else 0.0) * weight
     if op.optimizer == "sgd_momentum":
         step = _advance(op, c, 0, g, 1)
     elif op.optimizer == "muon":
@@ -64,11 +64,11 @@ def _update(op: _Update, c: Context) -> None:
     elif op.optimizer != "sgd":
         m = _advance(op, c, 0, g, 1 - beta1)
         v = _advance(op, c, 1, g * g, 1 - beta2)
-        step = m * unbias[0] / (np.sqrt(v * unbias[1]) + op.epsilon)
-    weight -= op.rate * rate * (step + (not coupled) * op.decay * weight)
+        step = m * corrections[0] / (np.sqrt(v * corrections[1]) + op.epsilon)
+    weight -= op.rate * rate * (step + (0.0 if coupled else op.decay) * weight)
     if isinstance(op, ops.StochasticUpdate) and stored.precision is Precision.BF16:
-        dice = compact.dice(op.seed, int(schedule[5]), stored.shape)
-        stored.data.view(np.uint16)[:] = compact.cut(weight, dice, 16)
+        random = compact.random_bits(op.seed, int(schedule[5]), stored.shape)
+        stored.data.view(np.uint16)[:] = compact.round_stochastically(weight, random, 16)
     else:
         stored.data[:] = weight
     gradient[:] = 0
