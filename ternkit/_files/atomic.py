@@ -21,7 +21,7 @@ _STAGE = ".ternkit-"  # begins the name of a folder in which a result is made
 
 
 def check_destination(path: Path, folder: bool = False) -> None:
-    """Finds the usual faults before any work is spent."""
+    """Raises TernkitError for the usual reasons why `path` cannot be written, before any work is spent."""
     with os_errors(path):
         target = _target(path)
         if folder and path.exists():
@@ -85,7 +85,7 @@ def _target(path: Path) -> Path:
 
 
 def _open_nameless(folder: Path) -> BinaryIO | None:
-    """Where the system allows it, a file has no name until it is whole, so even SIGKILL leaves nothing."""
+    """Opens a file that has no name until it is whole, so even SIGKILL leaves nothing. None if the system cannot."""
     if hasattr(os, "O_TMPFILE") and Path("/proc/self/fd").is_dir():
         with suppress(OSError):
             return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
@@ -94,7 +94,7 @@ def _open_nameless(folder: Path) -> BinaryIO | None:
 
 @contextmanager
 def _stage(home: Path, path: Path) -> Iterator[Path]:
-    """The name of `path` in a new folder under `home`. Such folders that killed runs left for it are removed."""
+    """Yields the name of `path` in a new folder under `home`, and removes such folders that killed runs left."""
     name = Path(os.path.abspath(path)).name  # noqa: PTH100 - a link keeps its own name
     prefix = f"{_STAGE}{zlib.crc32(os.fsencode(platform.node() + name)):08x}-"  # a process id holds on one host
     for stale in home.glob(f"{prefix}*-*.tmp"):
@@ -120,7 +120,7 @@ def _must_stay(folder: Path) -> bool:
 
 
 def _move_with_sides(staged: Path, target: Path, old_sides: Collection[Path]) -> None:
-    """Side files go first, so that the main file never lacks them."""
+    """Moves a staged file into place after its side files, so that it never lacks them."""
     sides = {entry: target.with_name(entry.name) for entry in staged.parent.iterdir() if entry != staged}
     for place in sides.values():
         check_destination(place)

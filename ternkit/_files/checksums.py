@@ -49,7 +49,7 @@ def _chunks(file: MappedFile, start: int, end: int) -> Iterator[bytes]:
 
 
 def verify_footer(file: MappedFile) -> int:
-    """Returns where the footer begins."""
+    """Checks the SHA-256 footer, and returns where it begins."""
     end = len(file.mapping) - _FOOTER_BYTES
     require(end > 0 and file.mapping[end + 32 :] == _FOOTER_MARK, "truncated or damaged: its footer is missing")
     digest = hashlib.sha256()
@@ -77,14 +77,15 @@ def verify_sections(file: MappedFile, end: int, threads: int) -> int | None:
     bounds = [0, *(section_end for section_end, _ in rows)]
     require(bounds == sorted(bounds) and bounds[-1] == start, broken)
 
-    left = iter(range(count))  # each thread takes the next section
+    names = {count - 1: "the tokenizer", 0: "the header"}
+    unchecked = iter(range(count))  # each thread takes the next section
 
     def check() -> None:
-        for index in left:
+        for index in unchecked:
             crc = 0
             for chunk in _chunks(file, bounds[index], bounds[index + 1]):
                 crc = zlib.crc32(chunk, crc)
-            what = "the header" if index == 0 else "the tokenizer" if index == count - 1 else f"tensor {index}"
+            what = names.get(index, f"tensor {index}")
             require(crc == rows[index][1], f"damaged: the checksum of {what} does not match; fetch or convert it again")
 
     with ThreadPoolExecutor(threads) as pool:
@@ -98,8 +99,8 @@ def verify_sections(file: MappedFile, end: int, threads: int) -> int | None:
     return start
 
 
-def refuse_remains(data: memoryview, position: int, entries: int) -> None:
-    """For a file in which no table was found, and whose tokenizer ends at `position`.
+def refuse_cut_off_table(data: memoryview, position: int, entries: int) -> None:
+    """Raises TernkitError if a file without a table has part of one after its tokenizer, which ends at `position`.
 
     Other programs may append what they like, but not the start of a table, or anything of just a table's size.
     The tokenizer's length may be damaged too, so the start is also sought where the file's end puts it.
@@ -107,7 +108,5 @@ def refuse_remains(data: memoryview, position: int, entries: int) -> None:
     after = data[position:]
     size = _table_bytes(entries + 2)
     begins = len(after) > 0 and _MARK.startswith(after[:4].tobytes())
-    require(
-        not (begins or len(after) == size or data[-size:][:4] == _MARK),
-        "truncated or damaged: its checksums are cut off",
-    )
+    cut_off = begins or len(after) == size or data[-size:][:4] == _MARK
+    require(not cut_off, "truncated or damaged: its checksums are cut off")

@@ -35,7 +35,7 @@ def _payload(
 
 
 def _scales(data: memoryview, precision: Precision, rows: int, group: int, divide: bool = False) -> Scales:
-    """Copied, as they are small: so their neighbours need not stay resident."""
+    """Reads and checks scales. They are small, so they are copied, and their pages need not stay resident."""
     scales = Scales(np.frombuffer(data, precision.dtype).reshape(rows, -1).copy(), group, divide)
     check_scales(scales)
     return scales
@@ -46,7 +46,7 @@ def _as_latent(tensor: Tensor) -> Tensor:
 
 
 def read_matrix(file: MappedFile, cursor: Cursor, version: int, latent: bool) -> Tensor:
-    """Versions 4 to 6 hold bare float matrices."""
+    """Reads a bare float matrix, which is what versions 4 to 6 hold."""
     precision = _precision(cursor.unpack("B")[0] if version > 4 else 0, floats_only=True)
     rows, cols = cursor.unpack("QQ")
     tensor = _payload(file, cursor, precision, rows, cols, None)
@@ -101,14 +101,10 @@ def fits_plain_entry(tensor: Tensor, ternary: bool) -> bool:
     scales = tensor.scales
     if not ternary:
         return tensor.precision in (Precision.F32, Precision.F16) and not scales
-    return (
-        tensor.effective is Precision.T1_58
-        and tensor.precision in (Precision.T1_58, Precision.F32)
-        and scales is not None
-        and scales.values.shape == (tensor.shape[0], 1)
-        and not scales.divide
-        and Precision.of(scales.values) is Precision.F32
-    )
+    if not scales or scales.divide or scales.values.shape != (tensor.shape[0], 1):
+        return False
+    trits_or_latents = tensor.effective is Precision.T1_58 and tensor.precision in (Precision.T1_58, Precision.F32)
+    return trits_or_latents and Precision.of(scales.values) is Precision.F32
 
 
 def _head(kind: int, tag: int, tensor: Tensor, aux: bytes) -> bytes:

@@ -27,7 +27,7 @@ SpecReader = Callable[[Any], Spec]  # from a stored spec as plain data; it knows
 class Header:
     spec: Spec
     profile: Profile
-    plain: bool
+    plain: bool  # in neuralnet.cpp's own form
     text: Text = field(default_factory=Text)  # its tokenizer is read later, from a section of its own
     derived: tuple[str, ...] = ()  # tensors that follow the parameters
 
@@ -56,9 +56,8 @@ def header_fields(header: Header) -> dict[str, Field]:
     if header.plain:
         return plain_fields(header.spec, header.profile)
     text = header.text
-    config = _Config(
-        header.spec, header.profile, text.chat_template, text.special_tokens, text.stop_ids, header.derived
-    )
+    text_fields = (text.chat_template, text.special_tokens, text.stop_ids)
+    config = _Config(header.spec, header.profile, *text_fields, header.derived)
     return {"type": OUR_TYPE, "format_version": FORMAT_VERSION, "config": msgspec.json.encode(config)}
 
 

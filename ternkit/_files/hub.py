@@ -19,7 +19,7 @@ _BY_STATUS = {
 
 
 class HubModel:
-    """One commit of a model. `files` are the names in it or, if the hub fails, in the cached copy."""
+    """One commit of a model on the hub. `files` are the names in it or, if the hub fails, in the cached copy."""
 
     def __init__(self, repository: str, revision: str = "main") -> None:
         import huggingface_hub as hub
@@ -29,10 +29,9 @@ class HubModel:
         self._cached: Path | None = None  # the folder that stands in for the hub
         try:
             # Of the library's ways to list files, only this one has a timeout.
-            with _asking():
-                info = hub.HfApi().model_info(
-                    repository, revision=revision, timeout=hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
-                )
+            with _hub_errors():
+                timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
+                info = hub.HfApi().model_info(repository, revision=revision, timeout=timeout)
                 self.files = [file.rfilename for file in info.siblings or ()]
                 self._commit = info.sha
         except TernkitError as failure:
@@ -42,21 +41,20 @@ class HubModel:
             if not self._cached:
                 raise
             self._failure = failure
-            self.files = [
-                path.relative_to(self._cached).as_posix() for path in self._cached.rglob("*") if path.is_file()
-            ]
+            paths = filter(Path.is_file, self._cached.rglob("*"))
+            self.files = [path.relative_to(self._cached).as_posix() for path in paths]
             if not hub.constants.HF_HUB_OFFLINE:
                 notes.info(f"Using the cached copy of {repository}: {str(failure).partition(';')[0]}.")
 
     def fetch(self, name: str) -> Path:
-        """The file's place in the cache, where it appears whole or not at all."""
+        """Downloads a file if need be, and returns its place in the cache, where it appears whole or not at all."""
         import huggingface_hub as hub
 
         if self._cached:
             require(name in self.files, f"the cached copy lacks {name}, and {self._failure}")
             return self._cached / name
         require(name in self.files, f"the hub's model has no {name}")
-        with _asking():
+        with _hub_errors():
             path = Path(hub.hf_hub_download(self._repository, name, revision=self._revision))
         # The first file goes by the branch's name, which the cache then knows. The others come from the same commit.
         self._revision = path.parents[name.count("/")].name
@@ -67,8 +65,8 @@ class HubModel:
 
 
 @contextmanager
-def _asking() -> Iterator[None]:
-    """Gives the library's errors one line. Its reports of each retry, like progress bars, are for a terminal."""
+def _hub_errors() -> Iterator[None]:
+    """Makes the library's errors one TernkitError line, and shows its reports of retries only at a terminal."""
     from huggingface_hub.utils.logging import get_verbosity, set_verbosity
 
     level = get_verbosity()
@@ -83,7 +81,7 @@ def _asking() -> Iterator[None]:
 
 
 def _reason(error: BaseException) -> str:
-    """The cause and, after a semicolon, the remedy."""
+    """A message for an error of the hub: the cause and, after a semicolon, the remedy."""
     from huggingface_hub import constants, errors
 
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:

@@ -14,6 +14,7 @@ _POSITIONS = ("learned", "sinusoidal", "alibi", "rope")
 _ACTIVATIONS = ("gelu", "silu", "relu2")
 _NORMS = ("layer", "rms", "batch")
 _T = TypeVar("_T")
+_Fields = dict[str, Field]
 
 
 def read_plain(record: Record, version: int) -> tuple[Spec, Profile]:
@@ -71,8 +72,8 @@ def has_plain_record(spec: Spec) -> bool:
     return spec.architecture in _WRITERS and _WRITERS[spec.architecture](spec, 0) is not None
 
 
-def plain_fields(spec: Spec, profile: Profile) -> dict[str, Field]:
-    """The record of a spec that `has_plain_record`."""
+def plain_fields(spec: Spec, profile: Profile) -> _Fields:
+    """The fields of neuralnet.cpp's record, for a spec that `has_plain_record`."""
     fields = _WRITERS[spec.architecture](spec, int(profile.param is Precision.T1_58))
     assert fields
     # neuralnet.cpp skips these keys; it takes such rounding from its own flags.
@@ -80,19 +81,15 @@ def plain_fields(spec: Spec, profile: Profile) -> dict[str, Field]:
     return fields | {key: str(value) for key, value in rounding.items() if value is not Precision.F32}
 
 
-def _mlp_fields(spec: MlpSpec, ternary: int) -> dict[str, Field] | None:
-    fields: dict[str, Field] = {
-        "layer_dims": spec.widths,
-        "norm_type": _NORMS.index(spec.norm),
-        "weight_quant": ternary,
-    }
+def _mlp_fields(spec: MlpSpec, ternary: int) -> _Fields | None:
+    fields: _Fields = {"layer_dims": spec.widths, "norm_type": _NORMS.index(spec.norm), "weight_quant": ternary}
     return None if spec.steps else {"type": 1} | {key: value for key, value in fields.items() if value}
 
 
-def _gpt_fields(spec: DecoderSpec, ternary: int) -> dict[str, Field] | None:
+def _gpt_fields(spec: DecoderSpec, ternary: int) -> _Fields | None:
     if spec.heads * spec.head_dim != spec.width or spec.activation not in _ACTIVATIONS:
         return None
-    fields: dict[str, Field] = {
+    fields: _Fields = {
         "type": 3,
         "d_model": spec.width,
         "num_heads": spec.heads,
@@ -112,4 +109,4 @@ def _gpt_fields(spec: DecoderSpec, ternary: int) -> dict[str, Field] | None:
 
 
 # By architecture. Each gives None for a spec that the record cannot hold.
-_WRITERS: dict[str, Callable[[Any, int], dict[str, Field] | None]] = {"mlp": _mlp_fields, "decoder": _gpt_fields}
+_WRITERS: dict[str, Callable[[Any, int], _Fields | None]] = {"mlp": _mlp_fields, "decoder": _gpt_fields}

@@ -49,7 +49,7 @@ def _read(file: MappedFile, read_spec: SpecReader, threads: int) -> ModelFile:
     weights = {parameter.name: _read_tensor(file, cursor, header, version, parameter) for parameter in parameters}
     tokenizer = cursor.section("tokenizer")
     if not table and version == 7:  # version 8 has its footer, and earlier ones never had a table
-        checksums.refuse_remains(cursor.data, cursor.position, len(weights))
+        checksums.refuse_cut_off_table(cursor.data, cursor.position, len(weights))
     if tokenizer and version < 6:
         tokenizer = nnvocab.image_from_json(tokenizer)
 
@@ -68,7 +68,7 @@ def _read(file: MappedFile, read_spec: SpecReader, threads: int) -> ModelFile:
 
 
 def _parameters(header: Header) -> list[Parameter]:
-    """With any derived ones."""
+    """The parameters that the file holds, followed by any derived tensors that its header lists."""
     parameters = parameters_of(header.spec, derived=bool(header.derived))
     known = tuple(parameter.name for parameter in parameters if parameter.name in shortlist.NAMES)
     require(header.derived == known, "it holds derived tensors that this ternkit does not know: upgrade it")
@@ -100,7 +100,7 @@ def _read_tensor(file: MappedFile, cursor: Cursor, header: Header, version: int,
 
 
 def _profile(header: Header, parameters: list[Parameter], weights: dict[str, Tensor]) -> Profile:
-    """The plain form says only whether weights are ternary. That they are f16 shows in its entries."""
+    """The file's profile. The plain form says only whether weights are ternary; f16 shows in its entries."""
     linear = (weights[parameter.name] for parameter in parameters if parameter.role == "linear")
     if header.plain and all(tensor.effective is Precision.F16 for tensor in linear):
         return replace(header.profile, param=Precision.F16)
@@ -109,4 +109,5 @@ def _profile(header: Header, parameters: list[Parameter], weights: dict[str, Ten
 
 def _stored_as(state: Record | None) -> dict[str, Precision]:
     with about("its training state is invalid"):
-        return from_json((state and state.blob("ternkit_stored_as")) or b"{}", dict[str, Precision])
+        stored = state.blob("ternkit_stored_as") if state else b""
+        return from_json(stored, dict[str, Precision]) if stored else {}

@@ -39,13 +39,15 @@ class Shards:
         self.names = self._files.keys()
 
     def shape(self, name: str) -> tuple[int, ...]:
+        """A tensor's shape, from the header alone."""
         return tuple(self._files[name][1].get_slice(name).get_shape())
 
     def holds_floats(self, name: str) -> bool:
+        """Whether a tensor is f32, f16 or bf16."""
         return self._files[name][1].get_slice(name).get_dtype() in _FLOATS
 
     def read(self, name: str) -> np.ndarray:
-        """A matrix, vector or single number that is not empty."""
+        """Reads a tensor, which must be a matrix, a vector or a single number, and not empty."""
         file, handle = self._files[name]
         dtype = handle.get_slice(name).get_dtype()
         shape = self.shape(name)

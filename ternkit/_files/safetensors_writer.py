@@ -12,22 +12,24 @@ _ALIGNMENT = 8
 
 
 class ShardWriter:
-    """Leaves `room` bytes for the header and fills them last, once it knows every tensor's type and place."""
+    """Writes one file. It leaves `room` bytes for the header, and fills them once it knows every tensor's place."""
 
     def __init__(self, stream: BinaryIO, *, room: int) -> None:
         self._stream = stream
         self._room = room + -room % _ALIGNMENT
         self._entries: dict[str, Any] = {}
-        self._odd: list[tuple[str, np.ndarray]] = []  # the format allows no gaps, so these would misalign the rest
+        self._unaligned: list[tuple[str, np.ndarray]] = []  # written last, since the format allows no gaps
         self._start = stream.seek(8 + self._room)
 
     def add(self, name: str, values: np.ndarray) -> None:
+        """Adds a tensor in f32, f16, bf16 or uint8."""
         if values.nbytes % _ALIGNMENT:
-            self._odd.append((name, values))
+            self._unaligned.append((name, values))
         else:
             self._write(name, values.dtype, values.shape, [values])
 
     def add_rows(self, name: str, dtype: np.dtype[Any], shape: tuple[int, int], blocks: Iterable[np.ndarray]) -> None:
+        """Adds a matrix that comes as blocks of rows, so that it need not be whole in memory."""
         if shape[0] * shape[1] * dtype.itemsize % _ALIGNMENT:
             self.add(name, np.concatenate(list(blocks)))
         else:
@@ -42,13 +44,14 @@ class ShardWriter:
 
     @property
     def float_types(self) -> set[str]:
-        """Of the tensors so far, by numpy's names."""
+        """The float types of the tensors so far, by numpy's names."""
         written = {entry["dtype"] for entry in self._entries.values()}
-        names = {name for name, code in _DTYPES.items() if code in written} | {x.dtype.name for _, x in self._odd}
-        return names - {"uint8"}
+        names = {name for name, code in _DTYPES.items() if code in written}
+        return (names | {values.dtype.name for _, values in self._unaligned}) - {"uint8"}
 
     def finish(self, metadata: dict[str, str]) -> None:
-        for name, values in sorted(self._odd, key=lambda item: -item[1].itemsize):
+        """Writes the tensors that were held back, and then the header with `metadata`."""
+        for name, values in sorted(self._unaligned, key=lambda item: -item[1].itemsize):
             self._write(name, values.dtype, values.shape, [values])
         header = msgspec.json.encode({"__metadata__": metadata, **self._entries})
         assert len(header) <= self._room

@@ -37,11 +37,10 @@ class _Description(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def write_single(source: Source, path: Path, variant: str | None) -> dict[str, Tensor]:
-    """An exporter's `write`. It changes no tensor."""
+    """Writes a model as one .safetensors file. As an exporter's `write`, it returns no tensor, since none changes."""
     text = source.text
-    described = _Description(
-        _VERSION, source.spec, source.profile, text.chat_template, text.special_tokens, text.stop_ids, {}
-    )
+    text_fields = (text.chat_template, text.special_tokens, text.stop_ids)
+    described = _Description(_VERSION, source.spec, source.profile, *text_fields, packed={})
     escaped = 3 * len(msgspec.json.encode(described))  # as a string inside the header's own JSON
     with path.open("wb") as stream:
         out = ShardWriter(stream, room=escaped + _HEADER_ROOM * len(source.weights))
@@ -66,12 +65,13 @@ def is_single(location: str) -> bool:
 def read_single(location: str, read_spec: SpecReader) -> Source:
     with about(location):
         shards = Shards([Path(location)])
-        described = _description(shards.metadata[_KEY])
+        with about("its description is invalid, or from a newer ternkit"):
+            described = from_json(shards.metadata[_KEY], _Description)
+        require(described.version == _VERSION, f"its version is {described.version}; this ternkit reads 1: upgrade it")
         spec = read_spec(described.spec)
         present = set(shards.names)
-        own = parameters_of(spec)
-        every = parameters_of(spec, derived=True)
-        parameters = {p.name: p for p in (every if every[-1].name in present else own)}
+        has_derived = parameters_of(spec, derived=True)[-1].name in present
+        parameters = {parameter.name: parameter for parameter in parameters_of(spec, has_derived)}
         expected = {*parameters, *(f"{name}.scales" for name in described.packed), *({_TOKENIZER} & present)}
         if odd := expected ^ present:
             raise TernkitError(f"tensor {min(odd)} is {'missing' if min(odd) in expected else 'not in its spec'}")
@@ -86,7 +86,7 @@ def read_single(location: str, read_spec: SpecReader) -> Source:
             if packed:
                 require(data.dtype == np.uint8 and not packed.precision.is_float, "it must hold packed codes")
                 scales = Scales(shards.read(f"{name}.scales"), packed.group, packed.divide)
-                Precision.of(scales.values)
+                Precision.of(scales.values)  # refuses scales that are no floats
                 found = Tensor(packed.precision, shape, data, scales)
             else:
                 found = Tensor(Precision.of(data), shape, data)
@@ -96,10 +96,3 @@ def read_single(location: str, read_spec: SpecReader) -> Source:
     text = Text(tokenizer, described.chat_template, described.special_tokens, described.stop_ids)
     origin = {"format": "safetensors", "form": "ternkit", "version": described.version}
     return Source(spec, LazyWeights(parameters, tensor), described.profile, text, origin, converted=True)
-
-
-def _description(data: str) -> _Description:
-    with about("its description is invalid, or from a newer ternkit"):
-        described = from_json(data, _Description)
-    require(described.version == _VERSION, f"its version is {described.version}; this ternkit reads 1: upgrade it")
-    return described

@@ -30,7 +30,7 @@ def write_file(
     moments: Sequence[Tensor] = (),
     written: Callable[[str], None] = lambda name: None,
 ) -> None:
-    """With a training `state`, the file is a checkpoint. `written` hears of each tensor that is done."""
+    """Writes a model or, with a training `state`, a checkpoint. `written` is called after each tensor."""
     parameters = {parameter.name: parameter for parameter in parameters_of(source.spec)}
     derived = tuple(name for name in source.weights if name not in parameters)
     header = Header(source.spec, source.profile, False, source.text, derived)

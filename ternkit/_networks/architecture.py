@@ -34,9 +34,11 @@ class Spec(Stored, frozen=True):
 
     @property
     def architecture(self) -> str:
+        """The architecture's name, which is the class's tag."""
         return str(self.__struct_config__.tag)
 
     def network(self) -> "Network":
+        """Builds the layers. Each architecture overrides it."""
         raise NotImplementedError
 
 
@@ -51,9 +53,11 @@ class Network(Layer, ABC):
         """Emits the forward pass, and returns its result."""
 
     def as_language_model(self) -> "LanguageModel":
+        """Itself as a language model, or TernkitError if it is none."""
         raise TernkitError("this model is a classifier: it takes features, not tokens")
 
     def as_classifier(self) -> "Classifier":
+        """Itself as a classifier, or TernkitError if it is none."""
         raise TernkitError("this is a language model: it takes tokens, not features")
 
 
@@ -76,7 +80,7 @@ class LanguageModel(Network):
 
     @abstractmethod
     def cache_shape(self, slots: int, capacity: int, precision: Precision) -> CacheShape:
-        """What it keeps for `slots` sequences of up to `capacity` tokens."""
+        """The shape of its KV cache for `slots` sequences of up to `capacity` tokens."""
 
 
 class Classifier(Network):

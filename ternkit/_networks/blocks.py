@@ -79,7 +79,7 @@ class Attention(Layer):
     supports: Mapping[ProfileField, Sequence[Precision]] = {"stable": [Precision.F32]}  # the softmax never leaves f32
 
     def __init__(self, name: str, spec: AttentionSpec, width: int, index: int, inputs: Int8Inputs | None) -> None:
-        """`index` is its layer of the cache."""
+        """`index` is its layer in the KV cache."""
         self.name = name
         self._spec = spec
         self._index = index
@@ -159,7 +159,7 @@ class Block(Layer):
         self.parts = [self._mixer, self._mixer_norm, self._ffn, self._ffn_norm, *post_norms]
 
     def __call__(self, b: Builder, x: Buffer, rope_table: Buffer | None, select: bool = False) -> Buffer:
-        """With `select`, only the rows that need a result go on once the mixer has seen them all."""
+        """Emits the block. With `select`, only the rows that need a result go on once the mixer has seen them all."""
         mixed = self._mixer(b, self._mixer_norm(b, x), rope_table, select)
         x = b.selected(x) if select else x
         return self.combine(b, x, self._branch(b, mixed, self._mixer_post_norm))

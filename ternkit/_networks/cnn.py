@@ -52,18 +52,15 @@ class CnnSpec(MlpSpec, frozen=True, tag="cnn", kw_only=True):
 
     def __post_init__(self) -> None:
         require(len(self.steps) == len(self.widths), "a CNN needs a list of steps for each of its widths")
-        require(
-            math.prod(self.image) == self.widths[0],
-            f"an image of {describe_image(self.image)} has {math.prod(self.image)} values, not {self.widths[0]}",
-        )
+        size = math.prod(self.image)
+        features = self.widths[0]
+        require(size == features, f"an image of {describe_image(self.image)} has {size} values, not {features}")
         last = self.images()[-1]
-        require(
-            math.prod(last) <= MAX_WIDTH,
-            f"the last image, {describe_image(last)}, has more than the {MAX_WIDTH} values that a linear layer takes",
-        )
+        limit = f"the {MAX_WIDTH} values that a linear layer takes"
+        require(math.prod(last) <= MAX_WIDTH, f"the last image, {describe_image(last)}, has more than {limit}")
 
     def images(self) -> list[Image]:
-        """Each stage's input, and then the last one's result."""
+        """The shape of each stage's input, and then of the last one's result."""
         images = [self.image]
         for stage in self.stages:
             images.append(images[-1] if isinstance(stage, Activation) else image_after(stage, images[-1]))
@@ -82,18 +79,15 @@ def image_after(stage: Convolution | Pooling, image: Image) -> Image:
     channels = stage.channels if isinstance(stage, Convolution) else image[2]
     what = f"a {describe_image(window.kernel)} {stage.__struct_config__.tag} of a {describe_image(image)} image"
     require(min(window.positions) > 0, f"{what} leaves no pixels")
-    require(
-        max(window.positions) <= _MAX_SIDE
-        and window.patch <= MAX_WIDTH
-        and math.prod(window.positions) * max(window.patch, channels) <= MAX_IMAGE_VALUES,
-        f"{what} is too large: sides go up to {_MAX_SIDE}, a patch up to {MAX_WIDTH} values,"
-        f" and an image's patches or results up to {MAX_IMAGE_VALUES:,}",
-    )
+    values = math.prod(window.positions) * max(window.patch, channels)
+    fits = max(window.positions) <= _MAX_SIDE and window.patch <= MAX_WIDTH and values <= MAX_IMAGE_VALUES
+    limits = f"sides go up to {_MAX_SIDE}, a patch up to {MAX_WIDTH} values"
+    require(fits, f"{what} is too large: {limits}, and an image's patches or results up to {MAX_IMAGE_VALUES:,}")
     return *window.positions, channels
 
 
 class Conv2d(Layer):
-    """For a weight in any precision, which has a row (kernel height, kernel width, channels) for each new channel."""
+    """A convolution in any precision. Its weight has a row (kernel height, kernel width, channels) per new channel."""
 
     def __init__(self, name: str, channels: int, window: ops.Window) -> None:
         self.name = name

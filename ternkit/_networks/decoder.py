@@ -13,7 +13,7 @@ from ternkit._networks.transformer import Head, Transformer, TransformerSpec
 
 
 class DecoderSpec(Spec, frozen=True, tag="decoder"):
-    """GPT, Llama, BitNet, Qwen3, MiniCPM or Gemma 3. The defaults are Llama's."""
+    """A language model such as GPT, Llama, BitNet, Qwen3, MiniCPM or Gemma 3. The defaults are Llama's."""
 
     vocabulary: Count
     context: Count
@@ -51,7 +51,7 @@ class DecoderSpec(Spec, frozen=True, tag="decoder"):
 
     def __post_init__(self) -> None:
         require(not self.local_layers or self.positions == "rope", "local layers need RoPE")
-        self._as_parts()  # which check the rest
+        self._as_parts()  # the parts check the rest
 
     def network(self) -> LanguageModel:
         return Transformer(self._as_parts())
@@ -93,12 +93,11 @@ class DecoderSpec(Spec, frozen=True, tag="decoder"):
         ffn = FeedForwardSpec(
             width=self.ffn_width, activation=self.activation, gate=self.gate, bias=self.ffn_bias, sub_norm=sub_norm
         )
-        post_norm = norm if self.post_norms else None
         return BlockSpec(
             mixer=attention,
             ffn=ffn,
             mixer_norm=norm,
             ffn_norm=norm,
-            post_norm=post_norm,
+            post_norm=norm if self.post_norms else None,
             branch_scale=self.branch_scale,
         )

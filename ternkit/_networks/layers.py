@@ -14,31 +14,38 @@ ActivationName = Literal[GateFunction, ops.ElementwiseFunction]
 
 
 def input_block(precision: Precision) -> int:
-    """Inputs per int8 scale before a weight of this precision, unless the model was trained on others. 0: floats."""
+    """How many inputs share an int8 scale before such a weight, unless it was trained otherwise. 0 keeps floats."""
     return 0 if precision.is_float else PACKED[precision].group
 
 
 @dataclass(frozen=True)
 class Parameter:
+    """A tensor that a layer needs: its name, its shape, and the role that decides its precision."""
+
     name: str
     shape: tuple[int, int]
     role: Role
 
     @property
     def is_matrix(self) -> bool:
+        """Whether it is a linear layer's weight or a table, and so may be packed."""
         return self.role in ("linear", "table")
 
     def check(self, tensor: Tensor) -> None:
+        """Raises TernkitError unless `tensor` has the right shape, and holds floats if this is a vector."""
         require(tensor.shape == self.shape, f"its shape is {tensor.shape}, but the model needs {self.shape}")
         require(self.is_matrix or tensor.effective.is_float, f"it must hold floats, not {tensor.effective}")
 
 
 class Layer:
+    """A part of a network. Calling it with a Builder and its inputs emits its ops, and returns their result."""
+
     name: str
     parts: Sequence["Layer | Parameter | None"] = ()  # in the order in which neuralnet.cpp stores them
     supports: Mapping[ProfileField, Sequence[Precision]] = {}  # fields left out take any value
 
     def parameters(self) -> Iterator[Parameter]:
+        """Its own parameters and those of the layers inside it, in the order of `parts`."""
         for part in self.parts:
             if isinstance(part, Layer):
                 yield from part.parameters()
@@ -46,13 +53,11 @@ class Layer:
                 yield part
 
     def check(self, profile: Profile) -> None:
+        """Raises TernkitError if it, or a layer inside it, does not support a precision of `profile`."""
         for name, allowed in self.supports.items():
             value = getattr(profile, name)
-            require(
-                value in allowed,
-                f"layer {self.name} ({type(self).__name__}) does not support {value} as its {name} precision;"
-                f" allowed: {', '.join(allowed)}",
-            )
+            refusal = f"layer {self.name} ({type(self).__name__}) does not support {value} as its {name} precision"
+            require(value in allowed, f"{refusal}; allowed: {', '.join(allowed)}")
         for part in self.parts:
             if isinstance(part, Layer):
                 part.check(profile)

@@ -22,6 +22,8 @@ class Normalization(Stored, frozen=True, tag="norm"):
 
 
 class MlpSpec(Spec, frozen=True, tag="mlp"):
+    """A classifier of linear layers, with norms and activation functions between them."""
+
     widths: Annotated[tuple[Width, ...], msgspec.Meta(min_length=2, max_length=MAX_LAYERS)]  # input first
     norm: Literal["layer", "rms", "batch"] = "layer"
     # What comes before the first linear layer, and after each. Without them, a `norm` and `gelu` lie between layers.
@@ -32,10 +34,6 @@ class MlpSpec(Spec, frozen=True, tag="mlp"):
 
     def network(self) -> Classifier:
         return Mlp(self)
-
-
-def _norm(name: str, width: int, step: Normalization) -> Norm | BatchNorm:
-    return BatchNorm(name, width, step.epsilon) if step.kind == "batch" else Norm(name, width, step.kind, step.epsilon)
 
 
 class Activate(Layer):
@@ -57,14 +55,17 @@ class Mlp(Classifier):
         norms = count()
         between = (Normalization(spec.norm), Activation("gelu"))
         self.parts: list[Linear | Norm | BatchNorm | Activate] = []
-        for i, steps in enumerate(spec.steps or [(), *[between] * (len(widths) - 2), ()]):
+        default_steps = [(), *[between] * (len(widths) - 2), ()]  # none before the first layer or after the last
+        for i, steps in enumerate(spec.steps or default_steps):
             if i:
                 self.parts.append(Linear(f"layers.{i - 1}", widths[i], widths[i - 1], bias=True))
             for step in steps:
                 if isinstance(step, Activation):
                     self.parts.append(Activate(step))
+                elif step.kind == "batch":
+                    self.parts.append(BatchNorm(f"norms.{next(norms)}", widths[i], step.epsilon))
                 else:
-                    self.parts.append(_norm(f"norms.{next(norms)}", widths[i], step))
+                    self.parts.append(Norm(f"norms.{next(norms)}", widths[i], step.kind, step.epsilon))
 
     def __call__(self, b: Builder) -> ops.Buffer:
         return self.scores(b, b.input(self.features))

@@ -61,7 +61,7 @@ def sinusoids(b: Builder, width: int) -> ops.Buffer:
 
 
 def alibi_slopes(heads: int) -> np.ndarray:
-    """neuralnet.cpp counts heads from 0, so its first slope is 1."""
+    """ALiBi's slope for each head. neuralnet.cpp counts heads from 0, so the first is 1."""
     return (2.0 ** (-8 * np.arange(heads) / heads)).astype(np.float32)
 
 

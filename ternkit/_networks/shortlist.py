@@ -13,7 +13,8 @@ from ternkit._tensors import Precision, Scales, Tensor, quantize, row_blocks
 
 KEEP = 1024  # rows scored exactly
 # head = LOADINGS @ BASIS + COARSE, and REMOVAL = -BASIS.T
-BASIS, REMOVAL, LOADINGS, COARSE = NAMES = ("head.basis", "head.removal", "head.loadings", "head.coarse")
+NAMES = ("head.basis", "head.removal", "head.loadings", "head.coarse")
+BASIS, REMOVAL, LOADINGS, COARSE = NAMES
 _RANK = 16
 _GROUP = 128
 _SAMPLE = 4096  # rows that the directions are found from
@@ -38,6 +39,7 @@ def emit(b: Builder, x: Buffer, head: Parameter) -> Buffer:
 
 
 def derive(head: Tensor) -> dict[str, Tensor]:
+    """The four tensors of `NAMES` that approximate a float head."""
     rows, cols = head.shape
     sample = head.floats(np.linspace(0, rows - 1, _SAMPLE).astype(int)).astype(np.float64)
     directions = np.random.default_rng(0).standard_normal((cols, _RANK))

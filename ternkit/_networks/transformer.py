@@ -79,7 +79,7 @@ class Transformer(LanguageModel):
         self.parts = [self._embedding, self._positions, *self._blocks, self._norm, None if tied else self._head]
 
     def __call__(self, b: Builder) -> Buffer:
-        """Logits, or an embedding model's states. To train on plain text, that borrows its table as a head."""
+        """Emits logits, or an embedding model's states. To train on plain text, that borrows its table as a head."""
         x = self.states(b)
         if not self.has_head and not b.training:
             return x

@@ -9,11 +9,12 @@ from ternkit._program import Backend
 
 
 def _offers(name: str) -> list[BackendOffer]:
-    """Those that a name stands for. A backend without a device fails only whoever names it."""
+    """The offers that `auto`, a backend or a family stands for. One without a device fails only if it is named."""
     offers = []
     for entry in registry().backends:
         if isinstance(entry, BackendOffer):
-            offers += [entry] if name in ("auto", entry.name, entry.family) else []
+            if name in ("auto", entry.name, entry.family):
+                offers.append(entry)
         elif name in ("auto", entry.name):
             try:
                 offers += entry.find()
@@ -35,13 +36,15 @@ def _on_device(offers: list[BackendOffer], device: str, choice: str) -> list[Bac
 
 
 def open_backend(choice: str, threads: int | None = None, device: int | str | None = None) -> Backend:
-    """`choice` is `auto`, a backend or a family, with an optional `:KERNEL`. `device` is a number or part of a name."""
+    """Opens `auto`, a backend or a family, with an optional `:KERNEL`. `device` is a number or part of a name."""
     name, _, kernel = choice.partition(":")
     found = registry()
     count = thread_count(threads)
     offers = _offers(name)
-    names = dict.fromkeys(["auto", *(n for o in found.backends for n in (getattr(o, "family", None), o.name) if n)])
-    require(offers, f"no backend {name!r}; choose from {', '.join(names)}{found.failure_note()}")
+    names = ["auto"]
+    for entry in found.backends:
+        names += filter(None, [getattr(entry, "family", None), entry.name])
+    require(offers, f"no backend {name!r}; choose from {', '.join(dict.fromkeys(names))}{found.failure_note()}")
     if device is not None:
         offers = _on_device(offers, str(device), choice)
     elif name == "auto":

@@ -59,14 +59,15 @@ def streamed(source: Source, reading: Callable[[str], None] = lambda name: None)
             mapped.pop().release()
         reading(name)
         found = source.weights[name]
-        mapped.extend([found] if found.file else [])
+        if found.file:
+            mapped.append(found)
         return found
 
     return replace(source, weights=LazyWeights(source.weights, tensor))
 
 
 def program_of(source: Source, rounding: bool = False) -> Program:
-    """The forward pass in f32. With `rounding`, layers that were trained on int8 inputs get them from a Round op."""
+    """The forward pass as a program in f32. With `rounding`, a Round op feeds layers trained on int8 inputs."""
     # Layers choose further rounding by their weight's precision. A float in its place asks for none.
     floats = LazyWeights(source.weights, lambda name: Tensor.from_floats(np.zeros(1, np.float32)))
     builder = Builder(floats, rounding=rounding)

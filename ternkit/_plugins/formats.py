@@ -16,7 +16,7 @@ from ternkit._weights import Source
 
 @dataclass(frozen=True)
 class Exporter:
-    """`write(source, path, variant)` creates `path`, and may put side files beside it.
+    """A format to write. `write(source, path, variant)` creates `path`, and may put side files beside it.
 
     `path` has the destination's name, in an empty folder whose content the core moves into place afterwards.
     `variant` is one of `variants`, or None for the exporter's own choice. The result holds each tensor whose values
@@ -60,7 +60,7 @@ class OwnRuntime:
     """A model in the software that its format comes from. A method that cannot answer raises TernkitError."""
 
     def encode(self, text: str) -> list[int]:
-        """With the special tokens that the tokenizer adds."""
+        """The ids of `text`, with the special tokens that the tokenizer adds."""
         raise TernkitError("it has no tokenizer")
 
     def render(self, messages: Sequence[Mapping[str, str]]) -> str:
@@ -68,7 +68,7 @@ class OwnRuntime:
         raise TernkitError("it has no chat templates")
 
     def run(self, inputs: np.ndarray) -> Trace:
-        """On one sequence of ids (tokens,), or on features (batch, in)."""
+        """Runs the model on one sequence of ids (tokens,), or on features (batch, in)."""
         raise TernkitError("it does not compute")
 
 
@@ -82,9 +82,7 @@ class Oracle:
 
 
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
-    """Call it before importing the `modules` that an extra installs."""
+    """Raises TernkitError, naming the extra to install, if one of `modules` is missing. Call it before importing."""
     missing = [module for module in modules if not importlib.util.find_spec(module)]
-    require(
-        not missing,
-        f"{purpose} needs {' and '.join(missing)}; run `pip install '.[{extra}]'` in ternkit's folder",
-    )
+    remedy = f"run `pip install '.[{extra}]'` in ternkit's folder"
+    require(not missing, f"{purpose} needs {' and '.join(missing)}; {remedy}")

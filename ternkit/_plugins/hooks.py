@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import pluggy
 
@@ -17,6 +18,8 @@ _hookspec = pluggy.HookspecMarker("ternkit")
 
 @dataclass(frozen=True)
 class BackendOffer:
+    """A backend that a plugin provides, under the name that `--backend` takes."""
+
     name: str
     # Takes the kernel that the user named after a colon, if any, and a thread count.
     # Raises TernkitError with the reason where the backend cannot run.
@@ -36,41 +39,37 @@ class BackendFinder:
 
 @dataclass(frozen=True)
 class Importer:
+    """A format to read. `accepts` and `read` take a model's location: a path, or a name such as a hub id."""
+
     description: str  # what it reads, for messages
     accepts: Callable[[str], bool]
     read: Callable[[str], Source]
     priority: int = 0  # of those that accept a name, the highest reads it
 
 
-class Hooks:
+class Hooks(Protocol):
     """Each hook `ternkit_NAME` fills the registry's list `NAME`."""
 
     @_hookspec
     def ternkit_architectures(self) -> list[type[Spec]]:
         """The architectures that this plugin adds. Each class gives a name, a spec's fields and a network."""
-        raise NotImplementedError
 
     @_hookspec
     def ternkit_backends(self) -> list[BackendOffer | BackendFinder]:
         """The backends that this plugin provides."""
-        raise NotImplementedError
 
     @_hookspec
     def ternkit_importers(self) -> list[Importer]:
         """The checkpoint formats that this plugin reads."""
-        raise NotImplementedError
 
     @_hookspec
     def ternkit_hf_families(self) -> list[HfFamily]:
         """The architectures of transformers that this plugin teaches the Hugging Face importer."""
-        raise NotImplementedError
 
     @_hookspec
     def ternkit_exporters(self) -> list[Exporter]:
         """The formats that this plugin writes."""
-        raise NotImplementedError
 
     @_hookspec
     def ternkit_oracles(self) -> list[Oracle]:
         """The runtimes that this plugin's formats come from."""
-        raise NotImplementedError

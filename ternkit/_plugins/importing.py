@@ -21,7 +21,7 @@ def read_file(path: Path, threads: int = 1) -> ModelFile:
 
 
 def open_source(location: PathLike, threads: int | None = None) -> Source:
-    """`location` is a file, a folder, or a name that an importer knows, such as a hub id."""
+    """Opens a model from a file, a folder, or a name that an importer knows, such as a hub id."""
     name = os.fspath(location)
     found = registry()
     require(name, "the model's name is empty")  # as a path it would be the working folder

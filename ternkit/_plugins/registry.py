@@ -78,7 +78,7 @@ class Registry:
         self.importers.sort(key=lambda importer: -importer.priority)
 
     def failure_note(self) -> str:
-        """For the end of a message about something missing, which a broken plugin may have offered."""
+        """The plugins that failed to load, for the end of a message about something that one may have offered."""
         return "".join(f" (plugin {name} failed to load: {reason})" for name, reason in self.failures.items())
 
 
@@ -119,5 +119,5 @@ def spec_from(fields: Any) -> Spec:
 
 
 def hf_families() -> list[HfFamily]:
-    """Those that the installed plugins add."""
+    """The Hugging Face families that the installed plugins add."""
     return list(registry().hf_families)

@@ -7,7 +7,7 @@ from ternkit._program import Backend, CacheShape, Step
 
 
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:
-    """Of the longest common prefix."""
+    """The length of the longest common prefix."""
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length
@@ -39,7 +39,7 @@ class KVCache:
         self._lengths[target] = len(ids)
 
     def check(self, step: Step) -> None:
-        """Every token must take the next free position of its slot."""
+        """Raises TernkitError unless every token of `step` takes the next free position of its slot."""
         lengths = self._lengths.copy()
         for slot, position in zip(step.slots.tolist(), step.positions.tolist(), strict=True):
             require(0 <= slot < len(lengths) and position == lengths[slot], "a step does not continue its sequences")
@@ -47,7 +47,7 @@ class KVCache:
         require(max(lengths) <= self.shape.capacity, f"the cache holds only {self.shape.capacity} tokens a sequence")
 
     def record(self, step: Step) -> None:
-        """Called once the step has run, so that an interrupted one leaves nothing behind."""
+        """Appends a step's ids. It is called once the step has run, so that an interrupted one leaves nothing."""
         self._ids[step.slots, step.positions] = step.ids
         for slot in step.slots.tolist():
             self._lengths[slot] += 1

@@ -20,6 +20,8 @@ _SMALLEST_SLOT = 16  # backends round a slot's capacity up
 
 
 class Runtime:
+    """Runs one model on one backend: as a language model, step by step on a KVCache, or as a classifier."""
+
     def __init__(
         self,
         source: Source,
@@ -30,10 +32,8 @@ class Runtime:
     ) -> None:
         require(activations in (None, *ACTIVATIONS), f"activations must be int8 or f32, not {activations!r}")
         require(kv_cache in (None, *CACHE_PRECISIONS), f"the KV cache must be f16, i8 or f32, not {kv_cache!r}")
-        require(
-            activations != "f32" or kv_cache in (None, "f32"),
-            f"f32 activations keep the KV cache in f32, not {kv_cache}",
-        )
+        if activations == "f32":
+            require(kv_cache in (None, "f32"), f"f32 activations keep the KV cache in f32, not {kv_cache}")
         self.network = source.spec.network()
         self.network.check(source.profile)
         require(not kv_cache or self.network.takes_tokens, "a classifier has no KV cache")
@@ -79,10 +79,8 @@ class Runtime:
         context = self.language_model.context
         require(array.size, "there are no tokens to run on")
         require(array.ndim == 1 and array.dtype.kind in "iu", "token ids must be a flat sequence of integers")
-        require(
-            len(array) <= context,
-            f"{len(array)} tokens do not fit the model's context of {context}; shorten the input",
-        )
+        count = len(array)
+        require(count <= context, f"{count} tokens do not fit the model's context of {context}; shorten the input")
         return self.known_ids(array)
 
     def known_ids(self, array: np.ndarray) -> np.ndarray:
@@ -93,7 +91,7 @@ class Runtime:
         return array.astype(np.int32)
 
     def step(self, step: Step, cache: KVCache, exact: bool = True) -> np.ndarray:
-        """Logits (rows, vocabulary) for checked ids. Unless `exact`, unlikely tokens' may be approximate."""
+        """Runs checked ids, and returns logits (rows, vocabulary). Unless `exact`, low ones may be approximate."""
         self.require_head()
         return _run(self._exact if exact else self._sampling, step, cache)
 
@@ -118,7 +116,8 @@ class Runtime:
         """Appends `ids` to the cache in chunks, and yields the logits of the last `outputs` in parts."""
         for start in range(0, len(ids), self.backend.chunk):
             chunk = ids[start : start + self.backend.chunk]
-            wanted = min(len(chunk), max(0, outputs - (len(ids) - start - len(chunk))))
+            later = len(ids) - start - len(chunk)  # tokens after this chunk
+            wanted = min(len(chunk), max(0, outputs - later))
             logits = self.step(Step.of_sequence(chunk, len(cache.ids()), wanted), cache, exact)
             if wanted:
                 yield logits
@@ -129,10 +128,8 @@ class Runtime:
         require(x.dtype.kind in "biuf", "features must be numbers")
         if classifier.image:
             x = image_rows(x, classifier.image)
-        require(
-            x.ndim == 2 and x.shape[1] == classifier.features,
-            f"features must have shape (batch, {classifier.features}), not {x.shape}",
-        )
+        fits = x.ndim == 2 and x.shape[1] == classifier.features
+        require(fits, f"features must have shape (batch, {classifier.features}), not {x.shape}")
         require((np.abs(x) <= np.finfo(np.float32).max).all(), "features must be finite in f32")
         chunk = min(self.backend.chunk, classifier.largest_batch)
         parts = [self._exact.run(Step.of_rows(x[start : start + chunk]), None) for start in range(0, len(x), chunk)]
@@ -140,14 +137,12 @@ class Runtime:
 
 
 def image_rows(x: np.ndarray, image: tuple[int, int, int]) -> np.ndarray:
-    """A batch of images as rows. One with its channels first has as many values, and must not pass for it."""
+    """Flattens a batch of images to rows. Channels first would give as many values, so the sides are checked."""
     if x.ndim <= 2:
         return x
-    require(
-        [side for side in x.shape[1:] if side > 1] == [side for side in image if side > 1],
-        f"the images are {describe_image(x.shape[1:])}, but the model takes {describe_image(image)}:"
-        " height, width and then channels",
-    )
+    same_sides = [side for side in x.shape[1:] if side > 1] == [side for side in image if side > 1]
+    mismatch = f"the images are {describe_image(x.shape[1:])}, but the model takes {describe_image(image)}"
+    require(same_sides, f"{mismatch}: height, width and then channels")
     return x.reshape(len(x), math.prod(image))
 
 

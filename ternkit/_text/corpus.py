@@ -39,10 +39,11 @@ def is_jsonl(data: Input) -> bool:
 
 
 def records(data: Input, kind: type[_T]) -> Iterator[tuple[str, _T]]:
-    """The place and the value of each line that is not blank."""
+    """Each line of a JSONL that is not blank, as its place (for messages) and its checked value."""
     for number, line in enumerate(data.lines(), 1):
         if text := line.removeprefix("\ufeff").strip():  # files that were joined have a BOM each
-            with about(place := f"{data}, line {number}"):
+            place = f"{data}, line {number}"
+            with about(place):
                 value = validated(_with_lower_keys(from_json(text, dict[str, Any]), depth=3), kind)
             yield place, value
 
@@ -68,7 +69,7 @@ def documents(data: Input) -> Iterator[Iterable[str]]:
 
 
 def files(data: Input) -> list[Input]:
-    """A folder's links are followed, and what is hidden is left out."""
+    """`data` itself, or a folder's text files. Links are followed, and what is hidden is left out."""
     if not data.is_folder:
         return [data]
     paths = []
@@ -92,12 +93,12 @@ def _unreadable(error: OSError) -> NoReturn:
 
 
 def encoded(tokenizer: Tokenizer, blocks: Iterable[str], subject: object) -> Iterator[list[int]]:
-    """In parts, the ids that the whole text has without special tokens. Whole, it would take 100 bytes a character.
+    """Yields the whole text's ids, without special tokens, in parts. At once, it would take 100 bytes a character.
 
     Each part is tokenised behind the end of the last, whose ids are then dropped, so it never looks like a beginning.
     """
     text = ""
-    given = 0
+    given = 0  # the ids at the start of `text` that were yielded already
     for block in blocks:
         if cut := _clean_cut(tokenizer, text):
             yield tokenizer.encode(text[:cut], False)[given:]

@@ -36,7 +36,7 @@ class Input:
         return self.path != STDIN and self.path.is_dir()
 
     def rereadable(self) -> "Input":
-        """A pipe gives its bytes once, so they are kept."""
+        """An input that can be read again. A pipe gives its bytes once, so they are kept in memory."""
         if self.path != STDIN and (self.path.is_file() or self.path.is_dir()):
             return self
         with about(self), self._open() as stream:
@@ -49,7 +49,7 @@ class Input:
         return self._parts(lambda stream: stream.read(BLOCK))
 
     def lines(self) -> Iterator[str]:
-        """Each with its newline."""
+        """The text's lines, each with its newline."""
         for number, line in enumerate(self._parts(lambda stream: stream.readline(MAX_LINE + 1)), 1):
             if len(line) > MAX_LINE:
                 raise TernkitError(f"{self}: line {number} is longer than {MAX_LINE:,} characters")
@@ -67,12 +67,12 @@ class Input:
             line = 1
             try:
                 part = read(stream)
-                is_wide = part.startswith(_UTF16_MARKS) or "\0" in part[:2]
-                require(not is_wide, "it is UTF-16, or no text at all; save the file as UTF-8")
+                is_utf16 = part.startswith(_UTF16_MARKS) or "\0" in part[:2]
+                require(not is_utf16, "it is UTF-16, or no text at all; save the file as UTF-8")
                 while part:
-                    part.encode()
+                    part.encode()  # fails on those surrogates
                     yield part
-                    line = line + part.count("\n")
+                    line += part.count("\n")
                     part = read(stream)
             except UnicodeEncodeError as error:
                 line += part.count("\n", 0, error.start)

@@ -30,7 +30,7 @@ def is_image(data: bytes) -> bool:
 
 
 def write_image(kind: str, tokens: Sequence[bytes], merges: Sequence[int]) -> bytes:
-    """`merges` are flat triples of left, right and result."""
+    """The bytes of a .nnvocab. `merges` are flat triples of left, right and result."""
     vocabulary = struct.pack("<Q", len(tokens)) + b"".join(sized("Q", token) for token in tokens)
     fields: dict[str, Field] = {"type": kind, "vocab": vocabulary, "merges": merges}
     return _MAGIC + write_addressed_record(fields, len(_MAGIC))
@@ -58,7 +58,7 @@ class _Json(msgspec.Struct):
 
 
 def image_from_json(data: bytes) -> bytes:
-    """The image of a tokenizer as files of versions 4 and 5 hold it."""
+    """Converts a tokenizer from the JSON of file versions 4 and 5 to a .nnvocab image."""
     with about("the tokenizer cannot be read"):
         old = from_json(data, _Json)
         kind = old.type.removesuffix("_tokenizer")
@@ -75,10 +75,10 @@ def image_from_json(data: bytes) -> bytes:
 
 
 class _Bpe(Tokenizer):
-    chunks: re.Pattern[str]
+    chunks: re.Pattern[str]  # the runs of text that no merge crosses
     first_byte: int  # the id of byte 0
     bos: int
-    silent: Sequence[int] = ()
+    silent: Sequence[int] = ()  # tokens that decode to nothing
 
     def __init__(self, tokens: list[bytes], merges: list[int], markers: list[int]) -> None:
         require(len(tokens) >= max(self.first_byte + 256, self.bos + 2), "damaged: the tokenizer lacks its byte tokens")
@@ -112,7 +112,7 @@ class _Bpe(Tokenizer):
         ids: list[int] = []
         known = {name: [token] for name, token in self._special.items()}
         for index, piece in enumerate(self._cuts.split(text)):
-            for chunk in [piece] if index % 2 else self.split(piece):
+            for chunk in [piece] if index % 2 else self.split(piece):  # the odd pieces are what `_cuts` matched
                 if chunk not in known:
                     known[chunk] = list(self._merged(self.symbols(chunk)))
                 ids += known[chunk]
@@ -124,7 +124,7 @@ class _Bpe(Tokenizer):
     def _merged(self, symbols: list[int]) -> Iterator[int]:
         """Merges the lowest-ranked pair, leftmost first, until none is left. A heap keeps long runs quick."""
         count = len(symbols)
-        after = list(range(1, count + 1))
+        after = list(range(1, count + 1))  # with `before`, a linked list of the symbols that are left
         before = list(range(-1, count - 1))
 
         def merge_at(i: int) -> tuple[int, int] | None:
@@ -148,9 +148,8 @@ class _Bpe(Tokenizer):
 
     def _decode(self, ids: list[int], special_tokens: bool) -> str:
         skipped = {*self.silent} if special_tokens else {*self.silent, self.bos, self.bos + 1, *self._special.values()}
-        pieces = (
-            self._tokens[token] if token < len(self._tokens) else _REPLACEMENT for token in ids if token not in skipped
-        )
+        kept = (token for token in ids if token not in skipped)
+        pieces = (self._tokens[token] if token < len(self._tokens) else _REPLACEMENT for token in kept)
         return b"".join(pieces).decode(errors="replace")
 
     def _prompt(self, text: str) -> list[int]:

@@ -24,17 +24,15 @@ def sentencepiece_tokenizer(
     dummy_prefix: bool = True,
     unigram: bool = False,
 ) -> "Tokenizer":
-    """It splits as SentencePiece does, and adds no token around a text. `kinds` are SentencePiece's piece types.
+    """A tokenizer that splits as SentencePiece does, and adds no token around a text.
 
-    With `dummy_prefix`, a space goes before the text and after each control token.
+    `kinds` are its piece types. With `dummy_prefix`, a space goes before the text and after each control token.
     """
     from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
     require(len(pieces) == len(scores) == len(kinds), "the tokenizer's pieces, scores and types differ in number")
-    require(
-        pieces and all(0 < len(piece) <= MAX_PIECE for piece in pieces),
-        f"a piece is empty, or longer than the limit of {MAX_PIECE:,} characters",
-    )
+    lengths_fit = all(0 < len(piece) <= MAX_PIECE for piece in pieces)
+    require(pieces and lengths_fit, f"a piece is empty, or longer than the limit of {MAX_PIECE:,} characters")
     require(not any(map(math.isnan, scores)), "a piece's score is NaN")
     ids = {piece: number for number, piece in enumerate(pieces)}
     require(len(ids) == len(pieces), "the tokenizer lists a piece twice")
@@ -60,16 +58,16 @@ def sentencepiece_tokenizer(
         pattern = "|".join(map(re.escape, sorted(whole, key=len, reverse=True)))
         splitter = from_library("the tokenizer's own pieces make no pattern", lambda: Regex(pattern))
         tokenizer.pre_tokenizer = pre_tokenizers.Split(splitter, "isolated")
-    strip = [decoders.Strip(" ", 1, 0)] if dummy_prefix else []
-    tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
-    )
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if dummy_prefix:
+        steps.append(decoders.Strip(" ", 1, 0))
+    tokenizer.decoder = decoders.Sequence(steps)
     tokenizer.add_special_tokens([AddedToken(piece, normalized=False) for piece in of_kind(_UNKNOWN, _CONTROL)])
     return tokenizer
 
 
 def _merges(scores: dict[str, float]) -> Iterator[tuple[str, str]]:
-    """SentencePiece joins the two neighbours that make the piece with the best score."""
+    """Yields BPE merges, best first: SentencePiece joins the neighbours that make the piece with the best score."""
     size = 0
     for piece in sorted(scores, key=lambda piece: -scores[piece]):
         halves = ((piece[:cut], piece[cut:]) for cut in range(len(piece) - 1, 0, -1))
@@ -80,7 +78,7 @@ def _merges(scores: dict[str, float]) -> Iterator[tuple[str, str]]:
 
 
 def frame_tokenizer(tokenizer: "Tokenizer", first: int | None, last: int | None) -> None:
-    """Makes it put these tokens, and no others, before and after each text."""
+    """Makes `tokenizer` put the token `first` before each text and `last` after it, and no others."""
     from tokenizers.processors import TemplateProcessing
 
     frame = {name: number for name, number in (("first", first), ("last", last)) if number is not None}

@@ -21,7 +21,7 @@ class ChatTemplate:
         self._run(None, "is invalid")
 
     def render(self, messages: Sequence[Message], reply: bool = True, tools: Sequence[object] | None = None) -> str:
-        """With `reply`, the text ends where the assistant's next turn begins."""
+        """The conversation as text. With `reply`, it ends where the assistant's next turn begins."""
         variables = {"messages": messages, "add_generation_prompt": reply, "tools": tools, "documents": None}
         return self._run({**self._special_tokens, **variables}, "failed")
 

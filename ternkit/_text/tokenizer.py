@@ -12,8 +12,10 @@ _T = TypeVar("_T")
 
 
 class Tokenizer(ABC):
+    """Turns text into token ids, and back."""
+
     def encode(self, text: str, special_tokens: bool = True) -> list[int]:
-        """With `special_tokens`, adds what the tokenizer puts around a text, such as a leading BOS."""
+        """The ids of `text`. With `special_tokens`, they include what goes around a text, such as a leading BOS."""
         try:
             str.encode(text)  # a TypeError for anything else
         except UnicodeEncodeError as error:
@@ -21,7 +23,7 @@ class Tokenizer(ABC):
         return self._encode(text, special_tokens)
 
     def decode(self, ids: Iterable[int], special_tokens: bool = True) -> str:
-        """Without `special_tokens`, leaves those out."""
+        """The text of `ids`. Without `special_tokens`, those are left out."""
         numbers = [int(token) for token in ids]
         require(all(0 <= token < 1 << 32 for token in numbers), "token ids must be non-negative 32-bit numbers")
         return self._decode(numbers, special_tokens)
@@ -48,7 +50,7 @@ class Tokenizer(ABC):
 
 
 def from_library(complaint: str, call: Callable[[], _T]) -> _T:
-    """Calls `tokenizers`, which raises plain Exception and, for a panic in Rust, a class that no module exports."""
+    """Calls `tokenizers`, and makes a TernkitError of its plain Exception or of a Rust panic, whose class it hides."""
     try:
         return call()
     except BaseException as error:

@@ -30,12 +30,12 @@ class Target:
 
 @dataclass
 class Conversion:
-    """A lazy view of `original` in other precisions. The profile of each of its results says what that is."""
+    """A lazy view of `original` in other precisions. The profile of each result says what it holds."""
 
     original: Source
-    changes: dict[ProfileField, Precision] = field(default_factory=dict)  # the user's, to the profile
+    changes: dict[ProfileField, Precision] = field(default_factory=dict)  # to the profile, by the user
     embedding: Precision | None = None
-    errors: dict[str, float] = field(default_factory=dict)  # relative, of each tensor that was rounded so far
+    errors: dict[str, float] = field(default_factory=dict)  # the relative error of each tensor rounded so far
     plan: dict[str, Precision] = field(default_factory=dict)
     ready: dict[str, Tensor] = field(default_factory=dict)  # results that take the place of plain rounding
 
@@ -77,9 +77,8 @@ class Conversion:
             return self._coarse_head[name]
         tensor = self._packed(name)
         with about(f"tensor {name}"):
-            result = self.ready.get(name) or quantize(
-                tensor, self.target.of(self._parameters[name]) or tensor.precision
-            )
+            precision = self.target.of(self._parameters[name]) or tensor.precision
+            result = self.ready.get(name) or quantize(tensor, precision)
         if result is not tensor:
             widened = name not in self.ready and result.precision.holds(tensor.precision)
             if not widened and name not in self.errors and (error := relative_error(tensor, result)):

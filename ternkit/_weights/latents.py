@@ -12,20 +12,20 @@ from ternkit._weights.source import Source
 
 
 def conversion_to(source: Source, changes: Mapping[ProfileField, Precision]) -> Conversion:
-    """Asking for the precision that the weights have already must not round their latents."""
-    kept = source.converted and changes.get("param") is source.profile.param
-    return Conversion(
-        source, {field_name: value for field_name, value in changes.items() if field_name != "param" or not kept}
-    )
+    """A conversion by `changes`, in which asking for the precision that the weights have does not round latents."""
+    wanted = dict(changes)
+    if source.converted and wanted.get("param") is source.profile.param:
+        del wanted["param"]
+    return Conversion(source, wanted)
 
 
 def trainable(conversion: Conversion, frozen: Collection[str] = (), latents: Precision = Precision.F32) -> Source:
-    """Every tensor but the frozen ones as writable floats, without changing what the model computes."""
+    """The model with every tensor but the frozen ones as writable floats. It computes the same as before."""
     original = conversion.original
     converted = conversion.after()
-    stored_as = dict(original.stored_as) | (
-        {shortlist.COARSE: Precision.I4} if shortlist.COARSE in converted.weights else {}
-    )
+    stored_as = dict(original.stored_as)
+    if shortlist.COARSE in converted.weights:
+        stored_as[shortlist.COARSE] = Precision.I4
     weights = {}
     for parameter in parameters_of(original.spec):
         name = parameter.name

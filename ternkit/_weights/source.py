@@ -30,12 +30,12 @@ class Source:
     profile: Profile = field(default_factory=Profile)
     text: Text = field(default_factory=Text)
     origin: Mapping[str, object] = field(default_factory=dict)  # facts about the format, for `inspect`
-    converted: bool = False  # the weights are already as `profile` says, with any derived tensors
+    converted: bool = False  # the weights are as `profile` says, and include any derived tensors (the shortlist's)
     # For a model in training: the precision that packing gives back to tensors that are f32 or absent now.
     stored_as: Mapping[str, Precision] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        """A stop id that no vocabulary has never occurs, and would fit no array of ids."""
+        """Drops stop ids beyond any vocabulary: they never occur, and would fit no array of ids."""
         possible = tuple(token for token in self.text.stop_ids if 0 <= token < MAX_COUNT)
         object.__setattr__(self, "text", replace(self.text, stop_ids=possible))
 

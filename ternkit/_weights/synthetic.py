@@ -11,7 +11,7 @@ from ternkit._tensors import Precision, Scales, Tensor
 def random_matrix(
     random: np.random.Generator, shape: tuple[int, int], precision: Precision, group: int | None = None
 ) -> Tensor:
-    """Its product with inputs of size 1 has about that size. Scales are per row unless there is a `group`."""
+    """A random weight that keeps inputs of size 1 at about that size. Scales are per row, or per `group`."""
     rows, cols = shape
     if precision.is_float:
         return Tensor.from_floats((random.standard_normal(shape, np.float32) / cols**0.5).astype(precision.dtype))
@@ -19,21 +19,19 @@ def random_matrix(
     group = min(group or cols, cols)
     scales = random.uniform(0.8, 2.4, (rows, -(-cols // group))) / (highest * cols**0.5)
     codes = random.integers(lowest, highest + 1, shape, np.int8)
-    return Tensor.from_codes(
-        precision, codes, Scales(scales.astype(np.float32 if group == cols else Precision.BF16.dtype), group)
-    )
+    dtype = np.float32 if group == cols else Precision.BF16.dtype
+    return Tensor.from_codes(precision, codes, Scales(scales.astype(dtype), group))
 
 
 def random_weights(
     random: np.random.Generator, parameters: Iterable[Parameter], precision: Precision, group: int | None = None
 ) -> dict[str, Tensor]:
-    """Linear layers get `precision`, and all else f32."""
+    """A random tensor for each parameter. Linear layers get `precision`, and all else f32."""
 
     def make(parameter: Parameter) -> Tensor:
         if parameter.is_matrix:
-            return random_matrix(
-                random, parameter.shape, precision if parameter.role == "linear" else Precision.F32, group
-            )
+            wanted = precision if parameter.role == "linear" else Precision.F32
+            return random_matrix(random, parameter.shape, wanted, group)
         centre = 1 if parameter.role in ("gain", "variance") else 0
         return Tensor.from_floats(random.uniform(centre - 0.3, centre + 0.3, parameter.shape).astype(np.float32))
 
