@@ -1,4 +1,4 @@
-"""Where a run stands, and its place in a `.nnckpt`."""
+"""A run's progress and optimiser state, and how a `.nnckpt` stores them."""
 
 from pathlib import Path
 
@@ -17,28 +17,26 @@ from ternkit._weights import Source
 class Progress(msgspec.Struct, forbid_unknown_fields=True):
     options: Options
     data: str  # the SHA-256 of the training examples
-    sizes: dict[str, NonNegative]  # see Optimizer
+    sizes: dict[str, NonNegative]  # `Optimizer.sizes`
     moments: Precision
     activations: str | None
     distils: bool
     step: Whole = 0
-    examples: Whole = 0  # met so far
-    levels: dict[str, Level] = {}  # the scheduler's own, if there is one
+    examples: Whole = 0  # trained on so far
+    levels: dict[str, Level] = {}  # the scheduler's, if there is one
 
 
 def progress_in(file: ModelFile) -> Progress | None:
-    """None for a model, and for another program's checkpoint."""
+    """The progress stored in `file`. None for a model, and for another program's checkpoint."""
     stored = file.state and file.state.blob("ternkit_run")
     with about("its training state is invalid, or from a newer ternkit"):
         return from_json(stored, Progress) if stored else None
 
 
 def restore_moments(file: ModelFile, optimizer: Optimizer) -> None:
-    layouts = [(moment.shape, moment.precision) for moment in optimizer.moments.values()]
-    require(
-        [(stored.shape, stored.precision) for stored in file.moments] == layouts,
-        "the checkpoint's optimiser state does not fit its tensors",
-    )
+    expected = [(moment.shape, moment.precision) for moment in optimizer.moments.values()]
+    found = [(stored.shape, stored.precision) for stored in file.moments]
+    require(found == expected, "the checkpoint's optimiser state does not fit its tensors")
     for stored, moment in zip(file.moments, optimizer.moments.values(), strict=True):
         moment.data[:] = stored.data
         stored.release()

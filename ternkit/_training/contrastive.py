@@ -27,32 +27,33 @@ def contrastive_loss(states: np.ndarray, answers: np.ndarray) -> tuple[float, np
     units = states / lengths
     right = (np.arange(len(answers)), answers)
     queries, candidates = np.split(units, [len(answers)])
-    choices = log_softmax(queries @ candidates.T / _TEMPERATURE)
-    by_score = np.exp(choices)
-    by_score[right] -= 1
-    by_unit = np.concatenate([by_score @ candidates, by_score.T @ queries]) / _TEMPERATURE
-    return -float(choices[right].sum()), (by_unit - units * (by_unit * units).sum(axis=1, keepdims=True)) / lengths
+    log_probs = log_softmax(queries @ candidates.T / _TEMPERATURE)
+    d_scores = np.exp(log_probs)
+    d_scores[right] -= 1
+    d_units = np.concatenate([d_scores @ candidates, d_scores.T @ queries]) / _TEMPERATURE
+    d_states = (d_units - units * (d_units * units).sum(axis=1, keepdims=True)) / lengths
+    return -float(log_probs[right].sum()), d_states
 
 
 class PairTrainer(Trainer):
-    """The loss ties a batch's rows together, which no op does. So it is computed between two runs of the model."""
+    """Trains on pairs. No op ties rows together as the loss does, so numpy computes it between runs."""
 
     def __init__(
         self, runtime: Runtime, optimizer: Optimizer, options: Options, texts: int, scheduler: Scheduler | None = None
     ) -> None:
-        """An example has this many `texts` at most."""
+        """`texts` is the most texts that one example has."""
         require(options.batch > 1 or texts > 2, "a query needs wrong answers: give negatives, or a --batch above 1")
         all_texts = msgspec.structs.replace(options, batch=options.batch * texts)
         super().__init__(runtime, optimizer, all_texts, scheduler=scheduler)
 
-    def _loss_program(self, count: int, backward: bool) -> Program:
+    def _loss_program(self, targets: int, backward: bool) -> Program:
         b = self._builder()
         states = self._runtime.language_model.states(b)
         output = b.emit(ops.Unselect, states.width, states)
         if backward:
             rules = Backward(b, self._optimizer.parameters, self._runtime.cache_precision, self._options.recompute)
             gradient = b.emit(ops.Select, states.width, b.input(states.width))
-            rules.emit(states, gradient, lambda name: self._finished(b, name))
+            rules.emit(states, gradient, lambda name: self._update_if_eager(b, name))
         return b.finish(output)
 
     def _total_loss(self, executable: Executable, batches: Sequence[Batch]) -> float:
@@ -61,11 +62,11 @@ class PairTrainer(Trainer):
         total = 0.0
         for batch in pairs:
             states = self._loss.run(batch.step, self._cache)
-            last = np.flatnonzero(np.diff(batch.step.slots, append=-1))
-            loss, by_state = contrastive_loss(states[last], batch.answers)
+            last = np.flatnonzero(np.diff(batch.step.slots, append=-1))  # each text's last row
+            loss, d_states = contrastive_loss(states[last], batch.answers)
             total += loss / queries
             if executable is not self._loss:
                 gradient = np.zeros_like(states)
-                gradient[last] = by_state / queries
+                gradient[last] = d_states / queries
                 executable.run(replace(batch.step, inputs=(gradient,)), self._cache)
         return total

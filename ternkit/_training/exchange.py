@@ -13,12 +13,12 @@ from ternkit._weights import Conversion, Source, conversion_to, trainable
 
 
 def read_trainable(location: PathLike, precision: str | None = None) -> Source:
-    """Any model with every tensor as writable f32. `precision` is what its linear layers are to round to."""
+    """Opens any model with every tensor as writable f32. `precision` is what its linear layers are to round to."""
     return trainable(conversion_to(open_source(location), {"param": Precision.parse(precision)} if precision else {}))
 
 
 def rescaled(tensor: Tensor) -> Tensor:
-    """Ternary latents under the scales that their values now call for. Other tensors stay as they are."""
+    """Ternary latents with fresh absmean scales. Other tensors stay as they are."""
     if not tensor.scales or tensor.effective is not Precision.T1_58:
         return tensor
     scales = absmean_scales(tensor, tensor.scales)

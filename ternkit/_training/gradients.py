@@ -10,8 +10,8 @@ import numpy as np
 from ternkit._program import Buffer, Builder, Op, ops, with_buffers
 from ternkit._tensors import Precision, Tensor
 
-# These are always run again: that takes little time, and halves what a step keeps.
 _NORMS = ops.Norm | ops.HeadNorm | ops.RunningNorm
+# These are always recomputed: that takes little time, and halves what a step keeps.
 _CHEAP = _NORMS | ops.Activate | ops.TanhGelu | ops.Round | ops.Slice | ops.Rope | ops.PartialRope
 
 
@@ -31,39 +31,39 @@ class Backward:
         self._producers = {op.out: op for op in b.ops}
         self._gradients: dict[Buffer, Buffer] = {}
         self._saved: dict[tuple[Buffer, Precision, int], Buffer] = {}
-        self._varying: set[Buffer] = set()  # what depends on a trained parameter
+        self._needs_gradient: set[Buffer] = set()  # what depends on a trained parameter
         for op in b.ops:
-            if self._parameters(op) or self._varying.intersection(op.reads):
-                self._varying.add(op.out)
+            if self._parameters(op) or self._needs_gradient.intersection(op.reads):
+                self._needs_gradient.add(op.out)
 
     def _parameters(self, op: Op) -> list[str]:
         return [name for name in op.weights_read if name in self._trained]
 
     def emit(self, output: Buffer, gradient: Buffer, finished: Callable[[str], None] = lambda name: None) -> None:
-        """Calls `finished` as soon as a parameter's gradient is whole and the parameter is no longer read."""
+        """Backpropagates `gradient`. Calls `finished` once a parameter's gradient is whole and no op still reads it."""
         self._gradients[output] = gradient
         uses = Counter(name for op in self._forward for name in self._parameters(op))
         ready = []
         for op in reversed(self._forward):
-            if op.out in self._gradients and op.out in self._varying:
+            if op.out in self._gradients and op.out in self._needs_gradient:
                 _RULES[type(op)](op, self._gradients.pop(op.out), self)
             uses.subtract(self._parameters(op))
             ready += [name for name in self._parameters(op) if not uses[name]]
             while ready and (isinstance(op, ops.Select) or not op.out.selected):  # selected rows come a chunk at a time
                 finished(ready.pop())
 
-    def give(self, to: Buffer | None, make: Callable[[], Buffer]) -> None:
-        """Adds to a buffer's gradient, if it needs one."""
-        if to and to in self._varying:
+    def add_to(self, to: Buffer | None, make: Callable[[], Buffer]) -> None:
+        """Adds `make()` to the gradient of `to`. If `to` needs none, `make` is not called."""
+        if to and to in self._needs_gradient:
             new = make()
             old = self._gradients.get(to)
             self._gradients[to] = self.b.emit(ops.Add, to.width, old, new) if old else new
 
-    def learns(self, parameter: str | None) -> str | None:
-        """The name of its gradient, unless it is frozen or absent."""
+    def gradient(self, parameter: str | None) -> str | None:
+        """The name of a parameter's gradient, or None if it is frozen or absent."""
         return gradient_of(parameter) if parameter and parameter in self._trained else None
 
-    def _keeps(self, op: Op) -> bool:
+    def _keeps_output(self, op: Op) -> bool:
         if op.out.selected or op.out in self.b.boundaries or isinstance(op, ops.Waves):
             return True
         return not self._recompute and not isinstance(op, _CHEAP)
@@ -71,14 +71,14 @@ class Backward:
     def saved(self, x: Buffer, precision: Precision = Precision.F32, block: int = 0) -> Buffer:
         """A forward value, kept or computed again, and rounded to `precision`."""
         key = (x, precision, block)
-        op = self._producers.get(x)
         if key in self._saved:
             return self._saved[key]
+        op = self._producers.get(x)
         if precision is not Precision.F32:
             x = self.b.emit(ops.Round, x.width, self.saved(x), precision, block)
-        elif op and not self._keeps(op):
+        elif op and not self._keeps_output(op):
             x = replace(x, name=f"{x.name}'")
-            again = with_buffers(op, self.saved)  # this emits whatever those need
+            again = with_buffers(op, self.saved)  # this recomputes any inputs that were not kept
             self.b.ops.append(replace(again, out=x))
         self._saved[key] = x
         return x
@@ -92,7 +92,7 @@ class Backward:
 
 def _pass_on(op: ops.Add | ops.Round, dy: Buffer, g: Backward) -> None:
     for x in op.reads:
-        g.give(x, lambda: dy)
+        g.add_to(x, lambda: dy)
 
 
 def _gather(op: ops.Gather, dy: Buffer, g: Backward) -> None:
@@ -100,54 +100,54 @@ def _gather(op: ops.Gather, dy: Buffer, g: Backward) -> None:
 
 
 def _norm(op: ops.Norm | ops.RunningNorm, dy: Buffer, g: Backward) -> None:
-    """BatchNorm keeps its stored statistics, so it is an affine map."""
+    """The rule for all three norms. BatchNorm keeps its stored statistics, so it is an affine map."""
     b = g.b
     width = dy.width
     x = g.saved(op.x)
     ones = g.constant(1, width)
     zeros = g.constant(0, width)
-    if gradient := g.learns(op.shift):
+    if gradient := g.gradient(op.shift):
         b.emit(ops.SumRows, 0, dy, None, gradient)
-    if gradient := g.learns(op.gain):
-        fields: dict[str, Any] = {"x": x, "gain": ones, "shift": op.shift and zeros}
-        plain = replace(op, out=replace(x, name=f"{op.out.name} plain"), **fields)
-        b.ops.append(plain)
-        b.emit(ops.SumRows, 0, dy, plain.out, gradient)
+    if gradient := g.gradient(op.gain):
+        fields: dict[str, Any] = {"x": x, "gain": ones, "shift": zeros if op.shift else None}
+        normalized = replace(op, out=replace(x, name=f"{op.out.name} plain"), **fields)
+        b.ops.append(normalized)
+        b.emit(ops.SumRows, 0, dy, normalized.out, gradient)
     if isinstance(op, ops.Norm):
-        g.give(op.x, lambda: b.emit(ops.NormGradient, width, x, dy, op.gain, bool(op.shift), op.epsilon))
+        g.add_to(op.x, lambda: b.emit(ops.NormGradient, width, x, dy, op.gain, bool(op.shift), op.epsilon))
     else:
-        g.give(op.x, lambda: b.emit(ops.RunningNorm, width, dy, op.gain, zeros, zeros, op.variance, op.epsilon))
+        g.add_to(op.x, lambda: b.emit(ops.RunningNorm, width, dy, op.gain, zeros, zeros, op.variance, op.epsilon))
 
 
 def _head_norm(op: ops.HeadNorm, dy: Buffer, g: Backward) -> None:
     b = g.b
     size = op.head_dim
     joined = b.emit(ops.HeadNormGradient, dy.width + size, g.saved(op.x), dy, op.gain, size, op.epsilon)
-    if gradient := g.learns(op.gain):
+    if gradient := g.gradient(op.gain):
         b.emit(ops.SumRows, 0, b.emit(ops.Slice, size, joined, dy.width), None, gradient)
-    g.give(op.x, lambda: b.emit(ops.Slice, dy.width, joined, 0))
+    g.add_to(op.x, lambda: b.emit(ops.Slice, dy.width, joined, 0))
 
 
 def _activate(op: ops.Activate, dy: Buffer, g: Backward) -> None:
     x = g.saved(op.x)
-    up = op.up and g.saved(op.up)
-    g.give(op.x, lambda: g.b.emit(ops.ActivateGradient, x.width, x, dy, up, op.function))
-    g.give(op.up, lambda: g.b.emit(ops.Activate, x.width, x, dy, op.function))
+    up = g.saved(op.up) if op.up else None
+    g.add_to(op.x, lambda: g.b.emit(ops.ActivateGradient, x.width, x, dy, up, op.function))
+    g.add_to(op.up, lambda: g.b.emit(ops.Activate, x.width, x, dy, op.function))
 
 
 def _tanh_gelu(op: ops.TanhGelu, dy: Buffer, g: Backward) -> None:
     x = g.saved(op.x)
-    up = op.up and g.saved(op.up)
-    g.give(op.x, lambda: g.b.emit(ops.TanhGeluGradient, x.width, x, dy, up))
-    g.give(op.up, lambda: g.b.emit(ops.TanhGelu, x.width, x, dy))
+    up = g.saved(op.up) if op.up else None
+    g.add_to(op.x, lambda: g.b.emit(ops.TanhGeluGradient, x.width, x, dy, up))
+    g.add_to(op.up, lambda: g.b.emit(ops.TanhGelu, x.width, x, dy))
 
 
 def _elementwise(op: ops.Elementwise, dy: Buffer, g: Backward) -> None:
-    g.give(op.x, lambda: g.b.emit(ops.ElementwiseGradient, dy.width, g.saved(op.x), dy, op.function, op.alpha))
+    g.add_to(op.x, lambda: g.b.emit(ops.ElementwiseGradient, dy.width, g.saved(op.x), dy, op.function, op.alpha))
 
 
 def _partial_rope(op: ops.PartialRope, dy: Buffer, g: Backward) -> None:
-    g.give(op.x, lambda: g.b.emit(ops.PartialRope, dy.width, dy, op.table, op.head_dim, backwards=True))
+    g.add_to(op.x, lambda: g.b.emit(ops.PartialRope, dy.width, dy, op.table, op.head_dim, backwards=True))
 
 
 def _attention(op: ops.Attention, dy: Buffer, g: Backward) -> None:
@@ -155,45 +155,45 @@ def _attention(op: ops.Attention, dy: Buffer, g: Backward) -> None:
     k = g.saved(op.keys, g.cache)
     v = g.saved(op.values, g.cache)
     joined = g.b.emit(ops.AttentionGradient, q.width + 2 * k.width, q, k, v, dy, op.head_dim, op.slopes)
-    g.give(op.queries, lambda: g.b.emit(ops.Slice, q.width, joined, 0))
-    g.give(op.keys, lambda: g.b.emit(ops.Slice, k.width, joined, q.width))
-    g.give(op.values, lambda: g.b.emit(ops.Slice, v.width, joined, q.width + k.width))
+    g.add_to(op.queries, lambda: g.b.emit(ops.Slice, q.width, joined, 0))
+    g.add_to(op.keys, lambda: g.b.emit(ops.Slice, k.width, joined, q.width))
+    g.add_to(op.values, lambda: g.b.emit(ops.Slice, v.width, joined, q.width + k.width))
 
 
 def _matmul(op: ops.MatMul, dy: Buffer, g: Backward) -> None:
     coarse = g.b.rounding and g.b.profile.param is not Precision.F32  # far finer than the forward pass's int8
-    if gradient := g.learns(op.bias):
+    if gradient := g.gradient(op.bias):
         g.b.emit(ops.SumRows, 0, dy, None, gradient)
-    if gradient := g.learns(op.weight):
+    if gradient := g.gradient(op.weight):
         x = g.saved(op.x, Precision.I8 if op.block else Precision.F32, op.block)
         g.b.emit(ops.MatMulGradient, 0, dy, x, gradient, coarse)
-    g.give(op.x, lambda: g.b.emit(ops.MatMulTransposed, op.x.width, dy, op.weight, coarse))
+    g.add_to(op.x, lambda: g.b.emit(ops.MatMulTransposed, op.x.width, dy, op.weight, coarse))
 
 
 def _conv(op: ops.Conv, dy: Buffer, g: Backward) -> None:
     b = g.b
     down, across = op.window.positions
-    if gradient := g.learns(op.bias):  # each channel's sum: the mean of its columns' means, times its pixels
+    if gradient := g.gradient(op.bias):  # each channel's sum: the mean of its columns' means, times its pixels
         channels = dy.width // (down * across)
         column = ops.Window((down, across, channels), (down, 1), (1, 1))
         columns = b.emit(ops.Pool, across * channels, dy, column, False)
         means = b.emit(ops.Pool, channels, columns, ops.Window((1, across, channels), (1, across), (1, 1)), False)
         b.emit(ops.SumRows, 0, b.scaled(means, down * across), None, gradient)
-    if gradient := g.learns(op.weight):
+    if gradient := g.gradient(op.weight):
         b.emit(ops.ConvGradient, 0, dy, g.saved(op.x), gradient, op.window)
-    g.give(op.x, lambda: b.emit(ops.ConvTransposed, op.x.width, dy, op.weight, op.window))
+    g.add_to(op.x, lambda: b.emit(ops.ConvTransposed, op.x.width, dy, op.weight, op.window))
 
 
 def _pool(op: ops.Pool, dy: Buffer, g: Backward) -> None:
-    g.give(op.x, lambda: g.b.emit(ops.PoolGradient, op.x.width, g.saved(op.x), dy, op.window, op.largest))
+    g.add_to(op.x, lambda: g.b.emit(ops.PoolGradient, op.x.width, g.saved(op.x), dy, op.window, op.largest))
 
 
 _RULES: dict[type[Op], Callable[[Any, Buffer, Backward], None]] = {
     ops.Gather: _gather,
-    ops.Select: lambda op, dy, g: g.give(op.x, lambda: g.b.emit(ops.Unselect, dy.width, dy)),
-    ops.Slice: lambda op, dy, g: g.give(op.x, lambda: g.b.emit(ops.Pad, op.x.width, dy, op.start)),
+    ops.Select: lambda op, dy, g: g.add_to(op.x, lambda: g.b.emit(ops.Unselect, dy.width, dy)),
+    ops.Slice: lambda op, dy, g: g.add_to(op.x, lambda: g.b.emit(ops.Pad, op.x.width, dy, op.start)),
     ops.Add: _pass_on,
-    ops.Scale: lambda op, dy, g: g.give(op.x, lambda: g.b.emit(ops.Scale, dy.width, dy, op.factor)),
+    ops.Scale: lambda op, dy, g: g.add_to(op.x, lambda: g.b.emit(ops.Scale, dy.width, dy, op.factor)),
     ops.Round: _pass_on,
     ops.Norm: _norm,
     ops.HeadNorm: _head_norm,
@@ -201,7 +201,7 @@ _RULES: dict[type[Op], Callable[[Any, Buffer, Backward], None]] = {
     ops.Activate: _activate,
     ops.TanhGelu: _tanh_gelu,
     ops.Elementwise: _elementwise,
-    ops.Rope: lambda op, dy, g: g.give(op.x, lambda: g.b.emit(ops.Rope, dy.width, dy, op.waves, True)),
+    ops.Rope: lambda op, dy, g: g.add_to(op.x, lambda: g.b.emit(ops.Rope, dy.width, dy, op.waves, True)),
     ops.PartialRope: _partial_rope,
     ops.Attention: _attention,
     ops.MatMul: _matmul,

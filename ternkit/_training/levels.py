@@ -15,18 +15,18 @@ from ternkit._tensors import Precision, Tensor, bit_error, greedy_bits
 from ternkit._training.gradients import gradient_of
 from ternkit._training.options import NonNegative
 
-LOWEST = 4
+LOWEST = 4  # bits
 HIGHEST = 20
-_LONGEST_MOVE = 2
+_LONGEST_MOVE = 2  # bits, in one replanning
 _LEAST_GAIN = 0.02  # of the predicted error; without it, two layers that trade a tiny lead swap a bit every time
-_MEMORY = 0.9  # of the running mean of a gradient's squared norm
+_DECAY = 0.9  # of the running mean of a gradient's squared norm
 _WIDTHS = "level widths"
 
 
 class Level(msgspec.Struct, forbid_unknown_fields=True):
-    forward: int
-    backward: int
-    squares: NonNegative = 0.0
+    forward: int  # bits of a layer's inputs
+    backward: int  # bits of its output gradients
+    squares: NonNegative = 0.0  # running mean of its gradient's squared norm
 
 
 def replanned(costs: Sequence[float], widths: Sequence[int], highest: Sequence[int]) -> list[int]:
@@ -36,18 +36,18 @@ def replanned(costs: Sequence[float], widths: Sequence[int], highest: Sequence[i
         for bits, top in zip(widths, highest, strict=True)
     ]
     best = greedy_bits(costs, sum(widths), reach)
-    before, after = (sum(map(bit_error, costs, plan)) for plan in (widths, best))
+    before = sum(map(bit_error, costs, widths))
+    after = sum(map(bit_error, costs, best))
     return best if after < (1 - _LEAST_GAIN) * before else list(widths)
 
 
 class Scheduler:
-    """Each direction shares `budget` bits among the linear layers that train, at first evenly."""
+    """Shares `budget` bits in each direction among the trained linear layers, at first evenly."""
 
     def __init__(self, runtime: Runtime, trained: Collection[str], budget: int, saved: Mapping[str, Level]) -> None:
-        source = runtime.source
         b = runtime.builder(training=True)
         runtime.network(b)
-        linear = {p.name for p in parameters_of(source.spec) if p.role == "linear" and p.name in trained}
+        linear = {p.name for p in parameters_of(runtime.source.spec) if p.role == "linear" and p.name in trained}
         products = {op.weight: op for op in b.ops if isinstance(op, ops.MatMul) and op.weight in linear}
         count = len(products)
         require(count, "--precision-budget needs a linear layer to train")
@@ -56,13 +56,11 @@ class Scheduler:
             f"--precision-budget is the sum over {count} layers of {LOWEST} to {HIGHEST} bits each:"
             f" {LOWEST * count} to {HIGHEST * count}, not {budget}",
         )
-        self._shapes = [source.weights[name].shape for name in products]
+        self._shapes = [runtime.source.weights[name].shape for name in products]
         # A product that rounds its inputs to int8 has no use for more bits.
         self._highest = [8 if op.block else HIGHEST for op in products.values()]
-        forward, backward = (
-            greedy_bits([1] * count, budget, [(LOWEST, top) for top in tops])
-            for tops in (self._highest, [HIGHEST] * count)
-        )
+        forward = greedy_bits([1] * count, budget, [(LOWEST, top) for top in self._highest])
+        backward = greedy_bits([1] * count, budget, [(LOWEST, HIGHEST)] * count)
         self.levels = dict(saved or zip(products, map(Level, forward, backward), strict=True))
         require(
             list(self.levels) == list(products)
@@ -70,30 +68,29 @@ class Scheduler:
             and all(level.forward <= top for level, top in zip(self.levels.values(), self._highest, strict=True)),
             "the checkpoint's plan of widths does not fit its layers",
         )
-        self._widths = np.array(self._planned(), np.float32)
+        self._widths = np.array(self._planned(), np.float32)  # each layer's forward, then backward
 
     def _planned(self) -> list[int]:
         return [bits for level in self.levels.values() for bits in (level.forward, level.backward)]
 
     def observe(self, squares: Mapping[str, float]) -> None:
-        """Takes the squared norms of a step's gradients."""
+        """Adds the squared norms of a step's gradients to the running means."""
         for name, level in self.levels.items():
-            level.squares = _MEMORY * level.squares + (1 - _MEMORY) * squares[name]
+            level.squares = _DECAY * level.squares + (1 - _DECAY) * squares[name]
 
     def replan(self) -> bool:
-        """Whether anything changed. A layer's cost is its gradient's squared norm times the values that it rounds.
+        """Moves bits to where they lower the error most, and returns whether any moved.
 
-        Squared error falls 4 times a bit and the allocator's 2 times, so it gets the roots, which rank bits alike.
+        A layer's cost is its gradient's squared norm times the values that it rounds. Squared error falls
+        4 times a bit and the allocator's 2 times, so it gets the costs' roots, which rank bits alike.
         """
         levels = list(self.levels.values())
         before = self._planned()
         outputs, inputs = zip(*self._shapes, strict=True)
-        by_input, by_output = (
-            [math.sqrt(level.squares * size) for level, size in zip(levels, sizes, strict=True)]
-            for sizes in (inputs, outputs)
-        )
-        forward = replanned(by_input, before[::2], self._highest)
-        backward = replanned(by_output, before[1::2], [HIGHEST] * len(levels))
+        input_costs = [math.sqrt(level.squares * size) for level, size in zip(levels, inputs, strict=True)]
+        output_costs = [math.sqrt(level.squares * size) for level, size in zip(levels, outputs, strict=True)]
+        forward = replanned(input_costs, before[::2], self._highest)
+        backward = replanned(output_costs, before[1::2], [HIGHEST] * len(levels))
         for level, *pair in zip(levels, forward, backward, strict=True):
             level.forward, level.backward = pair
         self._widths[:] = self._planned()
@@ -106,11 +103,11 @@ class Scheduler:
         }
 
     def applied_to(self, program: Program) -> Program:
-        """With rounding before each of the layers' products. It reads the widths as they are at each step."""
+        """`program` with rounding before each of the layers' products. It reads the widths as they are at each step."""
         places = {key: 2 * i for i, name in enumerate(self.levels) for key in (name, gradient_of(name))}
         producers = {op.out: op for op in program.ops}
         result = list[Op]()
-        made: dict[tuple[Buffer, int], Buffer] = {}  # a layer's two backward products share their gradient
+        rounded_dy: dict[tuple[Buffer, int], Buffer] = {}  # a layer's two backward products share their gradient
 
         def rounded(x: Buffer, index: int) -> Buffer:
             y = replace(x, name=f"{x.name} at level {index}")
@@ -125,11 +122,10 @@ class Scheduler:
             if isinstance(op, ops.MatMul) and op.weight in places:
                 op = replace(op, x=rounded(op.x, places[op.weight]))
             elif isinstance(op, ops.MatMulGradient) and (at := places.get(op.gradient)) is not None:
-                made[op.dy, at] = rounded(op.dy, at + 1)
-                op = replace(op, dy=made[op.dy, at], x=rounded(op.x, at))
+                rounded_dy[op.dy, at] = rounded(op.dy, at + 1)
+                op = replace(op, dy=rounded_dy[op.dy, at], x=rounded(op.x, at))
             elif isinstance(op, ops.MatMulTransposed) and op.weight in places:
-                op = replace(op, x=made[op.x, places[op.weight]])
+                op = replace(op, x=rounded_dy[op.x, places[op.weight]])
             result.append(op)
-        return replace(
-            program, ops=tuple(result), weights={**program.weights, _WIDTHS: Tensor.from_floats(self._widths)}
-        )
+        weights = {**program.weights, _WIDTHS: Tensor.from_floats(self._widths)}
+        return replace(program, ops=tuple(result), weights=weights)

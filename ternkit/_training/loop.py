@@ -18,7 +18,7 @@ from ternkit._training.saving import Outputs, Saver, open_log
 from ternkit._training.setup import Run, prepare
 
 _REPORTS = 10  # in a run, each with the validation loss
-_LAYOUTS = {
+_FORMATS = {
     "loss": "loss {:.4f}",
     "validation_loss": "validation {:.4f}",
     "flip_rate": "flips {:.3%}",
@@ -99,7 +99,8 @@ def train_with(request: Request, outputs: Outputs) -> Model:
         except (TernkitError, MemoryError):
             saver.save_after_failure()
             raise
-        if path := outputs.save if progress.step == steps else outputs.checkpoint:
+        path = outputs.save if progress.step == steps else outputs.checkpoint
+        if path:
             saver.save_last(path, stopped)
             if progress.step < steps:
                 notes.warning(f"Stopped after step {progress.step}; continue with --resume {path}")
@@ -110,7 +111,7 @@ def train_with(request: Request, outputs: Outputs) -> Model:
 
 def _step(run: Run, steps: int) -> Figures:
     progress = run.progress
-    options = run.progress.options
+    options = progress.options
     start = time.perf_counter()
     positions = range(progress.examples, progress.examples + options.accumulate * options.batch, options.batch)
     batches = [run.examples.shuffled(options.seed, position, options.batch) for position in positions]
@@ -118,10 +119,10 @@ def _step(run: Run, steps: int) -> Figures:
         batches = [run.teacher.annotate(batch) for batch in batches]
     factor = options.rate_factor(progress.step, steps)
     figures: Figures = run.trainer.step(batches, progress.step, factor)
-    progress.step = progress.step + 1
+    progress.step += 1
     progress.examples = positions.stop
     if run.scheduler:
-        run.scheduler.observe(run.optimizer.squares())
+        run.scheduler.observe(run.optimizer.squared_norms())
         if options.replan_interval and progress.step % options.replan_interval == 0 and run.scheduler.replan():
             figures |= run.scheduler.figures()
     tokens = sum(len(batch.classes) for batch in batches)
@@ -129,7 +130,7 @@ def _step(run: Run, steps: int) -> Figures:
 
 
 def _record(run: Run, steps: int, figures: Figures, log: Callable[[Figures], None], report: bool) -> None:
-    """Logs the figures. A report adds the validation loss, and shows them."""
+    """Logs a step's figures. A `report` adds the validation loss, and shows them."""
     step = run.progress.step
     if report and run.held_out:
         loss = figures["validation_loss"] = run.trainer.evaluate(run.held_out.in_order(run.progress.options.batch))
@@ -137,8 +138,9 @@ def _record(run: Run, steps: int, figures: Figures, log: Callable[[Figures], Non
     if not figures:
         return
     if report:
-        parts = [layout.format(figures[key]) for key, layout in _LAYOUTS.items() if key in figures]
-        for key, plan in run.scheduler.figures().items() if run.scheduler else ():
+        parts = [text.format(figures[key]) for key, text in _FORMATS.items() if key in figures]
+        plans = run.scheduler.figures() if run.scheduler else {}
+        for key, plan in plans.items():
             parts.append(f"{key.replace('_', ' ')} {min(plan.values())} to {max(plan.values())}")
         notes.info(f"Step {step}/{steps}: {', '.join(parts)}")
     log({"step": step, **figures})
@@ -146,7 +148,7 @@ def _record(run: Run, steps: int, figures: Figures, log: Callable[[Figures], Non
 
 @contextmanager
 def _deferring_signals() -> Iterator[Callable[[], bool]]:
-    """Yields whether a signal to stop has come. It is delivered on leaving.
+    """Holds back signals to stop until the block ends, and yields a test of whether one has come.
 
     Only a second Ctrl-C acts at once: closing terminals and service managers repeat theirs, and must not end a save.
     """

@@ -23,13 +23,14 @@ _Layout = tuple[tuple[int, int], Precision]
 
 
 def _kind(options: Options, parameter: Parameter) -> ops.Optimizer | ops.BlockOptimizer:
-    """Muon is for the matrices of linear layers, and blocks are for matrices. AdamW takes the rest."""
+    """A parameter's optimiser. Muon is for linear layers and block optimisers for matrices; AdamW takes the rest."""
     kind = options.optimizer
-    suits = parameter.role == "linear" if kind == "muon" else parameter.is_matrix or kind not in compact.LAYOUTS
-    return kind if suits else "adamw"
+    if kind == "muon":
+        return kind if parameter.role == "linear" else "adamw"
+    return kind if parameter.is_matrix or kind not in compact.LAYOUTS else "adamw"
 
 
-def _moments(options: Options, precision: Precision, parameter: Parameter) -> dict[str, _Layout]:
+def _layouts_of(options: Options, precision: Precision, parameter: Parameter) -> dict[str, _Layout]:
     kind = _kind(options, parameter)
     require(
         precision is Precision.F32 or kind not in ("sgd", "adamwquant", *compact.LAYOUTS),
@@ -38,22 +39,23 @@ def _moments(options: Options, precision: Precision, parameter: Parameter) -> di
     if kind in compact.LAYOUTS:
         return {f"{parameter.name}:moment0": (compact.state_shape(kind, parameter.shape), Precision.F32)}
     layouts = [(parameter.shape, Precision.F16 if kind == "adamwquant" else precision)] * _MOMENTS[kind]
-    layouts += [((parameter.shape[0], 1), Precision.F32)] * (2 if kind == "adamwquant" else 0)
+    if kind == "adamwquant":  # each moment has a scale a row
+        layouts += [((parameter.shape[0], 1), Precision.F32)] * 2
     return {f"{parameter.name}:moment{i}": layout for i, layout in enumerate(layouts)}
 
 
 def _shares_gradient(options: Options, parameter: Parameter) -> bool:
-    """An eager update uses a gradient up before the next begins; only the head's comes in chunks."""
+    """Whether its gradient can share memory: an eager update uses each up at once, but the head's comes in chunks."""
     return options.eager_updates and parameter.role == "linear" and parameter.name != "head.weight"
 
 
 def state_bytes(source: Source, options: Options, latent: Collection[str]) -> int:
-    """Of the weights, the gradients and the moments. The weights named in `latent` are latents."""
+    """The bytes of the trained weights, their gradients and their moments. Those named in `latent` are latents."""
     total = 0
     shared = 0
     for parameter in options.trained(source.spec):
         size = 4 * math.prod(parameter.shape)
-        moments = _moments(options, source.profile.optimizer, parameter)
+        moments = _layouts_of(options, source.profile.optimizer, parameter)
         total += size // 2 if options.latents == "bf16" and parameter.name in latent else size
         total += sum(math.prod(shape) * precision.dtype.itemsize for shape, precision in moments.values())
         if _shares_gradient(options, parameter):
@@ -76,14 +78,14 @@ class Optimizer:
         require(list(sizes) == ternary, "the checkpoint's rates do not fit its tensors")
         require(options.latent_lr * max(sizes.values(), default=0) < 1e38, "--latent-lr gives a rate beyond f32")
 
-        self._moments = {name: _moments(options, source.profile.optimizer, p) for name, p in self.parameters.items()}
-        layouts = [item for moments in self._moments.values() for item in moments.items()]
-        self.moments = {
-            name: Tensor.from_floats(np.zeros(shape, precision.dtype)) for name, (shape, precision) in layouts
-        }
+        self.moments: dict[str, Tensor] = {}
+        self._layouts = {p.name: _layouts_of(options, source.profile.optimizer, p) for p in self.parameters.values()}
+        for layouts in self._layouts.values():
+            for name, (shape, precision) in layouts.items():
+                self.moments[name] = Tensor.from_floats(np.zeros(shape, precision.dtype))
         self._schedule = np.ones(6, np.float32)  # see `prepare`
         self._squares, self._changes = np.zeros((2, len(self.parameters), 1), np.float32)
-        schedules = {"schedule": self._schedule[:4], "schedule with dice": self._schedule}
+        schedules = {"schedule": self._schedule[:4], "stochastic schedule": self._schedule}
         self.state = self.moments | {name: Tensor.from_floats(values) for name, values in schedules.items()}
 
         sharing = {name: math.prod(p.shape) for name, p in self.parameters.items() if _shares_gradient(options, p)}
@@ -97,7 +99,7 @@ class Optimizer:
         """Whether the moments are such as training leaves: none is NaN, and only the first may be negative."""
         for name, parameter in self.parameters.items():
             kind = _kind(self._options, parameter)
-            arrays = [self.moments[key].data for key in self._moments[name]]
+            arrays = [self.moments[key].data for key in self._layouts[name]]
             if kind in compact.LAYOUTS:  # any bits make a record
                 arrays = [arrays[0].view(compact.LAYOUTS[kind])["scale"]]
             with np.errstate(invalid="ignore"):
@@ -106,7 +108,7 @@ class Optimizer:
         return True
 
     def emit_norm(self, b: Builder, name: str) -> None:
-        """Finishes a gradient. As in neuralnet.cpp, that of ternary latents is times their scale."""
+        """Emits a gradient's squared norm. As in neuralnet.cpp, that of ternary latents is first times their scale."""
         if name in self.sizes:
             b.emit(ops.ScaleGradient, 0, name, gradient_of(name))
         b.emit(ops.SumSquares, 0, gradient_of(name), f"{name}:squares")
@@ -116,29 +118,29 @@ class Optimizer:
         parameter = self.parameters[name]
         kind = _kind(options, parameter)
         rate = options.latent_lr * self.sizes[name] if name in self.sizes else options.lr
-        decay = options.weight_decay * parameter.is_matrix
+        decay = options.weight_decay if parameter.is_matrix else 0.0
         betas = _MUON_BETAS if kind == "muon" else _BETAS
-        tensors = name, gradient_of(name), tuple(self._moments[name])
+        tensors = name, gradient_of(name), tuple(self._layouts[name])
         if kind == "adamw8bit" or kind == "hc8" or self._weights[name].precision is Precision.BF16:
             seed = crc32(f"{options.seed} {name}".encode()) >> 1
-            b.emit(ops.StochasticUpdate, 0, *tensors, "schedule with dice", kind, rate, decay, betas, _EPSILON, seed)
+            b.emit(ops.StochasticUpdate, 0, *tensors, "stochastic schedule", kind, rate, decay, betas, _EPSILON, seed)
         else:
             b.emit(ops.Update, 0, *tensors, "schedule", kind, rate, decay, betas, _EPSILON)
         if self._weights[name].is_latent:
             b.emit(ops.Requantize, 0, name, f"{name}:changes")
 
     def prepare(self, step: int, rate_factor: float, clip_factor: float) -> None:
-        """For the step numbered from 0: the two factors, Adam's two corrections, the Kalman gain, the dice's key."""
-        self._schedule[:4] = rate_factor, clip_factor, *(1 / (1 - beta ** (step + 1)) for beta in _BETAS)
-        self._schedule[4:] = compact.kalman_gain(step), step % (1 << 24)  # f32 holds these exactly
+        """Sets the schedule that the update ops read, for the step numbered from 0."""
+        bias_corrections = [1 / (1 - beta ** (step + 1)) for beta in _BETAS]
+        noise_key = step % (1 << 24)  # of the rounding noise; exact in f32
+        self._schedule[:] = rate_factor, clip_factor, *bias_corrections, compact.kalman_gain(step), noise_key
 
     @property
     def figures(self) -> list[Tensor]:
-        """What `gradient_norm` and `flip_rate` read."""
+        """The tensors that `gradient_norm` and `flip_rate` read."""
         return [self.state[f"{name}:{figure}"] for name in self.parameters for figure in ("squares", "changes")]
 
-    def squares(self) -> dict[str, float]:
-        """Of each gradient's norm."""
+    def squared_norms(self) -> dict[str, float]:
         return dict(zip(self.parameters, self._squares[:, 0].tolist(), strict=True))
 
     def gradient_norm(self) -> float:

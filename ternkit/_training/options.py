@@ -18,7 +18,7 @@ Whole = Annotated[int, msgspec.Meta(ge=0, le=MAX_STEPS)]
 
 
 class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """docs/training.md explains each. None stands for a default that depends on the model or on other options."""
+    """A run's options (docs/training.md). None is a default that depends on the model or on other options."""
 
     optimizer: Optimizer | BlockOptimizer = "adamw"
     lr: Positive = 3e-4
@@ -40,14 +40,12 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     replan_interval: Whole = 20
 
     def __post_init__(self) -> None:
-        require(not self.eager_updates or self.accumulate == 1, "eager updates leave no gradient to accumulate")
-        require(
-            not self.eager_updates or not self.clip,
-            "eager updates cannot clip: they come before the gradient's norm is known",
-        )
+        if self.eager_updates:
+            require(self.accumulate == 1, "eager updates leave no gradient to accumulate")
+            require(not self.clip, "eager updates cannot clip: they come before the gradient's norm is known")
 
     def rate_factor(self, step: int, steps: int) -> float:
-        """For the step numbered from 0: a linear rise, then 1 or half a cosine down to 0.1."""
+        """The factor on the rates at the step numbered from 0: a linear rise, then 1 or half a cosine down to 0.1."""
         warmup = steps // 20 if self.warmup is None else self.warmup
         if step < warmup or self.schedule == "fixed":
             return min(1, (step + 1) / max(warmup, 1))

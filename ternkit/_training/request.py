@@ -17,13 +17,13 @@ from ternkit._training.scratch import SHAPE_OPTIONS
 _DEFAULT_ROWS = 64
 _SCRATCH_RATE = 1e-2
 _SCRATCH_FLOAT_GPT_RATE = 2e-3  # here --lr also moves the blocks' matrices, which 1e-2 overshoots
-# A checkpoint's run can continue under other values of the rest.
+# The options that must stay as they are when a checkpoint's run continues.
 _FIXED = ("optimizer", "freeze", "seed", "context", "precision_budget")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """Named as the options of `ternkit train`."""
+    """The arguments of a run, named as the options of `ternkit train`."""
 
     data: Path
     steps: int
@@ -40,14 +40,11 @@ class Request:
     given: dict[str, Any]  # the fields of Options and of a new model's shape that the user set
 
     def __post_init__(self) -> None:
-        steps = self.steps
-        given = self.given
-        require(
-            isinstance(steps, int) and 0 <= steps <= MAX_STEPS, f"--steps must be 0 or more, up to 2^62, not {steps}"
-        )
+        in_range = isinstance(self.steps, int) and 0 <= self.steps <= MAX_STEPS
+        require(in_range, f"--steps must be 0 or more, up to 2^62, not {self.steps}")
         for name in self.shape:
             require(self.resume is None, f"--{name} shapes a new model, but --resume names one")
-        require(self.teacher or "teacher_weight" not in given, "--teacher-weight needs --teacher")
+        require(self.teacher or "teacher_weight" not in self.given, "--teacher-weight needs --teacher")
 
     @property
     def shape(self) -> dict[str, Any]:
@@ -58,12 +55,12 @@ class Request:
         if self.resume is None:
             is_ternary = self.precisions.get("param", Precision.T1_58) is Precision.T1_58
             defaults["lr"] = _SCRATCH_RATE if is_ternary or is_classifier else _SCRATCH_FLOAT_GPT_RATE
-        return self._over(defaults)
+        return self._with_defaults(defaults)
 
     def continued_options(self, earlier: Progress) -> Options:
-        made = earlier.step
-        require(self.steps >= made, f"the checkpoint is at step {made}, and --steps counts from the run's start")
-        options = self._over(msgspec.structs.asdict(earlier.options))
+        step = earlier.step
+        require(self.steps >= step, f"the checkpoint is at step {step}, and --steps counts from the run's start")
+        options = self._with_defaults(msgspec.structs.asdict(earlier.options))
         changed = [name for name in _FIXED if getattr(options, name) != getattr(earlier.options, name)]
         if bool(self.teacher) != earlier.distils:
             changed.append("teacher")
@@ -73,10 +70,9 @@ class Request:
         require(not changed, f"{flags} must be as in the checkpoint's run; or add --restart to begin a new one")
         return options
 
-    def _over(self, defaults: dict[str, Any]) -> Options:
+    def _with_defaults(self, defaults: dict[str, Any]) -> Options:
         given = {name: value for name, value in self.given.items() if name not in SHAPE_OPTIONS}
         options = validated(defaults | given, Options)
-        require(
-            options.precision_budget or "replan_interval" not in given, "--replan-interval needs --precision-budget"
-        )
+        if "replan_interval" in given:
+            require(options.precision_budget, "--replan-interval needs --precision-budget")
         return options

@@ -38,11 +38,9 @@ class Outputs:
         return self.save.with_suffix(".nnckpt") if self.save and role_of(self.save) == MODEL else self.save
 
     def check(self, request: Request) -> None:
-        """No output replaces an input, except that a model may replace the one that it continues."""
-        require(
-            self.interval is None or (self.interval > 0 and self.save),
-            "--save-interval must be positive, and needs --save",
-        )
+        """Refuses outputs that would replace an input, except that a model may replace the one that it continues."""
+        if self.interval is not None:
+            require(self.interval > 0 and self.save, "--save-interval must be positive, and needs --save")
         inputs = {name: getattr(request, name) for name in ("data", "validation", "teacher", "template")}
         for path in filter(None, (self.save, self.checkpoint)):
             check_destination(path)
@@ -58,10 +56,8 @@ class Outputs:
             others = [*inputs.values(), request.resume, self.save, self.checkpoint]
             require(not any(_same(log, other) for other in others), f"--log {log} is one of the run's other files")
             is_among_data = any(_same(folder, request.data) for folder in log.absolute().parents)
-            require(
-                log.suffix.lower() not in TEXT_SUFFIXES or not is_among_data,
-                f"--log {log} would become part of the data; name it .jsonl",
-            )
+            is_text = log.suffix.lower() in TEXT_SUFFIXES
+            require(not (is_among_data and is_text), f"--log {log} would become part of the data; name it .jsonl")
 
     def replaces_another_run(self, request: Request) -> bool:
         return bool(self.checkpoint and self.checkpoint.exists() and not _same(self.checkpoint, request.resume))
@@ -82,7 +78,7 @@ def open_log(path: Path | None) -> Iterator[Callable[[dict[str, Any]], None]]:
         return
     with about(path):
         stream = path.open("ab")
-        warned = False
+    warned = False
 
     def append(figures: dict[str, Any]) -> None:
         nonlocal warned
@@ -97,7 +93,7 @@ def open_log(path: Path | None) -> Iterator[Callable[[dict[str, Any]], None]]:
     try:
         yield append
     finally:
-        with suppress(OSError):  # that of the last flush again
+        with suppress(OSError):  # the last flush's error again
             stream.close()
 
 
@@ -117,14 +113,14 @@ class Saver:
                 notes.warning(f"Warning: {error}; step {self._run.progress.step} is not saved, but the run goes on.")
 
     def save_last(self, path: Path, hurried: Callable[[], bool]) -> None:
-        """If `path` fails, the run goes to the temporary folder. If that fails too, it waits for room."""
+        """Saves to `path`, or else to the temporary folder. If both fail, it waits for room."""
         self._require_sound()
         deadline = time.monotonic() + _PATIENCE * (time.monotonic() - self._saved_at)
         while True:
             try:
                 return self._write(path)
             except TernkitError as error:
-                if rescued := self._rescued_elsewhere(path):
+                if rescued := self._save_to_temporary(path):
                     raise TernkitError(f"{error}; the run is in {rescued}: give that to --resume") from None
                 if hurried() or time.monotonic() + _PAUSE > deadline:
                     raise
@@ -139,39 +135,39 @@ class Saver:
         if path and step > self._saved_step:
             with suppress(TernkitError, MemoryError):  # the failure itself is what to report
                 self._require_sound()
-                self._write(beside := path.with_stem(f"{path.stem}-step{step}"))
+                beside = path.with_stem(f"{path.stem}-step{step}")
+                self._write(beside)
                 notes.warning(f"The run up to step {step} is in {beside}.")
 
-    def _rescued_elsewhere(self, path: Path) -> Path | None:
+    def _save_to_temporary(self, path: Path) -> Path | None:
         if self._run.progress.step > self._saved_step:
             with suppress(OSError):
                 folder = tempfile.mkdtemp(prefix="ternkit-")
+                rescued = Path(folder, f"{path.stem}.nnckpt")
                 with suppress(TernkitError):
-                    self._write(rescued := Path(folder, f"{path.stem}.nnckpt"))
+                    self._write(rescued)
                     return rescued
                 shutil.rmtree(folder)
         return None
 
     def _require_sound(self) -> None:
-        """The last update may have broken the model, and that must not replace a good file."""
+        """Raises if the last update has broken the model, which must not replace a good file."""
         run = self._run
-        runtime = self._run.runtime
-        runtime.backend.fetch(runtime.source.weights.values())
+        run.runtime.backend.fetch(run.runtime.source.weights.values())
         if run.progress.step:
             loss = run.trainer.evaluate([run.examples.batch([0], [0])])
             with about(f"after step {run.progress.step} the model is broken; lower the rates"):
                 require(math.isfinite(loss), "its loss is NaN or infinite")
                 for name in run.optimizer.parameters:
-                    runtime.source.weights[name].check_finite()
+                    run.runtime.source.weights[name].check_finite()
 
     def _write(self, path: Path) -> None:
         run = self._run
-        runtime = self._run.runtime
         if role_of(path) == MODEL:
             run.model.save(path)
         else:
-            runtime.backend.fetch(run.optimizer.moments.values())
-            write_checkpoint(path, runtime.source, run.progress, run.optimizer)
+            run.runtime.backend.fetch(run.optimizer.moments.values())
+            write_checkpoint(path, run.runtime.source, run.progress, run.optimizer)
         self._saved_step = run.progress.step
         self._saved_at = time.monotonic()
 

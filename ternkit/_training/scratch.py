@@ -27,7 +27,8 @@ _TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
-_BITE = re.compile(rf"(.{{1,{BLOCK}}}(?:\Z|{WORD_END}))|.{{1,{BLOCK}}}", re.DOTALL)
+# Up to BLOCK characters; group 1 matches if they end at a word's end.
+_CHUNK = re.compile(rf"(.{{1,{BLOCK}}}(?:\Z|{WORD_END}))|.{{1,{BLOCK}}}", re.DOTALL)
 
 
 class GptShape(msgspec.Struct):
@@ -58,19 +59,18 @@ SHAPE_OPTIONS = {*GptShape.__struct_fields__, *MlpShape.__struct_fields__, *CnnS
 def new_source(data: Table | Input, shape: dict[str, Any], context: int, seed: int, teacher: Source | None) -> Source:
     """A GPT for text, an MLP for a table or a CNN for images, in f32. A student takes its teacher's tokenizer."""
     spec: Spec
+    text = Text()
     if isinstance(data, Input):
         _require_options(shape, GptShape, f"a GPT, which is what {data} trains")
         spec, text = _gpt(data, shape, context, teacher)
     elif "image" in shape:
         _require_options(shape, CnnShape, f"a CNN, which is what {data.name} trains")
         spec = _cnn(data, validated(shape, CnnShape))
-        text = Text()
     else:
         _require_options(shape, MlpShape, f"an MLP, which is what {data.name} trains without --image")
-        features, classes = _labelled(data)
+        features, classes = _features_and_classes(data)
         widths = [features.shape[1], *validated(shape, MlpShape).hidden, classes]
         spec = validated({"widths": widths}, MlpSpec)
-        text = Text()
     parameters = {parameter.name: (index, parameter) for index, parameter in enumerate(parameters_of(spec))}
     spread = 0.5 if isinstance(data, Input) else 1
     weights = LazyWeights(parameters, lambda name: _initial(spread, seed, *parameters[name]))
@@ -82,13 +82,12 @@ def _require_options(shape: dict[str, Any], kind: type[msgspec.Struct], model: s
         require(option in kind.__struct_fields__, f"--{option} does not apply to {model}")
 
 
-def _labelled(data: Table, image: Image | None = None) -> tuple[np.ndarray, int]:
-    """The features, and the number of classes."""
+def _features_and_classes(data: Table, image: Image | None = None) -> tuple[np.ndarray, int]:
     features, labels = data.rows(math.prod(image) if image else None, image)
-    return features, int(data.required(labels).max()) + 1
+    return features, int(data.require_labels(labels).max()) + 1
 
 
-def _image(given: str | tuple[int, ...]) -> Image:
+def _parse_image(given: str | tuple[int, ...]) -> Image:
     text = given if isinstance(given, str) else describe_image(given)
     require(
         re.fullmatch(r"\d{1,9}(x\d{1,9}){1,2}", text, re.IGNORECASE),
@@ -99,20 +98,20 @@ def _image(given: str | tuple[int, ...]) -> Image:
 
 
 def _cnn(data: Table, shape: CnnShape) -> CnnSpec:
-    """Each convolution has a ReLU and a 2x2 pool after it. Pixels are scaled to a mean square of 1."""
-    image = _image(shape.image)
+    """A CNN in which each convolution has a ReLU and a 2x2 pool after it. Pixels are scaled to a mean square of 1."""
+    image = _parse_image(shape.image)
     relu = Activation("relu")
-    features, classes = _labelled(data, image)
+    features, classes = _features_and_classes(data, image)
     padding = shape.kernel // 2 if shape.padding is None else shape.padding
     window = {"type": "convolution", "kernel": shape.kernel, "stride": shape.stride, "padding": padding}
     after = [relu] if shape.pool == "none" else [relu, Pooling(shape.pool)]
-    size = math.sqrt(np.einsum("ij,ij->", features, features, dtype=np.float64) / features.size)
+    rms = math.sqrt(np.einsum("ij,ij->", features, features, dtype=np.float64) / features.size)
     fields = {
         "widths": [features.shape[1], *shape.hidden, classes],
         "steps": [[], *[[Normalization("layer"), relu]] * len(shape.hidden), []],
         "image": image,
         "stages": [stage for count in shape.channels for stage in (window | {"channels": count}, *after)],
-        "input_scale": float(f"{1 / size:.3g}") if size else 1.0,
+        "input_scale": float(f"{1 / rms:.3g}") if rms else 1.0,
     }
     return validated(msgspec.to_builtins(fields), CnnSpec)
 
@@ -128,11 +127,12 @@ def _gpt(data: Input, options: dict[str, Any], context: int, teacher: Source | N
         text, vocabulary = _learn_tokenizer(data, shape.vocabulary)
     sizes = {"vocabulary": vocabulary, "context": context, "width": shape.width, "layers": shape.layers}
     sizes |= {"heads": shape.heads, "kv_heads": shape.heads, "head_dim": shape.width // shape.heads}
-    return validated({**sizes, "ffn_width": shape.ffn or -(-shape.width // 12) * 32, "head": "tied"}, DecoderSpec), text
+    sizes["ffn_width"] = shape.ffn or -(-shape.width // 12) * 32
+    return validated({**sizes, "head": "tied"}, DecoderSpec), text
 
 
 def _learn_tokenizer(data: Input, size: int) -> tuple[Text, int]:
-    """Byte-level BPE. Id 0 ends a text, and stands before every prompt as it does between documents."""
+    """Learns a byte-level BPE, and returns its size too. Id 0 ends a text and, as between documents, opens a prompt."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
     tokenizer = Tokenizer(models.BPE())
@@ -150,18 +150,18 @@ def _learn_tokenizer(data: Input, size: int) -> tuple[Text, int]:
 
 
 def _bites(data: Input) -> Iterator[str]:
-    """The library takes 100 bytes for each character given at once. A cut at the end of a word changes no count."""
+    """The text in short chunks, as the library takes 100 bytes a character. Cuts at word ends change no count."""
     for piece in (piece for document in documents(data) for piece in pieces(document)):
         word_end = 0
-        for bite in _BITE.finditer(piece):
-            word_end = bite.end() if bite[1] else word_end
-            require_word_end(bite.end() - word_end, data)
-            yield bite[0]
+        for chunk in _CHUNK.finditer(piece):
+            word_end = chunk.end() if chunk[1] else word_end
+            require_word_end(chunk.end() - word_end, data)
+            yield chunk[0]
 
 
 def _initial(spread: float, seed: int, index: int, parameter: Parameter) -> Tensor:
-    """A matrix is normal noise that turns inputs of size 1 into outputs of size `spread`."""
+    """A parameter's first values. A matrix is normal noise that turns inputs of size 1 into outputs of `spread`."""
     if not parameter.is_matrix:
-        return Tensor.from_floats(np.full(parameter.shape, parameter.role == "gain", np.float32))
+        return Tensor.from_floats(np.full(parameter.shape, 1 if parameter.role == "gain" else 0, np.float32))
     size = parameter.shape[1] ** -0.5 * spread
     return Tensor.from_floats(np.random.default_rng([seed, index]).standard_normal(parameter.shape, np.float32) * size)

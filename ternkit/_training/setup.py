@@ -32,7 +32,9 @@ from ternkit._weights import Source, conversion_to, trainable
 
 MAX_BATCH_TOKENS = 1 << 20
 _DEFAULT_CONTEXT = 256
-_SAVINGS = "try --optimizer adamw8bit, --latents bf16, --eager-updates, --recompute, --freeze or a smaller --batch"
+_MEMORY_ADVICE = (
+    "try --optimizer adamw8bit, --latents bf16, --eager-updates, --recompute, --freeze or a smaller --batch"
+)
 
 
 @dataclass(frozen=True)
@@ -53,14 +55,14 @@ def prepare(request: Request) -> Run:
     earlier = _earlier_run(request, file)
     data = open_data(request.data, source.spec.network() if source else None)
     options = request.continued_options(earlier) if earlier else request.new_options(isinstance(data, Table))
-    teaching = _teaching(request)
+    teaching = _teacher_runtime(request)
     if not source:
         context = options.context or _DEFAULT_CONTEXT
         source = scratch.new_source(data, request.shape, context, options.seed, teaching.source if teaching else None)
     options = _with_context(options, source)
     if isinstance(request.resume, Model):
         model = request.resume
-        options = _for_loaded(request.resume, request, options)
+        options = _for_loaded(model, request, options)
     else:
         model = _trainable_model(source, request, options, earlier)
     runtime = runtime_of(model)
@@ -71,9 +73,8 @@ def prepare(request: Request) -> Run:
     optimizer = Optimizer(source, options, earlier.sizes if earlier else None)
     _require_effect(request, options, optimizer, source)
     activations = None if runtime.rounding else "f32"
-    progress = Progress(
-        options, examples.digest(), optimizer.sizes, source.profile.optimizer, activations, distils=bool(teaching)
-    )
+    moments = source.profile.optimizer
+    progress = Progress(options, examples.digest(), optimizer.sizes, moments, activations, distils=bool(teaching))
     if file and earlier:
         require(earlier.data == progress.data, "the checkpoint's run had other data; add --restart to begin a new one")
         checkpoint.restore_moments(file, optimizer)
@@ -113,7 +114,7 @@ def _earlier_run(request: Request, file: ModelFile | None) -> Progress | None:
     return earlier
 
 
-def _teaching(request: Request) -> Runtime | None:
+def _teacher_runtime(request: Request) -> Runtime | None:
     if not request.teacher:
         return None
     return runtime_of(load(request.teacher, request.backend, request.threads, exact_head=True, device=request.device))
@@ -122,10 +123,8 @@ def _teaching(request: Request) -> Runtime | None:
 def _with_context(options: Options, source: Source) -> Options:
     network = source.spec.network()
     if not network.takes_tokens:
-        require(
-            options.context is None and not options.recompute,
-            "a classifier has no --context, and no blocks to --recompute",
-        )
+        neither = options.context is None and not options.recompute
+        require(neither, "a classifier has no --context, and no blocks to --recompute")
         return options
     longest = network.as_language_model().context
     require((options.context or 0) <= longest, f"--context {options.context} is longer than the model's {longest}")
@@ -133,23 +132,18 @@ def _with_context(options: Options, source: Source) -> Options:
 
 
 def _for_loaded(model: Model, request: Request, options: Options) -> Options:
-    """A loaded model trains as it is."""
+    """The options for a loaded model, which must train as it is."""
     require(model._trainable, "this model was loaded for inference; load it with intent='trainable'")
     where = (request.backend, request.threads, request.device)
-    require(
-        where == ("auto", None, None) and not (request.precisions or request.activations or request.template),
-        "a loaded model keeps its backend, precisions and template",
-    )
+    changes = where != ("auto", None, None) or request.precisions or request.activations or request.template
+    require(not changes, "a loaded model keeps its backend, precisions and template")
     weights = runtime_of(model).source.weights
     held = "bf16" if any(t.is_latent and t.precision is Precision.BF16 for t in weights.values()) else "f32"
-    require(
-        request.given.get("latents", held) == held, f"a loaded model keeps its {held} latents; resume from its file"
-    )
+    asked = request.given.get("latents", held)
+    require(asked == held, f"a loaded model keeps its {held} latents; resume from its file")
     trained = (weights[parameter.name] for parameter in options.trained(runtime_of(model).source.spec))
-    require(
-        all(tensor.is_latent or tensor.precision is Precision.F32 for tensor in trained),
-        "this model was loaded with frozen tensors; load it again",
-    )
+    writable = all(tensor.is_latent or tensor.precision is Precision.F32 for tensor in trained)
+    require(writable, "this model was loaded with frozen tensors; load it again")
     return msgspec.structs.replace(options, latents=held)
 
 
@@ -163,10 +157,10 @@ def _trainable_model(source: Source, request: Request, options: Options, earlier
     if request.template:
         source = _with_template(source, request.template)
     conversion = conversion_to(source, precisions)
-    parameters = parameters_of(source.spec)
 
+    parameters = parameters_of(source.spec)
     latent = {p.name for p in parameters if p.role == "linear" and not conversion.profile.param.is_float}
-    require_memory(state_bytes(replace(source, profile=conversion.profile), options, latent), _SAVINGS)
+    require_memory(state_bytes(replace(source, profile=conversion.profile), options, latent), _MEMORY_ADVICE)
     frozen = {p.name for p in parameters} - {p.name for p in options.trained(source.spec)}
     activations = request.activations or (earlier.activations if earlier else None)
     runtime = Runtime(trainable(conversion, frozen, Precision(options.latents)), backend, activations)
@@ -186,12 +180,9 @@ def _with_template(source: Source, path: Path) -> Source:
 
 def _require_effect(request: Request, options: Options, optimizer: Optimizer, source: Source) -> None:
     """Refuses the options that no trained tensor would feel."""
-    ternary = len(optimizer.sizes)
-    trained = len(optimizer.parameters)
-    require(ternary or "latent_lr" not in request.given, "--latent-lr needs a ternary weight to train")
-    require(
-        ternary < trained or "lr" not in request.given, "only ternary weights train here: set --latent-lr, not --lr"
-    )
+    only_ternary = len(optimizer.sizes) == len(optimizer.parameters)
+    require(optimizer.sizes or "latent_lr" not in request.given, "--latent-lr needs a ternary weight to train")
+    require(not (only_ternary and "lr" in request.given), "only ternary weights train here: set --latent-lr, not --lr")
     require(
         options.latents == "f32" or any(source.weights[name].is_latent for name in optimizer.parameters),
         "--latents needs a ternary, i4 or i8 weight to train; float weights train in f32",
@@ -206,16 +197,15 @@ def _trainer(
     teacher: Teacher | None,
     scheduler: Scheduler | None,
 ) -> Trainer:
-    """Says what the run takes in memory."""
+    """Makes the trainer, then checks and reports the memory that the run takes."""
     texts = max((part.most_texts for part in data if isinstance(part, Pairs)), default=0)  # of one example
     require(not (texts and teacher), "pairs of texts take no --teacher")
     tokens = options.batch * max(texts, 1) * (options.context or 1)
-    targets = teacher.targets if teacher else 1
     require(tokens <= MAX_BATCH_TOKENS, f"a batch of {tokens} tokens is above the limit of 2^20; use --accumulate")
     if texts:
         trainer: Trainer = PairTrainer(runtime, optimizer, options, texts, scheduler)
     else:
-        trainer = Trainer(runtime, optimizer, options, targets, scheduler)
+        trainer = Trainer(runtime, optimizer, options, teacher.targets if teacher else 1, scheduler)
 
     source = runtime.source
     sizes = {name: math.prod(parameter.shape) for name, parameter in optimizer.parameters.items()}
@@ -226,6 +216,6 @@ def _trainer(
     batches = options.accumulate * tokens * 4 * (sum(x.width for x in trainer.program.inputs) + 4)
     needed = state_bytes(source, options, latent) + codes + frozen + activation_bytes(trainer.program, tokens)
     needed += batches + sum(part.nbytes for part in data if part)
-    require_memory(needed, _SAVINGS)
+    require_memory(needed, _MEMORY_ADVICE)
     notes.info(f"Training {sum(sizes.values()):,} parameters on {data[0]} in about {math.ceil(needed / 1e6):,} MB.")
     return trainer

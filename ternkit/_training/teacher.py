@@ -12,7 +12,7 @@ from ternkit._tensors import log_softmax
 from ternkit._training.data.examples import Batch
 from ternkit._weights import Source
 
-_BEST = 64
+_TOP_CLASSES = 64
 
 
 class Teacher:
@@ -22,36 +22,31 @@ class Teacher:
             ours = network.as_classifier()
             theirs = None if runtime.network.takes_tokens else runtime.network.as_classifier()
             classes = ours.classes
-            require(
-                theirs and (theirs.features, theirs.classes) == (ours.features, classes),
-                "the teacher must take the student's features and have its classes",
-            )
+            fits = theirs is not None and (theirs.features, theirs.classes) == (ours.features, classes)
+            require(fits, "the teacher must take the student's features and have its classes")
         else:
             classes = network.as_language_model().vocabulary
-            longest = runtime.language_model.context
-            require(
-                runtime.language_model.vocabulary == classes
-                and runtime.source.text.tokenizer == student.text.tokenizer,
-                "the teacher must have the student's tokenizer and vocabulary",
-            )
-            require((context or 0) <= longest, f"the teacher's context is only {longest}; lower --context")
+            model = runtime.language_model
+            fits = model.vocabulary == classes and runtime.source.text.tokenizer == student.text.tokenizer
+            require(fits, "the teacher must have the student's tokenizer and vocabulary")
+            require((context or 0) <= model.context, f"the teacher's context is only {model.context}; lower --context")
             runtime.require_head()
         self._runtime = runtime
         self._weight = weight
-        self._best = min(_BEST, classes)
-        self.targets = 1 + self._best
+        self._top = min(_TOP_CLASSES, classes)
+        self.targets = 1 + self._top
 
     def annotate(self, batch: Batch) -> Batch:
         classes = []
         weights = []
         for logits in self._logits(batch.step):
-            classes.append(np.argpartition(logits, -self._best, axis=1)[:, -self._best :].copy())
+            classes.append(np.argpartition(logits, -self._top, axis=1)[:, -self._top :].copy())
             weights.append(np.exp(log_softmax(np.take_along_axis(logits, classes[-1], axis=1))))
         mixed = [batch.weights * (1 - self._weight), batch.weights * self._weight * np.concatenate(weights)]
         return replace(batch, classes=np.hstack([batch.classes, np.concatenate(classes)]), weights=np.hstack(mixed))
 
     def _logits(self, step: Step) -> Iterator[np.ndarray]:
-        """Of all the step's rows, in parts."""
+        """The teacher's logits for all the step's rows, in parts."""
         if step.inputs:
             yield self._runtime.predict(step.inputs[0])
             return

@@ -16,7 +16,7 @@ from ternkit._training.levels import Scheduler
 from ternkit._training.optimizer import Optimizer
 from ternkit._training.options import Options
 
-_CHUNK_LOGITS = 1 << 21  # held at a time, or 96 rows of them if that is more
+_CHUNK_LOGITS = 1 << 21  # logits held at a time, or 96 rows of them if that is more
 _NO_INPUT = Step.of_sequence(np.zeros(1), 0, 0)
 
 
@@ -51,21 +51,20 @@ class Trainer:
         b = self._runtime.builder(training=True)
         return replace(b, weights={**b.weights, **self._optimizer.state})
 
-    def _loss_program(self, count: int, backward: bool) -> Program:
+    def _loss_program(self, targets: int, backward: bool) -> Program:
         b = self._builder()
-        optimizer = self._optimizer
         logits = self._runtime.network(b)
-        rules = Backward(b, optimizer.parameters, self._runtime.cache_precision, self._options.recompute)
-        targets = b.input(2 * count)
-        targets = b.emit(ops.Select, targets.width, targets) if logits.selected else targets
-        loss = b.emit(ops.CrossEntropy, 2, logits, targets)
+        rules = Backward(b, self._optimizer.parameters, self._runtime.cache_precision, self._options.recompute)
+        labels = b.input(2 * targets)  # each row's classes, then their weights
+        labels = b.emit(ops.Select, labels.width, labels) if logits.selected else labels
+        loss = b.emit(ops.CrossEntropy, 2, logits, labels)
         output = b.emit(ops.Unselect, 2, loss) if loss.selected else loss
         if backward:
-            gradient = b.emit(ops.CrossEntropyGradient, logits.width, logits, targets, loss)
-            rules.emit(logits, gradient, lambda name: self._finished(b, name))
+            gradient = b.emit(ops.CrossEntropyGradient, logits.width, logits, labels, loss)
+            rules.emit(logits, gradient, lambda name: self._update_if_eager(b, name))
         return b.finish(output, chunk=max(96, _CHUNK_LOGITS // logits.width))
 
-    def _finished(self, b: Builder, name: str) -> None:
+    def _update_if_eager(self, b: Builder, name: str) -> None:
         if self._options.eager_updates:
             self._optimizer.emit_norm(b, name)
             self._optimizer.emit_update(b, name)
@@ -87,7 +86,7 @@ class Trainer:
         return self._total_loss(self._loss, batches)
 
     def gradients(self, batches: Sequence[Batch]) -> float:
-        """Adds those of the mean loss, and returns that. With eager updates, this is the whole step."""
+        """Adds the mean loss's gradients, and returns that loss. Eager updates happen here too."""
         loss = self._total_loss(self._gradients, batches)
         if not self._options.eager_updates:
             self._norms.run(_NO_INPUT, None)
@@ -99,10 +98,8 @@ class Trainer:
         optimizer.prepare(number, rate_factor, 1)
         loss = self.gradients(batches)
         norm = optimizer.gradient_norm()
-        require(
-            math.isfinite(loss + norm),
-            f"the loss or its gradient is NaN or infinite at step {number + 1}; lower the rates",
-        )
+        is_finite = math.isfinite(loss + norm)
+        require(is_finite, f"the loss or its gradient is NaN or infinite at step {number + 1}; lower the rates")
         if not self._options.eager_updates:
             optimizer.prepare(number, rate_factor, self._options.clip_factor(norm))
             self._updates.run(_NO_INPUT, None)
@@ -111,7 +108,7 @@ class Trainer:
 
 
 def activation_bytes(program: Program, tokens: int) -> int:
-    """The most that the program's buffers hold at one time."""
+    """The most bytes that the program's buffers hold at one time."""
     last_use = {buffer: op for op in program.ops for buffer in (op.out, *op.reads)}
     held = peak = 0
     for op in program.ops:

@@ -11,12 +11,12 @@ import numpy as np
 from ternkit._base import TernkitError, notes, require
 from ternkit._text.input import Input
 
-_LINES_SAMPLED = 32  # for the separator
+_LINES_SAMPLED = 32  # to find the separator
 _Row = tuple[int, list[str]]  # a line's number, and its cells
 
 
 def read_numbers(data: Input) -> tuple[list[str], np.ndarray]:
-    """The header's names in lower case, if there is one, and f32 (rows, columns)."""
+    """Reads the header's names, if any, in lower case, and the numbers as f32 (rows, columns)."""
     separator, rows = _rows(data)
     first = next(rows, None)
     if not first:
@@ -29,7 +29,7 @@ def read_numbers(data: Input) -> tuple[list[str], np.ndarray]:
         notes.warning(f"Warning: the first row of {data} looks like the columns' numbers, but is read as data.")
 
     values = array("f")
-    marks = _Marks(data, separator)
+    marks = _DecimalMarks(data, separator)
     for line, cells in rows if header else chain([first], rows):
         if len(cells) != len(names):
             raise TernkitError(f"{data}: line {line} has {len(cells)} columns, but line {first[0]} has {len(names)}")
@@ -38,7 +38,7 @@ def read_numbers(data: Input) -> tuple[list[str], np.ndarray]:
         except ValueError:
             column, cell = next((i, cell) for i, cell in enumerate(cells, 1) if not _is_number(cell))
             raise TernkitError(f"{data}: line {line}, column {column}: {cell[:40]!r} is not a number") from None
-    marks.require_clear()
+    marks.require_unambiguous()
     return header, np.frombuffer(values, np.float32).reshape(-1, len(names))
 
 
@@ -64,7 +64,7 @@ def _rows(data: Input) -> tuple[str, Iterator[_Row]]:
 
 
 def _separator(row: str) -> str:
-    """A comma may be a decimal mark, or have blanks after it, so the others come first."""
+    """Guesses the separator. A comma may be a decimal mark, or have blanks after it, so the others come first."""
     if found := re.search(r"[;|]", row) or re.search(r"(?<=[^,\s])\t(?=\s*[^,\s])", row):
         return found[0]
     return " " if "," not in row and len(row.split()) > 1 else ","
@@ -82,13 +82,14 @@ def _cells(data: Input, lines: Iterator[str], separator: str) -> Iterator[_Row]:
         raise TernkitError(f"{data}: line {reader.line_num}: {error}") from None
 
 
-class _Marks:
+class _DecimalMarks:
     """Tells decimal commas and points from those between thousands, by the numbers of the whole file."""
 
     _GROUPED = re.compile(r"\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*")
 
     def __init__(self, data: Input, separator: str) -> None:
-        self._data, self._first = data, dict[str, str]()  # the first number with each mark
+        self._data = data
+        self._first: dict[str, str] = {}  # the first number with each mark
         # Semicolons come from where a point groups thousands.
         self._in_doubt = {",", "."} if separator == ";" else {","}
 
@@ -102,10 +103,9 @@ class _Marks:
                     self._in_doubt.discard(mark)
         return [cell.replace(",", ".") for cell in cells] if "," in joined else cells
 
-    def require_clear(self) -> None:
+    def require_unambiguous(self) -> None:
         examples = " and ".join(self._first.values())
         remedy = "write decimal points, no thousands, and commas between"
         require(len(self._first) < 2, f"{self._data}: {examples} have different decimal marks; {remedy}")
-        require(
-            not self._in_doubt & {*self._first}, f"{self._data}: {examples} may be a decimal or thousands; {remedy}"
-        )
+        ambiguous = self._in_doubt.intersection(self._first)
+        require(not ambiguous, f"{self._data}: {examples} may be a decimal or thousands; {remedy}")

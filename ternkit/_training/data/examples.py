@@ -22,6 +22,7 @@ class Batch:
     weights: np.ndarray  # (tokens, k): a row adds up to 1, or to 0 if it does not count
 
     def with_targets(self, total: float) -> Step:
+        """The step with one more input (tokens, 2k): the classes, then the weights divided by `total`."""
         targets = np.concatenate([self.classes, self.weights / total], axis=1).astype(np.float32)
         return replace(self.step, inputs=(*self.step.inputs, targets))
 
@@ -36,11 +37,11 @@ class Examples(ABC):
 
     @abstractmethod
     def batch(self, numbers: Sequence[int], shifts: Sequence[float]) -> Batch:
-        """`shifts`, from 0 to 1, move the cuts of a text from epoch to epoch."""
+        """The examples with these `numbers`. `shifts`, from 0 to 1, move the cuts of a text from epoch to epoch."""
 
     @abstractmethod
     def split(self) -> tuple["Examples", "Examples | None"]:
-        """Those to train on and, if there are enough, those held out."""
+        """The examples to train on and, if there are enough, those held out."""
 
     @abstractmethod
     def _arrays(self) -> list[np.ndarray]: ...
@@ -59,7 +60,7 @@ class Examples(ABC):
         return [self.batch(range(at, min(at + size, len(self))), [0] * size) for at in range(0, len(self), size)]
 
     def shuffled(self, seed: int, position: int, size: int) -> Batch:
-        """From an endless series of epochs. The seed and the position are a run's whole random state."""
+        """The batch at `position` in an endless series of epochs. That and the seed are a run's whole random state."""
         numbers = []
         shifts = []
         for at in range(position, position + size):
@@ -78,7 +79,7 @@ def _epoch(seed: int, epoch: int, count: int) -> tuple[np.ndarray, float]:
 
 
 def sequences(parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
-    """From each sequence's ids, and whether each id counts as a target."""
+    """A next-token batch, from each sequence's ids and whether each id counts as a target."""
     lengths = [len(ids) - 1 for ids, _ in parts]
     positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
     slots = np.arange(len(parts), dtype=np.int32).repeat(lengths)
@@ -93,13 +94,13 @@ def sequences(parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
 class Windows(Examples):
     ids: np.ndarray
     context: int
-    shifting: bool = True
+    shifting: bool = True  # spares a window, so that the cuts can move
 
     def __post_init__(self) -> None:
         require(len(self.ids) > 1, "the text has fewer than two tokens")
 
     def __len__(self) -> int:
-        return max(1, (len(self.ids) - 1) // self.context - self.shifting)
+        return max(1, (len(self.ids) - 1) // self.context - int(self.shifting))
 
     def __str__(self) -> str:
         return f"{len(self.ids):,} tokens of plain text"
@@ -121,7 +122,7 @@ class Windows(Examples):
 
 
 def hold_out(count: int, most: int) -> tuple[np.ndarray, np.ndarray]:
-    """A random tenth, the same in every run."""
+    """The numbers to keep, and to hold out: a random tenth, the same in every run."""
     order = np.random.default_rng(0).permutation(count)
     held = min(count // 10, most)
     return order[held:], order[:held]
@@ -141,11 +142,8 @@ class Conversations(Examples):
         return sequences([self.parts[number] for number in numbers])
 
     def split(self) -> tuple[Examples, Examples | None]:
-        kept, held = (
-            Conversations([self.parts[i] for i in chosen])
-            for chosen in hold_out(len(self), _MOST_CONVERSATIONS_HELD_OUT)
-        )
-        return kept, held or None
+        kept, held = hold_out(len(self), _MOST_CONVERSATIONS_HELD_OUT)
+        return Conversations([self.parts[i] for i in kept]), Conversations([self.parts[i] for i in held]) or None
 
     def _arrays(self) -> list[np.ndarray]:
         return [array for part in self.parts for array in part]
@@ -167,10 +165,8 @@ class Rows(Examples):
         return Batch(Step.of_rows(self.features[chosen]), self.labels[chosen, None], np.ones((len(chosen), 1)))
 
     def split(self) -> tuple[Examples, Examples | None]:
-        kept, held = (
-            Rows(self.features[chosen], self.labels[chosen]) for chosen in hold_out(len(self), _MOST_HELD_OUT)
-        )
-        return kept, held or None
+        kept, held = hold_out(len(self), _MOST_HELD_OUT)
+        return Rows(self.features[kept], self.labels[kept]), Rows(self.features[held], self.labels[held]) or None
 
     def _arrays(self) -> list[np.ndarray]:
         return [self.features, self.labels]

@@ -16,7 +16,7 @@ Data = Table | Input  # a table is read at once, and a text when there is a toke
 
 
 def open_data(path: Path, network: Network | None) -> Data:
-    """Without a `network` the model is yet to be made, and the suffix decides its kind."""
+    """Opens a table or a text. Without a `network` the model is yet to be made, and the suffix decides which."""
     require(path == STDIN or path.exists(), f"{path}: no such file or folder")
     data = Input(path)
     takes_table = not network.takes_tokens if network else data.suffix in tables.SUFFIXES
@@ -32,14 +32,13 @@ def open_data(path: Path, network: Network | None) -> Data:
 def split_examples(
     data: Data, validation: Data | None, model: Model, context: int | None
 ) -> tuple[Examples, Examples | None]:
-    """Those to train on, and any that are held out."""
+    """The examples to train on, and any that are held out."""
     examples = _examples(data, model, context)
-    network = runtime_of(model).network
     held_out = _examples(validation, model, context) if validation else None
-    require(
-        not held_out or isinstance(examples, Pairs) == isinstance(held_out, Pairs),
-        "--data and --validation must both be pairs of texts, or both plain text",
-    )
+    if held_out:
+        same_kind = isinstance(examples, Pairs) == isinstance(held_out, Pairs)
+        require(same_kind, "--data and --validation must both be pairs of texts, or both plain text")
+    network = runtime_of(model).network
     if network.takes_tokens and not network.as_language_model().has_head and not isinstance(examples, Pairs):
         notes.info("On plain text it learns to predict tokens; for better embeddings give a .jsonl of pairs.")
     return (examples, held_out) if held_out else examples.split()
@@ -49,7 +48,7 @@ def _examples(data: Data, model: Model, context: int | None) -> Examples:
     if isinstance(data, Table):
         classifier = runtime_of(model).network.as_classifier()
         features, labels = data.rows(classifier.features, classifier.image)
-        rows = Rows(features, data.required(labels))
+        rows = Rows(features, data.require_labels(labels))
         classes = classifier.classes
         highest = rows.labels.max()
         require(highest < classes, f"{data.name} has the label {highest}, but the model has {classes} classes")

@@ -24,9 +24,9 @@ class _Line(msgspec.Struct):
 
 @dataclass(frozen=True)
 class PairBatch(Batch):
-    """Its sequences are the queries, then the candidates."""
+    """A batch whose sequences are the queries, then the candidate answers."""
 
-    answers: np.ndarray  # each query's candidate
+    answers: np.ndarray  # each query's right candidate
 
 
 @dataclass
@@ -69,7 +69,7 @@ def read_pairs(data: Input, model: Model, context: int) -> Pairs:
             negatives = [line.negative] if isinstance(line.negative, str) else line.negative
             texts = [model.tokenizer.encode(text) for text in (line.query, line.positive, *negatives)]
             cut += sum(len(ids) > context for ids in texts)
-            # The last token is the one that is pooled.
+            # A cut text keeps its last token, the one that is pooled.
             parts.append([runtime_of(model).checked_ids([*ids[:-1][: context - 1], *ids[-1:]]) for ids in texts])
     require(sum(map(len, parts)) > 2, f"{data} needs two pairs of texts, or one with a negative")
     if cut:

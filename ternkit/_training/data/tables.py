@@ -34,7 +34,8 @@ class Table:
         features = self.values
         labels = self.labels
         if self.may_end_in_labels and features.shape[1] != width:
-            features, labels = features[:, :-1], features[:, -1]
+            labels = self.values[:, -1]
+            features = self.values[:, :-1]
         with about(self.name):
             require(features.ndim > 1 and features.size, "it holds no rows of features")
             features = image_rows(features, image) if image else features.reshape(len(features), -1)
@@ -49,7 +50,7 @@ class Table:
             _require_rows(is_whole, f"labels must be whole numbers from 0 to {MAX_WIDTH - 1}")
             return features, labels.astype(np.int32)
 
-    def required(self, labels: np.ndarray | None) -> np.ndarray:
+    def require_labels(self, labels: np.ndarray | None) -> np.ndarray:
         if labels is None:
             raise TernkitError(f"{self.name} has no labels to train on")
         return labels
@@ -60,7 +61,7 @@ def _require_rows(good: np.ndarray, message: str) -> None:
 
 
 def read_table(data: Input) -> Table:
-    """A pipe has no suffix, and Excel saves tabs as .txt."""
+    """Reads an .npz or a CSV. A pipe has no suffix, and Excel saves tabs as .txt."""
     require(data.suffix in (*SUFFIXES, ".txt", ""), f"{data}: a classifier takes a .csv, .tsv or .npz file")
     if data.suffix == ".npz":
         with about(data):
@@ -76,13 +77,14 @@ def read_table(data: Input) -> Table:
 
 
 def _read_npz(path: Path) -> dict[str, np.ndarray]:
-    """`x` and `y` as f32."""
+    """Reads the arrays `x` and `y` as f32."""
     size = path.stat().st_size
     arrays = {}
     try:
         with zipfile.ZipFile(path) as archive:
             for member in archive.infolist():
-                if (name := member.filename.lower().removesuffix(".npy")) in ("x", "y"):
+                name = member.filename.lower().removesuffix(".npy")
+                if name in ("x", "y"):
                     require(name not in arrays, f"it has two arrays named {name}")
                     arrays[name] = _read_array(archive, member, size)
     except (TernkitError, MemoryError):
@@ -95,15 +97,14 @@ def _read_npz(path: Path) -> dict[str, np.ndarray]:
 
 
 def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo, archive_size: int) -> np.ndarray:
-    """numpy allocates whatever a header claims, so the claim is checked first."""
+    """Reads one .npy. numpy allocates whatever a header claims, so the claim is checked first."""
     # zipfile unpacks the other methods without bounds.
     require(member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED), "it is not packed as numpy packs")
     with archive.open(member) as stream:
         start = BytesIO(stream.read(_LONGEST_HEADER))
         read_header = npy.read_array_header_1_0 if npy.read_magic(start) == (1, 0) else npy.read_array_header_2_0
         shape, _, dtype = read_header(start)
-        count = abs(math.prod(shape))
-        needed = count * max(dtype.itemsize, 4)
+        needed = abs(math.prod(shape)) * max(dtype.itemsize, 4)
         require(
             needed <= max(MAX_INFLATED, MAX_INFLATION * archive_size),
             f"its array of shape {shape} is over {MAX_INFLATION} times the file's size; if that is so, use numpy.savez",

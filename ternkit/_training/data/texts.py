@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -19,7 +19,7 @@ _LINE_END = re.compile(r"\n(?=[^\n])")
 
 
 def pieces(blocks: Iterable[str]) -> Iterator[str]:
-    """The parts of a document that are tokenised apart."""
+    """Cuts a document, at line ends, into the pieces that are tokenised apart."""
     text = ""
     for block in blocks:
         start = max(len(text) - 1, _PIECE)
@@ -33,7 +33,7 @@ def pieces(blocks: Iterable[str]) -> Iterator[str]:
 
 
 def read_windows(data: Input, model: Model, context: int) -> Windows:
-    """The documents in a row, each between the model's opening and its stop token."""
+    """Tokenises the documents into one run of ids, each between the model's opening and its stop token."""
     language = language_of(model)
     ids = array("i")
 
@@ -58,13 +58,13 @@ def read_windows(data: Input, model: Model, context: int) -> Windows:
 
 
 def _in_blocks(piece: str) -> Iterator[str]:
-    """Only a piece with an enormous line has more than one."""
+    """A piece in blocks. Only one with an enormous line has several."""
     return (piece[at : at + 2 * BLOCK] for at in range(0, len(piece), 2 * BLOCK))
 
 
 def read_conversations(data: Input, model: Model, context: int) -> Conversations:
     language = language_of(model)
-    marker = _Marker(language, context)
+    marker = _ReplyMarker(language, context)
     parts = []
     cut = 0
     for place, messages in corpus.conversations(data):
@@ -78,7 +78,7 @@ def read_conversations(data: Input, model: Model, context: int) -> Conversations
     return Conversations(parts)
 
 
-class _Marker:
+class _ReplyMarker:
     """Finds the assistant's tokens by rendering a conversation's beginnings, which works with any template."""
 
     def __init__(self, language: Language, context: int) -> None:
@@ -92,7 +92,7 @@ class _Marker:
         turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
         require(turns and turns[0], "it needs an assistant's message, after some other")
         ids = self._ids(messages[: turns[-1] + 1], reply=False)
-        last_start = _common_length(ids, self._ids(messages[: turns[-1]], reply=True))
+        last_start = common_length(ids, self._ids(messages[: turns[-1]], reply=True))
         if not set(ids[last_start:]) & set(self._stops):
             ids += self._stops[:1]  # or the model would never learn to stop
 
@@ -102,8 +102,8 @@ class _Marker:
                 start = last_start
                 end = len(ids)
             else:
-                start = _common_length(ids, self._ids(messages[:turn], reply=True))
-                end = _common_length(ids, self._ids(messages[: turn + 1], reply=False))
+                start = common_length(ids, self._ids(messages[:turn], reply=True))
+                end = common_length(ids, self._ids(messages[: turn + 1], reply=False))
             if start >= len(counted):
                 break
             after_stop = next((i + 1 for i in range(start, end) if ids[i] in self._stops), end)
@@ -115,6 +115,6 @@ class _Marker:
         return self._language.chat_ids(self._template.render(messages, reply))
 
 
-def _common_length(first: list[int], second: list[int]) -> int:
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))
