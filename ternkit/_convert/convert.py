@@ -27,6 +27,8 @@ _SHARD = re.compile(r"-\d+-of-\d+")  # in the names of a checkpoint's files
 
 @dataclass(frozen=True)
 class Report:
+    """What a conversion lost."""
+
     lossless: bool
     kl_divergence: float  # nats a token from the source's output to the file's, on a short probe or held-out text
     errors: dict[str, float]  # relative RMS error of each tensor that changed, worst first
@@ -58,9 +60,8 @@ def convert(
     """
     text = None if calibrate is None else Path(calibrate)
     calibration = Calibration(text, calibrate_tokens, budget, distil_tokens, distil_minutes, threads)
-    return convert_with(
-        src, dst, {"param": Precision.parse(precision)} if precision else {}, embedding, to, calibration
-    )
+    changes: dict[ProfileField, Precision] = {"param": Precision.parse(precision)} if precision else {}
+    return convert_with(src, dst, changes, embedding, to, calibration)
 
 
 def convert_with(
@@ -74,15 +75,13 @@ def convert_with(
     path = Path(dst)
     exporter, variant = choose_exporter(path, to)
     require("optimizer" not in changes, "a model file has no optimiser, so no precision for one")
-    require(
-        calibration.budget is None or not exporter, "--budget counts the bytes of a .nnmodel, and of no other format"
-    )
+    if exporter:
+        require(calibration.budget is None, "--budget counts the bytes of a .nnmodel, and of no other format")
     check_destination(path, folder=bool(exporter and not exporter.suffix))
     table_precision = Precision.parse(embedding) if embedding else None
     original = open_source(src)
-    require(
-        not _is_part(path, exporter, Path(src), original), f"{path} is the source, or part of it; choose another name"
-    )
+    replaces_source = _is_part(path, exporter, Path(src), original)
+    require(not replaces_source, f"{path} is the source, or part of it; choose another name")
     # A float checkpoint asks to become i8, which suits a .nnmodel. An export keeps its floats.
     conversion = Conversion(as_stored(original) if exporter else original, changes, table_precision)
     uncalibrated = (table_precision, None if calibration.calibrate else changes.get("param"))
@@ -117,8 +116,8 @@ def _export(conversion: Conversion, path: Path, exporter: Exporter, variant: str
             if error := relative_error(original, changed[name]):
                 conversion.errors[name] = error
             original.release()
-        held = LazyWeights(before.weights, lambda name: (changed if name in changed else result.weights)[name])
-        return _report(conversion, lambda: measure(replace(result, weights=held)))
+        exported = LazyWeights(before.weights, lambda name: changed[name] if name in changed else result.weights[name])
+        return _report(conversion, lambda: measure(replace(result, weights=exported)))
 
 
 def _is_part(path: Path, exporter: Exporter | None, src: Path, source: Source) -> bool:

@@ -19,7 +19,7 @@ _MOST_CODES = 1 << 22  # printed
 
 
 def compare(source: Source, specs: Sequence[ValueSpec], pattern: str, codes: bool) -> dict[str, list[dict[str, Any]]]:
-    """The figures of each spec on each matrix whose name matches, and their means by size."""
+    """The figures of each spec on each matrix whose name matches, and their means weighted by size."""
     chosen = [p for p in parameters_of(source.spec) if p.is_matrix and fnmatchcase(p.name, pattern)]
     require(chosen, f"no matrix matches {pattern!r}; see `ternkit inspect`")
     sizes = [p.shape[0] * p.shape[1] for p in chosen]
@@ -36,11 +36,11 @@ def compare(source: Source, specs: Sequence[ValueSpec], pattern: str, codes: boo
                 records += [{"name": parameter.name, **record} for record in _records(tensor, specs, codes)]
             tensor.release()
             advance(1)
-    means = [
-        {"spec": str(spec)}
-        | {key: float(np.average([r[key] for r in records[i :: len(specs)]], weights=sizes)) for key in FIGURES}
-        for i, spec in enumerate(specs)
-    ]
+    means = []
+    for i, spec in enumerate(specs):
+        own = records[i :: len(specs)]
+        figures = {key: float(np.average([record[key] for record in own], weights=sizes)) for key in FIGURES}
+        means.append({"spec": str(spec), **figures})
     return {"specs": means, "tensors": records}
 
 
@@ -49,7 +49,8 @@ def _records(tensor: Tensor, specs: Sequence[ValueSpec], whole: bool) -> Iterato
     values = tensor.floats(slice(None, None, 1 if whole else -(-rows * cols // _SAMPLE)))
     for spec in specs:
         result = Quantized.of(values, spec, spec.steps(tensor.floats()) if spec.per == "tensor" else None)
-        error, total = (np.square(x, dtype=np.float64).sum() for x in (result.floats() - values, values))
+        error = np.square(result.floats() - values, dtype=np.float64).sum()
+        total = np.square(values, dtype=np.float64).sum()
         figures = (np.mean(result.codes == 0), np.sqrt(error / (total or 1)), result.entropy())
         record = {"spec": str(spec), **dict(zip(FIGURES, map(float, figures), strict=True))}
         yield record | {"array": result.as_json()} if whole else record

@@ -11,18 +11,18 @@ from ternkit._weights import Source
 
 
 def summarize(source: Source) -> dict[str, Any]:
-    spec = source.spec
     text = source.text
+    tokenizer = "nnvocab" if text.tokenizer and nnvocab.is_image(text.tokenizer) else "huggingface"
     tensors = [_describe(name, tensor) for name, tensor in source.weights.items()]
     return {
         **source.origin,
-        "parameters": sum(math.prod(parameter.shape) for parameter in parameters_of(spec)),
+        "parameters": sum(math.prod(parameter.shape) for parameter in parameters_of(source.spec)),
         "bytes": sum(tensor["bytes"] for tensor in tensors),
-        "tokenizer": ("nnvocab" if nnvocab.is_image(text.tokenizer) else "huggingface") if text.tokenizer else None,
+        "tokenizer": tokenizer if text.tokenizer else None,
         "chat_template": bool(text.chat_template),
         "stop_ids": list(text.stop_ids),
         "profile": asdict(source.profile),
-        "spec": spec_fields(spec),
+        "spec": spec_fields(source.spec),
         "tensors": tensors,
     }
 
@@ -33,13 +33,12 @@ def _describe(name: str, tensor: Tensor) -> dict[str, Any]:
         "shape": list(tensor.shape),
         "precision": tensor.precision,
         "latent": tensor.is_latent,
-        "scales": _grid(tensor),
+        "scales": _scale_granularity(tensor),
         "bytes": tensor.nbytes,
     }
 
 
-def _grid(tensor: Tensor) -> str | None:
-    """What each scale covers."""
+def _scale_granularity(tensor: Tensor) -> str | None:
     if not tensor.scales:
         return None
     if tensor.scales.group < tensor.shape[1]:

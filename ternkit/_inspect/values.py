@@ -12,7 +12,7 @@ from ternkit._base import about, from_json, require, validated
 from ternkit._networks import Count
 from ternkit._tensors import finite_weights
 
-# Each takes magnitudes (rows, cells, values) to (rows, cells).
+# Each takes magnitudes (rows, groups, values) to (rows, groups).
 STATISTICS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "max": lambda sizes: sizes.max(axis=2),
     "rms": lambda sizes: np.sqrt(np.square(sizes, dtype=np.float64).mean(axis=2)),
@@ -32,7 +32,7 @@ class ValueSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @classmethod
     def parse(cls, text: str) -> "ValueSpec":
-        """From JSON, or from BITS[:SCALE[:PER]], where 0..N stands for the bits that hold so many values."""
+        """Parses JSON, or BITS[:SCALE[:PER]], where 0..N stands for the bits that hold so many values."""
         with about(f"the value spec {text[:60]!r}"):
             if text.lstrip().startswith("{"):
                 return from_json(text, cls)
@@ -49,30 +49,30 @@ class ValueSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def largest(self) -> int:
-        return (1 << self.bits - 1) - 1
+        return (1 << (self.bits - 1)) - 1
 
-    def cell(self, cols: int) -> int:
-        """How many of a row's values share a step."""
+    def group_size(self, cols: int) -> int:
         return min(self.per, cols) if isinstance(self.per, int) else cols
 
     def steps(self, values: np.ndarray) -> np.ndarray:
-        """(rows or 1, cells) for (rows, cols). A row's last group may be short."""
+        """The step sizes (rows or 1, groups) for `values` (rows, cols). A row's last group may be short."""
         sizes = np.abs(values).reshape(1, -1) if self.per == "tensor" else np.abs(values)
         rows, cols = sizes.shape
-        whole = cols - cols % self.cell(cols)
-        parts = [sizes[:, :whole].reshape(rows, -1, self.cell(cols)), sizes[:, None, whole:]]
-        return np.hstack([STATISTICS[self.scale](part) / self.largest for part in parts if part.size]).astype("f4")
+        whole = cols - cols % self.group_size(cols)
+        parts = [sizes[:, :whole].reshape(rows, -1, self.group_size(cols)), sizes[:, None, whole:]]
+        steps = [STATISTICS[self.scale](part) / self.largest for part in parts if part.size]
+        return np.hstack(steps).astype(np.float32)
 
 
 @dataclass(frozen=True)
 class Quantized:
     spec: ValueSpec
     codes: np.ndarray  # int32 (rows, cols)
-    steps: np.ndarray  # f32 (rows or 1, cells)
+    steps: np.ndarray  # f32 (rows or 1, groups)
 
     @classmethod
     def of(cls, values: np.ndarray, spec: ValueSpec, steps: np.ndarray | None = None) -> "Quantized":
-        """Ties go to the even code, as in the kernels. Under a step of 0 every code is 0."""
+        """Rounds `values`. Ties go to the even code, as in the kernels. Under a step of 0 every code is 0."""
         finite_weights(values)
         steps = spec.steps(values) if steps is None else steps
         spread = _spread(steps, spec, values.shape[1])
@@ -83,7 +83,7 @@ class Quantized:
         return self.codes.astype(np.float32) * _spread(self.steps, self.spec, self.codes.shape[1])
 
     def entropy(self) -> float:
-        """Of the codes, in bits a value."""
+        """The codes' entropy, in bits a value."""
         shares = np.unique(self.codes, return_counts=True)[1] / self.codes.size
         return float((shares * np.log2(1 / shares)).sum())
 
@@ -92,4 +92,4 @@ class Quantized:
 
 
 def _spread(steps: np.ndarray, spec: ValueSpec, cols: int) -> np.ndarray:
-    return steps.repeat(spec.cell(cols), axis=1)[:, :cols]
+    return steps.repeat(spec.group_size(cols), axis=1)[:, :cols]

@@ -23,19 +23,17 @@ class Perplexity:
 def perplexity(model: Model, text: Input, context: int, chunks: int | None = None) -> Perplexity:
     """Cuts the text into windows of `context` tokens, and scores every token of a window but the first."""
     runtime = runtime_of(model)
-    ids = array("I")
     longest = runtime.language_model.context
     require(2 <= context <= longest, f"--context must be between 2 and the model's {longest}, not {context}")
+    ids = array("I")
     for part in encoded(model.tokenizer, text.blocks(), text):
         ids.extend(part)
         if chunks and len(ids) >= chunks * context:
             break
     available = len(ids) // context
     require(available, f"the text has {len(ids)} tokens, fewer than one window of {context}; lower --context")
-    require(
-        chunks is None or chunks <= available, f"the text has {available} windows of {context} tokens, not {chunks}"
-    )
     windows = chunks or available
+    require(windows <= available, f"the text has {available} windows of {context} tokens, not {chunks}")
     cache = runtime.new_cache(context)
     loss = 0.0
     with progress_bar("Scoring", windows) as advance:

@@ -54,5 +54,6 @@ def divergence(original: Source, converted: Source) -> float:
     except TernkitError:  # converting needs no fast backend
         backend = open_backend("reference")
     inputs = probe_inputs(original)
-    expected, actual = (deque(results(source, inputs, backend), 1)[0][1] for source in (original, converted))
+    _, expected = deque(results(original, inputs, backend), maxlen=1).pop()
+    _, actual = deque(results(converted, inputs, backend), maxlen=1).pop()
     return mean_kl(expected, actual)

@@ -27,17 +27,14 @@ class Stream:
         self.buffers: dict[Buffer, np.ndarray] = {x: np.concatenate(inputs, dtype=np.float32) for x in program.inputs}
 
     def result(self, ops: tuple[Op, ...], weights: Mapping[str, Tensor]) -> np.ndarray:
-        """That of the last of `ops`, which come next. The stream stays where it is."""
+        """Runs `ops`, which come next, and returns the last one's result. The stream stays where it is."""
         reads = tuple(dict.fromkeys(x for op in ops for x in op.reads if x in self.buffers))
         executable = compile_on(self._backend, Program(ops, weights, reads, ops[-1].out))
         inputs = [np.split(self.buffers[x], len(self._steps)) for x in reads]
-        return np.concatenate(
-            [
-                executable.run(replace(step, inputs=tuple(parts)), self._cache)
-                for step, *parts in zip(self._steps, *inputs, strict=True)
-            ]
-        )
+        steps = [replace(step, inputs=tuple(parts)) for step, *parts in zip(self._steps, *inputs, strict=True)]
+        return np.concatenate([executable.run(step, self._cache) for step in steps])
 
     def advance(self, op: Op, weights: Mapping[str, Tensor]) -> None:
+        """Runs the next op, and drops the buffers that no later op reads."""
         self.buffers[op.out] = self.result((op,), weights)
         self.buffers = {x: values for x, values in self.buffers.items() if self._last_reader.get(x) is not op.out}

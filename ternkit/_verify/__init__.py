@@ -1,4 +1,4 @@
-"""Holds a model to its source, and ternkit's reading of each to the runtime that its format comes from.
+"""Compares a model with its source, and ternkit's reading of each with the runtime that its format comes from.
 
 The first finds what a conversion changed. The second finds what an importer or an exporter got wrong.
 """
@@ -22,8 +22,9 @@ _SAMPLED_TOKENS = 2000  # of the vocabulary, for another runtime's tokenizer
 def verify(
     model: str, src: str, backend: Backend, threads: int | None, runtimes: bool
 ) -> Iterator[tuple[str, Finding]]:
-    """Each finding, with the pair that it is about."""
-    ours, theirs = (Conversion(open_source(location, threads)).before() for location in (model, src))
+    """Yields each check's finding, with the pair that it is about."""
+    ours = Conversion(open_source(model, threads)).before()
+    theirs = Conversion(open_source(src, threads)).before()
     outputs = Outputs(theirs, backend)
     for finding in _against_source(ours, theirs, outputs):
         yield f"{model} against {src}", finding

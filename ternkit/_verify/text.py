@@ -11,6 +11,7 @@ from ternkit._base.isolated import LimitError
 from ternkit._plugins.formats import OwnRuntime
 from ternkit._text import Tokenizer, open_tokenizer
 from ternkit._text.template import ChatTemplate
+from ternkit._training.data.texts import common_length
 from ternkit._verify.findings import Finding
 from ternkit._weights import Source
 
@@ -28,7 +29,7 @@ _T = TypeVar("_T")
 
 
 class Reading(OwnRuntime):
-    """What ternkit makes of a model's text parts."""
+    """A model's tokenizer and chat template, as ternkit runs them."""
 
     def __init__(self, source: Source) -> None:
         self.text = source.text
@@ -56,7 +57,7 @@ class Reading(OwnRuntime):
         return [*_TEXTS, printable, " ".join(["a", *self.text.special_tokens.values(), "b"])]
 
 
-def _answer(ask: Callable[[_T], object], question: _T) -> object:
+def _or_error(ask: Callable[[_T], object], question: _T) -> object:
     try:
         return ask(question)
     except LimitError:  # before another runtime is asked, which would render it without limits
@@ -65,17 +66,13 @@ def _answer(ask: Callable[[_T], object], question: _T) -> object:
         return error
 
 
-def _first_difference(a: Sequence[object], b: Sequence[object]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
-
-
 def compare_ids(ours: Reading, theirs: OwnRuntime, name: str, texts: Sequence[str], closes: bool = False) -> Finding:
-    """With `closes`, ours ends each text with a token of its own choice, as an embedding model needs."""
+    """Compares the ids of `texts`. With `closes`, ours may end each with its own token, as an embedding model needs."""
     count = 0
     closing = None
     for text in texts:
-        expected = _answer(theirs.encode, text)
-        actual = _answer(ours.encode, text)
+        expected = _or_error(theirs.encode, text)
+        actual = _or_error(ours.encode, text)
         if not isinstance(expected, list):
             return Finding("token ids", "not checked", f"{name}: {expected}")
         if not isinstance(actual, list):
@@ -83,7 +80,7 @@ def compare_ids(ours: Reading, theirs: OwnRuntime, name: str, texts: Sequence[st
         if actual != expected and closes and actual[:-1] in (expected, expected[:-1]):
             closing = actual[-1]
         elif actual != expected:
-            at = _first_difference(actual, expected)
+            at = common_length(actual, expected)
             place = ours.tokenizer.decode(actual[at : at + _SHOWN])[:_SHOWN]
             detail = f"from {place!r} on they are {actual[at : at + 4]}, but {expected[at : at + 4]} in {name}"
             return Finding("token ids", "differs", detail)
@@ -94,8 +91,8 @@ def compare_ids(ours: Reading, theirs: OwnRuntime, name: str, texts: Sequence[st
 
 
 def compare_templates(ours: Reading, theirs: OwnRuntime, name: str) -> Finding:
-    """A template may refuse a conversation, such as one with a system message."""
-    answers = [(_answer(ours.render, turns), _answer(theirs.render, turns)) for turns in _CONVERSATIONS]
+    """Compares rendered chats. A template may refuse some, such as one with a system message."""
+    answers = [(_or_error(ours.render, turns), _or_error(theirs.render, turns)) for turns in _CONVERSATIONS]
     rendered = [(actual, expected) for actual, expected in answers if isinstance(expected, str)]
     if not rendered:
         return Finding("chat template", "not checked", f"{name}: {answers[0][1]}")
@@ -103,7 +100,7 @@ def compare_templates(ours: Reading, theirs: OwnRuntime, name: str) -> Finding:
         if not isinstance(actual, str):
             return Finding("chat template", "differs", f"{actual}, unlike {name}")
         if actual != expected:
-            at = _first_difference(actual, expected)
+            at = common_length(actual, expected)
             a, b = (text[max(0, at - _SHOWN // 2) : at + _SHOWN] for text in (actual, expected))
             return Finding("chat template", "differs", f"at character {at} it gives {a!r}, but {b!r} in {name}")
     return Finding("chat template", "same", f"{len(rendered)} conversations")

@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
+from ternkit._measure.calibrated import CALIBRATED
 from ternkit._networks import Parameter, parameters_of, spec_fields
 from ternkit._plugins.exporting import program_of
 from ternkit._program import ops
-from ternkit._tensors import Precision, Tensor, quantize, relative_error, row_blocks
+from ternkit._tensors import PACKED, Precision, Tensor, quantize, relative_error, row_blocks
 from ternkit._verify.findings import Finding, and_more
 from ternkit._weights import Source
 
 _INPUT_ROUNDING = {"int8_inputs", "float_inputs"}  # most other runtimes round in a way of their own
-_FLOAT_STEP, _SMALLEST_F16 = 2.0**-8, 2.0**-24  # half of bf16's relative step; f16's step near zero
+_FLOAT_STEP = 2.0**-8  # half of bf16's relative step
+_SMALLEST_F16 = 2.0**-24  # f16's step near zero
 _WORSE_QUANTISER = 1.3  # another program's error, over ours at the same precision
 _LARGEST_BIAS = 0.02  # by which 4-bit rounding shrinks a tensor
-_COARSEST_FIRST = (Precision.T1_58, Precision.I4, Precision.I8)
 _SAMPLE_VALUES = 1 << 20
-_CALIBRATED = (Precision.T1_58, Precision.I4)
 _MOVED_CODES = 0.02  # the share that calibration takes past their nearest value, at least
 _LEAST_COSINE = 0.15  # to the source. Calibrated trits have 0.5 to 0.8 in early layers, and reordered rows or bits 0
 
@@ -28,13 +28,11 @@ def compare_architectures(model: Source, source: Source) -> Finding:
     ours = spec_fields(model.spec)
     theirs = spec_fields(source.spec)
     names = [name for name in ours if name in theirs and not _equal(ours[name], theirs[name])]
-    if "rope_scaling" in names and _equal(
-        _rope_frequencies(model), _rope_frequencies(source)
-    ):  # two ways to say one thing
-        names.remove("rope_scaling")
+    if "rope_scaling" in names and _equal(_rope_frequencies(model), _rope_frequencies(source)):
+        names.remove("rope_scaling")  # two ways to say one thing
     if not names:
         return Finding("architecture", "same", "")
-    names.sort(key=_INPUT_ROUNDING.__contains__)
+    names.sort(key=lambda name: name in _INPUT_ROUNDING)  # the graver ones first
     detail = and_more(f"{names[0]} is {ours[names[0]]}, but {theirs[names[0]]} in the source", len(names))
     return Finding("architecture", "close" if names[0] in _INPUT_ROUNDING else "differs", detail)
 
@@ -44,7 +42,7 @@ def _rope_frequencies(source: Source) -> list[list[float]]:
 
 
 def _equal(a: Any, b: Any) -> bool:
-    """Numbers may have passed through f32."""
+    """Equality that allows for numbers having passed through f32."""
     if isinstance(a, dict) and isinstance(b, dict):
         return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
     if isinstance(a, list | tuple) and isinstance(b, list | tuple):
@@ -76,12 +74,12 @@ def compare_weights(model: Source, source: Source) -> tuple[Finding, Changes]:
     found = {name: _difference(parameters[name], model, source) for name in parameters if name in source.weights}
 
     # A file does not say that it was calibrated. That shows in most of its coarse layers, unlike a fault in some.
-    coarse = [found[name].compensates for name in found if found[name].is_coarse]
+    coarse = [difference.compensates for difference in found.values() if difference.is_coarse]
     calibrated = 2 * sum(map(bool, coarse)) > len(coarse)
     distilled = calibrated and Precision.T1_58 in coarse  # which trains gains and biases too
     changes = Changes({}, {})
     for name, difference in found.items():
-        fitted = calibrated and difference.compensates if parameters[name].is_matrix else distilled
+        fitted = (calibrated and difference.compensates) if parameters[name].is_matrix else distilled
         if fitted and difference.alike:
             changes.calibrated[name] = difference.error
         elif difference.symptom:
@@ -95,7 +93,7 @@ def compare_weights(model: Source, source: Source) -> tuple[Finding, Changes]:
     if not errors:
         return Finding("weights", "same", f"{len(found)} tensors"), changes
     worst = max(errors, key=errors.__getitem__)
-    note = f" ({len(changes.calibrated)} calibrated)" * calibrated
+    note = f" ({len(changes.calibrated)} calibrated)" if calibrated else ""
     detail = f"{len(errors)} of {len(found)} tensors are rounded{note}, at worst {worst} by {errors[worst]:.2%}"
     return Finding("weights", "close", detail), changes
 
@@ -109,7 +107,7 @@ def _difference(parameter: Parameter, model: Source, source: Source) -> _Differe
         if _identical(ours, theirs) or not (error := _error(ours, theirs)):
             return _Difference(0)
         rounded = _is_rounding(ours, theirs) or (parameter.role == "table" and _was_quantised(ours, theirs, error))
-        narrowed = ours.precision in _CALIBRATED and theirs.precision not in (ours.precision, Precision.T1_58)
+        narrowed = ours.precision in CALIBRATED and theirs.precision not in (ours.precision, Precision.T1_58)
         is_coarse = narrowed and parameter.role == "linear"
         return _Difference(
             error,
@@ -124,7 +122,7 @@ def _difference(parameter: Parameter, model: Source, source: Source) -> _Differe
 
 
 def _compensates(coarse: Tensor, fine: Tensor) -> bool:
-    """Plain rounding takes the nearest code, whatever its scales are."""
+    """Whether `coarse` has codes past the nearest, as calibration leaves. Plain rounding has none, under any scales."""
     assert coarse.scales
     rows = _sampled_rows(coarse)
     steps = coarse.scales.spread(rows, coarse.shape[1])
@@ -138,7 +136,7 @@ def _are_alike(a: Tensor, b: Tensor) -> bool:
 
 
 def _identical(a: Tensor, b: Tensor) -> bool:
-    """A quick test on the bytes. It misses equal values in different forms."""
+    """A quick test for equal bytes. It misses equal values in different forms."""
     if a.precision is not b.precision:
         return False
     x = a.scales
@@ -149,7 +147,7 @@ def _identical(a: Tensor, b: Tensor) -> bool:
 
 
 def _error(ours: Tensor, theirs: Tensor) -> float:
-    """Nothing is relative to a tensor of zeros, so each gets a turn as the measure."""
+    """The error relative to `theirs`, or to `ours` if `theirs` is all zeros."""
     return relative_error(theirs, ours) or relative_error(ours, theirs)
 
 
@@ -159,7 +157,7 @@ def _is_rounding(a: Tensor, b: Tensor) -> bool:
 
     if all(map(within_a_float_step, row_blocks(*a.shape))):
         return True
-    precision = next((p for p in _COARSEST_FIRST if p in (a.precision, b.precision)), None)
+    precision = next((p for p in PACKED if p in (a.precision, b.precision)), None)  # the coarser one
     if not precision or a.precision is b.precision is Precision.T1_58:
         return False
     coarse, fine = (a, b) if a.precision is precision else (b, a)
@@ -169,7 +167,7 @@ def _is_rounding(a: Tensor, b: Tensor) -> bool:
 
 
 def _was_quantised(a: Tensor, b: Tensor, error: float) -> bool:
-    """A table in a type that ternkit lacks, such as GGUF's Q4_K, arrives as f32 and keeps that type's noise."""
+    """Whether `error` is the noise of a type that ternkit lacks, such as GGUF's Q4_K, whose tables arrive as f32."""
     if Precision.F32 not in (a.precision, b.precision):
         return False
     x = _sample(a)
@@ -179,7 +177,7 @@ def _was_quantised(a: Tensor, b: Tensor, error: float) -> bool:
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    """Quantising is slow, and some rows show how much error it causes."""
+    """Some rows of `tensor`: quantising is slow, and these show its error."""
     return Tensor.from_floats(tensor.floats(_sampled_rows(tensor)))
 
 
@@ -188,7 +186,7 @@ def _sampled_rows(tensor: Tensor) -> slice:
 
 
 def _symptom(ours: Tensor, theirs: Tensor, error: float) -> str:
-    """Recognises the faults that converters are known for."""
+    """Says how a tensor differs, naming the faults that converters are known for."""
     rows = slice(max(1, _SAMPLE_VALUES // ours.shape[1]))
     a = ours.floats(rows).astype(np.float64)
     b = theirs.floats(rows).astype(np.float64)
@@ -200,7 +198,8 @@ def _symptom(ours: Tensor, theirs: Tensor, error: float) -> str:
         if np.allclose(ratios, ratios[0], 2 * _FLOAT_STEP) and abs(ratios[0] - 1) > 2 * _FLOAT_STEP:
             return f"is {ratios[0]:.4g} times the source's"
     # Rows are known by their length, which rounding hardly changes.
-    x, y = (np.concatenate([np.square(t.floats(r)).sum(1) for r in row_blocks(*t.shape)]) for t in (ours, theirs))
+    x = np.concatenate([np.square(ours.floats(block)).sum(axis=1) for block in row_blocks(*ours.shape)])
+    y = np.concatenate([np.square(theirs.floats(block)).sum(axis=1) for block in row_blocks(*theirs.shape)])
     moved = ~np.isclose(x, y, 2 * _FLOAT_STEP)
     if moved.sum() > 1 and np.allclose(np.sort(x), np.sort(y), 2 * _FLOAT_STEP):
         return f"has the source's rows in another order, from row {moved.argmax()}"

@@ -1,4 +1,4 @@
-"""The precision of each matrix that loses least within a number of bytes."""
+"""Chooses each matrix's precision so that a model loses least within a budget of bytes."""
 
 import re
 import tempfile
@@ -11,10 +11,11 @@ import numpy as np
 
 from ternkit._base import TernkitError, about, progress_bar, require
 from ternkit._convert.calibration.layers import damping
-from ternkit._convert.calibration.rounding import CALIBRATED, compensated
+from ternkit._convert.calibration.rounding import compensated
 from ternkit._convert.calibration.sample import spread
 from ternkit._files.entries import ALIGNMENT
 from ternkit._files.writer import write_file
+from ternkit._measure.calibrated import CALIBRATED
 from ternkit._measure.stream import Stream
 from ternkit._networks import Parameter, parameters_of
 from ternkit._plugins.exporting import program_of
@@ -27,7 +28,8 @@ Sizes = Mapping[str, Mapping[Precision, int]]  # the bytes of each matrix in eac
 _FORMATS = (Precision.T1_58, Precision.I4, Precision.I8, Precision.BF16)
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
 _MOMENT_WINDOWS = 16  # that trial roundings are fitted on
-_PROBE = (2, 128)  # windows and tokens of each, on which they are judged
+_PROBE_WINDOWS = 2  # that they are judged on
+_PROBE_TOKENS = 128  # of each
 
 
 def parse_size(size: int | str) -> int:
@@ -38,14 +40,14 @@ def parse_size(size: int | str) -> int:
 
 
 def choices(source: Source, embedding: Precision | None, budget: int) -> tuple[Sizes, int]:
-    """What each matrix may become, and the bytes that they may take together."""
+    """Each matrix's size in each precision that it may take, and the bytes that all may take together."""
     sizes = {}
     for parameter in (p for p in parameters_of(source.spec) if p.is_matrix):
         own = source.weights[parameter.name]
         if embedding and parameter.role == "table":
-            sizes[parameter.name] = {embedding: _size(parameter, own, embedding)}
+            sizes[parameter.name] = {embedding: _bytes_in(parameter, own, embedding)}
         else:
-            smaller = {p: size for p in _FORMATS if (size := _size(parameter, own, p)) < own.nbytes}
+            smaller = {p: size for p in _FORMATS if (size := _bytes_in(parameter, own, p)) < own.nbytes}
             sizes[parameter.name] = smaller | {own.precision: own.nbytes}
     rest = _other_bytes(source, sizes)
     least = rest + sum(min(options.values()) for options in sizes.values())
@@ -53,7 +55,7 @@ def choices(source: Source, embedding: Precision | None, budget: int) -> tuple[S
     return sizes, budget - rest
 
 
-def _size(parameter: Parameter, own: Tensor, precision: Precision) -> int:
+def _bytes_in(parameter: Parameter, own: Tensor, precision: Precision) -> int:
     rows, cols = parameter.shape
     if precision is own.precision:
         return own.nbytes
@@ -65,11 +67,12 @@ def _size(parameter: Parameter, own: Tensor, precision: Precision) -> int:
 
 
 def _other_bytes(source: Source, matrices: Sizes) -> int:
-    """The most that a file holds besides: its size without the matrices, and room for each tensor's padding."""
-    speck = quantize(Tensor.from_floats(np.ones(1, np.float32)), Precision.I8)
-    weights = {name: speck if name in matrices else source.weights[name] for name in source.weights}
+    """The most that a file holds besides matrices: its size without them, plus each tensor's padding."""
+    stub = quantize(Tensor.from_floats(np.ones(1, np.float32)), Precision.I8)
+    weights = {name: stub if name in matrices else source.weights[name] for name in source.weights}
     with tempfile.TemporaryDirectory() as folder:
-        write_file(path := Path(folder, "rest.nnmodel"), replace(source, weights=weights))
+        path = Path(folder, "rest.nnmodel")
+        write_file(path, replace(source, weights=weights))
         return path.stat().st_size + ALIGNMENT * (len(weights) + 1)
 
 
@@ -82,12 +85,12 @@ def plan(source: Source, sizes: Sizes, room: int, windows: np.ndarray, backend: 
 def _losses(source: Source, sizes: Sizes, windows: np.ndarray, backend: Backend) -> dict[str, dict[Precision, float]]:
     """The KL divergence that each matrix causes in each precision, while all the others stay as they are.
 
-    A linear layer runs the rest of the model in one precision. The others follow by their error at its output.
+    For a linear layer it is measured in one precision, and scaled to the others by the error at the layer's output.
     """
     program = program_of(source)
     weights = dict(source.weights)
     roles = {parameter.name: parameter.role for parameter in parameters_of(source.spec)}
-    judged = windows[::-1][spread(len(windows), _PROBE[0]), : _PROBE[1]]
+    judged = windows[::-1][spread(len(windows), _PROBE_WINDOWS), :_PROBE_TOKENS]
     fitting = Stream(program, source.spec.network(), windows[spread(len(windows), _MOMENT_WINDOWS)], backend)
     probe = Stream(program, source.spec.network(), judged, backend)
     expected = log_softmax(probe.result(program.ops, weights))
@@ -109,8 +112,8 @@ def _losses(source: Source, sizes: Sizes, windows: np.ndarray, backend: Backend)
         moments += damping(moments)
         trials = {p: compensated(values, moments, p) if p in CALIBRATED else quantize(own, p) for p in lossy}
         errors = {p: float(np.square(probe.buffers[op.x] @ (t.floats() - values).T).sum()) for p, t in trials.items()}
-        run = Precision.I4 if Precision.I4 in lossy else lossy[0]
-        rate = divergence(start, name, trials[run]) / max(errors[run], 1e-30)
+        measured = Precision.I4 if Precision.I4 in lossy else lossy[0]
+        rate = divergence(start, name, trials[measured]) / max(errors[measured], 1e-30)
         return {p: rate * error for p, error in errors.items()}
 
     losses: dict[str, dict[Precision, float]] = {}

@@ -43,22 +43,22 @@ def distilled(
     trainer = Trainer(Runtime(latents, backend), optimizer, options, teacher.targets)
 
     windows = _shuffled(sample.windows(int(min(tokens, _MOST_TOKENS))))
-    size = BATCH * sample.length
+    step_tokens = BATCH * sample.length
     step = 0
-    share = 0.0
+    share = 0.0  # of the run that is done, by tokens or by time
     losses = []
-    steps = np.floor(tokens / size)
+    steps = np.floor(tokens / step_tokens)
     with progress_bar("Distilling", 1) as advance:
         while share < 1:
             batch = sequences([(ids, np.ones(len(ids))) for ids in itertools.islice(windows, options.batch)])
             factor = min((step + 1) / _WARMUP, 1 - share)
             losses.append(trainer.step([teacher.annotate(batch)], step, factor)["loss"])
-            step = step + 1
+            step += 1
             before = share
             share = max(step / steps, (time.monotonic() - began) / 60 / minutes)
             advance(share - before)
             if math.floor(share * _REPORTS) > math.floor(before * _REPORTS):
-                notes.info(f"Distilled on {step * size:,} tokens: loss {np.mean(losses):.3f}")
+                notes.info(f"Distilled on {step * step_tokens:,} tokens: loss {np.mean(losses):.3f}")
                 losses.clear()
     backend.fetch(latents.weights.values())
     packed = Conversion(latents).after().weights

@@ -19,6 +19,7 @@ _FIRST_TOKEN = 4.0  # every later token attends to it, so its error counts this 
 
 
 def damping(moments: np.ndarray) -> np.ndarray:
+    """The ridge term that makes the inputs' second moments positive definite."""
     require(np.isfinite(moments).all(), "its inputs are NaN or infinite")
     return np.eye(len(moments), dtype=np.float32) * (_DAMPING * float(np.diag(moments).mean()) or 1.0)
 
@@ -26,34 +27,35 @@ def damping(moments: np.ndarray) -> np.ndarray:
 def calibrated(
     source: Source, plain: Mapping[str, Tensor], chosen: Mapping[str, Precision], windows: np.ndarray, backend: Backend
 ) -> dict[str, Tensor]:
-    """The `chosen` matrices of `source` in their precisions. `plain` has the new model's other tensors."""
+    """Rounds the `chosen` matrices of `source` to their precisions. `plain` has the new model's other tensors."""
     program = program_of(source)
     done = dict[str, Tensor]()
-    exact, rounded = (Stream(program, source.spec.network(), windows, backend) for _ in range(2))
-    sums = {op.y: op.x for op in program.ops if isinstance(op, ops.Add)}  # each branch's residual stream
+    exact = Stream(program, source.spec.network(), windows, backend)
+    rounded = Stream(program, source.spec.network(), windows, backend)
+    residuals = {op.y: op.x for op in program.ops if isinstance(op, ops.Add)}  # what each branch is added to
     with progress_bar("Calibrating", len(chosen)) as advance:
         for op in program.ops:
             if len(done) == len(chosen):
                 break
-            theirs = {name: source.weights[name] for name in op.weights_read}
-            exact.advance(op, theirs)
+            originals = {name: source.weights[name] for name in op.weights_read}
+            exact.advance(op, originals)
             if isinstance(op, ops.MatMul) and op.weight in chosen:
                 x = rounded.buffers[op.x]
                 y = exact.buffers[op.out]
-                counts = np.ones((len(x), 1), np.float32)
-                if (stream := sums.get(op.out)) in exact.buffers:
+                counts = np.ones((len(x), 1), np.float32)  # of each token's error
+                if (residual := residuals.get(op.out)) in exact.buffers:
                     # Norms read the sum: its relative error counts, and the branch can undo the stream's drift.
-                    counts /= np.linalg.norm(y + exact.buffers[stream], axis=1, keepdims=True) + 1e-6
-                    y = y + exact.buffers[stream] - rounded.buffers[stream]
+                    counts /= np.linalg.norm(y + exact.buffers[residual], axis=1, keepdims=True) + 1e-6
+                    y = y + exact.buffers[residual] - rounded.buffers[residual]
                 counts[:: windows.shape[1]] *= _FIRST_TOKEN
-                y = y - theirs[op.bias].floats().T if op.bias else y
+                y = y - originals[op.bias].floats().T if op.bias else y
                 with about(f"tensor {op.weight}"):
-                    done[op.weight] = _fitted(theirs[op.weight].floats(), x * counts, y * counts, chosen[op.weight])
+                    done[op.weight] = _fitted(originals[op.weight].floats(), x * counts, y * counts, chosen[op.weight])
                 advance(1)
-            ours = {name: done[name] if name in done else plain[name] for name in theirs}
+            current = {name: done[name] if name in done else plain[name] for name in originals}
             if isinstance(op, ops.MatMul):
-                op = replace(op, block=input_block(ours[op.weight].precision))
-            rounded.advance(op, ours)
+                op = replace(op, block=input_block(current[op.weight].precision))
+            rounded.advance(op, current)
     return done
 
 

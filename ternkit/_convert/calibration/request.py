@@ -11,7 +11,7 @@ MAX_TOKENS = 1 << 20
 
 @dataclass(frozen=True)
 class Calibration:
-    """Named as the options of `ternkit convert`."""
+    """Fields named as the options of `ternkit convert`."""
 
     calibrate: Path | None = None
     calibrate_tokens: int | None = None

@@ -9,30 +9,29 @@ import numpy as np
 
 from ternkit._tensors import PACKED, Precision, Scales, Tensor, in_groups, quantize
 
-CALIBRATED = (Precision.T1_58, Precision.I4)  # i8 loses too little to gain by it
 _BLOCK = 64  # columns whose effect on the others is applied in one product
 _SWEEPS = {Precision.T1_58: 3, Precision.I4: 1}
-_SCALES = Precision.BF16.dtype
+_SCALE_DTYPE = Precision.BF16.dtype
 
 
 def compensated(weight: np.ndarray, moments: np.ndarray, precision: Precision) -> Tensor:
-    """`weight` (outputs, inputs) as i4 or t1_58. `moments` (inputs, inputs) must be positive definite."""
+    """Rounds `weight` (outputs, inputs) to i4 or t1_58. `moments` (inputs, inputs) must be positive definite."""
     group = min(PACKED[precision].group, weight.shape[1])
     limits = precision.code_range
     target = np.ascontiguousarray(weight.T, np.float32)
-    cells = np.arange(weight.shape[1]) // group
+    groups = np.arange(weight.shape[1]) // group  # of each input
     scales = _first_scales(weight, np.diag(moments), precision, group)  # (groups, outputs)
     order = np.argsort(-np.diag(moments), kind="stable")  # strong inputs first, while many others can make up for them
     codes = np.empty_like(target)
-    codes[order] = _in_turn(target[order], moments[np.ix_(order, order)], scales[cells[order]], limits)
+    codes[order] = _in_turn(target[order], moments[np.ix_(order, order)], scales[groups[order]], limits)
     pull = moments @ target
     for _ in range(_SWEEPS[precision]):
         scales = _fitted_scales(codes, moments, pull, scales, group)
-        _sweep(codes, moments, pull, scales[cells], limits)
+        _sweep(codes, moments, pull, scales[groups], limits)
     if precision is Precision.T1_58:  # training and other formats take a ternary scale for a magnitude
-        codes = codes * np.sign(scales)[cells]
+        codes = codes * np.sign(scales)[groups]
         scales = np.abs(scales)
-    stored = Scales(np.ascontiguousarray(scales.T, _SCALES), group)
+    stored = Scales(np.ascontiguousarray(scales.T, _SCALE_DTYPE), group)
     return Tensor.from_codes(precision, np.ascontiguousarray(codes.T, np.int8), stored)
 
 
@@ -59,7 +58,7 @@ def _nearest(values: np.ndarray, limits: tuple[int, int]) -> np.ndarray:
 
 
 def _in_turn(target: np.ndarray, moments: np.ndarray, steps: np.ndarray, limits: tuple[int, int]) -> np.ndarray:
-    """With H = M'M for a lower triangular M, the cost is |M e|^2, whose term j depends on columns up to j alone."""
+    """GPTQ's codes. With H = M'M for a lower triangular M, term j of the cost |M e|^2 needs only columns up to j."""
     lower = np.linalg.cholesky(moments[::-1, ::-1].astype(np.float64))[::-1, ::-1].T
     feedback = np.ascontiguousarray(lower / np.diag(lower)[:, None], np.float32)
     codes = np.empty_like(target)
@@ -80,11 +79,11 @@ def _fitted_scales(
     values = codes * scales.repeat(group, axis=0)[: len(codes)]
     scales = scales.copy()
     for index, start in enumerate(range(0, len(codes), group)):
-        cell = slice(start, start + group)
-        slope = (codes[cell] * (pull[cell] - moments[cell] @ values)).sum(axis=0)
-        curvature = (codes[cell] * (moments[cell, cell] @ codes[cell])).sum(axis=0)
-        scales[index] = (scales[index] + slope * _inverse(curvature)).astype(_SCALES)
-        values[cell] = codes[cell] * scales[index]
+        rows = slice(start, start + group)
+        slope = (codes[rows] * (pull[rows] - moments[rows] @ values)).sum(axis=0)
+        curvature = (codes[rows] * (moments[rows, rows] @ codes[rows])).sum(axis=0)
+        scales[index] = (scales[index] + slope * _inverse(curvature)).astype(_SCALE_DTYPE)
+        values[rows] = codes[rows] * scales[index]
     return scales
 
 

@@ -17,7 +17,7 @@ _HELD_OUT = 2048  # tokens, from the text's last tenth
 
 
 def spread(count: int, most: int) -> np.ndarray:
-    """Up to `most` of the numbers below `count`, evenly apart."""
+    """Up to `most` of the numbers below `count`, evenly spaced."""
     return np.arange(min(count, most)) * count // max(min(count, most), 1)
 
 
@@ -28,20 +28,20 @@ class Sample:
         self._vocabulary = model.vocabulary
         self._tokenizer = open_tokenizer(source.text.tokenizer)
         self.length = min(_WINDOW, model.context)
-        text = self._extent()
-        cut = len(text) * 9 // 10
-        self._usable = text[:cut]
-        self.held_out = self._windows(text[cut:], _HELD_OUT)
+        extent = self._extent()
+        cut = len(extent) * 9 // 10
+        self._usable = extent[:cut]
+        self.held_out = self._windows(extent[cut:], _HELD_OUT)
 
     def windows(self, tokens: int) -> np.ndarray:
         """Ids (count, length) that come to `tokens`, or to all there are. None of them is held out."""
         return self._windows(self._usable, tokens)
 
-    def _windows(self, text: range, tokens: int) -> np.ndarray:
+    def _windows(self, extent: range, tokens: int) -> np.ndarray:
         opening = self._tokenizer._opening()
         count = -(-tokens // self.length)
         span = _CHARACTERS * self.length
-        spans = [text[at : at + span] for at in span * spread(-(-len(text) // span), count)]
+        spans = [extent[at : at + span] for at in span * spread(-(-len(extent) // span), count)]
         ids = np.array([token for piece in self._read(spans) for token in self._tokenizer.encode(piece, False)])
         fresh = max(self.length - len(opening), 1)  # tokens of a window that come from the text
         require(
@@ -56,7 +56,7 @@ class Sample:
         return np.array(rows, np.int32)[:, : self.length]
 
     def _blocks(self) -> Iterator[tuple[int, str]]:
-        """The documents as one text, each ending in a newline: its parts, with their positions."""
+        """The text's blocks with their positions. Each document ends in a newline."""
         at = 0
         for document in documents(self._data):
             block = "\n"
@@ -78,13 +78,15 @@ class Sample:
 
     def _read(self, spans: list[range]) -> Iterator[str]:
         """The text at each of the rising `spans`."""
-        blocks, at, text = self._blocks(), 0, ""  # `text` begins at `at`
+        blocks = self._blocks()
+        text = ""
+        at = 0  # where `text` begins
         for span in spans:
             while at + len(text) < span.stop:
                 passed = min(span.start - at, len(text))
                 _, block = next(blocks, (0, None))
                 if block is None:
                     raise TernkitError(f"{self._data} has changed while it was being read")
-                at = at + passed
+                at += passed
                 text = text[passed:] + block
             yield text[span.start - at : span.stop - at]

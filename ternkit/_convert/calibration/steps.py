@@ -14,8 +14,8 @@ from ternkit._convert.calibration import budget
 from ternkit._convert.calibration.distil import BATCH, distilled
 from ternkit._convert.calibration.layers import calibrated
 from ternkit._convert.calibration.request import DEFAULT_TOKENS, Calibration
-from ternkit._convert.calibration.rounding import CALIBRATED
 from ternkit._convert.calibration.sample import Sample
+from ternkit._measure.calibrated import CALIBRATED
 from ternkit._networks import parameters_of
 from ternkit._plugins.backends import open_backend
 from ternkit._program import Backend
@@ -28,13 +28,12 @@ _TRAINED_BYTES = 16  # a latent, its gradient and two moments
 
 
 def calibrate(conversion: Conversion, request: Calibration) -> tuple[Conversion, Callable[[Source], float]]:
-    """The conversion with its plan and its tensors, and what gives a result's KL divergence on held-out text."""
+    """Plans, rounds and distils. Returns the conversion, and a function for a result's held-out KL divergence."""
     source = conversion.before()
     network = source.spec.network()
     assert request.calibrate
-    require(
-        network.takes_tokens and network.as_language_model().has_head, "--calibrate needs a model that predicts text"
-    )
+    predicts_text = network.takes_tokens and network.as_language_model().has_head
+    require(predicts_text, "--calibrate needs a model that predicts text")
     require(source.text.tokenizer, "--calibrate needs a model with a tokenizer")
     require(
         request.budget is None or "param" not in conversion.changes,
@@ -54,9 +53,8 @@ def calibrate(conversion: Conversion, request: Calibration) -> tuple[Conversion,
         )
     windows = sample.windows(request.calibrate_tokens or DEFAULT_TOKENS)
     widest = max(p.shape[1] for p in network.parameters() if p.role == "linear")
-    require_memory(
-        windows.size * _TOKEN_BYTES * (network.as_language_model().width + widest), "lower --calibrate-tokens"
-    )
+    token_bytes = _TOKEN_BYTES * (network.as_language_model().width + widest)
+    require_memory(windows.size * token_bytes, "lower --calibrate-tokens")
     notes.info(f"Calibrating on {windows.size:,} tokens of {request.calibrate}; {sample.held_out.size:,} are held out.")
     measure = partial(_divergence, source, sample.held_out, backend)
     with threadpool_limits(thread_count(request.threads)):
@@ -76,7 +74,7 @@ def _ternary_weights(conversion: Conversion) -> int:
 
 
 def _planned(conversion: Conversion, plan: dict[str, Precision]) -> Conversion:
-    """The profile names the precision that most of the linear layers' weights have."""
+    """`conversion` with `plan`. Its profile names the precision of most linear weights."""
     shares = Counter[Precision]()
     for parameter in parameters_of(conversion.original.spec):
         if parameter.role == "linear":
@@ -98,12 +96,12 @@ def _to_round(conversion: Conversion) -> dict[str, Precision]:
 def _distil(
     conversion: Conversion, request: Calibration, sample: Sample, backend: Backend, measure: Callable[[Source], float]
 ) -> None:
-    """Keeps the trained tensors if they do better on the held-out text."""
-    tokens = request.distil_tokens or math.inf
-    minutes = request.distil_minutes or math.inf
+    """Distils, and keeps the trained tensors if they do better on the held-out text."""
     rounded = conversion.in_memory()
     before = measure(rounded)
     notes.info(f"Rounded: held-out KL divergence {before:.3g}")
+    tokens = request.distil_tokens or math.inf
+    minutes = request.distil_minutes or math.inf
     trained = distilled(rounded, Conversion(conversion.original).in_memory(), sample, tokens, minutes, backend)
     after = measure(replace(rounded, weights={**rounded.weights, **trained}))
     if after < before:
@@ -114,14 +112,12 @@ def _distil(
 
 
 def _divergence(source: Source, windows: np.ndarray, backend: Backend, result: Source) -> float:
-    """From `source` without any rounding to `result` as it runs by default."""
-    runtimes = [
-        Runtime(replace(model, weights=dict(model.weights)), backend, activations, exact_head=True)
-        for model, activations in ((source, "f32"), (result, None))
-    ]
+    """The KL divergence from `source`, without any rounding, to `result` as it runs by default."""
+    exact = Runtime(replace(source, weights=dict(source.weights)), backend, "f32", exact_head=True)
+    rounded = Runtime(replace(result, weights=dict(result.weights)), backend, exact_head=True)
     total = 0.0
     for ids in windows:
-        parts = zip(*(runtime.extend(runtime.new_cache(len(ids)), ids, len(ids)) for runtime in runtimes), strict=True)
-        total += sum(mean_kl(expected, actual) * len(expected) for expected, actual in parts)
+        logits = [runtime.extend(runtime.new_cache(len(ids)), ids, len(ids)) for runtime in (exact, rounded)]
+        total += sum(mean_kl(expected, actual) * len(expected) for expected, actual in zip(*logits, strict=True))
     check_result(total)
     return total / windows.size

@@ -10,18 +10,7 @@ import numpy as np
 
 from ternkit._base import require
 from ternkit._measure.bench.workloads import Workload
-from ternkit._program import (
-    Backend,
-    Builder,
-    CacheMemory,
-    CacheShape,
-    Program,
-    ReferenceBackend,
-    Step,
-    compile_on,
-    ops,
-    with_weights,
-)
+from ternkit._program import Backend, Builder, CacheMemory, ReferenceBackend, Step, compile_on, ops
 from ternkit._tensors import Precision, Tensor
 from ternkit._weights import random_weights, relative_difference
 
@@ -31,10 +20,10 @@ _MAX_COPIES = 4096
 
 @dataclass(frozen=True)
 class Method:
-    rounds: int
-    warmup: int
-    inner: int
-    cold: bool
+    rounds: int  # timings
+    warmup: int  # untimed rounds before them
+    inner: int  # runs in each timing
+    cold: bool  # take the weights from memory, not from a cache
     bandwidth: float | None  # of the device's memory, in bytes a second
 
 
@@ -45,10 +34,10 @@ class Contender:
 
 
 def measure(method: Method, first: Contender, rival: Contender | None) -> dict[str, Any]:
-    """`ms` is the best round. `speedup` is the median over rounds of the rival's time over the first's."""
+    """One row of the report. `ms` is the best round, and `speedup` the median of the rival's time over the first's."""
     trials = [_Trial(method, contender) for contender in (first, rival) if contender]
     for number in range(method.warmup + method.rounds):
-        for trial in trials[:: -1 if number % 2 else 1]:
+        for trial in reversed(trials) if number % 2 else trials:
             trial.run()
     times = [trial.seconds[method.warmup :] for trial in trials]
     trial = trials[0]
@@ -64,7 +53,7 @@ def measure(method: Method, first: Contender, rival: Contender | None) -> dict[s
         "cold": method.cold and workload.has_products,
         "ms": best * 1e3,
         "median_ms": statistics.median(times[0]) * 1e3,
-        "gflops": _flops(workload) / best / 1e9 if workload.counts_flops and _flops(workload) else None,
+        "gflops": workload.flops / best / 1e9 if workload.counts_flops and workload.flops else None,
         "gb_s": rate / 1e9,
         "bandwidth_share": rate / method.bandwidth if method.bandwidth else None,
         "error": trial.error,
@@ -79,7 +68,7 @@ def measure(method: Method, first: Contender, rival: Contender | None) -> dict[s
 
 
 class _Trial:
-    """All the runs of one timing are one program, so that the cost of a call from Python is shared among them."""
+    """A workload's timings. A timing's runs are one program, to share the cost of a Python call."""
 
     def __init__(self, method: Method, contender: Contender) -> None:
         workload = contender.workload
@@ -93,24 +82,22 @@ class _Trial:
         self.seconds: list[float] = []
 
         self._cache = _filled_cache(workload, backend)
-        once = _repeated(workload, [weights], 1)
+        once = workload.program([weights], 1)
         reference = ReferenceBackend(backend.describe()["threads"])
         result = compile_on(backend, once).run(self._step, self._cache)
         expected = reference.compile(once).run(self._step, _filled_cache(workload, reference))
         self.error = relative_difference(result, expected)
         self.hash = f"{zlib.crc32(result.tobytes()):08x}"
-        require(
-            self.error <= workload.tolerance,
-            f"{workload.name} differs from the reference by {self.error:.2g}: not timing it",
-        )
+        is_right = self.error <= workload.tolerance
+        require(is_right, f"{workload.name} differs from the reference by {self.error:.2g}: not timing it")
 
         weight_bytes = sum(map(_resident_bytes, weights.values()))
-        self.bytes = weight_bytes + _cache_bytes(workload.cache) + x.nbytes + result.nbytes
+        self.bytes = weight_bytes + workload.cache_bytes + x.nbytes + result.nbytes
         copies = [weights]
         if method.cold and workload.has_products:
             copies += [_copy(weights) for _ in range(min(_MAX_COPIES, _COLD_BYTES // weight_bytes))]
         self._runs = -(-method.inner // len(copies)) * len(copies)
-        self._executable = compile_on(backend, _repeated(workload, copies, self._runs))
+        self._executable = compile_on(backend, workload.program(copies, self._runs))
 
     def run(self) -> None:
         start = time.perf_counter()
@@ -118,25 +105,10 @@ class _Trial:
         self.seconds.append((time.perf_counter() - start) / self._runs)
 
 
-def _repeated(workload: Workload, copies: list[dict[str, Tensor]], runs: int) -> Program:
-    """Runs take turns between two inputs, or a backend would fuse them."""
-    b = Builder(copies[0])
-    inputs = [b.input(workload.width) for _ in range(2)]
-    for run in range(runs):
-        first = len(b.ops)
-        output = workload.emit(b, inputs[run % 2])
-        b.ops[first:] = [_on_copy(op, run % len(copies)) for op in b.ops[first:]]
-    b.weights = {f"{name}#{i}": tensor for i, copy in enumerate(copies) for name, tensor in copy.items()}
-    return b.finish(output)
-
-
-def _on_copy(op: ops.Op, number: int) -> ops.Op:
-    return with_weights(op, lambda name: f"{name}#{number}")
-
-
 def _filled_cache(workload: Workload, backend: Backend) -> CacheMemory | None:
-    """With the same random keys and values up to the workload's depth on every backend."""
-    if not (shape := workload.cache):
+    """A KV cache with the same random keys and values, to the workload's depth, on every backend."""
+    shape = workload.cache
+    if not shape:
         return None
     cache = backend.allocate_cache(shape)
     b = Builder({})
@@ -157,18 +129,6 @@ def _copy(weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _resident_bytes(tensor: Tensor) -> int:
-    """Kernels read trits at two bits each, not as the file stores them."""
+    """The bytes that kernels read: two bits a trit, unlike in the file."""
     rows, cols = tensor.shape
     return tensor.nbytes + (rows * cols // 4 - tensor.data.nbytes if tensor.precision is Precision.T1_58 else 0)
-
-
-def _cache_bytes(shape: CacheShape | None) -> int:
-    """Keys and values in f16."""
-    return 4 * shape.slots * shape.capacity * shape.kv_heads * shape.head_dim if shape else 0
-
-
-def _flops(workload: Workload) -> int:
-    products = sum(p.shape[0] * p.shape[1] for p in workload.parameters if p.role == "linear")
-    # Twice the keys that a token sees, on average.
-    seen = 2 * workload.depth + workload.tokens // workload.sequences + 1
-    return 2 * workload.tokens * (products * workload.positions + (workload.width * seen if workload.cache else 0))

@@ -17,16 +17,16 @@ _CHECKED_TOKENS = 33  # enough for the kernels of long prompts
 
 
 def benchmark(runtime: Runtime, prompt: int, decode: int, depth: int, repeats: int) -> dict[str, Any]:
-    """Prefill and decode each start from `depth` tokens. Speeds are medians; a spread is (max - min) / median."""
-    spec = runtime.language_model
+    """Times prefill and decode, each after `depth` tokens. Speeds are medians; a spread is (max - min) / median."""
+    model = runtime.language_model
     longest = depth + max(prompt, decode)
     require(prompt or decode, "there is nothing to measure: -p and -n are both 0")
     require(
-        longest <= spec.context,
-        f"{longest} tokens do not fit the model's context of {spec.context}; lower -p, -n or --depth",
+        longest <= model.context,
+        f"{longest} tokens do not fit the model's context of {model.context}; lower -p, -n or --depth",
     )
-    ids = np.random.default_rng(0).integers(spec.vocabulary, size=max(longest, _CHECKED_TOKENS), dtype=np.int32)
-    _check_output(runtime, ids[: min(_CHECKED_TOKENS, spec.context)])
+    ids = np.random.default_rng(0).integers(model.vocabulary, size=max(longest, _CHECKED_TOKENS), dtype=np.int32)
+    _check_output(runtime, ids[: min(_CHECKED_TOKENS, model.context)])
     cache = runtime.new_cache(longest)
 
     def feed(tokens: np.ndarray) -> np.ndarray:
@@ -45,7 +45,7 @@ def benchmark(runtime: Runtime, prompt: int, decode: int, depth: int, repeats: i
             work()
             rates.append(tokens / (time.perf_counter() - start))
         median = statistics.median(rates) if rates else None
-        return {f"{name}_tok_s": median, f"{name}_spread": median and (max(rates) - min(rates)) / median}
+        return {f"{name}_tok_s": median, f"{name}_spread": (max(rates) - min(rates)) / median if median else None}
 
     if depth:
         feed(ids[:depth])
@@ -67,7 +67,7 @@ def benchmark(runtime: Runtime, prompt: int, decode: int, depth: int, repeats: i
 
 
 def _check_output(runtime: Runtime, ids: np.ndarray) -> None:
-    """A prompt run at once must end in the same finite logits as one run token by token."""
+    """Checks that a prompt run at once ends in the same finite logits as one run token by token."""
     cache = runtime.new_cache(len(ids))
     (together,) = runtime.extend(cache, ids, 1, exact=False)
     require(np.isfinite(together).all() and np.ptp(together) > 0, "the model's logits are not finite, or all the same")

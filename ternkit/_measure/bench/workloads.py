@@ -23,8 +23,8 @@ from ternkit._networks.blocks import (
 from ternkit._networks.cnn import Conv2d, Convolution, Pool2d, Pooling, describe_image, image_after
 from ternkit._networks.layers import BatchNorm, Layer, Linear, Norm, Parameter, input_block
 from ternkit._networks.positions import RopeSpec, rope_table
-from ternkit._program import Buffer, Builder, CacheShape, ops
-from ternkit._tensors import Precision
+from ternkit._program import Buffer, Builder, CacheShape, Program, ops, with_weights
+from ternkit._tensors import Precision, Tensor
 
 DEFAULT_SIZES = {
     "m": (1024, "Ops: outputs of a product."),
@@ -48,12 +48,13 @@ DEFAULT_SIZES = {
     "padding": (0, "conv2d: zeros around an image."),
 }
 _MAX_VALUES = 1 << 30  # of one matrix or buffer
+_Emitter = Callable[[Builder, Buffer], Buffer]
 _Part = TypeVar("_Part", AttentionSpec, FeedForwardSpec)
 
 
 @dataclass
 class Sizes:
-    """Remembers which sizes were read, so that an option without effect can be refused."""
+    """The sizes asked for. It records which were read, to refuse an option without effect."""
 
     given: dict[str, int]
     _used: set[str] = field(default_factory=set)
@@ -70,7 +71,7 @@ class Sizes:
 @dataclass
 class Workload:
     shape: str  # for the report
-    emit: Callable[[Builder, Buffer], Buffer]
+    emit: _Emitter
     width: int  # of the input
     tokens: int
     parameters: list[Parameter] = field(default_factory=list)
@@ -87,6 +88,29 @@ class Workload:
     @property
     def has_products(self) -> bool:
         return any(parameter.role == "linear" for parameter in self.parameters)
+
+    @property
+    def cache_bytes(self) -> int:
+        cache = self.cache  # keys and values, in f16
+        return 4 * cache.slots * cache.capacity * cache.kv_heads * cache.head_dim if cache else 0
+
+    @property
+    def flops(self) -> int:
+        products = sum(math.prod(p.shape) for p in self.parameters if p.role == "linear")
+        seen = 2 * self.depth + self.tokens // self.sequences + 1  # twice the keys that a token sees, on average
+        attention = self.width * seen if self.cache else 0
+        return 2 * self.tokens * (products * self.positions + attention)
+
+    def program(self, copies: list[dict[str, Tensor]], runs: int) -> Program:
+        """Repeats it over `copies` of the weights. Runs alternate between two inputs, or a backend would fuse them."""
+        b = Builder(copies[0])
+        inputs = [b.input(self.width) for _ in range(2)]
+        for run in range(runs):
+            first = len(b.ops)
+            output = self.emit(b, inputs[run % 2])
+            b.ops[first:] = [_on_copy(op, run % len(copies)) for op in b.ops[first:]]
+        b.weights = {f"{name}#{i}": tensor for i, copy in enumerate(copies) for name, tensor in copy.items()}
+        return b.finish(output)
 
     @staticmethod
     def named(name: str, sizes: Sizes) -> "Workload":
@@ -105,8 +129,12 @@ class Workload:
         return workload
 
 
+def _on_copy(op: ops.Op, number: int) -> ops.Op:
+    return with_weights(op, lambda name: f"{name}#{number}")
+
+
 def _product(precision: Precision, block: int, sizes: Sizes, transposed: bool = False, flops: bool = True) -> Workload:
-    """A `block` of -1 rounds each token's inputs as a whole."""
+    """A product that rounds each `block` of inputs to int8: 0 is none, -1 a whole token."""
     m = sizes["m"]
     k = sizes["k"]
     n = sizes["n"]
@@ -119,12 +147,11 @@ def _product(precision: Precision, block: int, sizes: Sizes, transposed: bool = 
         return b.emit(ops.MatMul, m, x, "weight", None, k if block < 0 else block)
 
     weight = Parameter("weight", (m, k), "linear")
-    return Workload(
-        f"{m}x{k} {precision}, n={n}", emit, m if transposed else k, n, [weight], precision, group, counts_flops=flops
-    )
+    width = m if transposed else k
+    return Workload(f"{m}x{k} {precision}, n={n}", emit, width, n, [weight], precision, group, counts_flops=flops)
 
 
-def _rowwise(emit: Callable[[Builder, Buffer], Buffer], sizes: Sizes) -> Workload:
+def _rowwise(emit: _Emitter, sizes: Sizes) -> Workload:
     return Workload(f"k={sizes['k']}, n={sizes['n']}", emit, sizes["k"], sizes["n"])
 
 
@@ -160,19 +187,11 @@ def _weights(sizes: Sizes) -> tuple[Precision, int]:
     return (Precision.F16, 0) if sizes["f16"] else (Precision.T1_58, sizes["group"])
 
 
-def _layer(
-    sizes: Sizes, layer: Layer | None, emit: Callable[[Builder, Buffer], Buffer], width: int, shape: str
-) -> Workload:
+def _layer(sizes: Sizes, layer: Layer | None, emit: _Emitter, width: int, shape: str) -> Workload:
     batch = sizes["batch"]
     seq = sizes["seq"]
-    workload = Workload(
-        f"{shape}, {batch}x{seq} tokens",
-        emit,
-        width,
-        batch * seq,
-        [*layer.parameters()] if layer else [],
-        sequences=batch,
-    )
+    parameters = [*layer.parameters()] if layer else []
+    workload = Workload(f"{shape}, {batch}x{seq} tokens", emit, width, batch * seq, parameters, sequences=batch)
     if workload.has_products:
         workload.precision, workload.group = _weights(sizes)
         workload.tolerance = 0.02
@@ -188,7 +207,7 @@ def _attention_spec(sizes: Sizes) -> AttentionSpec:
 
 
 def _as_bitnet(sizes: Sizes, spec: _Part, **more: str) -> _Part:
-    """With --f16 it stays a Llama's."""
+    """`spec` with BitNet's sub-norm and `more`. With --f16 it stays a Llama's."""
     return spec if sizes["f16"] else msgspec.structs.replace(spec, sub_norm=NormSpec(), **more)
 
 
@@ -196,17 +215,15 @@ def _ffn_spec(sizes: Sizes) -> FeedForwardSpec:
     return _as_bitnet(sizes, validated({"width": sizes["dff"]}, FeedForwardSpec), activation="relu2")
 
 
-def _inputs(sizes: Sizes) -> Int8Inputs | None:
+def _int8_inputs(sizes: Sizes) -> Int8Inputs | None:
     return None if sizes["f16"] else Int8Inputs()
 
 
-def _table(b: Builder, spec: AttentionSpec) -> Buffer:
+def _rope_table(b: Builder, spec: AttentionSpec) -> Buffer:
     return rope_table(b, RopeSpec(columns=spec.head_dim))
 
 
-def _attending(
-    sizes: Sizes, spec: AttentionSpec, layer: Layer | None, emit: Callable[[Builder, Buffer], Buffer]
-) -> Workload:
+def _attending(sizes: Sizes, spec: AttentionSpec, layer: Layer | None, emit: _Emitter) -> Workload:
     width = sizes["dmodel"]
     depth = sizes["depth"]
     workload = _layer(sizes, layer, emit, width, f"{width}, {spec.heads}/{spec.kv_heads} heads, depth {depth}")
@@ -226,15 +243,14 @@ def _norm(make: Callable[[int], Norm | BatchNorm], sizes: Sizes) -> Workload:
 
 
 def _swiglu(sizes: Sizes) -> Workload:
-    return _layer(
-        sizes, None, lambda b, x: b.emit(ops.Activate, x.width, x, x, "silu"), sizes["dff"], str(sizes["dff"])
-    )
+    width = sizes["dff"]
+    return _layer(sizes, None, lambda b, x: b.emit(ops.Activate, width, x, x, "silu"), width, str(width))
 
 
 def _rope(sizes: Sizes) -> Workload:
     spec = _attention_spec(sizes)
     width = sizes["dmodel"]
-    return _layer(sizes, None, lambda b, x: b.emit(ops.Rope, width, x, _table(b, spec)), width, str(width))
+    return _layer(sizes, None, lambda b, x: b.emit(ops.Rope, width, x, _rope_table(b, spec)), width, str(width))
 
 
 def _causal_attention(sizes: Sizes) -> Workload:
@@ -249,20 +265,20 @@ def _causal_attention(sizes: Sizes) -> Workload:
 
 def _mha(sizes: Sizes) -> Workload:
     spec = _as_bitnet(sizes, _attention_spec(sizes))
-    layer = Attention("attention", spec, sizes["dmodel"], 0, _inputs(sizes))
-    return _attending(sizes, spec, layer, lambda b, x: layer(b, x, _table(b, spec)))
+    layer = Attention("attention", spec, sizes["dmodel"], 0, _int8_inputs(sizes))
+    return _attending(sizes, spec, layer, lambda b, x: layer(b, x, _rope_table(b, spec)))
 
 
 def _feedforward(sizes: Sizes) -> Workload:
     width = sizes["dmodel"]
-    layer = FeedForward("ffn", _ffn_spec(sizes), width, _inputs(sizes))
+    layer = FeedForward("ffn", _ffn_spec(sizes), width, _int8_inputs(sizes))
     return _layer(sizes, layer, layer, width, f"{width}x{sizes['dff']}")
 
 
 def _block(sizes: Sizes) -> Workload:
     spec = _as_bitnet(sizes, _attention_spec(sizes))
-    layer = Block(BlockSpec(mixer=spec, ffn=_ffn_spec(sizes)), sizes["dmodel"], 0, _inputs(sizes))
-    return _attending(sizes, spec, layer, lambda b, x: layer(b, x, _table(b, spec)))
+    layer = Block(BlockSpec(mixer=spec, ffn=_ffn_spec(sizes)), sizes["dmodel"], 0, _int8_inputs(sizes))
+    return _attending(sizes, spec, layer, lambda b, x: layer(b, x, _rope_table(b, spec)))
 
 
 def _on_images(sizes: Sizes, stage: Convolution | Pooling) -> Workload:
