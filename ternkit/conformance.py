@@ -1,4 +1,4 @@
-"""Holds a backend to `reference`.
+"""Tests that a backend computes what the `reference` backend does.
 
 @pytest.mark.parametrize("case", conformance.cases(interface=3))
 def test_conforms(case):
@@ -14,7 +14,7 @@ __all__ = ["cases", "check"]
 
 
 def cases(interface: int = 1) -> list[str]:
-    """Those for a backend with the ops of that version of the plugin interface."""
+    """The names of the cases for a backend with the ops of that version of the plugin interface."""
     require(interface in range(1, INTERFACE_VERSION + 1), f"there is no plugin interface {interface}")
     if interface == 1:
         return interfaces.OF_INTERFACE_1.split()

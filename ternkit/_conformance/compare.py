@@ -7,14 +7,15 @@ import numpy as np
 from ternkit._program import Backend, Program, ReferenceBackend, Step, compile_on
 from ternkit._weights import relative_difference
 
-Opener = Callable[[int], Backend]  # from a thread count
+Opener = Callable[[int], Backend]  # the backend under test, from a thread count
 Case = Callable[[Opener], None]
 
 
 def expect_close(actual: np.ndarray, expected: np.ndarray, tolerance: float, what: str) -> None:
     if actual.shape != expected.shape or actual.dtype != np.float32:
         raise AssertionError(f"{what}: {actual.dtype} {actual.shape} instead of float32 {expected.shape}")
-    if not (error := relative_difference(actual, expected)) <= tolerance:
+    error = relative_difference(actual, expected)
+    if not error <= tolerance:  # NaN fails too
         raise AssertionError(f"{what}: relative error {error:.3g}, above {tolerance}")
 
 

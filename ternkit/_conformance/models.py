@@ -25,16 +25,13 @@ def _decoder(**fields: Any) -> DecoderSpec:
 
 
 def _mixed_blocks() -> TransformerSpec:
-    """Its layers differ in all that they may."""
-    rotating = {"heads": 4, "kv_heads": 2, "head_dim": 18, "rope": {"columns": 6}}
-    sloping = {"heads": 2, "kv_heads": 2, "head_dim": 18, "alibi": True, "bias": True}
+    """A transformer whose layers differ in all that they may."""
+    with_rope = {"heads": 4, "kv_heads": 2, "head_dim": 18, "rope": {"columns": 6}}
+    with_alibi = {"heads": 2, "kv_heads": 2, "head_dim": 18, "alibi": True, "bias": True}
+    ungated = {"width": 90, "activation": "gelu_erf", "gate": "none"}
     blocks = [
-        {"mixer": rotating, "ffn": {"width": 200}},
-        {
-            "mixer": sloping,
-            "ffn": {"width": 90, "activation": "gelu_erf", "gate": "none"},
-            "post_norm": {"kind": "layer"},
-        },
+        {"mixer": with_rope, "ffn": {"width": 200}},
+        {"mixer": with_alibi, "ffn": ungated, "post_norm": {"kind": "layer"}},
     ]
     return validated({"vocabulary": 101, "context": 80, "width": 72, "layers": 3, "blocks": blocks}, TransformerSpec)
 
@@ -43,7 +40,7 @@ _GPT = {"attention_bias": True, "ffn_bias": True, "head": "linear"}
 _GEMMA = {"head_norms": True, "post_norms": True, "activation": "gelu_tanh", "local_layers": [0], "rope_base": 100}
 _SCALES = {"embedding_scale": 8.5, "query_scale": 0.7, "branch_scale": 0.6, "head_scale": 0.5}
 _STAGES = (Convolution(5, 3, 1, 1), Activation("tanh"), Pooling("max"), Convolution(7, 3, 2, 2), Pooling("mean", 2, 1))
-MODELS: dict[str, tuple[Spec, Precision, int | None]] = {
+MODELS: dict[str, tuple[Spec, Precision, int | None]] = {  # last, the inputs per scale
     "bitnet": (_decoder(activation="relu2", sub_norms=True, int8_inputs=True, head="tied"), Precision.T1_58, None),
     "llama-groups": (_decoder(), Precision.T1_58, 32),
     "llama-i4": (_decoder(), Precision.I4, 32),
@@ -81,15 +78,13 @@ def _model(name: str, opener: Opener) -> None:
     source = random_source(name)
     for activations, tolerance in (("f32", 1e-4), (None, 0.05)):  # int8 rounding amplifies the last bit of a sum
         actual = _outputs(Runtime(source, opener(3), activations))
-        expect_close(
-            actual, _outputs(Runtime(source, ReferenceBackend(), activations)), tolerance, f"activations {activations}"
-        )
+        expected = _outputs(Runtime(source, ReferenceBackend(), activations))
+        expect_close(actual, expected, tolerance, f"activations {activations}")
         for chunk in (1, 37):
             backend = opener(1)
             backend.chunk = chunk
-            expect_close(
-                _outputs(Runtime(source, backend, activations)), actual, 0, f"in steps of {chunk} on one thread"
-            )
+            chunked = _outputs(Runtime(source, backend, activations))
+            expect_close(chunked, actual, 0, f"in steps of {chunk} on one thread")
 
 
 CASES: dict[str, Case] = {f"model-{name}": partial(_model, name) for name in MODELS}

@@ -12,31 +12,29 @@ from ternkit._weights import random_matrix
 # Rows, inputs, tokens.
 _SHAPES = [(1, 1, 1), (17, 5, 3), (33, 576, 9), (7, 3200, 2), (19, 5460, 1), (211, 300, 65), (1901, 49, 47)]
 _WHOLE_RUNS = [(608, 150, 29), (41, 35, 544)]
-_COARSE = 1e-3
+_COARSE = 1e-3  # tolerance
 
 
 def _product(weight: Tensor, block: int, bias: Tensor | None = None) -> Program:
     b = Builder({"weight": weight} | ({"bias": bias} if bias else {}))
-    return b.finish(
-        b.emit(ops.MatMul, weight.shape[0], b.input(weight.shape[1]), "weight", "bias" if bias else None, block)
-    )
+    rows, cols = weight.shape
+    return b.finish(b.emit(ops.MatMul, rows, b.input(cols), "weight", "bias" if bias else None, block))
 
 
 def _values(precision: Precision, group: int | None, block: int | None, opener: Opener) -> None:
-    """A `block` of None is a whole row."""
+    """Checks products against the reference. A `block` of None is a whole row."""
     backend = opener(3)
     random = np.random.default_rng(0)
     for rows, cols, tokens in _SHAPES:
         bias = random_matrix(random, (rows, 1), Precision.F32) if rows % 4 == 3 else None
-        program = _product(
-            random_matrix(random, (rows, cols), precision, group), cols if block is None else block, bias
-        )
+        weight = random_matrix(random, (rows, cols), precision, group)
+        program = _product(weight, cols if block is None else block, bias)
         x = random.standard_normal((tokens, cols)) * random.uniform(0.01, 100, (tokens, 1))
         expect_reference(backend, program, Step.of_rows(x), 2e-5, f"{rows}x{cols} times {tokens}")
 
 
 def _exact_sums(precision: Precision, opener: Opener) -> None:
-    """Extreme weights and inputs overflow any 16-bit lane that is kept for too long."""
+    """Sums must be exact, though extreme weights and inputs overflow any 16-bit lane kept too long."""
     backend = opener(2)
     random = np.random.default_rng(1)
     lowest, highest = precision.code_range
@@ -46,16 +44,18 @@ def _exact_sums(precision: Precision, opener: Opener) -> None:
         codes[0] = highest
         codes[1] = lowest
         codes[2] = 0
-        x[:, 0], x[0], x[1:2] = 127, 127, -127  # a peak of 127 makes the inputs' scale 1
+        x[:, 0] = 127  # a peak of 127 makes the inputs' scale 1
+        x[0] = 127
+        x[1:2] = -127
         weight = Tensor.from_codes(precision, codes, Scales(np.ones((1, 1), np.float32), cols))
         actual = compile_on(backend, _product(weight, cols)).run(Step.of_rows(x), None)
         expect_close(actual, (x @ codes.T.astype(np.int64)).astype(np.float32), 0, f"{rows}x{cols} times {tokens}")
 
 
-def _any_batch(precision: Precision, group: int | None, block: int, opener: Opener) -> None:
+def _any_batch(precision: Precision, group: int | None, block: int | None, opener: Opener) -> None:
     """Batches of 1 to 65 on three threads give the bits of single tokens on one. Zero in gives zero out."""
     random = np.random.default_rng(2)
-    program = _product(random_matrix(random, (203, 300), precision, group), block)
+    program = _product(random_matrix(random, (203, 300), precision, group), 300 if block is None else block)
     x = random.standard_normal((65, 300))
     x[4] = 0
     single = compile_on(opener(1), program)
@@ -77,7 +77,7 @@ def _transposed(precision: Precision, group: int | None, coarse: bool, opener: O
 
 
 def _gradient(coarse: bool, opener: Opener) -> None:
-    """Each row of the result is judged alone: rare tokens have tiny gradients."""
+    """Checks each row of a weight's gradient alone: rare tokens have tiny gradients."""
 
     def gradient(threads: int) -> np.ndarray:
         total = (np.ones((rows, cols)) * sizes[:, None]).astype(np.float32)
@@ -92,7 +92,9 @@ def _gradient(coarse: bool, opener: Opener) -> None:
     for rows, cols, tokens in _SHAPES + _WHOLE_RUNS:
         dy = random.standard_normal((tokens, rows))
         x = random.standard_normal((tokens, cols))
-        dy[:, 0], x[:, 0], sizes = -1, 1, 10 ** random.uniform(-15, 3, rows)  # the largest sum that there can be
+        dy[:, 0] = -1  # with the next line, the largest sum that there can be
+        x[:, 0] = 1
+        sizes = 10 ** random.uniform(-15, 3, rows)
         expect_close(gradient(3), 1 + dy.T @ x, _COARSE if coarse else 2e-5, f"{rows}x{cols} over {tokens}")
         expect_close(gradient(1), gradient(3), 0, f"{rows}x{cols} on one thread")
 
@@ -108,7 +110,7 @@ def _rescore(opener: Opener) -> None:
 _T = Precision.T1_58
 _I4 = Precision.I4
 _I8 = Precision.I8
-_KINDS: dict[str, tuple[Precision, int | None, int | None]] = {
+_KINDS: dict[str, tuple[Precision, int | None, int | None]] = {  # then inputs per scale, and per int8 block
     **{str(precision): (precision, None, 0) for precision in (Precision.F32, Precision.F16, Precision.BF16)},
     "t1_58-float": (_T, None, 0),
     "t1_58-groups-float": (_T, 48, 0),
@@ -125,10 +127,7 @@ _KINDS: dict[str, tuple[Precision, int | None, int | None]] = {
 }
 CASES: dict[str, Case] = {
     **{f"product-{name}": partial(_values, *kind) for name, kind in _KINDS.items()},
-    **{
-        f"batches-{name}": partial(_any_batch, p, group, 300 if block is None else block)
-        for name, (p, group, block) in _KINDS.items()
-    },
+    **{f"batches-{name}": partial(_any_batch, *kind) for name, kind in _KINDS.items()},
     **{f"exact-sums-{precision}": partial(_exact_sums, precision) for precision in PACKED},
     "transposed": partial(_transposed, _T, None, False),
     "transposed-groups": partial(_transposed, _T, 48, False),

@@ -41,7 +41,7 @@ def _rowwise(emit: Emitter, opener: Opener) -> None:
 
 
 def _attend(backend: Backend, program: Program, shape: CacheShape) -> np.ndarray:
-    """Two sequences that share steps, one long enough to be split among threads; then a copied slot."""
+    """Attends over two sequences that share steps, one long enough to split among threads; then a copied slot."""
     random = np.random.default_rng(1)
     lengths = np.zeros(3, np.int32)
     rows = []
@@ -92,10 +92,11 @@ def _partial_rope(b: Builder, x: Buffer, y: Buffer) -> Buffer:
 
 
 _FUNCTIONS: tuple[ops.Function, ...] = ("gelu", "silu", "relu2")
+_ELEMENTWISE = get_args(ops.ElementwiseFunction)
 _EMITTERS: dict[str, Emitter] = {
     **{f"gather-{precision}": partial(_gather, precision) for precision in Precision},
     "gather-positions": lambda b, x, y: b.emit(ops.Gather, x.width, "table.f32", by_position=True),
-    "waves": lambda b, x, y: sinusoids(b, x.width),
+    "waves": lambda b, x, y: sinusoids(b, x.width),  # the RoPE table
     "select": lambda b, x, y: b.emit(ops.Select, x.width, x),
     "slice": lambda b, x, y: b.emit(ops.Slice, x.width // 2, x, 1),
     "add": lambda b, x, y: b.emit(ops.Add, x.width, x, y),
@@ -111,11 +112,8 @@ _EMITTERS: dict[str, Emitter] = {
     "tanh-gelu": lambda b, x, y: b.emit(ops.TanhGelu, x.width, x, None),
     "gated-tanh-gelu": lambda b, x, y: b.emit(ops.TanhGelu, x.width, x, y),
     "tanh-gelu-gradient": lambda b, x, y: b.emit(ops.TanhGeluGradient, x.width, x, y, None),
-    **{f"elementwise-{name}": partial(_elementwise, name) for name in get_args(ops.ElementwiseFunction)},
-    **{
-        f"elementwise-{name}-gradient": partial(_elementwise_gradient, name)
-        for name in get_args(ops.ElementwiseFunction)
-    },
+    **{f"elementwise-{name}": partial(_elementwise, name) for name in _ELEMENTWISE},
+    **{f"elementwise-{name}-gradient": partial(_elementwise_gradient, name) for name in _ELEMENTWISE},
     "rope": lambda b, x, y: b.emit(ops.Rope, x.width, x, sinusoids(b, _head_size(x.width))),
     "partial-rope": _partial_rope,
 }

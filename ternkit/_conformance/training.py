@@ -81,7 +81,7 @@ def _updates(name: str, kind: ops.Optimizer, moments: Precision, opener: Opener)
 
 
 def _stochastic_updates(kind: ops.Optimizer | ops.BlockOptimizer, opener: Opener) -> None:
-    """On given gradients, with an odd size, a ragged block, and columns of very different sizes or of zeros."""
+    """Checks updates from given gradients: an odd size, a ragged block, and columns of very different sizes or of 0."""
     shape = (151, 131)
 
     def change(backend: Backend) -> np.ndarray:
@@ -103,12 +103,12 @@ def _stochastic_updates(kind: ops.Optimizer | ops.BlockOptimizer, opener: Opener
         return arrays["weight"].astype(np.float32) - before.astype(np.float32)
 
     actual = change(opener(3))
-    expect_close(actual, change(ReferenceBackend()), 3e-3, "the change in four steps")  # other dice give 0.035
+    expect_close(actual, change(ReferenceBackend()), 3e-3, "the change in four steps")  # other noise gives 0.035
     expect_close(change(opener(1)), actual, 0, "on one thread")
 
 
-def _narrow_latents(opener: Opener) -> None:
-    """Gathered from, multiplied by, measured and rounded again."""
+def _bf16_latents(opener: Opener) -> None:
+    """Checks bf16 latents as they are gathered from, multiplied by, measured and rounded again."""
 
     def losses(backend: Backend) -> np.ndarray:
         trainer, *_ = _start("gemma-scaled", backend, "f32", optimizer="sgd", latents="bf16", latent_lr=300)
@@ -123,7 +123,8 @@ def _narrow_latents(opener: Opener) -> None:
 
 def _round_to_width(opener: Opener) -> None:
     x = np.random.default_rng(0).standard_normal((5, 131)) * [[1], [0], [1e-9], [1e6], [1]]
-    for index, bits in enumerate(widths := (2, 7, 20)):
+    widths = (2, 7, 20)
+    for index, bits in enumerate(widths):
         b = Builder({"widths": Tensor.from_floats(np.array(widths, np.float32))})
         program = b.finish(b.emit(ops.RoundToWidth, 131, b.input(131), "widths", index))
         expect_reference(opener(2), program, Step.of_rows(x), 0, f"{bits} bits")
@@ -135,6 +136,6 @@ CASES: dict[str, Case] = {
     "updates-f16-moments": partial(_updates, "mlp", "adamw", Precision.F16),
     **{f"updates-{name}": partial(_updates, name, "sgd", Precision.F32) for name in ("llama-groups", "llama-i4")},
     **{f"stochastic-{kind}": partial(_stochastic_updates, kind) for kind in _STOCHASTIC},
-    "bf16-latents": _narrow_latents,
+    "bf16-latents": _bf16_latents,
     "round-to-width": _round_to_width,
 }

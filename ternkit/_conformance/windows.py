@@ -1,6 +1,7 @@
 """Convolution and pooling, and their gradients."""
 
 import math
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -19,10 +20,11 @@ _CONVOLUTIONS = (
 _POOLS = (ops.Window((7, 9, 5), (2, 2), (2, 2)), ops.Window((12, 13, 18), (3, 2), (1, 3)))
 
 
-def _conv_results(w: ops.Window, precision: Precision, backend: Backend) -> list[np.ndarray]:
+def _conv_results(precision: Precision, w: ops.Window, backend: Backend) -> list[np.ndarray]:
     random = np.random.default_rng(0)
     shape = (_OUTPUTS, w.patch)
-    bias, gradient = (Tensor.from_floats(random.standard_normal(size, np.float32)) for size in (_OUTPUTS, shape))
+    bias = Tensor.from_floats(random.standard_normal(_OUTPUTS, np.float32))
+    gradient = Tensor.from_floats(random.standard_normal(shape, np.float32))
     b = Builder({"weight": random_matrix(random, shape, precision, 32), "bias": bias, "gradient": gradient})
     x = b.input(math.prod(w.image))
     dy = b.input(math.prod(w.positions) * _OUTPUTS)
@@ -35,8 +37,8 @@ def _conv_results(w: ops.Window, precision: Precision, backend: Backend) -> list
     return [y, dx, gradient.data]
 
 
-def _pool_results(w: ops.Window, largest: bool, backend: Backend) -> list[np.ndarray]:
-    """Few distinct values, so that windows have ties."""
+def _pool_results(largest: bool, w: ops.Window, backend: Backend) -> list[np.ndarray]:
+    """A pool's result and gradient, on few distinct values so that windows have ties."""
     random = np.random.default_rng(0)
     b = Builder({})
     x = b.input(math.prod(w.image))
@@ -46,21 +48,18 @@ def _pool_results(w: ops.Window, largest: bool, backend: Backend) -> list[np.nda
     return [compile_on(backend, b.finish(result)).run(step, None) for result in results]
 
 
-def _compare(trials: list[partial[list[np.ndarray]]], opener: Opener) -> None:
+def _compare(results: Callable[..., list[np.ndarray]], windows: Sequence[ops.Window], opener: Opener) -> None:
     backends = opener(3), ReferenceBackend(), opener(1)
-    for trial in trials:
-        for number, (actual, expected, serial) in enumerate(zip(*map(trial, backends), strict=True)):
-            expect_close(actual, expected, 5e-6, f"result {number} of {trial.args[0]}")
-            expect_close(serial, actual, 0, f"result {number} of {trial.args[0]} on one thread")
+    for window in windows:
+        runs = [results(window, backend) for backend in backends]
+        for number, (actual, expected, serial) in enumerate(zip(*runs, strict=True)):
+            expect_close(actual, expected, 5e-6, f"result {number} of {window}")
+            expect_close(serial, actual, 0, f"result {number} of {window} on one thread")
 
 
 CASES: dict[str, Case] = {
-    **{
-        f"conv-{precision}": partial(_compare, [partial(_conv_results, w, precision) for w in _CONVOLUTIONS])
-        for precision in (Precision.F32, Precision.T1_58)
-    },
-    **{
-        f"pool-{name}": partial(_compare, [partial(_pool_results, w, name == "max") for w in _POOLS])
-        for name in ("max", "mean")
-    },
+    "conv-f32": partial(_compare, partial(_conv_results, Precision.F32), _CONVOLUTIONS),
+    "conv-t1_58": partial(_compare, partial(_conv_results, Precision.T1_58), _CONVOLUTIONS),
+    "pool-max": partial(_compare, partial(_pool_results, True), _POOLS),
+    "pool-mean": partial(_compare, partial(_pool_results, False), _POOLS),
 }
