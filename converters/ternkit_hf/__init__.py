@@ -5,18 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from ternkit.plugin import (
-    Exporter,
-    Importer,
-    Oracle,
-    OwnRuntime,
-    Shards,
-    Source,
-    Tensor,
-    about,
-    hookimpl,
-    require_extra,
-)
+from ternkit.plugin import Exporter, Importer, Oracle, OwnRuntime, Source, Tensor, about, hookimpl, require_extra
 
 INTERFACE_VERSION = 3
 
@@ -44,14 +33,13 @@ def _write_folder(packed: bool, source: Source, path: Path, variant: str | None)
     return write_checkpoint(source, path, packed)
 
 
-def _has_config(location: str) -> bool:
-    from ternkit_hf._folder import CONFIG, Folder
+def _oracle_accepts(location: str) -> bool:
+    from ternkit_hf._folder import CONFIG, Folder, is_ternkit_file
 
-    path = Path(location)
     with about(location):
-        if not _accepts(location) or (path.is_file() and "ternkit" in Shards([path]).metadata):  # the core's own format
+        if not _accepts(location) or is_ternkit_file(Path(location)):
             return False
-    return not path.exists() or CONFIG in Folder(location)
+    return not Path(location).exists() or CONFIG in Folder(location)
 
 
 def _open_transformers(location: str, threads: int) -> OwnRuntime:
@@ -63,7 +51,7 @@ def _open_transformers(location: str, threads: int) -> OwnRuntime:
 
 @hookimpl
 def ternkit_oracles() -> list[Oracle]:
-    return [Oracle("transformers", _has_config, _open_transformers)]
+    return [Oracle("transformers", _oracle_accepts, _open_transformers)]
 
 
 @hookimpl

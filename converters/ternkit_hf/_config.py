@@ -57,21 +57,21 @@ class Layout:
 
     spec: Spec
     stored: Callable[[str], str]  # from a parameter's name to its tensor's
-    rows: Callable[[str], np.ndarray | None] = lambda name: None  # a parameter's, if it shares that tensor
+    rows: Callable[[str], np.ndarray | None] = lambda name: None  # a parameter's rows, if it shares a tensor
     is_offset: Callable[[str], bool] = lambda name: False  # whether a parameter is stored as its value minus 1
     unused: str | None = r"\.rotary_emb\.inv_freq$"  # old checkpoints store RoPE's frequencies
     quantization: Quantization | None = None
-    quantized: frozenset[str] = frozenset()  # the layers that it covers
+    quantized: frozenset[str] = frozenset()  # the layers that `quantization` covers
 
 
 def read_config(fields: Fields) -> "Config | PluginConfig":
-    """A plugin's family goes before those here."""
+    """Reads config.json by its family. A plugin's family goes before the built-in ones."""
     family = plugin_family(fields)
     return PluginConfig(family, fields) if family else Config(fields)
 
 
 class PluginConfig:
-    """Of a family that a plugin adds. Its weights are floats, which may be trits times scales."""
+    """The config of a plugin's family. Its weights are floats, which may be trits times scales."""
 
     eos_id = text_end = None
 
@@ -83,13 +83,12 @@ class PluginConfig:
         self._spec = family.read(fields)
 
     def layout(self, tensors: Collection[str]) -> Layout:
-        family = self._family
-        rows = partial(family.rows, self._spec)
-        return Layout(self._spec, partial(_renamed, family.renames), rows, unused=family.unused)
+        rows = partial(self._family.rows, self._spec)
+        return Layout(self._spec, partial(_renamed, self._family.renames), rows, unused=self._family.unused)
 
 
 class Config:
-    """Of one of the families here, all of which are decoders."""
+    """The config of a built-in family, all of which are decoders."""
 
     def __init__(self, fields: Fields) -> None:
         fields = {key: value for key, value in fields.items() if value is not None or key in _NULLABLE}
@@ -103,7 +102,7 @@ class Config:
         self._int8_inputs = storage.ternkit_int8_inputs
 
     def layout(self, tensors: Collection[str]) -> Layout:
-        """Completes the spec with what only the names of the tensors tell."""
+        """The checkpoint's layout, with the spec completed by what only the names of the tensors tell."""
         spec = self.spec
         quantization = self._quantization
         own_norms = is_bitnet_embedding(tensors)
@@ -112,7 +111,8 @@ class Config:
             quantization = msgspec.structs.replace(LATENT, use_rms_norm=True, rms_norm_eps=spec.epsilon)
         bare = spec.head == "none" and not any(name.startswith("model.") for name in tensors)
         names = Names(self.family.naming(tensors), "" if bare else "model.", "norm" if own_norms else "rms_norm")
-        if not (rule := quantization or self._int8_inputs):
+        rule = quantization or self._int8_inputs
+        if not rule:
             return Layout(spec, names, is_offset=names.family.is_offset)
         skipped = rule.skips()
         covered = {layer for layer in projections(spec) if not skipped(names(layer))}

@@ -32,20 +32,20 @@ from ternkit_hf._text import parse_tokenizer
 
 _HEADER_ROOM = 384  # bytes for each parameter, with its scale
 _STORAGE_FIELDS = ("int8_inputs", "float_inputs", "input_norm_epsilon")
-_ELSEWHERE = "use --to safetensors or --to onnx"
+_REMEDY = "use --to safetensors or --to onnx"
 
 
 def write_checkpoint(source: Source, folder: Path, packed: bool) -> dict[str, Tensor]:
     spec = source.spec
     if type(spec) is not DecoderSpec:
         kind = f"a model of architecture {spec.architecture}" if spec.network().takes_tokens else "a classifier"
-        raise TernkitError(f"ternkit cannot write {kind} for transformers; {_ELSEWHERE}")
+        raise TernkitError(f"ternkit cannot write {kind} for transformers; {_REMEDY}")
     family = _family_for(spec)
     parameters = parameters_of(spec)
     folder.mkdir()
     with (folder / WEIGHTS).open("wb") as stream:
         out = ShardWriter(stream, room=_HEADER_ROOM * len(parameters))
-        weights = _Weights(spec, Names(family, "" if spec.head == "none" else "model."), out, packed)
+        weights = _WeightWriter(spec, Names(family, "" if spec.head == "none" else "model."), out, packed)
         for parameter in parameters:
             tensor = source.weights[parameter.name]
             with about(f"tensor {parameter.name}"):
@@ -63,9 +63,9 @@ def _write_json(path: Path, content: Fields) -> None:
 
 
 def _write_text_parts(folder: Path, text: Text, spec: DecoderSpec) -> Fields:
-    """Returns the keys that config.json repeats."""
+    """Writes the tokenizer, chat template and generation config. Returns the keys that config.json repeats."""
     stops = list(text.stop_ids)
-    ids = {"bos_token_id": None, "eos_token_id": stops[0] if len(stops) == 1 else stops or None, "pad_token_id": None}
+    ids = {"bos_token_id": None, "eos_token_id": stops[0] if len(stops) == 1 else (stops or None), "pad_token_id": None}
     if text.tokenizer.lstrip().startswith(b"{"):
         tokenizer = parse_tokenizer(text.tokenizer)
         for name in ("bos_token", "pad_token"):
@@ -85,19 +85,19 @@ def _write_text_parts(folder: Path, text: Text, spec: DecoderSpec) -> Fields:
 
 
 def _family_for(spec: DecoderSpec) -> Family:
-    """The first whose config reads back as this spec."""
+    """The first family whose config reads back as this spec."""
 
-    def lost(family: Family) -> list[str]:
+    def lost_fields(family: Family) -> list[str]:
         back = Config(family.write(spec)).spec
         names = [name for name in spec.__struct_fields__ if name not in _STORAGE_FIELDS]
         return [name for name in names if not _same(getattr(spec, name), getattr(back, name))]
 
     missing = ["positions"]  # without RoPE, a head's size may be one that no config allows
     if spec.positions == "rope":
-        family, missing = min(((family, lost(family)) for family in WRITTEN), key=lambda pair: len(pair[1]))
+        family, missing = min(((family, lost_fields(family)) for family in WRITTEN), key=lambda pair: len(pair[1]))
     if missing:
         features = ", ".join(f"{name} {getattr(spec, name)}" for name in missing)
-        raise TernkitError(f"transformers has no architecture for this model, with its {features}; {_ELSEWHERE}")
+        raise TernkitError(f"transformers has no architecture for this model, with its {features}; {_REMEDY}")
     return family
 
 
@@ -105,28 +105,26 @@ def _same(ours: Any, theirs: Any) -> bool:
     return math.isclose(ours, theirs, rel_tol=1e-7) if isinstance(ours, float) else ours == theirs  # as f32
 
 
-class _Weights:
-    """Takes the parameters in order, in which a layer's weight comes before its bias."""
+class _WeightWriter:
+    """Writes the parameters. It takes them in order, so a layer's weight comes before its bias."""
 
     def __init__(self, spec: DecoderSpec, names: Names, out: ShardWriter, packed: bool) -> None:
         self._spec = spec
         self._names = names
         self._out = out
         self._packed = packed
-        self._rounding = set(projections(spec)) - set(spec.float_inputs) if spec.int8_inputs else set()
-        require(
-            not (spec.head == "tied" and "head" in self._rounding),
-            f"transformers cannot round the inputs of a tied head; {_ELSEWHERE}",
-        )
-        self._scales: dict[str, np.ndarray] = {}  # of the layers that are BitNet's in transformers
+        self._int8_layers = set(projections(spec)) - set(spec.float_inputs) if spec.int8_inputs else set()
+        rounds_tied_head = spec.head == "tied" and "head" in self._int8_layers
+        require(not rounds_tied_head, f"transformers cannot round the inputs of a tied head; {_REMEDY}")
+        self._scales: dict[str, np.ndarray] = {}  # by layer, for those that transformers makes BitNet layers
         self._divides: bool | None = None
-        self.changed: dict[str, Tensor] = {}
+        self.changed: dict[str, Tensor] = {}  # the vectors that transformers will not get back exactly
 
     def add(self, parameter: Parameter, tensor: Tensor) -> None:
         name = parameter.name
-        stored = self._names(parameter.name)
-        layer, _, part = parameter.name.rpartition(".")
-        rounds = part == "weight" and layer in self._rounding
+        stored = self._names(name)
+        layer, _, part = name.rpartition(".")
+        rounds = part == "weight" and layer in self._int8_layers
         ternary = parameter.role == "linear" and tensor.precision is Precision.T1_58
         if self._packed and (rounds if self._spec.int8_inputs else ternary):
             self._add_packed(layer, stored, tensor)
@@ -160,20 +158,21 @@ class _Weights:
         self._out.add(f"{self._names(layer)}.weight_scale", scale)
 
     def _add_vector(self, name: str, tensor: Tensor, undo: np.ufunc, redo: np.ufunc, operand: np.ndarray) -> None:
-        """For a vector that transformers will `redo` with `operand`, whose type it gets if that is enough."""
+        """Writes `undo(vector, operand)`, which transformers will `redo`; in `operand`'s type if that is exact."""
         wanted = tensor.floats().ravel()
         number = operand.astype(np.float32)
         values = undo(wanted, number)
         narrow = values.astype(operand.dtype)
         values = narrow if np.array_equal(redo(narrow.astype(np.float32), number), wanted) else values
         self._out.add(self._names(name), values)
-        if not np.array_equal(computed := redo(values.astype(np.float32), number), wanted):
+        computed = redo(values.astype(np.float32), number)
+        if not np.array_equal(computed, wanted):
             self.changed[name] = Tensor.from_floats(computed)
 
     def config(self) -> Fields:
         spec = self._spec
         require(self._scales or not self._packed, "hf-packed holds ternary weights, and it has none; use --to hf")
-        special = self._scales or self._rounding
+        special = self._scales or self._int8_layers
         others = [self._names(layer) for layer in projections(spec) if layer not in special]
         if self._scales:
             if not spec.int8_inputs:
@@ -181,14 +180,14 @@ class _Weights:
             kind = Quantization("bitnet", "bitlinear" if self._divides else "autobitlinear", "offline")
             norms = {"use_rms_norm": bool(spec.input_norm_epsilon), "rms_norm_eps": spec.input_norm_epsilon or 1e-6}
             return {"quantization_config": msgspec.to_builtins(kind) | norms | {"modules_to_not_convert": others}}
-        if self._rounding:
+        if self._int8_layers:
             notes.info("transformers will not round this model's inputs to int8, as it does with --to hf-packed.")
             return {INT8_INPUTS: {"modules_to_not_convert": others}}
         return {}
 
 
 def _exact_type(tensor: Tensor) -> np.dtype[Any]:
-    """A float type that holds every value of it."""
+    """A float type that holds every value of the tensor."""
     if not tensor.scales:
         return tensor.data.dtype
     unchanged = tensor.precision is Precision.T1_58 and not tensor.scales.divide

@@ -1,4 +1,4 @@
-"""A checkpoint's files, on disk or on the hub. All that is read of one enters here."""
+"""A checkpoint's files, on disk or on the hub. Every read of a checkpoint goes through here."""
 
 import json
 from collections import defaultdict
@@ -24,17 +24,8 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
 POOLING = "1_Pooling/config.json"  # as sentence-transformers saves it
-_SMALL = (
-    CONFIG,
-    GENERATION,
-    TOKENIZER,
-    SENTENCEPIECE,
-    TEMPLATE,
-    TOKENIZER_CONFIG,
-    SPECIAL_TOKENS,
-    ADDED_TOKENS,
-    POOLING,
-)
+_TEXT_FILES = (TOKENIZER, SENTENCEPIECE, TEMPLATE, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS)
+_SMALL_FILES = (CONFIG, GENERATION, *_TEXT_FILES, POOLING)
 
 # Keys whose value is one of a few names.
 _CHOICES = {"model_type", "hidden_act", "hidden_activation", "layer_types", "rope_type", "type", "pooling_mode"}
@@ -45,7 +36,7 @@ _T = TypeVar("_T")
 
 
 class Folder:
-    """`location` is a folder, a file in one, or a hub id. A file's name may have any letter case."""
+    """The files at `location`: a folder, a file in one, or a hub id. Their names may have any letter case."""
 
     def __init__(self, location: str) -> None:
         path = Path(location)
@@ -68,7 +59,7 @@ class Folder:
         return name.lower() in self._names
 
     def path(self, name: str) -> Path:
-        """Downloads the file, if need be."""
+        """The file's local path. Downloads it if need be."""
         spellings = self._names.get(name.lower(), [name])
         require(name in spellings or len(spellings) == 1, f"{' and '.join(spellings)} differ only in case; keep one")
         path = self._locate(name if name in spellings else spellings[0])
@@ -94,22 +85,23 @@ class Folder:
     def json(self, name: str, kind: type[_T]) -> _T:
         text = self.text(name)
         with about(name):
-            return validated(_parse(text), kind)
+            return validated(_parse_json(text), kind)
 
     def settings(self, name: str) -> Fields:
         """A JSON object with its keys and choices in lower case. Empty if there is no such file."""
-        return _folded(self.json(name, Fields)) if name in self else {}
+        return _lower_cased(self.json(name, Fields)) if name in self else {}
 
     def shards(self) -> Shards:
-        """The small files come first, so that a cached copy that has its weights is whole."""
+        """Opens the weights. The small files are fetched first, so a cached copy that has its weights is whole."""
         names = self._shard_names()
         require(len(names) <= MAX_SHARDS, f"it has {len(names):,} shards; ternkit reads {MAX_SHARDS:,} at most")
-        for name in filter(self.__contains__, _SMALL):
-            self.path(name)
+        for name in _SMALL_FILES:
+            if name in self:
+                self.path(name)
         return Shards(map(self.path, names))
 
     def _shard_names(self) -> list[str]:
-        """As in transformers, model.safetensors goes before an index."""
+        """The files of weights. As in transformers, model.safetensors goes before an index."""
         if self._chosen in (None, WEIGHTS) and WEIGHTS in self:
             return [WEIGHTS]
         if _INDEX in self:
@@ -128,13 +120,17 @@ class Folder:
         return found or [WEIGHTS]
 
 
+def is_ternkit_file(path: Path) -> bool:
+    return path.is_file() and "ternkit" in Shards([path]).metadata
+
+
 def _is_shard(name: str) -> bool:
-    """macOS keeps a file's attributes beside it, as ._NAME."""
+    """Whether a file may hold weights. One named ._NAME holds macOS's attributes."""
     return name.lower().endswith(".safetensors") and "/" not in name and not name.startswith("._")
 
 
 def _snapshot_in(folder: Path) -> Path:
-    """A model's folder in the hub's cache stands for its main branch, or for its only snapshot."""
+    """The main branch's snapshot, or the only one, if `folder` is a model's in the hub's cache; else `folder`."""
     snapshots = {path.name: path for path in folder.glob("snapshots/*") if path.is_dir()}
     if not snapshots or (not (folder / "refs").is_dir() and not folder.name.startswith("models--")):
         return folder
@@ -145,7 +141,7 @@ def _snapshot_in(folder: Path) -> Path:
     return snapshots.popitem()[1]
 
 
-def _parse(text: str) -> Any:
+def _parse_json(text: str) -> Any:
     too_deep = f"its JSON is nested more than {MAX_NESTING} deep"
     try:
         content = json.loads(text)
@@ -162,10 +158,10 @@ def _parse(text: str) -> Any:
     return content
 
 
-def _folded(value: Any, is_choice: bool = False) -> Any:
+def _lower_cased(value: Any, is_choice: bool = False) -> Any:
     if isinstance(value, dict):  # of two spellings of a key, transformers reads the lower case one
         keys = (key for key in value if key == key.lower() or key.lower() not in value)
-        return {key.lower(): _folded(value[key], key.lower() in _CHOICES) for key in keys}
+        return {key.lower(): _lower_cased(value[key], key.lower() in _CHOICES) for key in keys}
     if isinstance(value, list):
-        return [_folded(member, is_choice) for member in value]
+        return [_lower_cased(member, is_choice) for member in value]
     return value.lower() if is_choice and isinstance(value, str) else value

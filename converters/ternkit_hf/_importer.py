@@ -28,6 +28,7 @@ from ternkit_hf._mlx import from_mlx
 from ternkit_hf._text import read_text_parts, with_end_token
 
 _ADAPTER = "adapter_config.json"
+_ADAPTER_LEFT_OUT = f"Warning: the adapter that {_ADAPTER} describes is left out; merge it into the weights to use it."
 _PROBED_PROJECTIONS = 15
 _PROBED_ROWS = 64
 _PERHAPS_LATENT = (
@@ -56,30 +57,27 @@ def read_checkpoint(location: str) -> Source:
     if checkpoint.storage == "float" and fields.get("is_bitnet_config"):
         notes.info(_PERHAPS_LATENT)
     if _ADAPTER in folder:
-        notes.warning(
-            f"Warning: the adapter that {_ADAPTER} describes is left out; merge it into the weights to use it."
-        )
+        notes.warning(_ADAPTER_LEFT_OUT)
     profile = Profile(Precision.I8 if checkpoint.storage == "float" else Precision.T1_58)
     weights = LazyWeights(checkpoint.parameters, checkpoint.tensor)
     return Source(layout.spec, weights, profile, text, {"format": "safetensors", "weights": checkpoint.storage})
 
 
 class _Checkpoint:
-    """A name is a parameter's, unless it is called `stored`."""
+    """Reads parameters from the shards. A `name` is a parameter's; `stored` is its tensor's name in the checkpoint."""
 
     def __init__(self, layout: Layout, shards: Shards) -> None:
         self._layout = layout
         self._stored = layout.stored
         self._shards = shards
         self.parameters = {parameter.name: parameter for parameter in parameters_of(layout.spec)}
-        quantization = layout.quantization
-        self._divides = bool(quantization and quantization.divides)
-        latent = quantization and quantization.is_latent
+        self._divides = bool(layout.quantization and layout.quantization.divides)
+        latent = layout.quantization and layout.quantization.is_latent
 
         matrices = [name for name, parameter in self.parameters.items() if parameter.is_matrix]
         self._mlx = {name for name in matrices if self._mlx_names(name)[1] in shards.names}
         self._scaled = set() if latent else {f"{layer}.weight" for layer in layout.quantized}  # by a weight_scale
-        # The class of layer that multiplies also takes its weights as floats.
+        # AutoBitLinear, whose scale multiplies, also takes its weights as floats.
         self._packed = {name for name in self._scaled if self._divides or not self._holds_floats(name)}
         self._check_tensors()
         if self._mlx or self._packed:
@@ -97,7 +95,7 @@ class _Checkpoint:
         return [f"{self._stored(name).removesuffix('.weight')}.{part}" for part in ("weight", "scales", "biases")]
 
     def _expected_shapes(self) -> dict[str, tuple[int, ...] | None]:
-        """By stored name. None where the shape is checked on reading."""
+        """The shape of each tensor that must be there, by stored name. None where it is checked on reading."""
         shapes: dict[str, tuple[int, ...] | None] = {}
         heights = Counter[str]()  # parameters may share a tensor
         for name, parameter in self.parameters.items():
@@ -116,24 +114,22 @@ class _Checkpoint:
         present = self._shards.names
         _require_none((stored for stored in shapes if stored not in present), "is missing")
         unused = self._layout.unused
-        spare = dict.fromkeys(
-            name for name in present if name not in shapes and not (unused and re.search(unused, name))
-        )
+        spare = [name for name in present if name not in shapes and not (unused and re.search(unused, name))]
         for head, table in zip(self._mlx_names("head.weight"), self._mlx_names("embedding"), strict=True):
             if head in spare and table in present:  # a tied head may be stored as a copy
                 with about(f"tensor {head}"):
                     same = np.array_equal(self._shards.read(head), self._shards.read(table))
                 require(same, f"the config ties {head} to the embedding, but they differ")
-                del spare[head]
+                spare.remove(head)
         _require_none(spare, "would be left unused: the config does not describe it")
         for stored, shape in shapes.items():
             found = self._shards.shape(stored)
             require(shape in (None, found), f"tensor {stored} has shape {found}, but the config implies {shape}")
 
     def _looks_baked(self) -> bool:
-        """Baked and ordinary models share one config, so a sample of the projections decides."""
+        """Whether the floats are trits times scales. The config does not tell, so a sample of projections decides."""
         names = [name for name, parameter in self.parameters.items() if parameter.role == "linear"]
-        sample = names[:: max(1, len(names) // _PROBED_PROJECTIONS) | 1]
+        sample = names[:: max(1, len(names) // _PROBED_PROJECTIONS) | 1]  # an odd step
         found = 0
         for name in sample:
             with about(f"tensor {self._stored(name)}"), np.errstate(all="ignore"):
@@ -142,13 +138,13 @@ class _Checkpoint:
 
     def _floats(self, name: str) -> np.ndarray:
         stored = self._stored(name)
-        weight = f"{name.rpartition('.')[0]}.weight"
         values = self._shards.read(stored)
         if (rows := self._layout.rows(name)) is not None:
             values = values[rows]
         require(self._shards.holds_floats(stored), "it holds integers, but the config does not say that it is packed")
+        weight = f"{name.rpartition('.')[0]}.weight"
         if weight in self._scaled and not self._divides:
-            # This class of layer scales its bias along with the product.
+            # AutoBitLinear scales its bias along with the product.
             scale = _ternary.single_scale(self._shards.read(f"{self._stored(weight)}_scale"))
             return values if scale == 1 else values.astype(np.float32) * scale
         return values.astype(np.float32) + 1 if self._layout.is_offset(name) else values

@@ -20,11 +20,11 @@ from ternkit_hf._folder import CONFIG, SENTENCEPIECE, TOKENIZER, Folder
 
 _PROJECTION = re.compile(r"layers\.(\d+)\.(self_attn|mlp)\.(\w+)_proj$")
 _PARTS = {"self_attn": "attention", "mlp": "ffn"}
-_SAFELY = {"trust_remote_code": False, "local_files_only": True}
+_SAFE_OPTIONS = {"trust_remote_code": False, "local_files_only": True}
 
 
 @contextmanager
-def _asking() -> Iterator[None]:
+def _quietly() -> Iterator[None]:
     """Keeps transformers quiet, and gives its errors one line."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -47,17 +47,17 @@ class Transformers(OwnRuntime):
     def _tokenizer(self) -> Any:
         # Without its files, transformers makes up an empty one.
         require(TOKENIZER in self._files or SENTENCEPIECE in self._files, "it has no tokenizer")
-        return transformers.AutoTokenizer.from_pretrained(self._folder, **_SAFELY)
+        return transformers.AutoTokenizer.from_pretrained(self._folder, **_SAFE_OPTIONS)
 
     @cached_property
     def _saved_tokenizer(self) -> Any:
-        """A model's own class replaces parts of tokenizer.json, such as SmolLM2's rule for digits."""
+        """tokenizer.json as saved. A model's own class replaces parts of it, such as SmolLM2's rule for digits."""
         if TOKENIZER not in self._files:
             return self._tokenizer
-        return transformers.PreTrainedTokenizerFast.from_pretrained(self._folder, **_SAFELY)
+        return transformers.PreTrainedTokenizerFast.from_pretrained(self._folder, **_SAFE_OPTIONS)
 
     def encode(self, text: str) -> list[int]:
-        with _asking():
+        with _quietly():
             ids = self._saved_tokenizer.encode(text)
             if not self._noted and ids != self._tokenizer.encode(text):
                 self._noted = True
@@ -66,14 +66,14 @@ class Transformers(OwnRuntime):
             return ids
 
     def render(self, messages: Sequence[Mapping[str, str]]) -> str:
-        with _asking():
+        with _quietly():
             require(self._tokenizer.chat_template, "it has no chat template")
             return self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
 
     def run(self, inputs: np.ndarray) -> Trace:
         layers: dict[str, np.ndarray] = {}
         with (
-            _asking(),
+            _quietly(),
             torch.no_grad(),
             torch.compiler.set_stance("force_eager"),  # its BitNet layers would call a C++ compiler
             # Rounding inputs to int8 amplifies the last bit of a sum to percents, which would hide small faults.
@@ -88,11 +88,12 @@ class Transformers(OwnRuntime):
             return Trace(model(torch.tensor(inputs)[None], use_cache=False)[0][0].numpy(), layers)
 
     def _open_model(self) -> Any:
-        config = transformers.AutoConfig.from_pretrained(self._folder, **_SAFELY)
+        config = transformers.AutoConfig.from_pretrained(self._folder, **_SAFE_OPTIONS)
         self._check_memory()
         headless = any(name.endswith("Model") for name in config.architectures or ())
-        model, loading = (transformers.AutoModel if headless else transformers.AutoModelForCausalLM).from_pretrained(
-            self._folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **_SAFELY
+        loader = transformers.AutoModel if headless else transformers.AutoModelForCausalLM
+        model, loading = loader.from_pretrained(
+            self._folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **_SAFE_OPTIONS
         )
         for kind, complaint in (("unexpected_keys", "leave out"), ("missing_keys", "make up")):
             name = min(loading[kind], default=None)
@@ -100,10 +101,9 @@ class Transformers(OwnRuntime):
         return torch.nn.Module.float(model)  # a quantised checkpoint keeps its own type whatever is asked
 
     def _check_memory(self) -> None:
-        shards = self._shards
-        scaled = {name.removesuffix("_scale") for name in shards.names if name.endswith("_scale")}  # 4 trits a byte
-        needed = 4 * sum(math.prod(shards.shape(name)) * (4 if name in scaled else 1) for name in shards.names)
+        names = self._shards.names
+        scaled = {name.removesuffix("_scale") for name in names if name.endswith("_scale")}  # 4 trits a byte
+        f32_bytes = 4 * sum(math.prod(self._shards.shape(name)) * (4 if name in scaled else 1) for name in names)
+        needed = 1.5 * f32_bytes
         free = psutil.virtual_memory().available
-        require(
-            1.5 * needed < free, f"in f32 it needs {1.5 * needed / 1e9:.0f} GB of memory; {free / 1e9:.0f} are free"
-        )
+        require(needed < free, f"in f32 it needs {needed / 1e9:.0f} GB of memory; {free / 1e9:.0f} are free")

@@ -38,7 +38,7 @@ class Quantization(msgspec.Struct, frozen=True):
         return self.linear_class == "bitlinear"
 
     def skips(self) -> Callable[[str], bool]:
-        """An entry is the end of a module's name, or a pattern for its first parts."""
+        """A test of whether a module stays unquantised. An entry is a name's end, or a pattern for its first parts."""
         entries = {"lm_head"} if self.modules_to_not_convert is None else set(self.modules_to_not_convert)
         written = [entry for entry in entries if not re.fullmatch(r"[\w.]*", entry) or ".." in entry]
         require(len(written) <= MAX_PATTERNS, f"modules_to_not_convert has more than {MAX_PATTERNS} patterns")
@@ -64,7 +64,7 @@ class Storage(msgspec.Struct):
     ternkit_int8_inputs: Quantization | None = None
 
     def as_bitnet(self) -> Quantization | None:
-        """None for floats and for MLX, whose tensors tell."""
+        """BitNet's settings. None for floats, and for MLX, which is recognised by its tensors."""
         settings = {key: value for key, value in (self.quantization_config or {}).items() if value is not None}
         if self.quantization and "quant_method" not in settings:
             mode = self.quantization.get("mode", "affine")

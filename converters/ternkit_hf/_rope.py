@@ -45,7 +45,7 @@ class _Config(msgspec.Struct):
     rope_theta: float = 10000.0
     rope_scaling: Fields = {}
     rope_parameters: Fields = {}
-    original_max_position_embeddings: _Context | None = None  # goes before the RoPE's own
+    original_max_position_embeddings: _Context | None = None  # overrules the key in `_Rope`
     rope_interleaved: bool = False
     partial_rotary_factor: float = 1.0
 
@@ -93,7 +93,7 @@ def _yarn(rope: _Rope, factor: float) -> Fields:
 
 
 def shortened(context: int, limit: int, reason: str) -> int:
-    """Up to `limit` tokens, the model is one that ternkit computes exactly."""
+    """The context, cut with a note to the `limit` up to which ternkit computes the model exactly."""
     if limit < context:
         notes.info(f"The context is cut from {context} to {limit} tokens: beyond them {reason}, which ternkit lacks.")
     return min(context, limit)

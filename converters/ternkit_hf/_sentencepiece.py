@@ -12,7 +12,7 @@ _DAMAGED = "it is truncated, or no SentencePiece model"
 
 
 def read_sentencepiece(data: bytes, prefix_space: bool, legacy: bool) -> tuple[Tokenizer, dict[str, int | None]]:
-    """Also the ids of its `bos_token` and `eos_token`. With `legacy`, a space follows each control token."""
+    """The tokenizer, and the ids of `bos_token` and `eos_token`. With `legacy`, a space follows each control token."""
     model = _parse(data)
     trainer = model.trainer_spec
     rules = model.normalizer_spec
@@ -20,9 +20,8 @@ def read_sentencepiece(data: bytes, prefix_space: bool, legacy: bool) -> tuple[T
     require(rules.escape_whitespaces and not trainer.treat_whitespace_as_suffix, "it must mark spaces before words")
     prefix = rules.add_dummy_prefix and prefix_space
     pieces, scores, kinds = ([getattr(piece, part) for piece in model.pieces] for part in ("piece", "score", "type"))
-    tokenizer = sentencepiece_tokenizer(
-        pieces, scores, kinds, dummy_prefix=prefix, unigram=trainer.model_type == _UNIGRAM
-    )
+    unigram = trainer.model_type == _UNIGRAM
+    tokenizer = sentencepiece_tokenizer(pieces, scores, kinds, dummy_prefix=prefix, unigram=unigram)
 
     steps: list[Any] = []
     if rules.precompiled_charsmap:

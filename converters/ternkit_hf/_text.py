@@ -86,16 +86,17 @@ def read_text_parts(folder: Folder, config: Fields) -> Text:
 def _stops(file: str, fields: Fields) -> list[int]:
     with about(file):
         ids = validated(fields, _Stops).eos_token_id
-    return [token for token in ([ids] if isinstance(ids, int) else ids or []) if token >= 0]
+    if isinstance(ids, int):
+        ids = [ids]
+    return [token for token in ids or [] if token >= 0]
 
 
 def _special_tokens(folder: Folder, settings: Fields) -> dict[str, str]:
-    """As in transformers, special_tokens_map.json overrules a tokenizer config that does not list its added tokens."""
+    """The special tokens. As in transformers, special_tokens_map.json overrules a config that lists no added tokens."""
     mapped = folder.settings(SPECIAL_TOKENS)
+    fields = mapped | settings if "added_tokens_decoder" in settings else settings | mapped
     with about(f"{TOKENIZER_CONFIG} or {SPECIAL_TOKENS}"):
-        tokens = validated(
-            mapped | settings if "added_tokens_decoder" in settings else settings | mapped, _SpecialTokens
-        )
+        tokens = validated(fields, _SpecialTokens)
     named = msgspec.structs.asdict(tokens).items()
     return {name: token if isinstance(token, str) else token.content for name, token in named if token}
 
@@ -109,7 +110,7 @@ def _template(folder: Folder, settings: _Settings) -> str | None:
 
 
 def _added_tokens(folder: Folder, settings: _Settings, special: dict[str, str]) -> dict[str, _Token]:
-    """By id, in the order of the ids."""
+    """The added tokens by id, in the order of the ids."""
     listed = folder.json(ADDED_TOKENS, dict[str, int]) if ADDED_TOKENS in folder else {}
     added = {str(number): _Token(text, text in special.values()) for text, number in listed.items()}
     added |= settings.added_tokens_decoder or {}
@@ -117,7 +118,7 @@ def _added_tokens(folder: Folder, settings: _Settings, special: dict[str, str]) 
 
 
 def _from_json(folder: Folder, settings: _Settings, special: dict[str, str]) -> Tokenizer:
-    """With the tokens that only the files beside it list, which transformers adds too."""
+    """tokenizer.json, with the tokens that only the files beside it list, which transformers adds too."""
     data = folder.text(TOKENIZER).encode()
     with about(TOKENIZER):
         tokenizer = parse_tokenizer(data)
@@ -127,9 +128,8 @@ def _from_json(folder: Folder, settings: _Settings, special: dict[str, str]) -> 
         if tokenizer.token_to_id(text) is not None:
             tokens.setdefault(text, _Token(text, special=True))
     new = [token for token in tokens.values() if token.content not in known]
-    tokenizer.add_tokens(
-        [token.added(not token.special if token.normalized is None else token.normalized) for token in new]
-    )
+    added = [token.added(not token.special if token.normalized is None else token.normalized) for token in new]
+    tokenizer.add_tokens(added)
     return tokenizer
 
 
@@ -141,10 +141,8 @@ def _from_sentencepiece(folder: Folder, settings: _Settings, special: dict[str, 
     tokenizer.add_tokens([token.added(normalized=False) for token in added.values()])
     for number, token in added.items():
         given = tokenizer.token_to_id(token.content)
-        require(
-            str(given) == number,
-            f"the added token {token.content!r} has id {number}, but {SENTENCEPIECE} implies {given}",
-        )
+        mismatch = f"the added token {token.content!r} has id {number}, but {SENTENCEPIECE} implies {given}"
+        require(str(given) == number, mismatch)
     ids |= {name: tokenizer.token_to_id(text) for name, text in special.items()}
     first = None if settings.add_bos_token is False else ids["bos_token"]
     frame_tokenizer(tokenizer, first, ids["eos_token"] if settings.add_eos_token else None)
@@ -162,7 +160,7 @@ def parse_tokenizer(data: bytes) -> Tokenizer:
 
 
 def with_end_token(text: Text, wanted: str | None) -> Text:
-    """For a model that pools its last token. Every text ends with `wanted` where there is that, else with the EOS."""
+    """Makes every text end with `wanted` if the tokenizer has it, else with the EOS: for last-token pooling."""
     if not text.tokenizer:
         return text
     tokenizer = parse_tokenizer(text.tokenizer)

@@ -46,10 +46,8 @@ def _require_plain(config: Fields, expected_type: str) -> None:
     for key, (usual, meaning) in _UNSUPPORTED.items():
         require(config.get(key) in (None, usual), f"{key} is not supported: it asks for {meaning}")
     # transformers goes by the model_type, unless the checkpoint brings its own code.
-    require(
-        model_type in ("", expected_type) or config.get("auto_map") is not None,
-        f"architecture {name} has model_type {expected_type}, not {model_type}; correct the one that is wrong",
-    )
+    mismatch = f"architecture {name} has model_type {expected_type}, not {model_type}; correct the one that is wrong"
+    require(model_type in ("", expected_type) or config.get("auto_map") is not None, mismatch)
 
 
 def plugin_family(config: Fields) -> HfFamily | None:
@@ -62,7 +60,7 @@ def plugin_family(config: Fields) -> HfFamily | None:
 
 
 def family_of(config: Fields) -> tuple[Family, bool]:
-    """One of the families here, and whether the config's architecture has a head."""
+    """The config's built-in family, and whether its architecture has a head."""
     name, model_type = _identity(config)
     _refuse_by_kind(config, name or model_type)
     matches = [
@@ -73,23 +71,22 @@ def family_of(config: Fields) -> tuple[Family, bool]:
     ]
     if not matches:
         known = dict.fromkeys([*(family.name for family in _READ), *(family.architecture for family in hf_families())])
-        raise TernkitError(
-            f"architecture {name or model_type} is not supported, only {', '.join(known)}; a plugin can add it"
-        )
+        supported = ", ".join(known)
+        raise TernkitError(f"architecture {name or model_type} is not supported, only {supported}; a plugin can add it")
     family = next((family for family in matches if family.model_type == model_type), matches[0])
     _require_plain(config, family.model_type)
     return family, name.lower() != family.base_model.lower()
 
 
 def _refuse_by_kind(config: Fields, name: str) -> None:
-    signs = [name]
+    clues = [name]
     for section in (config, config.get("text_config"), config.get("quantization")):
         if isinstance(section, dict):
             kinds = validated(section.get("layer_types") or [], list[str])
-            signs += [str(section.get("model_type")), *kinds, *(key for key, value in section.items() if value)]
+            clues += [str(section.get("model_type")), *kinds, *(key for key, value in section.items() if value)]
     for kind, pattern in _REFUSED.items():
-        if sign := next((sign for sign in signs if re.search(pattern, sign.lower())), None):
-            raise TernkitError(f"architecture {name} is not supported: {kind} cannot be read ({sign})")
+        if clue := next((clue for clue in clues if re.search(pattern, clue.lower())), None):
+            raise TernkitError(f"architecture {name} is not supported: {kind} cannot be read ({clue})")
 
 
 def refuse_rotation(folder: Folder) -> None:

@@ -27,7 +27,7 @@ class BitNet(Llama):
 
 
 class OneBitLlm(BitNet):
-    """It has BitNet's architecture name in another letter case, but Llama's model_type and defaults."""
+    """1bitLLM's model: BitNet's architecture name in another letter case, but Llama's model_type and defaults."""
 
     model_type = "llama"
     defaults = Llama.defaults

@@ -9,7 +9,7 @@ _DENSE = "2_Dense/config.json"
 
 
 def is_bitnet_embedding(tensors: Iterable[str]) -> bool:
-    """Its config is that of a float Qwen3 or Gemma 3."""
+    """Whether the tensors are a BitNet embedding model's. Its config is that of a float Qwen3 or Gemma 3."""
     return any(name.endswith("_proj.norm.weight") for name in tensors)
 
 

@@ -1,4 +1,4 @@
-"""Gemma 3, under BitNet-embedding-270M: four norms a layer, gains stored minus 1, and layers that slide."""
+"""Gemma 3, the base of BitNet-embedding-270M: four norms a layer, gains stored minus 1, and sliding windows."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Final, Literal
@@ -61,11 +61,8 @@ class Gemma3(Llama):
         ]
         require(len(kinds) == sizes.layers, f"layer_types has {len(kinds)} entries for {sizes.layers} layers")
         if _SLIDING in kinds:
-            sliding = {
-                "rope_parameters": own.rope_parameters.get(_SLIDING) or {},
-                "rope_theta": own.rope_local_base_freq,
-            }
-            rope = _rope.read(sliding, sizes.context)
+            sliding = own.rope_parameters.get(_SLIDING) or {}
+            rope = _rope.read({"rope_parameters": sliding, "rope_theta": own.rope_local_base_freq}, sizes.context)
             require(not rope["rope_scaling"], "scaled RoPE in sliding layers is not supported")
             fields |= {
                 "context": _rope.shortened(sizes.context, own.sliding_window or sizes.context, "attention slides"),
@@ -92,5 +89,5 @@ class Gemma3(Llama):
         }
 
     def is_offset(self, parameter: str) -> bool:
-        """All gains but those of BitNet's norms inside the projections."""
+        """True for all gains but those of BitNet's norms inside the projections."""
         return parameter == "norm.gain" or parameter.endswith("_norm.gain")

@@ -43,7 +43,7 @@ class Llama:
     model_type = "llama"
     defaults: Mapping[str, Any] = {}  # what its own code assumes of a missing key, where that is not as in Llama
     eos_id: int | None = 2  # what it assumes if no file names one
-    renames: Renames = ()  # on a parameter's name, before Llama's
+    renames: Renames = ()  # applied to a parameter's name before Llama's
     text_end: str | None = None  # the token that its embedding models pool, if that is not the EOS
 
     @property
@@ -54,11 +54,9 @@ class Llama:
     def read(self, config: Fields) -> Fields:
         """The spec's fields, but for those that depend on how the projections are stored."""
         known = validated(config, _Config)
-        activation = known.hidden_act
+        supported = ", ".join(_ACTIVATIONS)
+        require(known.hidden_act in _ACTIVATIONS, f"activation {known.hidden_act!r} is not supported, only {supported}")
         heads = known.num_attention_heads
-        require(
-            activation in _ACTIVATIONS, f"activation {activation!r} is not supported, only {', '.join(_ACTIVATIONS)}"
-        )
         return {
             "vocabulary": known.vocab_size,
             "width": known.hidden_size,
@@ -67,7 +65,7 @@ class Llama:
             "heads": heads,
             "kv_heads": known.num_key_value_heads or heads,
             "head_dim": known.head_dim or known.hidden_size // heads,
-            "activation": _ACTIVATIONS[activation],
+            "activation": _ACTIVATIONS[known.hidden_act],
             "epsilon": known.rms_norm_eps,
             "attention_bias": known.attention_bias,
             "ffn_bias": known.mlp_bias,

@@ -1,4 +1,4 @@
-"""MiniCPM, under BitCPM: a Llama with constant factors on the embedding, the branches and the head.
+"""MiniCPM, the base of BitCPM: a Llama with constant factors on the embedding, the branches and the head.
 
 Its code comes with its checkpoints. transformers has the same arithmetic as Granite, so it is written as that.
 """

@@ -1,4 +1,4 @@
-"""Qwen3, under Bonsai and BitNet-embedding-0.6B: a Llama that norms each head's query and key."""
+"""Qwen3, the base of Bonsai and BitNet-embedding-0.6B: a Llama that norms each head's query and key."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
