@@ -15,7 +15,7 @@ class Architecture:
     sub_norms: bool = False
     head_norms: bool = False
     post_norms: bool = False
-    # Llama's own graph: RoPE turns neighbouring pairs and may have divisors, and layers may have biases.
+    # Llama's own graph: RoPE rotates neighbouring pairs and may have divisors, and layers may have biases.
     llama_graph: bool = False
 
 
@@ -62,7 +62,7 @@ def stored_name(parameter: str) -> str:
 
 
 def reordered(tensor: Tensor, parameter: str, architecture: Architecture, head_dim: int, to_file: bool) -> Tensor:
-    """In Llama's graph, row 2j + p of a query or key head is ternkit's row j + p * head_dim / 2."""
+    """Reorders query and key rows: in Llama's graph, a head's row 2j + p is ternkit's row j + p * head_dim / 2."""
     if not (architecture.llama_graph and _ROTATED.search(parameter)):
         return tensor
     halves = (2, head_dim // 2) if to_file else (head_dim // 2, 2)

@@ -9,8 +9,8 @@ from ternkit.plugin import Precision
 
 
 @dataclass(frozen=True)
-class Fields:
-    """Bit fields: value `run * i + j` of a run of bytes is at `shifts[i]` of its byte j, and `zero` stands for 0."""
+class BitFields:
+    """Codes in bit fields: value `run * i + j` of a run of bytes is at `shifts[i]` of byte j. `zero` stands for 0."""
 
     run: int
     shifts: Sequence[int]
@@ -18,7 +18,7 @@ class Fields:
 
     def unpack(self, data: np.ndarray) -> np.ndarray:
         runs = data.reshape(len(data), -1, self.run)
-        mask = (1 << 8 // len(self.shifts)) - 1
+        mask = (1 << (8 // len(self.shifts))) - 1
         fields = np.stack([runs >> shift & mask for shift in self.shifts], axis=2)
         return fields.reshape(len(data), -1).view(np.int8) - np.int8(self.zero)
 
@@ -32,7 +32,7 @@ class Fields:
 
 @dataclass(frozen=True)
 class Fractions:
-    """A byte is a base-3 fraction of 256. Value `size * i + j` of a run is digit i of its byte j."""
+    """Trits in bytes that are base-3 fractions of 256. Value `size * i + j` of a run is digit i of its byte j."""
 
     runs: Sequence[tuple[int, int]]  # bytes, and digits in each
 
@@ -59,7 +59,7 @@ class Fractions:
 
 @dataclass(frozen=True)
 class Codec:
-    """A block of `block` weights takes `size` bytes: its codes, and one f16 scale before or after them."""
+    """A block type: `block` weights take `size` bytes, for their codes and one f16 scale before or after them."""
 
     name: str
     type: int
@@ -106,16 +106,16 @@ def _five_bits(data: np.ndarray) -> np.ndarray:
 
 
 def _six_bits(data: np.ndarray) -> np.ndarray:
-    return Fields(64, (0, 4), 0).unpack(data[:, :128]) + 16 * Fields(32, _RISING, 2).unpack(data[:, 128:192])
+    return BitFields(64, (0, 4), 0).unpack(data[:, :128]) + 16 * BitFields(32, _RISING, 2).unpack(data[:, 128:192])
 
 
 _RISING = (0, 2, 4, 6)
 _FALLING = (6, 4, 2, 0)
 _TQ1 = Fractions([(32, 5), (16, 5), (4, 4)])
 _PTQ1 = Fractions([(16, 5), (8, 5), (2, 4)])
-_TQ2 = Fields(32, _RISING, 1)
-_Q2 = Fields(1, _RISING, 1)
-_NIBBLES = Fields(16, (0, 4), 8)
+_TQ2 = BitFields(32, _RISING, 1)
+_Q2 = BitFields(1, _RISING, 1)
+_NIBBLES = BitFields(16, (0, 4), 8)
 
 TQ1_0 = Codec("TQ1_0", 34, 256, 54, False, Precision.T1_58, _TQ1.unpack, _TQ1.pack)
 TQ2_0 = Codec("TQ2_0", 35, 256, 66, False, Precision.T1_58, _TQ2.unpack, _TQ2.pack)
@@ -135,9 +135,9 @@ FLOATS = {0: Precision.F32, 1: Precision.F16, 30: Precision.BF16}
 # I2_S has no blocks: the flattened tensor's trits, then one f32 scale in a tail.
 I2_S = 36
 I2_S_TAIL = 32
-I2_S_PUBLISHED = Fields(32, _FALLING, 1)
+I2_S_PUBLISHED = BitFields(32, _FALLING, 1)
 
 
-def i2_s_layouts(cols: int) -> dict[str, Fields]:
-    """bitnet.cpp's quantiser packs by how it was compiled, and the file does not say which way."""
-    return {"x86": I2_S_PUBLISHED, "arm": Fields(16, _FALLING, 1), "rows": Fields(cols, _FALLING, 1)}
+def i2_s_layouts(cols: int) -> dict[str, BitFields]:
+    """I2_S's layouts, by name. bitnet.cpp packs by how it was compiled, and the file does not say which way."""
+    return {"x86": I2_S_PUBLISHED, "arm": BitFields(16, _FALLING, 1), "rows": BitFields(cols, _FALLING, 1)}

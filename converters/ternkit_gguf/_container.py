@@ -29,7 +29,7 @@ class Entry:
     """Where a tensor lies."""
 
     path: Path
-    stamp: tuple[int, int, int]  # of the file when its header was read
+    stamp: tuple[int, int, int]  # the file's inode, size and mtime when its header was read
     shape: tuple[int, ...]  # rows first, the reverse of the file's order; a vector is one row
     type: int
     start: int
@@ -67,10 +67,8 @@ class Header:
         require(version not in (2 << 24, 3 << 24), "it is big-endian; convert it with `gguf-convert-endian`")
         require(version in (2, 3), f"GGUF version {version} is not supported, only 2 and 3")
         tensors, keys = self._numbers("Q", 2)
-        require(
-            max(tensors, keys) <= MAX_ENTRIES,
-            f"it claims {tensors} tensors and {keys} keys, and the limit is {MAX_ENTRIES:,} of each",
-        )
+        too_many = f"it claims {tensors} tensors and {keys} keys, and the limit is {MAX_ENTRIES:,} of each"
+        require(max(tensors, keys) <= MAX_ENTRIES, too_many)
 
         self.metadata: dict[str, Any] = {}
         for _ in range(keys):
@@ -106,7 +104,7 @@ class Header:
         return name
 
     def _shape(self, name: str) -> tuple[int, ...]:
-        """To ggml, a dimension that is left out is one of length 1."""
+        """Reads a shape, rows first. To ggml, a dimension that is left out is one of length 1."""
         rank = self._number("I")
         require(rank <= 4, f"damaged: tensor {name} has {rank} dimensions")
         lengths = [*self._numbers("Q", rank), 1, 1]
@@ -136,7 +134,7 @@ class Header:
 
 
 def open_container(path: Path) -> Container:
-    """Of a file, or of all the parts that `llama-gguf-split` made of one."""
+    """Opens a file, or all the parts that `llama-gguf-split` made of one."""
     found = _open_part(path)
     count = found.metadata.get("split.count", 1)
     if count in (0, 1):
@@ -169,10 +167,8 @@ def _open_part(path: Path) -> Container:
         header = Header(stream, size)
 
     alignment = header.metadata.get("general.alignment", 32)
-    require(
-        type(alignment) is int and alignment > 0 and alignment.bit_count() == 1,
-        "damaged: general.alignment is no power of two",
-    )
+    is_power_of_two = type(alignment) is int and alignment > 0 and alignment.bit_count() == 1
+    require(is_power_of_two, "damaged: general.alignment is no power of two")
     base = header.end + -header.end % alignment
     in_order = sorted((base + offset, name) for name, (_, _, offset) in header.tensors.items())
     ends = [start for start, _ in in_order[1:]] + [size]

@@ -20,7 +20,7 @@ _SCALE_ERROR = 0.01  # within its range, f16 rounds by 0.0005 at most
 class Encoded:
     type: int
     data: np.ndarray
-    exact: bool
+    exact: bool  # whether `data` holds the tensor's values unchanged
 
 
 def natural_type(tensor: Tensor) -> str:
@@ -34,7 +34,7 @@ def natural_type(tensor: Tensor) -> str:
 
 
 def obstacle(tensor: Tensor, name: str) -> str | None:
-    """Why a type cannot hold a tensor. Q4_0, Q8_0 and the floats may round one that has other codes."""
+    """Why a type cannot hold a tensor, or None. Q4_0, Q8_0 and the floats may round one that has other codes."""
     if name in _FLOATS:
         return None
     cols = tensor.shape[1]
@@ -66,7 +66,7 @@ def _keeps_codes(tensor: Tensor, name: str) -> bool:
 
 
 def encode(tensor: Tensor, name: str) -> Encoded:
-    """For a type without an `obstacle`."""
+    """The tensor's bytes in the type `name`, which must have no `obstacle`."""
     if name in _FLOATS:
         kind, precision = _FLOATS[name]
         result = quantize(tensor, precision)
@@ -85,20 +85,19 @@ def encode(tensor: Tensor, name: str) -> Encoded:
 
 def _repacked(tensor: Tensor, codec: Codec) -> Encoded:
     assert tensor.scales
-    scales = tensor.scales
     count = tensor.shape[1] // codec.block
     data = np.empty((tensor.shape[0], count * codec.size), np.uint8)
     for rows in row_blocks(*tensor.shape):
         codes = tensor.codes(rows)
-        repeated = scales.factors(rows).repeat(scales.group // codec.block, axis=1)[:, :count]
+        repeated = tensor.scales.factors(rows).repeat(tensor.scales.group // codec.block, axis=1)[:, :count]
         grid = np.broadcast_to(repeated, (len(codes), count))
         data[rows] = codec.encode(codes.reshape(-1, codec.block), grid.reshape(-1, 1)).reshape(len(codes), -1)
-    factors = scales.factors()
+    factors = tensor.scales.factors()
     return Encoded(codec.type, data, np.array_equal(factors.astype(np.float16), factors))
 
 
 def _rounded(tensor: Tensor, codec: Codec) -> Encoded:
-    """As llama.cpp rounds."""
+    """Quantises as llama.cpp does."""
     data = np.empty((tensor.shape[0], tensor.shape[1] // codec.block * codec.size), np.uint8)
     for rows in row_blocks(*tensor.shape):
         with np.errstate(all="ignore"):

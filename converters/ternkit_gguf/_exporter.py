@@ -32,14 +32,15 @@ from ternkit_gguf._text_keys import text_keys
 
 # general.file_type, by the type of most projections
 _FILE_TYPES = {"F32": 0, "F16": 1, "Q4_0": 2, "Q8_0": 7, "BF16": 32, "TQ1_0": 36, "TQ2_0": 37, "I2_S": 40, "Q2_0": 41}
-_READERS = {
+_RUNTIME_REMARKS = {
     "Q2_0": "Q2_0 needs a recent llama.cpp; --to gguf:Q4_0 holds the same weights for an older one.",
     "I2_S": "I2_S runs in forks such as bitnet.cpp, not in llama.cpp itself.",
 }
+_BLOCK_ROUNDING = "llama.cpp rounds inputs per block, not per token as in training, so logits differ a little."
 
 
-class _Written(np.ndarray):
-    """numpy's own `tofile`, which the library calls, misses a full disk under small arrays, and names none."""
+class _CheckedArray(np.ndarray):
+    """Reports a full disk. numpy's `tofile`, which the library calls, misses it for small arrays and never names it."""
 
     def tofile(self, stream: Any) -> None:  # type: ignore[override]
         stream.write(np.ascontiguousarray(self).data)
@@ -60,7 +61,7 @@ def write_model(source: Source, path: Path, variant: str | None) -> Mapping[str,
     changed = []
     with closing(writer), tempfile.SpooledTemporaryFile(1, dir=str(path.parent)) as writer.temp_file:
         if divisors:
-            writer.add_tensor(ROPE_DIVISORS, np.array(divisors, np.float32).view(_Written))
+            writer.add_tensor(ROPE_DIVISORS, np.array(divisors, np.float32).view(_CheckedArray))
         for parameter in parameters_of(spec):
             name = parameter.name
             tensor = reordered(source.weights[name], name, architecture, spec.head_dim, to_file=True)
@@ -82,8 +83,8 @@ def write_model(source: Source, path: Path, variant: str | None) -> Mapping[str,
 
 
 def _add_tensor(writer: gguf.GGUFWriter, parameter: Parameter, encoded: Encoded) -> None:
-    """Given int8, the library takes the shape as it is, and so any type's number."""
-    data = encoded.data.view(np.int8, _Written)
+    """Adds a tensor as int8, for which the library takes the shape as it is, and so any type's number."""
+    data = encoded.data.view(np.int8, _CheckedArray)
     shape = parameter.shape[: 2 if parameter.is_matrix else 1]
     writer.add_tensor(stored_name(parameter.name), data, shape, encoded.type)  # type: ignore[arg-type]
 
@@ -103,20 +104,18 @@ def _fork_reason(spec: DecoderSpec) -> str | None:
 
 
 class _TypeChooser:
-    """The variant is the type of the projections, and of ternary tables. Other tensors stay as they are."""
+    """Chooses each tensor's type. The variant applies to projections and ternary tables; the rest stay as they are."""
 
     def __init__(self, spec: DecoderSpec, ternary: bool, variant: str | None) -> None:
         self._spec = spec
         self._variant = variant
         self._forks_only = _fork_reason(spec)
-        if forks_only := self._forks_only:
-            require(ternary, f"{forks_only}, and the forks' I2_S holds only ternary weights; {REMEDY}")
-            require(variant in (None, "I2_S"), f"{forks_only}; --to gguf:I2_S writes it for the forks that can")
+        if reason := self._forks_only:
+            require(ternary, f"{reason}, and the forks' I2_S holds only ternary weights; {REMEDY}")
+            require(variant in (None, "I2_S"), f"{reason}; --to gguf:I2_S writes it for the forks that can")
             self._variant = "I2_S"
-        require(
-            ternary or variant not in TERNARY_TYPES,
-            f"this model is not ternary, and {variant} would ruin it; use --to gguf:Q4_0 or --to gguf:Q8_0",
-        )
+        ruinous = f"this model is not ternary, and {variant} would ruin it; use --to gguf:Q4_0 or --to gguf:Q8_0"
+        require(ternary or variant not in TERNARY_TYPES, ruinous)
         self.projections: Counter[str] = Counter()
         self._used: set[str] = set()
 
@@ -140,7 +139,7 @@ class _TypeChooser:
         return name
 
     def _default(self, tensor: Tensor) -> str:
-        """Only a recent llama.cpp has Q2_0. Unless scales call for it, odd rows take Q4_0, as in llama-quantize."""
+        """The natural type, but Q4_0 (as in llama-quantize) for odd rows whose scales do not need the recent Q2_0."""
         name = natural_type(tensor)
         grouped = tensor.scales and tensor.scales.group < tensor.shape[1]
         return "Q4_0" if name == "Q2_0" and not grouped and name not in self._used else name
@@ -151,14 +150,12 @@ class _TypeChooser:
         return f"the nearest type that can is {natural_type(tensor)}, and plain --to gguf finds one for each tensor"
 
     def remarks(self) -> list[str]:
-        remarks = [remark for name, remark in _READERS.items() if name in self._used]
+        remarks = [remark for name, remark in _RUNTIME_REMARKS.items() if name in self._used]
         if not self._variant:
             counts = ", ".join(f"{count} {name}" for name, count in self.projections.most_common())
             remarks.insert(0, f"The projections' types: {counts}.")
         if self._spec.activation == "relu2":
             remarks.append("Check that the runtime applies relu2: bitnet.cpp of July 2026 applies SiLU.")
         elif self._spec.int8_inputs and "I2_S" not in self._used:
-            remarks.append(
-                "llama.cpp rounds inputs per block, not per token as in training, so logits differ a little."
-            )
+            remarks.append(_BLOCK_ROUNDING)
         return remarks

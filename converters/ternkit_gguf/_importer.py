@@ -61,32 +61,29 @@ class ModelFile:
         self.architecture = architecture_of(self.metadata)
         self.tensors = Tensors(entries)
         self.projections = [name for name in entries if _PROJECTION.fullmatch(name)]
-        require(
-            _EMBEDDING in entries and self.projections,
-            f"it holds no model: tensor {_EMBEDDING} or the layers are missing",
-        )
+        if _EMBEDDING not in entries or not self.projections:
+            raise TernkitError(f"it holds no model: tensor {_EMBEDDING} or the layers are missing")
         self.precision = self._usual_precision()
 
         # bitnet.cpp rounds inputs per token for every I2_S tensor.
         rounds = self.architecture.sub_norms or any(entry.type == I2_S for entry in entries.values())
         rope = {name: self.tensors.vector(name).tolist() for name in ROPE_TENSORS if name in entries}
         vocabulary = entries[_EMBEDDING].shape[0]
-        ternary = self.precision is Precision.T1_58
-        reader = SpecReader(self.metadata, entries, rope, vocabulary, rounds and ternary)
+        reader = SpecReader(self.metadata, entries, rope, vocabulary, rounds and self.precision is Precision.T1_58)
         self.spec = reader.spec()
         self.remarks = reader.remarks
         self.parameters = {parameter.name: parameter for parameter in parameters_of(self.spec)}
         self._check_names()
 
     def _usual_precision(self) -> Precision:
-        """Types do not tell: floats may be trits times scales. So a sample of the projections decides."""
+        """The precision of most projections. Floats may be trits times scales, so a sample decides, not the types."""
 
         def precision_of(name: str) -> Precision:
             if self.tensors.entries[name].type == I2_S:  # which can only be read whole
                 return Precision.T1_58
             return _as_ternary(self.tensors.read(name, _PROBED_ROWS)).precision
 
-        step = len(self.projections) // _PROBED_PROJECTIONS | 1
+        step = len(self.projections) // _PROBED_PROJECTIONS | 1  # odd
         sample = Counter(map(precision_of, self.projections[::step]))
         usual = sample.most_common(1)[0][0]
         return usual if usual is Precision.T1_58 or not any(found.is_float for found in sample) else Precision.F32
@@ -98,10 +95,9 @@ class ModelFile:
             for name, parameter in self.parameters.items()
         }
         optional = {*ROPE_TENSORS, *map(_multiplier_name, self.projections)}
-        for complaint, names in (
-            ("is missing", [name for name in shapes if name not in entries]),
-            ("would be left unused", [name for name in entries if name not in shapes and name not in optional]),
-        ):
+        missing = [name for name in shapes if name not in entries]
+        unused = [name for name in entries if name not in shapes and name not in optional]
+        for names, complaint in ((missing, "is missing"), (unused, "would be left unused")):
             if names:
                 others = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
                 raise TernkitError(f"tensor {names[0]}{others} {complaint}")
@@ -117,9 +113,9 @@ class ModelFile:
 
     def _matrix(self, stored: str) -> Tensor:
         tensor = self.tensors.read(stored)
-        multiplier = _multiplier_name(stored)
         if self.precision is Precision.T1_58:
             tensor = _as_ternary(tensor)
+        multiplier = _multiplier_name(stored)
         if multiplier not in self.tensors.entries:
             return tensor
         factors = self.tensors.vector(multiplier)
@@ -133,7 +129,8 @@ def _multiplier_name(weight: str) -> str:
 
 
 def _as_ternary(tensor: Tensor) -> Tensor:
-    return (tensor.precision.is_float and find_ternary(tensor.data)) or tensor
+    ternary = find_ternary(tensor.data) if tensor.precision.is_float else None
+    return ternary or tensor
 
 
 def _multiplied(tensor: Tensor, factor: np.float32) -> Tensor:

@@ -26,24 +26,25 @@ def accepts(location: str) -> bool:
     if path.is_file():
         return path.suffix.lower() == ".gguf" or _has_magic(path)
     # A mistyped path is no hub id: it should not cause a request.
-    return bool(_on_hub(location)) and not Path(path.parts[0]).is_dir()
+    return bool(_parse_hub_id(location)) and not Path(path.parts[0]).is_dir()
 
 
 def locate(location: str) -> Path:
     path = Path(location)
     if path.is_dir():
         return path / _only(_models(_files_in(path)), "name one of them")
-    return path if path.exists() else _download(_on_hub(location))
+    return path if path.exists() else _download(_parse_hub_id(location))
 
 
 def part_names(name: str) -> list[str]:
     """All the files of a model that `llama-gguf-split` cut up, or just `name`."""
-    count = int(match[2]) if (match := _PART.search(name)) else 0
+    match = _PART.search(name)
+    count = int(match[2]) if match else 0
     return [_PART.sub(rf"-{number + 1:05}-of-\2\3", name) for number in range(count)] or [name]
 
 
 def _has_magic(path: Path) -> bool:
-    """Some model stores name their files by digest."""
+    """Whether a file begins as GGUF does. Some model stores name their files by digest."""
     try:
         with path.open("rb") as stream:
             return stream.read(len(MAGIC)) == MAGIC
@@ -55,13 +56,13 @@ def _files_in(folder: Path) -> list[str]:
     return [path.name for path in folder.glob("*") if path.is_file()]
 
 
-def _on_hub(location: str) -> dict[str, str]:
+def _parse_hub_id(location: str) -> dict[str, str]:
     matches = (re.fullmatch(form, location, re.ASCII | re.IGNORECASE) for form in _HUB_FORMS)
     return next((match.groupdict() for match in matches if match), {})
 
 
 def _models(names: list[str]) -> list[str]:
-    """One name for each model."""
+    """One file name for each model: of a split one, the first part's."""
     found = (name for name in names if name.lower().endswith(".gguf") and not _NO_MODEL.search(name))
     return sorted({_PART.sub(r"-00001-of-\2\3", name) for name in found})
 
@@ -82,7 +83,7 @@ def _choose(names: list[str], repository: str, tag: str | None) -> str:
 
 
 def _download(wanted: dict[str, str]) -> Path:
-    """Into the hub's cache. Only the chosen model is downloaded."""
+    """Downloads the chosen model alone into the hub's cache, and returns its first file."""
     repository = wanted["repository"]
     model = HubModel(repository, unquote(wanted.get("revision", "main")))
     name = unquote(wanted.get("file", "")) or _choose(_models(model.files), repository, wanted.get("tag"))

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from tokenizers import normalizers
+from tokenizers import Tokenizer, normalizers
 
 from ternkit.plugin import OwnRuntime, TernkitError, Trace, require
 from ternkit_gguf._container import open_container
@@ -31,18 +31,19 @@ class LlamaCpp(OwnRuntime):
         self._text = TextReader(model.metadata, model.architecture, model.spec.vocabulary)
         self._tokenizer = self._text.tokenizer()
 
-    def _require_tokenizer(self) -> None:
-        require(self._tokenizer, "llama.cpp's programs take text, and the file has no tokenizer")
+    def _usable_tokenizer(self) -> Tokenizer:
+        if not self._tokenizer:
+            raise TernkitError("llama.cpp's programs take text, and the file has no tokenizer")
         kind, pre = (self._model.metadata.get(PREFIX + key) for key in ("model", "pre"))
         require(kind != BYTE_LEVEL or pre not in (None, "", DEFAULT), "the file names no pre-tokenizer for llama.cpp")
+        return self._tokenizer
 
     def encode(self, text: str) -> list[int]:
-        self._require_tokenizer()
-        assert self._tokenizer
+        normalizer = self._usable_tokenizer().normalizer
         if spaced := next((piece for piece in self._text.spaced_pieces() if piece in text), None):
             raise TernkitError(f"it puts a space after {spaced!r}, which SentencePiece does not")
-        if isinstance(self._tokenizer.normalizer, normalizers.NFC):  # llama.cpp leaves this step to its caller
-            text = self._tokenizer.normalizer.normalize_str(text)
+        if isinstance(normalizer, normalizers.NFC):  # llama.cpp leaves this step to its caller
+            text = normalizer.normalize_str(text)
         output = _call(_TOKENIZE, "--model", self._path, "--ids", "--no-escape", "--stdin", text=text)
         return json.loads(output.splitlines()[-1])
 
@@ -50,21 +51,20 @@ class LlamaCpp(OwnRuntime):
         raise TernkitError("only its server renders templates")
 
     def run(self, inputs: np.ndarray) -> Trace:
-        """llama.cpp's programs take no ids, so this gives them a text, and checks that it makes the same ids."""
+        """Runs llama.cpp on the ids' text, since its programs take no ids, and checks that it makes the same ids."""
         spec = self._model.spec
-        architecture = self._model.architecture
-        ids = inputs.tolist()
-        require(spec.activation == architecture.activation, f"it does not apply this model's {spec.activation}")
+        applied = self._model.architecture.activation
+        require(spec.activation == applied, f"it does not apply this model's {spec.activation}")
         require(spec.head != "none", f"{_RESULTS} gives no embeddings")
-        self._require_tokenizer()
-        assert self._tokenizer
-        opens = ids[0] == self._text.token_id("bos")
-        settings = {"add_bos_token": opens, "add_eos_token": False}
+        tokenizer = self._usable_tokenizer()
+        ids = inputs.tolist()
+        has_bos = ids[0] == self._text.token_id("bos")
+        settings = {"add_bos_token": has_bos, "add_eos_token": False}
         overrides = ",".join(f"{PREFIX}{key}=bool:{json.dumps(value)}" for key, value in settings.items())
         with tempfile.TemporaryDirectory() as folder:
             prompt = Path(folder, "prompt")
             results = Path(folder, "results.gguf")
-            prompt.write_bytes(self._tokenizer.decode(ids[opens:], skip_special_tokens=False).encode())
+            prompt.write_bytes(tokenizer.decode(ids[1:] if has_bos else ids, skip_special_tokens=False).encode())
             _call(
                 _RESULTS,
                 *("--model", self._path, "--binary-file", prompt, "--output", results, "--override-kv", overrides),
@@ -73,9 +73,8 @@ class LlamaCpp(OwnRuntime):
             tokens, logits = (open_container(results).entries[name] for name in ("tokens", "logits"))
             same = tokens.read(4 * tokens.shape[-1]).view(np.int32).tolist()[: len(ids)] == ids
             require(same, "it splits the test's text into other tokens")
-            return Trace(
-                logits.read(4 * len(ids) * spec.vocabulary).view(np.float32).reshape(len(ids), -1), exact=False
-            )
+            values = logits.read(4 * len(ids) * spec.vocabulary).view(np.float32)
+            return Trace(values.reshape(len(ids), -1), exact=False)
 
 
 def _call(program: str, *arguments: object, text: str = "") -> str:

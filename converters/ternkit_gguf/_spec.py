@@ -10,16 +10,16 @@ import msgspec
 from ternkit.plugin import DecoderSpec, TernkitError, require, validated
 from ternkit_gguf._architectures import ARCHITECTURES, GEMMA3, MINICPM, Architecture
 
-ROPE_TENSORS = ROPE_DIVISORS, _ROPE_SHORT, _ROPE_LONG = [
-    f"rope_{name}.weight" for name in ("freqs", "factors_short", "factors_long")
-]
+ROPE_DIVISORS = "rope_freqs.weight"
+_ROPE_SHORT = "rope_factors_short.weight"
+_ROPE_LONG = "rope_factors_long.weight"
+ROPE_TENSORS = (ROPE_DIVISORS, _ROPE_SHORT, _ROPE_LONG)
 # GGUF has no key for how a model rounds its inputs.
 INT8_INPUTS = "ternkit.int8_inputs"
 FLOAT_INPUTS = "ternkit.float_inputs"
 LAST_TOKEN = 3  # as a pooling_type
-GEMMA_PERIOD = 6  # each sixth layer has no window
 
-_MEAN = 1
+_MEAN = 1  # as a pooling_type
 # Converters have given both BitNets each other's architecture, but their vocabularies differ.
 _BITNET_ACTIVATIONS = {128256: ("BitNet b1.58 2B4T", "relu2"), 32002: ("1bitLLM's BitNet", "silu")}
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu2": "relu2", "gelu_pytorch_tanh": "gelu_tanh"}
@@ -44,7 +44,7 @@ _T = TypeVar("_T")
 
 
 class _Keys(msgspec.Struct, kw_only=True):
-    """Those under the architecture's name, with llama.cpp's defaults."""
+    """The keys under the architecture's name, with llama.cpp's defaults."""
 
     block_count: int
     context_length: int
@@ -55,7 +55,7 @@ class _Keys(msgspec.Struct, kw_only=True):
     attention_key_length: int | None = None
     attention_layer_norm_rms_epsilon: float
     attention_sliding_window: int = 0
-    attention_sliding_window_pattern: int | list[bool | int] = GEMMA_PERIOD
+    attention_sliding_window_pattern: int | list[bool | int] = 6  # each sixth layer has no window
     rope_freq_base: float = 10000.0
     rope_freq_base_swa: float = 10000.0
     rope_scale_linear: float = 0.0
@@ -88,10 +88,8 @@ def architecture_of(metadata: Mapping[str, Any]) -> Architecture:
         raise TernkitError("it names no architecture")
     if rotation := next((key for key in metadata if "hadamard" in key.lower()), None):
         raise TernkitError(f"its weights are in a rotated basis ({rotation}), which is not supported")
-    require(
-        not any(".ssm." in key for key in metadata),
-        f"{name!r} is a hybrid of attention and recurrent layers, which is not supported",
-    )
+    is_hybrid = any(".ssm." in key for key in metadata)
+    require(not is_hybrid, f"{name!r} is a hybrid of attention and recurrent layers, which is not supported")
     require(not metadata.get(f"{name}.expert_count"), f"this {name!r} is a mixture of experts, which is not supported")
     require(metadata.get("general.type") != "adapter", "it is an adapter, not a model; merge it with llama-export-lora")
     require(name in ARCHITECTURES, f"architecture {name!r} is not supported, only {', '.join(ARCHITECTURES)}")
@@ -100,13 +98,13 @@ def architecture_of(metadata: Mapping[str, Any]) -> Architecture:
 
 @dataclass
 class SpecReader:
-    """`remarks` fills with what the user should know."""
+    """Reads a spec from a file's keys. `remarks` fills with what the user should know."""
 
     metadata: Mapping[str, Any]
     tensors: Collection[str]
     rope: Mapping[str, list[float]]  # the values of those ROPE_TENSORS that the file has
     vocabulary: int
-    int8_inputs: bool  # unless the file says
+    int8_inputs: bool  # the default, for a file without the key INT8_INPUTS
     remarks: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -150,21 +148,22 @@ class SpecReader:
         if architecture is GEMMA3:
             fields |= self._gemma(spec)
         slides = architecture is not GEMMA3 or "local_layers" in fields
-        if slides and 0 < (window := keys.attention_sliding_window) < fields["context"]:
+        window = keys.attention_sliding_window
+        if slides and 0 < window < fields["context"]:
             self.remarks.append(f"Its attention slides over {window} tokens, so that is the context.")
             fields["context"] = window
         return validated(fields, DecoderSpec)
 
     def _refuse_other_features(self, head_dim: int) -> None:
-        """llama.cpp skips most of these keys here. The file's maker meant something by them, so we do not."""
+        """Refuses keys for features that ternkit lacks. llama.cpp skips most, but the file's maker meant them."""
         name = self._architecture.name
         usual = _NEUTRAL | dict.fromkeys(_HEAD_SIZES, head_dim) | {"attention.scale": max(head_dim, 1) ** -0.5}
-        for key, wanted in (usual if self._architecture is MINICPM else usual | _MINICPM_ONLY).items():
+        if self._architecture is not MINICPM:
+            usual |= _MINICPM_ONLY
+        for key, wanted in usual.items():
             value = self.metadata.get(f"{name}.{key}", wanted)
-            require(
-                isinstance(value, int | float) and math.isclose(value, wanted, rel_tol=1e-6),
-                f"its key {name}.{key} is {value!s:.20}, and only {wanted} is supported",
-            )
+            is_usual = isinstance(value, int | float) and math.isclose(value, wanted, rel_tol=1e-6)
+            require(is_usual, f"its key {name}.{key} is {value!s:.20}, and only {wanted} is supported")
 
     def _activation(self) -> str:
         architecture = self._architecture
@@ -186,14 +185,14 @@ class SpecReader:
         if pooling == _MEAN and input_norms:  # what Microsoft's converter writes if it finds no pooling config
             self.remarks.append("The file says mean pooling, but BitNet's embedding models take the last token.")
             return "none"
-        require(
-            pooling in (0, LAST_TOKEN), f"pooling_type {pooling} is not supported, only the last token ({LAST_TOKEN})"
-        )
-        return "none" if pooling else "table" if "output.weight" in self.tensors else "tied"
+        if not pooling:
+            return "table" if "output.weight" in self.tensors else "tied"
+        require(pooling == LAST_TOKEN, f"pooling_type {pooling} is not supported, only the last token ({LAST_TOKEN})")
+        return "none"
 
     def _rope(self) -> dict[str, Any]:
         keys = self._keys
-        kind = self._keys.rope_scaling_type
+        kind = keys.rope_scaling_type
         require(kind in ("none", "linear", "yarn", "longrope"), f"RoPE scaling {kind!r} is not supported")
         require(self._architecture.llama_graph or not self.rope, "its architecture takes no RoPE factors")
         factor = 1.0 if kind == "none" else keys.rope_scaling_factor or keys.rope_scale_linear or 1.0
@@ -225,11 +224,10 @@ class SpecReader:
         return {"rope_scaling": scaling, "context": context}
 
     def _minicpm(self, spec: DecoderSpec) -> dict[str, Any]:
-        keys = self._keys
         return {
-            "embedding_scale": keys.embedding_scale,
-            "branch_scale": keys.residual_scale or 1.4 / math.sqrt(spec.layers),
-            "head_scale": 1 / (keys.logit_scale or 256 / spec.width),
+            "embedding_scale": self._keys.embedding_scale,
+            "branch_scale": self._keys.residual_scale or 1.4 / math.sqrt(spec.layers),
+            "head_scale": 1 / (self._keys.logit_scale or 256 / spec.width),
         }
 
     def _gemma(self, spec: DecoderSpec) -> dict[str, Any]:
@@ -237,12 +235,11 @@ class SpecReader:
         fields = dict[str, Any](embedding_scale=math.sqrt(spec.width))
         if spec.layers == 62:  # how llama.cpp recognises the one size that scales queries otherwise
             fields["query_scale"] = math.sqrt(spec.head_dim / max(spec.width // spec.heads, 1))
-        window = keys.attention_sliding_window
         pattern = keys.attention_sliding_window_pattern
         if isinstance(pattern, int):
             pattern = [not pattern or index % pattern < pattern - 1 for index in range(spec.layers)]
         require(len(pattern) == spec.layers, "damaged: its sliding_window_pattern has not one entry for each layer")
-        if local := [index for index, slides in enumerate(pattern) if slides and window > 0]:
+        if local := [index for index, slides in enumerate(pattern) if slides and keys.attention_sliding_window > 0]:
             require(keys.rope_scaling_attn_factor == 1, "a RoPE attention factor in sliding layers is not supported")
             fields |= {"local_layers": local, "local_rope_base": keys.rope_freq_base_swa}
         return fields

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ternkit.plugin import DecoderSpec, TernkitError, parameters_of, require
+from ternkit.plugin import DecoderSpec, TernkitError, parameters_of
 from ternkit_gguf._architectures import BITNET, GEMMA3, MINICPM, Architecture, stored_name
 from ternkit_gguf._spec import FLOAT_INPUTS, INT8_INPUTS, LAST_TOKEN, ROPE_DIVISORS, SpecReader, yarn_growth
 
@@ -14,7 +14,7 @@ REMEDY = "--to onnx and --to safetensors hold any model"
 
 
 def spec_keys(spec: DecoderSpec, architecture: Architecture) -> tuple[dict[str, Any], list[float]]:
-    """The keys, and RoPE's divisors if it has any."""
+    """The file's keys for a spec, and RoPE's divisors if it has any."""
     keys: dict[str, Any] = {
         "vocab_size": spec.vocabulary,
         "context_length": spec.context,
@@ -32,12 +32,14 @@ def spec_keys(spec: DecoderSpec, architecture: Architecture) -> tuple[dict[str, 
     if architecture.sub_norms:
         keys["hidden_activation"] = architecture.activation
     if architecture is MINICPM:
-        factors = spec.embedding_scale, spec.branch_scale, 1 / spec.head_scale
-        keys |= zip(("embedding_scale", "residual_scale", "logit_scale"), map(float, factors), strict=True)
+        keys["embedding_scale"] = float(spec.embedding_scale)
+        keys["residual_scale"] = float(spec.branch_scale)
+        keys["logit_scale"] = 1 / spec.head_scale
     if architecture is GEMMA3 and spec.local_layers:
         keys["attention.sliding_window"] = spec.context
         keys["rope.freq_base_swa"] = float(spec.local_rope_base)
-        keys["attention.sliding_window_pattern"] = min({*range(spec.layers + 1)} - {*spec.local_layers}) + 1
+        first_global = min(set(range(spec.layers + 1)) - set(spec.local_layers))
+        keys["attention.sliding_window_pattern"] = first_global + 1
     if spec.head == "none":
         keys["pooling_type"] = LAST_TOKEN
     scaling, divisors = _rope(spec, architecture)
@@ -72,7 +74,7 @@ def _check(spec: DecoderSpec, architecture: Architecture, metadata: dict[str, An
     """Reads the keys back as llama.cpp would, so that a field without a key cannot be dropped unnoticed."""
     names = [stored_name(parameter.name) for parameter in parameters_of(spec)]
     found = SpecReader(metadata, names, {ROPE_DIVISORS: divisors} if divisors else {}, spec.vocabulary, False).spec()
-    wanted, held = (msgspec.structs.asdict(one) for one in (spec, found))
+    wanted, held = map(msgspec.structs.asdict, (spec, found))
     if divisors or msgspec.to_builtins(spec.rope_scaling) == {"type": "linear", "factor": 1}:
         del wanted["rope_scaling"]
     if not spec.local_layers:
@@ -87,14 +89,10 @@ def _check(spec: DecoderSpec, architecture: Architecture, metadata: dict[str, An
                 f"llama.cpp would compute this model wrongly: its nearest architecture, {architecture.name},"
                 f" has {field} {theirs}, not {ours}; {REMEDY}"
             )
-    require(
-        not architecture.sub_norms or spec.heads * spec.head_dim == spec.width,
-        f"architecture {architecture.name} needs heads that add up to the model's width; {REMEDY}",
-    )
-    require(
-        not spec.input_norm_epsilon or (architecture.head_norms and "head" in spec.float_inputs),
-        f"architecture {architecture.name} has no norm inside each projection; {REMEDY}",
-    )
+    if architecture.sub_norms and spec.heads * spec.head_dim != spec.width:
+        raise TernkitError(f"architecture {architecture.name} needs heads that add up to the model's width; {REMEDY}")
+    if spec.input_norm_epsilon and not (architecture.head_norms and "head" in spec.float_inputs):
+        raise TernkitError(f"architecture {architecture.name} has no norm inside each projection; {REMEDY}")
 
 
 def _agree(ours: Any, theirs: Any) -> bool:

@@ -33,7 +33,6 @@ class Tensors:
 
     def _size(self, entry: Entry) -> int:
         count = math.prod(entry.shape)
-        cols = entry.shape[-1]
         if entry.type == I2_S:
             require(count % 128 == 0, f"I2_S cannot hold {count} weights, only multiples of 128")
             return count // 4 + I2_S_TAIL
@@ -43,11 +42,11 @@ class Tensors:
         else:
             require(entry.type in _LIBRARY_TYPES, f"its type {entry.type} is unknown")
             block, size = gguf.GGML_QUANT_SIZES[_LIBRARY_TYPES[entry.type]]
-        require(cols % block == 0, f"damaged: its rows of {cols} are no whole blocks of {block}")
+        require(entry.shape[-1] % block == 0, f"damaged: its rows of {entry.shape[-1]} are no whole blocks of {block}")
         return count // block * size
 
     def read(self, name: str, limit: int | None = None) -> Tensor:
-        """With `limit`, the first rows of a matrix may stand for the whole."""
+        """Reads a tensor. With `limit`, it may read only that many rows."""
         entry = self.entries[name]
         rows = math.prod(entry.shape[:-1])
         cols = entry.shape[-1]
@@ -69,7 +68,7 @@ class Tensors:
 
 
 def _q2_0_layout(entries: Mapping[str, Entry]) -> Codec:
-    """Only the distances between tensors tell the two layouts apart."""
+    """Whether Q2_0 has blocks of 64 or 128 here, as a codec. Only the distances between tensors tell."""
 
     def fits(entry: Entry, codec: Codec) -> bool:
         size = math.prod(entry.shape) // codec.block * codec.size
@@ -85,7 +84,7 @@ def _q2_0_layout(entries: Mapping[str, Entry]) -> Codec:
 
 
 def _from_floats(data: np.ndarray, kind: int, cols: int) -> Tensor:
-    """Types with offsets or code books have no equal in ternkit, and become f32."""
+    """Reads a float type. Types with offsets or code books have no equal in ternkit, and become f32."""
     if kind in FLOATS:
         values = data.view(FLOATS[kind].dtype)
     else:
@@ -116,7 +115,7 @@ def _from_i2_s(entry: Entry, rows: int, cols: int) -> Tensor:
 
 
 def _from_blocks(data: np.ndarray, codec: Codec, cols: int) -> Tensor:
-    """In the narrowest precision that holds the codes: trits stay trits in whatever type they were stored."""
+    """Decodes blocks to the narrowest precision that holds their codes: trits stay trits in any type."""
     codes = np.empty((len(data), cols), np.int8)
     grids = []
     for rows in row_blocks(*codes.shape):
@@ -124,19 +123,19 @@ def _from_blocks(data: np.ndarray, codec: Codec, cols: int) -> Tensor:
         codes[rows] = values.reshape(-1, cols)
         grids.append(scales.reshape(-1, cols // codec.group))
     grid = np.concatenate(grids)
-    lowest = codes.min()
-    highest = codes.max()
     require(np.isfinite(grid).all(), "a scale is NaN or infinity")
-    if lowest >= -1 and highest <= 1:
+    lowest = codes.min()
+    lowest_trit, highest_trit = Precision.T1_58.code_range
+    if lowest_trit <= lowest and codes.max() <= highest_trit:
         return _ternary(codes, grid)
     require(codec.precision is not Precision.T1_58, "it holds the code 3, which is no trit")
-    if lowest == -128:  # beyond i8, and no quantiser writes it
+    if lowest < Precision.I8.code_range[0]:  # -128, which no quantiser writes
         return Tensor.from_floats(codes * grid.astype(np.float32).repeat(codec.group, axis=1))
     return Tensor.from_codes(codec.precision, codes, Scales(grid, codec.group))
 
 
 def _ternary(trits: np.ndarray, grid: np.ndarray) -> Tensor:
-    """Blocks repeat a scale that belongs to a wider group, a row or the tensor. This finds the coarsest grid again."""
+    """Trits on the coarsest grid of scales: blocks repeat the scale of a wider group, a row or the tensor."""
     rows, cols = trits.shape
     count = grid.shape[1]
     blocks = trits.reshape(rows, count, -1)
@@ -149,8 +148,8 @@ def _ternary(trits: np.ndarray, grid: np.ndarray) -> Tensor:
         peaks = cells.max(axis=-1)
         return peaks if ((cells == peaks[..., None]) | (cells == 0)).all() else None
 
-    widths = (width for width in range(count, 0, -1) if count % width == 0)
-    peaks = next(found for width in widths if (found := merged(magnitudes.reshape(rows, -1, width))) is not None)
+    grids = (merged(magnitudes.reshape(rows, -1, width)) for width in range(count, 0, -1) if count % width == 0)
+    peaks = next(found for found in grids if found is not None)
     if (shared := merged(peaks.T)) is not None:
         peaks = shared[None]
     return Tensor.from_codes(Precision.T1_58, trits, Scales(peaks.astype(grid.dtype), cols // peaks.shape[1]))

@@ -7,7 +7,7 @@ import msgspec
 from gguf import TokenType
 from tokenizers import AddedToken, Tokenizer, decoders, models
 
-from ternkit.plugin import Text, frame_tokenizer, require, sentencepiece_tokenizer
+from ternkit.plugin import TernkitError, Text, frame_tokenizer, require, sentencepiece_tokenizer
 from ternkit_gguf._architectures import Architecture
 from ternkit_gguf._pretokenizers import DEFAULT, KNOWN, WRITTEN
 from ternkit_gguf._spec import keys_under
@@ -55,7 +55,7 @@ class _Chat(msgspec.Struct):
 
 
 class TextReader:
-    """`remarks` fills with what the user should know."""
+    """Reads the tokenizer's keys. `remarks` fills with what the user should know."""
 
     def __init__(self, metadata: Mapping[str, Any], architecture: Architecture, vocabulary: int) -> None:
         self._keys = keys_under(metadata, PREFIX, _Keys)
@@ -80,7 +80,7 @@ class TextReader:
         return Text(tokenizer.to_str().encode() if tokenizer else b"", template, special, stop_ids)
 
     def token_id(self, role: str) -> int | None:
-        """Converters write -1, unsigned, for a token that the model lacks."""
+        """The id of a special token such as "bos", or None. Converters write -1, unsigned, for one that is absent."""
         token = getattr(self._keys, f"{role}_token_id")
         if token is None and self._keys.model == SENTENCEPIECE:
             token = {"unknown": 0, "bos": 1, "eos": 2}.get(role)
@@ -97,10 +97,8 @@ class TextReader:
         keys = self._keys
         if keys.model in (NO_TOKENIZER, "none"):
             return None
-        require(
-            keys.model in (BYTE_LEVEL, SENTENCEPIECE),
-            f"tokenizer {keys.model!r} is not supported, only {BYTE_LEVEL} and {SENTENCEPIECE}",
-        )
+        if keys.model not in (BYTE_LEVEL, SENTENCEPIECE):
+            raise TernkitError(f"tokenizer {keys.model!r} is not supported, only {BYTE_LEVEL} and {SENTENCEPIECE}")
         count = len(keys.tokens)
         require(count == self._vocabulary, f"it has {count} tokens, but an embedding of {self._vocabulary} rows")
         kinds = keys.token_type or [TokenType.NORMAL] * count
@@ -114,13 +112,14 @@ class TextReader:
 
         if keys.model == SENTENCEPIECE:
             tokenizer = sentencepiece_tokenizer(tokens, scores[:count], kinds, dummy_prefix=keys.add_space_prefix)
-            opens = True
+            bos_by_default = True
         else:
             pre = self._pre_tokenizer()
             tokenizer = _byte_level(tokens, kinds, keys.merges)
-            opens = KNOWN[pre] is WRITTEN["llama-bpe"]
+            bos_by_default = KNOWN[pre] is WRITTEN["llama-bpe"]
             KNOWN[pre].apply_to(tokenizer)
-        first = self.token_id("bos") if (opens if keys.add_bos_token is None else keys.add_bos_token) else None
+        adds_bos = bos_by_default if keys.add_bos_token is None else keys.add_bos_token
+        first = self.token_id("bos") if adds_bos else None
         last = self.token_id("eos") if keys.add_eos_token else None
         require(max(first or 0, last or 0) < count, "damaged: it frames texts with an unused token")
         frame_tokenizer(tokenizer, first, last)
@@ -128,12 +127,12 @@ class TextReader:
 
     def _pre_tokenizer(self) -> str:
         name = self._keys.pre or DEFAULT
-        tokens = self._keys.tokens
         require(name in KNOWN, f"pre-tokenizer {name!r} is not supported, only {', '.join(KNOWN)}")
         if name != DEFAULT:
             return name
-        name = "llama-bpe" if self._architecture.sub_norms else DEFAULT
-        name = next((pre for pre, (token, at) in _LANDMARKS.items() if tokens[at : at + 1] == [token]), name)
+        fallback = "llama-bpe" if self._architecture.sub_norms else DEFAULT
+        matches = (pre for pre, (token, at) in _LANDMARKS.items() if self._keys.tokens[at : at + 1] == [token])
+        name = next(matches, fallback)
         self.remarks.append(
             f"The file names no pre-tokenizer; its family's is {name}."
             if name != DEFAULT
@@ -152,11 +151,10 @@ def _byte_level(tokens: list[str], kinds: list[int], merges: list[str]) -> Token
         pairs.append((left, right))
     tokenizer = Tokenizer(models.BPE(vocabulary, pairs))
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_tokens(
-        [
-            AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False)
-            for token, kind in zip(tokens, kinds, strict=True)
-            if kind in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
-        ]
-    )
+    added = [
+        AddedToken(token, special=kind != TokenType.USER_DEFINED, normalized=False)
+        for token, kind in zip(tokens, kinds, strict=True)
+        if kind in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+    ]
+    tokenizer.add_tokens(added)
     return tokenizer

@@ -47,7 +47,7 @@ def _vocabulary_keys(tokenizer: Tokenizer, vocabulary: int) -> dict[str, Any]:
     model = json.loads(tokenizer.to_str())["model"]
     added = tokenizer.get_added_tokens_decoder()
     require(model["type"] == "BPE", f"ternkit writes only BPE tokenizers to GGUF, not {model['type']}; {_REMEDY}")
-    pieces = model["byte_fallback"]
+    is_sentencepiece = model["byte_fallback"]
     tokens = []
     kinds = []
     for index in range(vocabulary):
@@ -56,16 +56,16 @@ def _vocabulary_keys(tokenizer: Tokenizer, vocabulary: int) -> dict[str, Any]:
         if token is None:
             token = f"[PAD{index}]"
             kind = TokenType.UNUSED
-        elif pieces and token == model["unk_token"]:
+        elif is_sentencepiece and token == model["unk_token"]:
             kind = TokenType.UNKNOWN
-        elif pieces and _BYTE.fullmatch(token):
+        elif is_sentencepiece and _BYTE.fullmatch(token):
             kind = TokenType.BYTE
         elif index in added:
             kind = TokenType.CONTROL if added[index].special else TokenType.USER_DEFINED
         tokens.append(token)
         kinds.append(int(kind))
-    keys = {"model": SENTENCEPIECE if pieces else BYTE_LEVEL, "tokens": tokens, "token_type": kinds}
-    if not pieces:
+    keys = {"model": SENTENCEPIECE if is_sentencepiece else BYTE_LEVEL, "tokens": tokens, "token_type": kinds}
+    if not is_sentencepiece:
         require(model["merges"], f"llama.cpp cannot load a tokenizer without merges; {_REMEDY}")
         return keys | {"merges": [" ".join(pair) for pair in model["merges"]]}
     # SentencePiece merges the pair whose result has the highest score.
@@ -122,7 +122,7 @@ def _splitting_keys(tokenizer: Tokenizer, keys: dict[str, Any], vocabulary: int)
 
 
 def _distance(a: Tokenizer, b: Tokenizer) -> tuple[int, bool, bool]:
-    """Tells apart rules that a small vocabulary makes look alike: by their cuts first, then by their settings."""
+    """How far two tokenizers' rules differ, which a small vocabulary can hide: in cuts first, then in settings."""
 
     def cuts(tokenizer: Tokenizer) -> set[int]:
         words = tokenizer.pre_tokenizer.pre_tokenize_str(_PROBE) if tokenizer.pre_tokenizer else []
