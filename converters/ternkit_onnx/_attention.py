@@ -11,7 +11,7 @@ MASK = "attention_mask"
 POSITIONS = "position_ids"
 PAST = "past_key_values"
 PRESENT = "present"
-_HIDDEN = -1e30  # with -inf, a row of padding would give NaN
+_MASKED = -1e30  # with -inf, a row of padding would give NaN
 
 
 def declare_inputs(g: Graph) -> None:
@@ -33,28 +33,26 @@ def _distances(g: Graph) -> str:
     return g("Cast", g("Sub", queries, g("Range", zero, total, one)), to=TensorProto.FLOAT)
 
 
-def _remember(g: Graph, op: ops.Attention, new: str, kind: str) -> str:
-    """The past with the new keys or values: (batch, kv_heads, 1, total, head_dim)."""
+def _append_to_cache(g: Graph, op: ops.Attention, new: str, kind: str) -> str:
+    """The cached keys or values followed by the new ones: (batch, kv_heads, 1, total, head_dim)."""
     heads = op.keys.width // op.head_dim
-    size = op.head_dim
-    past = g.input(f"{PAST}.{op.layer}.{kind}", TensorProto.FLOAT, "batch", heads, "past", size)
-    present = g.output(f"{PRESENT}.{op.layer}.{kind}", "batch", heads, "total", size)
-    by_head = g("Transpose", in_sequences(g, new, heads, size), perm=[0, 2, 1, 3])
+    past = g.input(f"{PAST}.{op.layer}.{kind}", TensorProto.FLOAT, "batch", heads, "past", op.head_dim)
+    present = g.output(f"{PRESENT}.{op.layer}.{kind}", "batch", heads, "total", op.head_dim)
+    by_head = g("Transpose", in_sequences(g, new, heads, op.head_dim), perm=[0, 2, 1, 3])
     return g("Unsqueeze", g("Concat", past, by_head, axis=2, out=present), [2])
 
 
 def attend(g: Graph, op: ops.Attention, queries: str, keys: str, values: str) -> str:
-    size = op.head_dim
     heads = op.keys.width // op.head_dim
-    sharing = op.queries.width // op.keys.width
-    keys = _remember(g, op, keys, "key")
-    values = _remember(g, op, values, "value")
-    queries = in_sequences(g, g("Mul", queries, size**-0.5), heads, sharing, size)
-    queries = g("Transpose", queries, perm=[0, 2, 3, 1, 4])  # (batch, kv_heads, sharing, sequence, head_dim)
+    group = op.queries.width // op.keys.width  # query heads for each key-value head
+    keys = _append_to_cache(g, op, keys, "key")
+    values = _append_to_cache(g, op, values, "value")
+    queries = in_sequences(g, g("Mul", queries, op.head_dim**-0.5), heads, group, op.head_dim)
+    queries = g("Transpose", queries, perm=[0, 2, 3, 1, 4])  # (batch, kv_heads, group, sequence, head_dim)
     scores = g("MatMul", queries, g("Transpose", keys, perm=[0, 1, 2, 4, 3]))  # (..., sequence, total)
     if op.slopes is not None:
-        scores = g("Sub", scores, g("Mul", _distances(g), op.slopes.reshape(heads, sharing, 1, 1)))
+        scores = g("Sub", scores, g("Mul", _distances(g), op.slopes.reshape(heads, group, 1, 1)))
     real = g("Unsqueeze", g("Cast", MASK, to=TensorProto.BOOL), [1, 2, 3])
     visible = g("And", real, g("GreaterOrEqual", _distances(g), 0.0))
-    weights = g("Softmax", g("Add", scores, g("Where", visible, 0.0, _HIDDEN)), axis=-1)
+    weights = g("Softmax", g("Add", scores, g("Where", visible, 0.0, _MASKED)), axis=-1)
     return g("Reshape", g("Transpose", g("MatMul", weights, values), perm=[0, 3, 1, 2, 4]), [-1, op.out.width])

@@ -10,12 +10,14 @@ import numpy as np
 
 from ternkit.plugin import Precision, Scales, Tensor, require, row_blocks
 
-_SHORTEST, _LONGEST = 32, 128  # the blocks for which onnxruntime has fast 2-bit kernels
+# The range of block lengths for which onnxruntime has fast 2-bit kernels.
+_SHORTEST = 32
+_LONGEST = 128
 
 
 def code_table(bits: int) -> np.ndarray:
     """int8 (256, codes a byte): what each byte stands for."""
-    return ((np.arange(256)[:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1) - (1 << bits - 1)).astype(np.int8)
+    return ((np.arange(256)[:, None] >> np.arange(0, 8, bits)) % 2**bits - 2 ** (bits - 1)).astype(np.int8)
 
 
 def to_blocks(tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
@@ -37,7 +39,7 @@ def to_blocks(tensor: Tensor) -> tuple[np.ndarray, np.ndarray]:
 
 
 def unpack(packed: np.ndarray, bits: int) -> np.ndarray:
-    """int8 (rows, padded inputs)."""
+    """The codes as int8 (rows, padded inputs)."""
     return code_table(bits).take(packed, axis=0).reshape(len(packed), -1)
 
 

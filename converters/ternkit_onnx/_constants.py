@@ -8,7 +8,7 @@ from onnx import NodeProto, helper
 from onnx.reference import ReferenceEvaluator
 
 from ternkit.plugin import TernkitError, require
-from ternkit_onnx._file import Allowance, ModelFile, asking, size_of
+from ternkit_onnx._file import Allowance, ModelFile, library_errors, size_of
 
 MAX_DEPTH = 64  # nodes between a stored tensor and its layer
 # Weights may pass through these on their way to a layer.
@@ -27,7 +27,7 @@ class Constants:
         self._file = file
         self._shapes = shapes
         self._allowance = allowance
-        self._makers = {name: node for node in file.model.graph.node for name in node.output}
+        self._producers = {name: node for node in file.model.graph.node for name in node.output}
         self._computed: dict[str, np.ndarray] = {}
         self.opset = max((e.version for e in file.model.opset_import if e.domain in ("", "ai.onnx")), default=0)
 
@@ -40,15 +40,15 @@ class Constants:
         return self._computed[name]
 
     def _compute(self, name: str, depth: int) -> np.ndarray:
-        node = self._makers.get(name)
+        node = self._producers.get(name)
         if not node or node.domain or node.op_type not in {*_BROADCASTING, *_ALONG_AN_AXIS, *_NO_LARGER}:
             raise TernkitError(f"its input {name} comes from {node.op_type if node else 'the data or a sparse tensor'}")
         require(depth < MAX_DEPTH, f"a constant passes through more than {MAX_DEPTH} nodes")
         if node.op_type == "Shape" and (source := node.input[0]) in self._shapes:
-            return evaluate([node], self.opset, {source: stand_in(self._shapes[source])})
+            return evaluate([node], self.opset, {source: shape_only(self._shapes[source])})
         inputs = {source: self.value(source, depth + 1) for source in dict.fromkeys(node.input) if source}
         require(node.op_type != "ReduceMean" or inputs[node.input[0]].size, f"{name} is the mean of nothing")
-        with asking(f"the {node.op_type} that gives {name} cannot be computed"):
+        with library_errors(f"the {node.op_type} that gives {name} cannot be computed"):
             self._allowance.spend(_largest_result(node, [inputs[source].shape for source in node.input if source]))
         return evaluate([node], self.opset, inputs)
 
@@ -59,7 +59,7 @@ def _numbers(values: np.ndarray, name: str) -> np.ndarray:
 
 
 def _largest_result(node: NodeProto, shapes: Sequence[tuple[int, ...]]) -> int:
-    """Known before the memory is spent."""
+    """An upper bound on the values in a node's result, known before the memory is spent."""
     if node.op_type in _BROADCASTING:
         return size_of(np.broadcast_shapes(*shapes))
     if node.op_type in _ALONG_AN_AXIS:  # each index or scale stands for a slice or a block of the first input
@@ -72,11 +72,11 @@ def _largest_result(node: NodeProto, shapes: Sequence[tuple[int, ...]]) -> int:
 
 
 def attributes_of(node: NodeProto) -> dict[str, Any]:
-    with asking("its attributes cannot be read"):
+    with library_errors("its attributes cannot be read"):
         return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
-def stand_in(shape: Sequence[int]) -> np.ndarray:
+def shape_only(shape: Sequence[int]) -> np.ndarray:
     """An array of which only the shape matters. It takes no memory."""
     return np.broadcast_to(False, shape)
 
@@ -84,12 +84,8 @@ def stand_in(shape: Sequence[int]) -> np.ndarray:
 def evaluate(nodes: Sequence[NodeProto], opset: int, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
     """The last node's result."""
     output = nodes[-1].output[0]
-    with asking(f"the {nodes[-1].op_type} that gives {output} cannot be computed"):
-        graph = helper.make_graph(
-            nodes,
-            "part",
-            [helper.make_empty_tensor_value_info(name) for name in inputs],
-            [helper.make_empty_tensor_value_info(output)],
-        )
+    with library_errors(f"the {nodes[-1].op_type} that gives {output} cannot be computed"):
+        declared = [helper.make_empty_tensor_value_info(name) for name in inputs]
+        graph = helper.make_graph(nodes, "part", declared, [helper.make_empty_tensor_value_info(output)])
         (result,) = ReferenceEvaluator(graph, {"": opset}).run(None, dict(inputs))
         return np.asarray(result)

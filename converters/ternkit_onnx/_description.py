@@ -46,7 +46,7 @@ def describe(source: Source, graph: onnx.GraphProto, integers: dict[str, Precisi
 
 
 def description_of(model: onnx.ModelProto) -> tuple[Description, Text] | None:
-    """None unless it is an export of ternkit's, with the nodes that ternkit wrote."""
+    """A model's description and text parts. None unless it is ternkit's export, with the nodes that ternkit wrote."""
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     if _KEY not in metadata:
         return None

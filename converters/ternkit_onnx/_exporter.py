@@ -1,4 +1,4 @@
-"""Walks a model's program, and gives each op its nodes. Buffers stay (tokens, width), over the whole batch."""
+"""Translates each op of a model's program into nodes. Buffers stay (tokens, width), over the whole batch."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,23 +27,24 @@ def write_model(source: Source, path: Path, activations: str | None) -> None:
     program = program_of(source, rounding)
     with side_file.open("w+b") as data:
         g = Graph(data)
-        walk = _Walk(g, source, rounding)
+        translator = _Translator(g, source, rounding)
         if network.takes_tokens:
             _attention.declare_inputs(g)
             name = "logits" if network.as_language_model().has_head else "last_hidden_state"
             output = g.output(name, "batch", "sequence", program.output.width)
         else:
-            walk.names[program.inputs[0]] = g.input("features", TensorProto.FLOAT, "batch", program.inputs[0].width)
+            features = program.inputs[0]
+            translator.names[features] = g.input("features", TensorProto.FLOAT, "batch", features.width)
             output = g.output("scores", "batch", program.output.width)
         for op in program.ops:
-            walk.names[op.out] = walk.nodes(op)
+            translator.names[op.out] = translator.add_nodes(op)
         if network.takes_tokens:
-            _attention.in_sequences(g, walk.names[program.output], program.output.width, out=output)
+            _attention.in_sequences(g, translator.names[program.output], program.output.width, out=output)
         else:
-            g("Identity", walk.names[program.output], out=output)
-        rounds = walk.integers or any(isinstance(op, ops.Round) for op in program.ops)
+            g("Identity", translator.names[program.output], out=output)
+        rounds = translator.integers or any(isinstance(op, ops.Round) for op in program.ops)
         require(rounds or activations != "int8", "float weights take no int8 activations")
-        location = g.save(path, describe(source, g.proto, walk.integers))
+        location = g.save(path, describe(source, g.proto, translator.integers))
     if location:
         side_file.rename(path.with_name(location))
         notes.info(f"ONNX files end at 2 GB, so the weights are in {location}; keep the two together.")
@@ -56,13 +57,13 @@ def write_model(source: Source, path: Path, activations: str | None) -> None:
 @dataclass(frozen=True)
 class _Matrix:
     data: str
-    scales: str | None = None  # this and the rest for integers
+    scales: str | None = None  # this and the rest only for integer weights
     bits: int = 0
     block: int = 0
     blocks: int = 0
 
 
-class _Walk:
+class _Translator:
     def __init__(self, g: Graph, source: Source, rounding: bool) -> None:
         self._g = g
         self._weights = source.weights
@@ -71,7 +72,8 @@ class _Walk:
         self.names: dict[ops.Buffer, str] = {}
         self.integers: dict[str, Precision] = {}
 
-    def nodes(self, op: ops.Op) -> str:
+    def add_nodes(self, op: ops.Op) -> str:
+        """Adds an op's nodes to the graph, and returns the name of its result."""
         g = self._g
         reads = [self.names[buffer] for buffer in op.reads]
         x = reads[0] if reads else ""
@@ -117,11 +119,11 @@ class _Walk:
             case ops.Attention():
                 return _attention.attend(g, op, *reads)
             case ops.MatMul():
-                return self._product(op, x)
+                return self._matmul(op, x)
             case ops.Conv():
                 return self._convolve(op, x)
             case ops.Pool():
-                return self._slide("MaxPool" if op.largest else "AveragePool", op, x)
+                return self._window_op("MaxPool" if op.largest else "AveragePool", op, x)
         raise TernkitError(f"the op {type(op).__name__} has no ONNX form")
 
     def _vector(self, name: str) -> str:
@@ -129,14 +131,13 @@ class _Walk:
 
     def _matrix(self, name: str) -> _Matrix:
         if name not in self._matrices:
-            g = self._g
             tensor = self._weights[name]
             if tensor.precision.is_float:
-                self._matrices[name] = _Matrix(g.weight(name, tensor.data))
+                self._matrices[name] = _Matrix(self._g.weight(name, tensor.data))
             else:
                 packed, scales = to_blocks(tensor)
                 bits = tensor.precision.code_bits
-                stored = g.weight(name, packed), g.weight(f"{name}.scales", scales)
+                stored = self._g.weight(name, packed), self._g.weight(f"{name}.scales", scales)
                 self._matrices[name] = _Matrix(*stored, bits, packed.shape[2] * 8 // bits, packed.shape[1])
                 self.integers[name] = tensor.precision
         return self._matrices[name]
@@ -159,23 +160,23 @@ class _Walk:
         return g("Slice", padded, [0], [cols], [1])
 
     def _convolve(self, op: ops.Conv, x: str) -> str:
-        """ONNX has no Conv on packed weights. A runtime widens them once, as it folds constants."""
+        """A Conv on f32, since ONNX has none on packed weights. A runtime widens them once, as it folds constants."""
         g = self._g
         w = op.window
         weight = self._matrix(op.weight)
         rows = g("Reshape", self._widen(weight, weight.data, weight.scales, w.patch), [-1, *w.kernel, w.image[2]])
         operands = [g("Transpose", rows, perm=_CHANNELS_FIRST), *([self._vector(op.bias)] if op.bias else [])]
-        return self._slide("Conv", op, x, *operands, out=op.weight.rpartition(".")[0])
+        return self._window_op("Conv", op, x, *operands, out=op.weight.rpartition(".")[0])
 
-    def _slide(self, kind: str, op: ops.Conv | ops.Pool, x: str, *operands: str, out: str | None = None) -> str:
+    def _window_op(self, kind: str, op: ops.Conv | ops.Pool, x: str, *operands: str, out: str | None = None) -> str:
         g = self._g
         w = op.window
         images = g("Transpose", g("Reshape", x, [-1, *w.image]), perm=_CHANNELS_FIRST)
         y = g(kind, images, *operands, kernel_shape=w.kernel, strides=w.stride, pads=w.padding * 2)
         return g("Reshape", g("Transpose", y, perm=_CHANNELS_LAST), [-1, op.out.width], out=out)
 
-    def _product(self, op: ops.MatMul, x: str) -> str:
-        """Its result has the layer's name."""
+    def _matmul(self, op: ops.MatMul, x: str) -> str:
+        """A matrix product, whose result has the layer's name."""
         g = self._g
         weight = self._matrix(op.weight)
         layer = op.weight.rpartition(".")[0] or "head"
@@ -210,14 +211,14 @@ class _Walk:
         table = g("Reshape", table, [-1, 1, 2, head_dim // 2])
         cos, sin = (g("Gather", table, [index], axis=2) for index in (0, 1))
         signed = g("Mul", sin, np.array([[-1], [1]], np.float32))
-        turned = g("Add", g("Mul", pairs, cos), g("Mul", g("Gather", pairs, [1, 0], axis=2), signed))
-        return g("Reshape", turned, [-1, width])
+        rotated = g("Add", g("Mul", pairs, cos), g("Mul", g("Gather", pairs, [1, 0], axis=2), signed))
+        return g("Reshape", rotated, [-1, width])
 
     def _partial_rope(self, op: ops.PartialRope, x: str, table: str) -> str:
         g = self._g
         count = op.x.width // op.head_dim
-        rotated = op.table.width
+        columns = op.table.width
         heads = g("Reshape", x, [-1, count, op.head_dim])
-        turned = self._rope(g("Slice", heads, [0], [rotated], [2]), table, count * rotated, rotated)
-        parts = g("Reshape", turned, [-1, count, rotated]), g("Slice", heads, [rotated], [op.head_dim], [2])
+        rotated = self._rope(g("Slice", heads, [0], [columns], [2]), table, count * columns, columns)
+        parts = g("Reshape", rotated, [-1, count, columns]), g("Slice", heads, [columns], [op.head_dim], [2])
         return g("Reshape", g("Concat", *parts, axis=2), [-1, op.x.width])

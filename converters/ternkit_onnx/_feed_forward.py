@@ -1,4 +1,4 @@
-"""Follows a graph from its one input, and turns each node on the way into a link of an MLP."""
+"""Follows a graph from its one input, and turns each node on the way into a part of an MLP."""
 
 import math
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from onnx import NodeProto, TensorProto, helper
 
 from ternkit.plugin import TernkitError, about, require
 from ternkit_onnx._blocks import unpack
-from ternkit_onnx._constants import Constants, attributes_of, evaluate, stand_in
-from ternkit_onnx._file import FLOATS, MAX_RANK, ModelFile, asking, size_of
+from ternkit_onnx._constants import Constants, attributes_of, evaluate, shape_only
+from ternkit_onnx._file import FLOATS, MAX_RANK, ModelFile, library_errors, size_of
 from ternkit_onnx._network import Network
 from ternkit_onnx._patterns import SMOOTH, activation, norm, recognise
 
@@ -19,11 +19,12 @@ MAX_NODES = 1 << 15
 MAX_FEATURES = 1 << 17  # as many as the widest layer takes
 MAX_INPUT_VALUES = 1 << 28  # of a batch whose length the graph fixes
 _DOMAINS = {"Scaler": "ai.onnx.ml", "MatMulNBits": "com.microsoft"}
-_CURVES = {"Relu": "relu", "LeakyRelu": "relu", "Elu": "elu", "Tanh": "tanh", "Sigmoid": "sigmoid"}
+_ACTIVATIONS = {"Relu": "relu", "LeakyRelu": "relu", "Elu": "elu", "Tanh": "tanh", "Sigmoid": "sigmoid"}
 _ALPHAS = {"LeakyRelu": 0.01, "Elu": 1.0}
 _GELUS = {b"none": "gelu_erf", b"tanh": "gelu_tanh"}
 _PICKS_A_CLASS = {"Identity", "Cast", "Reshape", "Squeeze", "Log", "ArgMax", "ArrayFeatureExtractor", "ZipMap"}
-_LONGEST_PATTERN, _LONGEST_ENDING = 16, 32  # nodes
+_LONGEST_PATTERN = 16  # nodes of one activation or norm
+_LONGEST_ENDING = 32  # nodes that pick a class
 _OPEN_LENGTHS = (7, 11)  # either stands for a length that the graph leaves open
 
 
@@ -40,7 +41,7 @@ def read_network(file: ModelFile) -> Network:
 
 
 def input_of(file: ModelFile) -> onnx.ValueInfoProto:
-    """An input that is also an initialiser has that as its value."""
+    """The graph's one input. Those that are also initialisers are constants, and do not count."""
     inputs = [value for value in file.model.graph.input if value.name not in file.tensors]
     require(
         len(inputs) == 1 and inputs[0].type.tensor_type.elem_type in FLOATS,
@@ -51,19 +52,19 @@ def input_of(file: ModelFile) -> onnx.ValueInfoProto:
 
 
 def _check(file: ModelFile) -> None:
-    """That nodes fit their ops' schemas, in order and without cycles. As inputs, the tensors need no data."""
+    """Checks that nodes fit their schemas, in order and without cycles. Declared as inputs, tensors need no data."""
     model = file.model
-    graph = file.model.graph
-    with asking("it is not valid ONNX"):
-        names = [input_of(file).name, *file.tensors], [value.name for value in graph.output]
-        inputs, outputs = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, ()) for name in n] for n in names)
+    graph = model.graph
+    with library_errors("it is not valid ONNX"):
+        names = [input_of(file).name, *file.tensors]
+        inputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, ()) for name in names]
+        outputs = [helper.make_tensor_value_info(value.name, TensorProto.FLOAT, ()) for value in graph.output]
         bare = helper.make_graph(graph.node, "bare", inputs, outputs, sparse_initializer=graph.sparse_initializer)
         onnx.checker.check_model(helper.make_model(bare, ir_version=model.ir_version, opset_imports=model.opset_import))
 
 
 class _Reader:
     def __init__(self, file: ModelFile, open_length: int) -> None:
-        graph = file.model.graph
         start = input_of(file)
         self._allowance = file.allowance()
         stated = [dimension.dim_value for dimension in start.type.tensor_type.shape.dim]  # 0 or -1 if open
@@ -79,30 +80,29 @@ class _Reader:
 
         self._varying = {start.name}  # the values that depend on the data
         self._nodes: list[NodeProto] = []  # and the nodes that make them
-        for node in graph.node:
+        for node in file.model.graph.node:
             if self._varying.intersection(node.input) and (node.op_type, node.domain) != ("Shape", ""):
                 self._varying.update(name for name in node.output if name)
                 self._nodes.append(node)
-        self._outputs = [value.name for value in graph.output]
+        self._outputs = [value.name for value in file.model.graph.output]
         self._last_use = {name: i for i, node in enumerate(self._nodes) for name in node.input if name}
         self._last_use |= dict.fromkeys(self._outputs, len(self._nodes))
 
     def read(self) -> Network:
-        network = self._network
         nodes = self._nodes
         done = 0
         while done < len(nodes):
             node = nodes[done]
             with about(f"{node.op_type} {node.name or node.output[0]}"):
                 if len(nodes) - done <= _LONGEST_ENDING and self._picks_a_class(nodes[done:]):
-                    network.left_out = node.op_type
-                    return network
+                    self._network.left_out = node.op_type
+                    return self._network
                 done += self._take_pattern(done) or self._take_node(done)
             self._value = nodes[done - 1].output[0]
             self._shapes[self._value] = self._shape
-            network.reached(self._value)
+            self._network.reached(self._value)
         require(self._outputs == [self._value], "it must have one output, at the end of its layers")
-        return network
+        return self._network
 
     def _picks_a_class(self, rest: Sequence[NodeProto]) -> bool:
         """Whether `rest` only turns scores into probabilities and a class."""
@@ -118,7 +118,8 @@ class _Reader:
         """Adds the activation or norm that is spelled out from node `start` on, if one is, and counts its nodes."""
         if self._last_use.get(self._value) == start:  # each of them reads its input again
             return 0
-        live, runs = {self._value}, []  # the runs after which one value alone goes on
+        live = {self._value}
+        runs = []  # those after which only one value is live
         for end, node in enumerate(self._nodes[start : start + _LONGEST_PATTERN], start + 1):
             if node.domain or node.op_type not in SMOOTH:
                 break
@@ -145,20 +146,20 @@ class _Reader:
         require(node.domain == _DOMAINS.get(node.op_type, ""), f"ops of {node.domain} are not supported")
         require(node.input[0] in reads or node.op_type in ("Add", "Sub", "Mul"), "the data must be its first input")
         operands = [self._constants.value(name) if name else None for name in node.input if name != self._value]
-        self._link(node, attributes_of(node), operands)
+        self._translate(node, attributes_of(node), operands)
         return 1
 
-    def _link(self, node: NodeProto, attributes: dict[str, Any], operands: list[np.ndarray | None]) -> None:
+    def _translate(self, node: NodeProto, attributes: dict[str, Any], operands: list[np.ndarray | None]) -> None:
         network = self._network
         kind = node.op_type
         first, second, *_ = [*operands, None, None]
         if kind in ("Add", "Sub", "Mul", "Div", "Pow") and "axis" in attributes:  # before opset 7
             require(self._holds_features(attributes["axis"]), "it must act on the last axis")
-        predicts = attributes.get("is_test", self._constants.opset >= 7) and not attributes.get("training_mode")
+        inference = attributes.get("is_test", self._constants.opset >= 7) and not attributes.get("training_mode")
         match kind:
             case "Identity":
                 pass
-            case "Dropout" if predicts and (second is None or not second.any()):  # which says `training_mode`
+            case "Dropout" if inference and (second is None or not second.any()):  # `second` is its training_mode
                 pass
             case "Cast" if attributes["to"] in FLOATS:
                 pass
@@ -171,7 +172,7 @@ class _Reader:
             case "MatMulNBits":
                 codes, scales, zero_points, order, bias = [*operands, *[None] * 5][:5]
                 require(order is None, "g_idx is not supported")
-                with asking("its tensors do not fit its attributes"):
+                with library_errors("its tensors do not fit its attributes"):
                     weight = _dequantized(attributes, codes, scales, zero_points)
                 self._linear(weight)
                 network.shift(self._row(bias))
@@ -189,8 +190,8 @@ class _Reader:
             case "Scaler":
                 network.shift(-self._row(attributes.get("offset", 0)))
                 network.multiply(self._row(attributes.get("scale", 1)))
-            case _ if kind in _CURVES:
-                network.add(activation(_CURVES[kind], attributes.get("alpha", _ALPHAS.get(kind, 0.0))))
+            case _ if kind in _ACTIVATIONS:
+                network.add(activation(_ACTIVATIONS[kind], attributes.get("alpha", _ALPHAS.get(kind, 0.0))))
             case "PRelu" if first is not None and first.size == 1:
                 network.add(activation("relu", float(first.item())))
             case "Gelu" if function := _GELUS.get(attributes.get("approximate", b"none")):
@@ -201,7 +202,7 @@ class _Reader:
                 require(self._holds_features(attributes.get("axis", -1)), "it must act on the last axis")
                 step = norm("layer" if kind == "LayerNormalization" else "rms", attributes.get("epsilon", 1e-5))
                 network.add(step, self._width(), gain=self._row(first), shift=self._row(second))
-            case "BatchNormalization" if predicts and self._holds_features(1) and not any(node.output[1:]):
+            case "BatchNormalization" if inference and self._holds_features(1) and not any(node.output[1:]):
                 vectors = dict(zip(("gain", "shift", "mean", "variance"), map(self._row, operands), strict=True))
                 network.add(norm("batch", attributes.get("epsilon", 1e-5)), self._width(), **vectors)
             case _:
@@ -217,13 +218,13 @@ class _Reader:
         self._features = rows
 
     def _reshape(self, node: NodeProto, attributes: dict[str, Any]) -> None:
-        """Images become rows of features, and a single column may lose its axis."""
+        """Follows a change of shape: images become rows of features, and a single column may lose its axis."""
         old = self._shape
         if node.op_type == "Flatten" and len(old) == 2 and attributes.get("axis", 1) in (1, -1):
             return
         width = self._width()
         inputs = {name: self._constants.value(name) for name in node.input[1:] if name}
-        new = list(evaluate([node], self._constants.opset, inputs | {self._value: stand_in(old)}).shape)
+        new = list(evaluate([node], self._constants.opset, inputs | {self._value: shape_only(old)}).shape)
         require(len(new) <= MAX_RANK, f"its result has more than {MAX_RANK} axes")
         flattens = len(old) > 2 and self._holds_features(-1) and new == [old[0], math.prod(old[1:])]
         if flattens and self._network.flatten(new[1] // width):

@@ -22,8 +22,8 @@ _LEFT_ON_DISK = 1024  # bytes of a tensor, from which on it is read only when it
 
 
 @contextmanager
-def asking(complaint: str) -> Iterator[None]:
-    """Gives one line to an error of protobuf, onnx or onnxruntime, which share no class of them."""
+def library_errors(complaint: str) -> Iterator[None]:
+    """Turns any error of protobuf, onnx or onnxruntime, which share no base class, into a one-line TernkitError."""
     try:
         yield
     except (TernkitError, MemoryError):
@@ -34,12 +34,12 @@ def asking(complaint: str) -> Iterator[None]:
 
 
 def size_of(shape: Sequence[int]) -> int:
-    """An empty array counts too, since reducing its empty axis fills the others."""
+    """The number of values. An empty axis counts as 1, since reducing it fills the others."""
     return math.prod(max(length, 1) for length in shape)
 
 
 def make_external(tensor: TensorProto, location: str, offset: int, length: int) -> None:
-    """onnx's own helper wants the tensor's bytes in memory."""
+    """Points a tensor at bytes in a side file. onnx's own helper wants them in memory."""
     tensor.data_location = TensorProto.EXTERNAL
     del tensor.external_data[:]
     for key, value in {"location": location, "offset": offset, "length": length}.items():
@@ -66,7 +66,7 @@ class Extent(NamedTuple):
 
 
 class ModelFile:
-    """`model` lacks the bytes of the tensors in `extents`. Its Constant nodes have become initialisers."""
+    """An open ONNX file. `model` lacks the bytes of the tensors in `extents`, and has initialisers for Constants."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -94,7 +94,7 @@ class ModelFile:
     def array(self, name: str) -> np.ndarray:
         require(name in self.tensors, f"tensor {name} is missing")
         tensor = self.tensors[name]
-        with asking(f"tensor {name} cannot be read"):
+        with library_errors(f"tensor {name} cannot be read"):
             if name not in self.extents:
                 return numpy_helper.to_array(tensor)
             data = self._bytes(self.extents[name])
@@ -162,7 +162,7 @@ class ModelFile:
         keys = {entry.key: str(entry.value) for entry in tensor.external_data}
         path = _side_file(self.path, keys.get("location", ""))
         size = self._files.setdefault(path, path.stat()).st_size
-        with asking("its place in the side file is damaged"):
+        with library_errors("its place in the side file is damaged"):
             offset = int(keys.get("offset", 0))
             length = int(keys.get("length", size - offset))
         require(0 <= offset <= offset + length <= size, f"truncated or damaged: {path.name} ends before it does")
@@ -170,12 +170,12 @@ class ModelFile:
 
 
 def _merge(message: ModelProto | GraphProto | NodeProto | TensorProto, data: bytes) -> None:
-    with asking(DAMAGED):
+    with library_errors(DAMAGED):
         message.MergeFromString(data)
 
 
 def _side_file(model: Path, location: str) -> Path:
-    """A stranger's model must not name a file of the user's. onnx refuses all links, and so the hub's cache."""
+    """A side file's path, which must not lead to a user's other files. onnx refuses all links, even the hub's."""
     name = PurePosixPath(location)
     outside = f"its side file {location!r} is outside the model's folder"
     require(not name.is_absolute() and ".." not in name.parts, outside)

@@ -1,5 +1,6 @@
 """Builds a graph whose weights go to disk as they come, and saves it without loading them again."""
 
+import os
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
@@ -17,8 +18,9 @@ Value = str | float | Sequence[int] | np.ndarray  # a name, or a constant: f32, 
 MICROSOFT = "com.microsoft"
 _OPSETS = {"": 21, MICROSOFT: 1}
 _IR_VERSION = 10
-_ALIGNMENT, _ALIGNED_FROM = 1 << 16, 1 << 20  # onnxruntime maps large weights at such offsets
-_COPIED = 1 << 24  # bytes at a time
+_ALIGNMENT = 1 << 16  # onnxruntime maps large weights at such offsets
+_ALIGNED_FROM = 1 << 20  # bytes of a weight
+_CHUNK = 1 << 24  # bytes copied at a time
 
 
 class Graph:
@@ -30,7 +32,7 @@ class Graph:
         self._weights: list[tuple[onnx.TensorProto, int, int]] = []  # with offset and length
 
     def __call__(self, op: str, *inputs: Value, out: str | None = None, **attributes: Any) -> str:
-        """The name of a node's result. The same node is never added twice."""
+        """Adds a node, unless the same one is there already, and returns the name of its result."""
         names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
         node = helper.make_node(op, names, [out or ""], **attributes)
         key = node.SerializeToString()
@@ -40,8 +42,9 @@ class Graph:
         return self._known[key]
 
     def _constant(self, value: float | Sequence[int] | np.ndarray) -> str:
-        kind = None if isinstance(value, np.ndarray) else np.int64 if isinstance(value, Sequence) else np.float32
-        tensor = numpy_helper.from_array(np.asarray(value, kind))
+        if not isinstance(value, np.ndarray):
+            value = np.asarray(value, np.int64 if isinstance(value, Sequence) else np.float32)
+        tensor = numpy_helper.from_array(value)
         key = tensor.SerializeToString()
         if key not in self._known:
             tensor.name = self._known[key] = f"constant_{len(self.proto.initializer)}"
@@ -49,7 +52,8 @@ class Graph:
         return self._known[key]
 
     def weight(self, name: str, values: np.ndarray) -> str:
-        offset = self._data.seek(-self._data.tell() % _ALIGNMENT if values.nbytes >= _ALIGNED_FROM else 0, 1)
+        padding = -self._data.tell() % _ALIGNMENT if values.nbytes >= _ALIGNED_FROM else 0
+        offset = self._data.seek(padding, os.SEEK_CUR)
         self._data.write(values.reshape(-1).view(np.uint8).data)
         kind = helper.np_dtype_to_tensor_dtype(values.dtype)
         self._weights.append((onnx.TensorProto(name=name, data_type=kind, dims=values.shape), offset, values.nbytes))
@@ -64,7 +68,7 @@ class Graph:
         return name
 
     def save(self, path: Path, metadata: Mapping[str, str]) -> str | None:
-        """If the weights do not fit into the file, this gives the name that the side file must get."""
+        """Writes the model. If the weights do not fit into it, returns the name that the side file must get."""
         domains = {"", *(node.domain for node in self.proto.node)}
         model = onnx.ModelProto(ir_version=_IR_VERSION, producer_name="ternkit", producer_version=version("ternkit"))
         model.opset_import.extend(helper.make_opsetid(name, n) for name, n in _OPSETS.items() if name in domains)
@@ -84,14 +88,14 @@ class Graph:
             stream.write(start)
             for head, (_, offset, length) in zip(heads, self._weights, strict=True):
                 stream.write(head)
-                stream.writelines(self._pieces(offset, length))
+                stream.writelines(self._chunks(offset, length))
         return None
 
     def _save_beside(self, path: Path, model: onnx.ModelProto) -> str:
-        """The side file is named by its content, so an older model at `path` keeps its own until it is replaced."""
+        """Writes a model with a side file named by content, so an older one at `path` keeps its own until replaced."""
         checksum = 0
-        for piece in self._pieces(0, self._data.tell()):
-            checksum = zlib.crc32(piece, checksum)
+        for chunk in self._chunks(0, self._data.tell()):
+            checksum = zlib.crc32(chunk, checksum)
         location = f"{path.name}.{checksum:08x}.data"
         model.graph.CopyFrom(self.proto)
         for tensor, offset, length in self._weights:
@@ -100,6 +104,6 @@ class Graph:
         path.write_bytes(model.SerializeToString())
         return location
 
-    def _pieces(self, offset: int, length: int) -> Iterator[bytes]:
+    def _chunks(self, offset: int, length: int) -> Iterator[bytes]:
         self._data.seek(offset)
-        return (self._data.read(min(_COPIED, length - done)) for done in range(0, length, _COPIED))
+        return (self._data.read(min(_CHUNK, length - done)) for done in range(0, length, _CHUNK))

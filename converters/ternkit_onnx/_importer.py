@@ -18,8 +18,8 @@ def read_model(path: Path) -> Source:
         spec, weights = network.finish()
     if network.left_out:
         notes.info(f"The graph's {network.left_out} and what follows are left out: `predict` gives the scores before.")
-    kinds = [weights[parameter.name].precision for parameter in parameters_of(spec) if parameter.role == "linear"]
-    profile = Profile(Precision.T1_58 if Precision.T1_58 in kinds else kinds[0])
+    precisions = [weights[parameter.name].precision for parameter in parameters_of(spec) if parameter.role == "linear"]
+    profile = Profile(Precision.T1_58 if Precision.T1_58 in precisions else precisions[0])
     return Source(spec, weights, profile, origin={"format": "onnx"}, converted=True)
 
 

@@ -1,4 +1,4 @@
-"""An MLP as it grows, link by link."""
+"""Builds an MLP from its linear layers, norms and activations, one at a time."""
 
 from itertools import count
 
@@ -20,7 +20,7 @@ class Network:
         self._steps: list[list[Step]] = [[]]
         self._arrays: dict[str, np.ndarray] = {}
         self._norms = count()
-        self._last: str | None = None  # the layer or norm that the newest link belongs to
+        self._last: str | None = None  # the layer or norm that was added last; None after an activation
         self.results: dict[str, str] = {}  # each linear layer's value in the graph
         self.output = ""  # and the whole network's
         self.left_out: str | None = None  # the op from which on the graph only picks a class
@@ -34,13 +34,13 @@ class Network:
         return self._steps[-1][-1] if self._steps[-1] else None
 
     def reached(self, value: str) -> None:
-        """Says which value of the graph the links so far compute."""
+        """Records which value of the graph the network so far computes."""
         self.output = value
         if self._last and self._last.startswith("layers."):
             self.results[self._last] = value
 
     def linear(self, weight: np.ndarray) -> None:
-        """`weight` is (out, in)."""
+        """Adds a linear layer. `weight` is (out, in)."""
         self._widths += [len(weight)] if self._widths else weight.shape[::-1]
         self._last = f"layers.{len(self._steps) - 1}"
         self._steps.append([])
@@ -48,12 +48,13 @@ class Network:
         self._store(f"{self._last}.bias", np.zeros(len(weight), np.float32))
 
     def add(self, step: Step, width: int = 0, **vectors: np.ndarray) -> None:
-        """An activation, or a norm of this width."""
+        """Adds an activation, or a norm of this width."""
         self._steps[-1].append(step)
         self._last = f"norms.{next(self._norms)}" if step["type"] == "norm" else None
-        for part in _NORM_PARTS[step["kind"]] if self._last else ():
-            neutral = np.broadcast_to(np.float32(part in ("gain", "variance")), width)
-            self._store(f"{self._last}.{part}", vectors.get(part, neutral))
+        if self._last:
+            for part in _NORM_PARTS[step["kind"]]:
+                neutral = np.broadcast_to(np.float32(1 if part in ("gain", "variance") else 0), width)
+                self._store(f"{self._last}.{part}", vectors.get(part, neutral))
 
     def _store(self, name: str, values: np.ndarray) -> None:
         self._allowance.spend(values.size)
@@ -70,7 +71,9 @@ class Network:
         return True
 
     def square(self) -> bool:
-        if is_relu := self.last_step == activation("relu"):
+        """Turns a final ReLU into relu2, and returns whether there was one."""
+        is_relu = self.last_step == activation("relu")
+        if is_relu:
             self._steps[-1][-1] = activation("relu2")
         return is_relu
 

@@ -12,13 +12,13 @@ from ternkit.plugin import OwnRuntime, Trace, parameters_of
 from ternkit_onnx._attention import IDS, MASK, PAST, POSITIONS, PRESENT
 from ternkit_onnx._description import description_of
 from ternkit_onnx._feed_forward import input_of, read_network
-from ternkit_onnx._file import ModelFile, asking, make_external
+from ternkit_onnx._file import ModelFile, library_errors, make_external
 
 _DECODED = 3  # the last tokens go one by one, through the cache
 
 
 def _stop_rounding(graph: onnx.GraphProto, own: bool) -> None:
-    """Rounding inputs to int8 moves results by percents, which would hide small faults."""
+    """Turns off the rounding of inputs to int8, which moves results by percents and would hide small faults."""
     for node in graph.node:
         if own and node.op_type == "Round":
             node.op_type = "Identity"
@@ -27,7 +27,7 @@ def _stop_rounding(graph: onnx.GraphProto, own: bool) -> None:
                 attribute.i = 0
 
 
-def _contents(file: ModelFile) -> dict[str, np.ndarray]:
+def _map_files(file: ModelFile) -> dict[str, np.ndarray]:
     """Makes the tensors that are on disk external, and maps their files. onnxruntime then looks for no path itself."""
     names: dict[Path, str] = {}
     for name, (path, offset, length) in file.extents.items():
@@ -59,18 +59,16 @@ class OnnxRuntime(OwnRuntime):
         if not own:  # it would fuse DequantizeLinear and MatMul into a product that rounds its inputs
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         inner = {self._output, *self._layers.values()} - {value.name for value in graph.output}
-        with asking("onnxruntime cannot load it"):
+        with library_errors("onnxruntime cannot load it"):
             graph.output.extend(map(helper.make_empty_tensor_value_info, sorted(inner)))
-            contents = _contents(file)
-            options.add_external_initializers_from_files_in_memory(
-                list(contents), list(contents.values()), list(map(len, contents.values()))
-            )
-            self._session = onnxruntime.InferenceSession(
-                file.model.SerializeToString(), options, ["CPUExecutionProvider"]
-            )
+            contents = _map_files(file)
+            buffers = list(contents.values())
+            options.add_external_initializers_from_files_in_memory(list(contents), buffers, list(map(len, buffers)))
+            serialised = file.model.SerializeToString()
+            self._session = onnxruntime.InferenceSession(serialised, options, ["CPUExecutionProvider"])
 
     def run(self, inputs: np.ndarray) -> Trace:
-        with asking("it cannot run the graph"):
+        with library_errors("it cannot run the graph"):
             parts = self._decode(inputs) if self._decodes else self._predict(inputs)
 
         def joined(name: str) -> np.ndarray:
@@ -96,7 +94,7 @@ class OnnxRuntime(OwnRuntime):
         return parts
 
     def _predict(self, features: np.ndarray) -> list[dict[str, Any]]:
-        """A graph may fix its batch, and may take a row of features as an image."""
+        """Runs the features in batches. A graph may fix its batch, and may take a row of features as an image."""
         (value,) = self._session.get_inputs()
         lengths = [length if isinstance(length, int) else 1 for length in value.shape[:-1]]
         shape = [*lengths, value.shape[-1] if isinstance(value.shape[-1], int) else features.shape[1]]

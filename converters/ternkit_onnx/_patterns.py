@@ -14,7 +14,7 @@ from ternkit_onnx._constants import evaluate
 
 # None of these has a corner but at zero, so nothing hides between or beyond the probe's values.
 SMOOTH = {"Add", "Sub", "Mul", "Div", "Neg", "Pow", "Sqrt", "Reciprocal", "Erf", "Tanh", "Sigmoid", "ReduceMean"}
-_SIZES = (1e-6, 1e-3, 0.1, 1, 3, 10, 1e3)  # the small ones tell epsilons apart
+_MAGNITUDES = (1e-6, 1e-3, 0.1, 1, 3, 10, 1e3)  # the small ones tell epsilons apart
 _TOLERANCE = 5e-5  # GELU's two forms differ by ten times this
 _WIDTH = 32  # of the probe; these ops treat all widths alike
 _NO_EPSILON = 1e-30  # a spec's must be above 0
@@ -45,14 +45,15 @@ def norm(kind: str, epsilon: float) -> Step:
 def recognise(
     nodes: Sequence[NodeProto], opset: int, name: str, rank: int, constants: Mapping[str, np.ndarray]
 ) -> Step | None:
-    """`nodes` read the value `name`, which has `rank` axes, and some `constants`."""
+    """The activation or norm that `nodes` compute from `constants` and the value `name` of `rank` axes, or None."""
     operands = {source for node in nodes for source in node.input[: 1 if node.op_type == "ReduceMean" else None]}
     numbers = {key: value for key, value in constants.items() if key in operands}  # the others are axes
     if rank < 2 or any(value.size != 1 for value in numbers.values()):
         return None
-    x = np.random.default_rng(0).normal(0.3, 1, (len(_SIZES), *[2] * (rank - 2), _WIDTH))
-    x *= np.reshape(_SIZES, (-1, *[1] * (rank - 1)))
-    y = evaluate(nodes, opset, {**constants, **{key: v.astype(np.float64) for key, v in numbers.items()}, name: x})
+    x = np.random.default_rng(0).normal(0.3, 1, (len(_MAGNITUDES), *[2] * (rank - 2), _WIDTH))
+    x *= np.reshape(_MAGNITUDES, (-1, *[1] * (rank - 1)))
+    as_f64 = {key: value.astype(np.float64) for key, value in numbers.items()}
+    y = evaluate(nodes, opset, {**constants, **as_f64, name: x})
 
     candidates = [(activation(function), compute(x)) for function, compute in _ACTIVATIONS.items()]
     for epsilon in (float(value.item()) for value in numbers.values() if value.item() > 0):

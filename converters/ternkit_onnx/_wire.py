@@ -14,7 +14,7 @@ _FIXED_SIZES = {1: 8, 5: 4}
 
 
 class Field(NamedTuple):
-    """Its tag begins at byte `start`, and its content at `body`."""
+    """A field's place in the file: its tag begins at byte `start`, and its content at `body`."""
 
     number: int  # 0 unless it holds bytes or a message
     start: int
@@ -28,7 +28,7 @@ class Reader:
         self._count = 0
 
     def fields(self, position: int, end: int) -> Iterator[Field]:
-        """Those of the message between two bytes of the file."""
+        """The fields of the message between two bytes of the file."""
         while position < end:
             self._count += 1
             require(self._count <= MAX_FIELDS, f"it has more than {MAX_FIELDS:,} nodes, tensors and other fields")
