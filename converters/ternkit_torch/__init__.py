@@ -22,13 +22,15 @@ def load(path: str | PathLike[str], *, precision: str | None = None, activations
     """
     require_extra("torch", "ternkit_torch", "torch")
     require(activations in (None, "f32"), f"activations must be 'f32' or None, not {activations!r}")
-    from ternkit_torch._model import module_of
+    from ternkit_torch._model import Classifier, Decoder
 
-    return module_of(read_trainable(path, precision), rounding=not activations)
+    source = read_trainable(path, precision)
+    kind = Decoder if source.spec.network().takes_tokens else Classifier
+    return kind(source, rounding=not activations)
 
 
 def __getattr__(name: str) -> type:
-    """Every command imports this package, so PyTorch must wait until it is needed."""
+    """Imports `BitLinear` on first use. Every command imports this package, so PyTorch must wait."""
     if name != "BitLinear":
         raise AttributeError(name)
     require_extra("torch", "ternkit_torch", "torch")

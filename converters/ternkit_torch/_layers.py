@@ -15,7 +15,7 @@ from ternkit_torch._state import Description, Grid
 class Layer(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self._stored_as: dict[str, Precision] = {}  # of those that pack to 16 bits
+        self._stored_as: dict[str, Precision] = {}  # by attribute, for those that pack to 16 bits
 
     def adopt(self, attribute: str, parameter: Parameter, tensor: Tensor, description: Description) -> None:
         values = torch.from_numpy(tensor.data if parameter.is_matrix else tensor.data.ravel())
@@ -44,11 +44,11 @@ class Norm(Layer):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         gain, shift, mean, variance = map(self._value, ("gain", "shift", "mean", "variance"))
-        runs = x.float().unflatten(-1, (-1, len(self.gain)))  # one, or each head's
+        groups = x.float().unflatten(-1, (-1, len(self.gain)))  # one, or each head's
         if mean is not None and variance is not None:
-            y = (runs - mean) * (variance + self.epsilon).rsqrt()
+            y = (groups - mean) * (variance + self.epsilon).rsqrt()
         else:
-            y = (F.rms_norm if shift is None else F.layer_norm)(runs, runs.shape[-1:], eps=self.epsilon)
+            y = (F.rms_norm if shift is None else F.layer_norm)(groups, groups.shape[-1:], eps=self.epsilon)
         return (y * gain if shift is None else y * gain + shift).flatten(-2).to(x.dtype)
 
 
@@ -58,6 +58,7 @@ class Linear(Layer):
     latent_size: float | None = None  # the mean magnitude that ternary latents had at first
 
     def adopt(self, attribute: str, parameter: Parameter, tensor: Tensor, description: Description) -> None:
+        """Registers `tensor` as `attribute`, with its scales if it holds latents."""
         super().adopt(attribute, parameter, tensor, description)
         if tensor.scales:
             self.grid = description.grids[parameter.name]
@@ -70,6 +71,7 @@ class Linear(Layer):
         return super()._rounding(attribute)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """(..., in) to (..., out), with the rounding of inputs and weights that the packed model has."""
         x = straight_through(x, partial(to_int8, block=self.block)) if self.block else x
         rounding = self._rounding("weight")
         bias = self._value("bias")
@@ -82,11 +84,11 @@ class Linear(Layer):
 
 
 class BitLinear(Linear):
-    """Its `weight` holds latents, which every call rounds to trits or small integers."""
+    """A linear layer whose `weight` holds latents, which every call rounds to trits or small integers."""
 
 
 class Conv2d(Linear):
-    """Its `weight` has a row (kernel height, kernel width, channels) for each new channel, of floats or latents."""
+    """A convolution. `weight` has a row (kernel height, width, channels) of floats or latents per output channel."""
 
     def __init__(self, window: ops.Window) -> None:
         super().__init__()
@@ -101,7 +103,7 @@ class Conv2d(Linear):
 
 
 class Embedding(Linear):
-    """Looks integers up. As a tied head, it multiplies floats."""
+    """Looks up rows by integer ids. Given floats, it multiplies them, as a tied head."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return super().forward(x) if x.is_floating_point() else F.embedding(x, self._value("weight"))

@@ -21,8 +21,8 @@ from ternkit.plugin import (
     write_trained,
 )
 from ternkit_torch._layers import Described, Linear, layer_for
-from ternkit_torch._rules import Tokens, visibility
-from ternkit_torch._stages import Block, Part, cut, layer_of
+from ternkit_torch._rules import Tokens, visible_keys
+from ternkit_torch._stages import Block, Stage, cut_into_stages, layer_of
 from ternkit_torch._state import Description, place, source_of
 
 _IGNORED = -100  # a label that does not count
@@ -35,10 +35,10 @@ class Model(torch.nn.Module):
         description = Description.of(source)
         self.spec = source.spec
         self._rounding = rounding
-        self._program = cut(program)
+        self._program = cut_into_stages(program)
         self._network = source.spec.network()
         modules: dict[str, torch.nn.Module] = {
-            part.path: Block(part) for part in self._program.steps if isinstance(part, Part)
+            stage.path: Block(stage) for stage in self._program.steps if isinstance(stage, Stage)
         }
         for op in program.ops:
             if path := layer_of(op):
@@ -65,7 +65,7 @@ class Model(torch.nn.Module):
         return parent
 
     def parameter_groups(self, lr: float = 3e-4, latent_lr: float = 0.03) -> list[dict[str, Any]]:
-        """For an optimiser, with the rates of `ternkit train`: at a usual rate no trit would ever flip."""
+        """An optimiser's parameter groups, with the rates of `ternkit train`: at a usual rate no trit would flip."""
         rates = {
             layer.weight: latent_lr * layer.latent_size
             for layer in self.modules()
@@ -111,10 +111,8 @@ class Classifier(Model):
         image = classifier.image
         features = features.flatten(1) if features.shape[1:] == image else features
         wanted = f"(batch, {width})" + (f" or images of {image}: height, width and then channels" if image else "")
-        require(
-            features.ndim > 1 and features.shape[-1] == width and not (image and features.ndim > 2),
-            f"the features are {tuple(features.shape)}, but the model takes {wanted}",
-        )
+        fits = features.ndim > 1 and features.shape[-1] == width and not (image and features.ndim > 2)
+        require(fits, f"the features are {tuple(features.shape)}, but the model takes {wanted}")
         (logits,) = self._program.run(self, None, features)
         return {"logits": logits} if labels is None else {"loss": _loss(logits, labels, None), "logits": logits}
 
@@ -127,6 +125,7 @@ class Decoder(Model):
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
+        """The model's tokenizer. Raises TernkitError if it has none."""
         data = self.ternkit.description.text.tokenizer
         require(data, "this model has no tokenizer, so it takes no text; convert it from a source that has one")
         return open_tokenizer(data)
@@ -166,7 +165,7 @@ class Decoder(Model):
         length = int(positions.max()) + 1
         context = self._network.as_language_model().context
         require(length <= context, f"{length} tokens do not fit the model's context of {context}; shorten the input")
-        visible = None if mask is None and given is None else visibility(mask, positions)
+        visible = None if mask is None and given is None else visible_keys(mask, positions)
         return Tokens(ids, positions, visible, self._rounding)
 
     def activation_checkpointing_enable(
@@ -177,7 +176,3 @@ class Decoder(Model):
         require(every_n_layers > 0, "every_n_layers must be positive")
         for number, block in enumerate(module for module in self.modules() if isinstance(module, Block)):
             block.recompute = number % every_n_layers == 0
-
-
-def module_of(source: Source, rounding: bool) -> Model:
-    return (Decoder if source.spec.network().takes_tokens else Classifier)(source, rounding)

@@ -11,7 +11,7 @@ from ternkit_torch._state import Grid
 
 Rounding = Callable[[torch.Tensor], torch.Tensor]
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-_FLOOR = 1e-5  # BitNet's, under a peak or a scale that divides
+_FLOOR = 1e-5  # BitNet's lower bound on a peak or a scale that divides
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -25,7 +25,7 @@ class _StraightThrough(torch.autograd.Function):
 
 
 class _Product(torch.autograd.Function):
-    """Rounds the weight again for the backward pass: a kept copy would be whole even where the latents are sharded."""
+    """A product with rounded latents. Backward rounds again: a kept copy would be whole even if they are sharded."""
 
     @staticmethod
     def forward(context: Any, x: torch.Tensor, latents: torch.Tensor, rounding: Rounding) -> torch.Tensor:
@@ -37,9 +37,9 @@ class _Product(torch.autograd.Function):
     def backward(context: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None, None]:
         x, latents = context.saved_tensors
         needs_x, needs_latents, _ = context.needs_input_grad
-        by_x = dy @ context.rounding(latents.float()).to(dy.dtype) if needs_x else None
-        by_latents = dy.reshape(-1, dy.shape[-1]).T @ x.reshape(-1, x.shape[-1]).to(dy.dtype) if needs_latents else None
-        return by_x, by_latents, None
+        dx = dy @ context.rounding(latents.float()).to(dy.dtype) if needs_x else None
+        dlatents = dy.reshape(-1, dy.shape[-1]).T @ x.reshape(-1, x.shape[-1]).to(dy.dtype) if needs_latents else None
+        return dx, dlatents, None
 
 
 straight_through = _StraightThrough.apply
@@ -53,13 +53,13 @@ def _in_groups(x: torch.Tensor, group: int) -> torch.Tensor:
 
 
 def to_float(x: torch.Tensor, precision: Precision) -> torch.Tensor:
-    """Saturating."""
+    """Rounds to a float precision, saturating at its largest value."""
     largest = torch.finfo(_DTYPES[precision]).max
     return x.clamp(-largest, largest).to(_DTYPES[precision]).float()
 
 
 def to_int8(x: torch.Tensor, block: int) -> torch.Tensor:
-    """To -127..127 times one scale per `block` of a row (0: per row)."""
+    """Rounds to -127..127 times one scale per `block` of a row (0: per row)."""
     cols = x.shape[-1]
     blocks = _in_groups(x, min(block or cols, cols))
     peaks = blocks.abs().amax(-1, keepdim=True).clamp(min=_FLOOR)
@@ -68,7 +68,7 @@ def to_int8(x: torch.Tensor, block: int) -> torch.Tensor:
 
 
 def to_codes(latents: torch.Tensor, grid: Grid, scales: torch.Tensor) -> torch.Tensor:
-    """Codes times scales. Integer `scales` (rows or 1, groups) are fixed; ternary ones give only the grid's shape."""
+    """Rounds latents to codes times scales. `scales` (rows or 1, groups) are fixed, but for trits give only a shape."""
     cols = latents.shape[1]
     groups = _in_groups(latents, grid.group)
     if grid.codes == "t1_58":

@@ -18,7 +18,7 @@ class Tokens(NamedTuple):
     rounding: bool  # of keys and values, as in the cache
 
 
-def _waves(op: ops.Waves, tokens: Tokens) -> torch.Tensor:
+def _rope_table(op: ops.Waves, tokens: Tokens) -> torch.Tensor:
     device = tokens.positions.device
     angles = tokens.positions[..., None].float() * torch.tensor(op.frequencies, dtype=torch.float32, device=device)
     return torch.where(torch.tensor(op.cosines, device=device), angles.cos(), angles.sin()) * op.amplitude
@@ -47,27 +47,26 @@ def _elementwise(op: ops.Elementwise, tokens: Tokens, x: torch.Tensor) -> torch.
 
 
 def _rope(op: ops.Rope | ops.PartialRope, tokens: Tokens, x: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
-    rotated = table.shape[-1]
-    heads = x.unflatten(-1, (-1, op.head_dim if isinstance(op, ops.PartialRope) else rotated))
-    a, b = heads[..., :rotated].chunk(2, -1)  # (batch, tokens, heads, rotated / 2)
+    columns = table.shape[-1]
+    heads = x.unflatten(-1, (-1, op.head_dim if isinstance(op, ops.PartialRope) else columns))
+    a, b = heads[..., :columns].chunk(2, -1)  # (batch, tokens, heads, columns / 2)
     cos, sin = table[:, :, None].chunk(2, -1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin, heads[..., rotated:]], -1).flatten(-2).to(x.dtype)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, heads[..., columns:]], -1).flatten(-2).to(x.dtype)
 
 
 def _causal(length: int, device: torch.device) -> torch.Tensor:
     return torch.ones(length, length, dtype=torch.bool, device=device).tril()
 
 
-def visibility(mask: torch.Tensor | None, positions: torch.Tensor) -> torch.Tensor:
-    """A token sees those before it: the unmasked ones or, without a mask, those since its positions began again."""
+def visible_keys(mask: torch.Tensor | None, positions: torch.Tensor) -> torch.Tensor:
+    """Which earlier tokens each sees: the unmasked ones or, without a mask, those since its positions restarted."""
     length = positions.shape[1]
-    device = positions.device
     if mask is None:
         sequences = (positions.diff(prepend=positions[:, :1]) != 1).cumsum(1)
         related = sequences[:, :, None] == sequences[:, None]
     else:  # padding sees itself, so that its softmax has something to sum
-        related = mask.bool()[:, None] | torch.eye(length, dtype=torch.bool, device=device)
-    return (related & _causal(length, device))[:, None]
+        related = mask.bool()[:, None] | torch.eye(length, dtype=torch.bool, device=positions.device)
+    return (related & _causal(length, positions.device))[:, None]
 
 
 def _attention(op: ops.Attention, tokens: Tokens, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
@@ -99,7 +98,7 @@ def _pool(op: ops.Pool, tokens: Tokens, x: torch.Tensor) -> torch.Tensor:
 
 # Each takes the op, the tokens, and the buffers that the op reads.
 RULES: dict[type[ops.Op], Callable[..., torch.Tensor]] = {
-    ops.Waves: _waves,
+    ops.Waves: _rope_table,
     ops.Select: lambda op, tokens, x: x,  # every row needs a result
     ops.Slice: lambda op, tokens, x: x[..., op.start : op.start + op.out.width],
     ops.Add: lambda op, tokens, x, y: x + y.to(x.dtype),

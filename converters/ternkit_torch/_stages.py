@@ -23,11 +23,11 @@ def layer_of(op: ops.Op) -> str | None:
 
 
 @dataclass(frozen=True)
-class Part:
+class Stage:
     """A run of a program's ops. All parameters that it reads are under the module at `path`."""
 
     path: str
-    steps: Sequence["ops.Op | Part"]
+    steps: Sequence["ops.Op | Stage"]
     reads: Sequence[ops.Buffer]
     writes: Sequence[ops.Buffer]
 
@@ -35,7 +35,7 @@ class Part:
         values = dict(zip(self.reads, inputs, strict=True))
         for step in self.steps:
             arguments = [values[buffer] for buffer in step.reads]
-            if isinstance(step, Part):
+            if isinstance(step, Stage):
                 values.update(zip(step.writes, module.get_submodule(step.path)(tokens, *arguments), strict=True))
             elif layer := layer_of(step):
                 if tokens and isinstance(step, ops.Gather):
@@ -46,16 +46,18 @@ class Part:
         return tuple(values[buffer] for buffer in self.writes)
 
 
-def cut(program: Program) -> Part:
-    """The whole program, with a part for each block. An op without parameters stays with the one before it."""
-    path, path_of = "", {}  # by op: its block's, or "" outside the blocks
+def cut_into_stages(program: Program) -> Stage:
+    """The whole program, with a stage for each block. An op without parameters stays with the one before it."""
+    path_of = {}  # by op: its block's path, or "" outside the blocks
+    path = ""
     for op in program.ops:
         if layer := layer_of(op):
-            path = block[0] if (block := re.match(r"blocks\.\d+", layer)) else ""
+            block = re.match(r"blocks\.\d+", layer)
+            path = block[0] if block else ""
         path_of[op] = path
     last_reader = {buffer: path_of[op] for op in program.ops for buffer in op.reads} | {program.output: ""}
 
-    steps: list[ops.Op | Part] = []
+    steps: list[ops.Op | Stage] = []
     for path, group in groupby(program.ops, path_of.__getitem__):
         run = list(group)
         if not path:
@@ -63,18 +65,18 @@ def cut(program: Program) -> Part:
             continue
         made = [op.out for op in run]
         reads = dict.fromkeys(buffer for op in run for buffer in op.reads if buffer not in made)
-        steps.append(Part(path, run, list(reads), [buffer for buffer in made if last_reader[buffer] != path]))
-    return Part("", steps, program.inputs, [program.output])
+        steps.append(Stage(path, run, list(reads), [buffer for buffer in made if last_reader[buffer] != path]))
+    return Stage("", steps, program.inputs, [program.output])
 
 
 class Block(torch.nn.Module):
     recompute = False
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, stage: Stage) -> None:
         super().__init__()
-        self._part = part
+        self._stage = stage
 
     def forward(self, tokens: Tokens, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         if self.recompute and self.training:
-            return checkpoint(self._part.run, self, tokens, *inputs, use_reentrant=False)
-        return self._part.run(self, tokens, *inputs)
+            return checkpoint(self._stage.run, self, tokens, *inputs, use_reentrant=False)
+        return self._stage.run(self, tokens, *inputs)

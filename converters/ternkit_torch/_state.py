@@ -76,7 +76,7 @@ def place(name: str) -> tuple[str, str]:
 
 
 def source_of(description: Description, array: Callable[[str], np.ndarray]) -> Source:
-    """`array` gives the state dict's entry under a key. It is asked one tensor at a time."""
+    """A state dict as a model. `array` gives the entry under a key, and is asked for one tensor at a time."""
     parameters = {parameter.name: parameter for parameter in parameters_of(description.spec)}
 
     def tensor(name: str) -> Tensor:
@@ -87,13 +87,14 @@ def source_of(description: Description, array: Callable[[str], np.ndarray]) -> S
             wanted = shape if parameters[name].is_matrix else shape[:1]
             require(values.shape == wanted, f"its shape is {values.shape}, but the model needs {wanted}")
             floats = Tensor.from_floats(values.astype(np.float32, copy=False))
-            if not (grid := description.grids.get(name)):
+            grid = description.grids.get(name)
+            if not grid:
                 floats.check_finite()
                 return floats
             scales = Scales(array(f"{module}.scales").astype(Precision(grid.scales).dtype), grid.group, grid.divide)
             latents = Tensor(Precision.F32, shape, floats.data, scales, rounds_to=Precision(grid.codes))
             latents.check_finite()
-            require(np.isfinite(scales.values).all(), "a scale is NaN or infinite")  # a divisor too
+            require(np.isfinite(scales.values).all(), "a scale is NaN or infinite")  # infinite divisors too
             return rescaled(latents)
 
     weights = LazyWeights(parameters, tensor)
@@ -129,13 +130,12 @@ def read_state_dict(location: str) -> Source:
         prefix = _prefix_in(file) or ""
         description = Description.decode(file.read(prefix + _DESCRIPTION))
         if unused := set(file.names) - {prefix + key for key in _keys(description)}:
-            notes.warning(
-                f"Warning: {len(unused)} tensors, such as {min(unused)}, are not the model's, and are left out."
-            )
+            examples = f"{len(unused)} tensors, such as {min(unused)}"
+            notes.warning(f"Warning: {examples}, are not the model's, and are left out.")
         return source_of(description, array)
 
 
 def _keys(description: Description) -> list[str]:
-    """Of the state dict of a module with this description."""
+    """The keys in the state dict of a module with this description."""
     parameters = [".".join(place(parameter.name)) for parameter in parameters_of(description.spec)]
     return [_DESCRIPTION, *parameters, *(f"{place(name)[0]}.scales" for name in description.grids)]
