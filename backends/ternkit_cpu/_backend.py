@@ -18,7 +18,7 @@ _TIERS = {
     "cpu-neon": ("neon", "neon-dot"),
     "cpu-portable": ("portable",),
 }
-_FUSED_DOT = ("avx-vnni", "avx512-vnni", "avx512-zen", "amx", "neon-dot")
+_FUSED_DOT = ("avx-vnni", "avx512-vnni", "avx512-zen", "amx", "neon-dot")  # one instruction for a byte dot product
 _STREAM_BYTES = 512 << 20  # beyond any cache
 
 
@@ -27,8 +27,9 @@ class CpuBackend(Backend):
     chunk = 512
 
     def __init__(self, name: str, kernel: str | None, threads: int) -> None:
+        self._kernels = [tier for tier in tiers() if tier in _TIERS[name]]
+        usable = [tier for tier in self._kernels if kernel in (None, tier)]
         runnable = f"this processor runs {', '.join(tiers())}"
-        usable = [tier for tier in tiers() if tier in _TIERS[name] and kernel in (None, tier)]
         require(usable, f"it has no kernel {kernel!r} here; {runnable}" if kernel else runnable)
         self._name = name
         self._engine = Engine(usable[-1], threads)
@@ -39,7 +40,7 @@ class CpuBackend(Backend):
             "name": self._name,
             "device": f"{platform.machine()} CPU",
             "kernel": self._engine.tier,
-            "kernels": [tier for tier in tiers() if tier in _TIERS[self._name]],
+            "kernels": list(self._kernels),
             "threads": self._engine.threads,
             "int8_dot": True,
             "int8_dot_accelerated": self._engine.tier in _FUSED_DOT,

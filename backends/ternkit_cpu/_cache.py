@@ -1,4 +1,4 @@
-"""Keys and values in the layout of `tk_cache`."""
+"""The KV cache, in the layout of `tk_cache`. Only the positions in use become resident."""
 
 import math
 
@@ -10,8 +10,6 @@ from ternkit_cpu._native import FORMATS, PANEL, address, ffi, round_up
 
 
 class Cache(CacheMemory):
-    """Only the positions in use become resident."""
-
     def __init__(self, shape: CacheShape) -> None:
         capacity = round_up(shape.capacity, PANEL)
         rounded = shape.precision is Precision.I8
@@ -24,7 +22,7 @@ class Cache(CacheMemory):
 
         self._keys = by_head(dtype, capacity // PANEL, shape.head_dim, PANEL)
         self._values = by_head(dtype, -(-shape.head_dim // PANEL), capacity, PANEL)
-        self._scales = [by_head(np.dtype(np.float32), capacity) for _ in range(2 if rounded else 0)]
+        self._scales = [by_head(np.dtype(np.float32), capacity) for _ in ("keys", "values") if rounded]
         arrays = [self._keys, self._values, *self._scales]
         self.pointer = ffi.new("tk_cache *", [FORMATS[shape.precision], shape.slots, capacity, *map(address, arrays)])
 

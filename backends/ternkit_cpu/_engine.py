@@ -10,9 +10,10 @@ from ternkit_cpu._native import lib, tiers
 
 
 class Pool:
-    """One process's worker threads. Hold `lock` to use `handle`, or memory that steps write.
+    """One process's worker threads, which stop when this is collected.
 
-    It is a bare lock because Ctrl-C can leave a context manager that is written in Python half entered.
+    Hold `lock` to use `handle`, or memory that steps write. It is a bare lock because Ctrl-C can leave a context
+    manager that is written in Python half entered.
     """
 
     def __init__(self, tier: str, threads: int) -> None:
@@ -22,8 +23,8 @@ class Pool:
         weakref.finalize(self, _close, self.handle, os.getpid()).atexit = False
 
 
-def _close(handle: Any, owner: int) -> None:
-    if owner == os.getpid():
+def _close(handle: Any, process: int) -> None:
+    if process == os.getpid():  # a child of fork has no threads to join
         lib.tk_close(handle)
 
 
@@ -35,6 +36,8 @@ class Engine:
 
     @property
     def pool(self) -> Pool:
-        """A fork copies no thread, and may copy a lock that is held. So a child starts a pool of its own."""
+        """This process's pool. A child starts its own: a fork copies no thread, and may copy a lock that is held."""
         process = os.getpid()
-        return self._pools.get(process) or self._pools.setdefault(process, Pool(self.tier, self.threads))
+        if process not in self._pools:
+            self._pools.setdefault(process, Pool(self.tier, self.threads))  # another thread may have been first
+        return self._pools[process]

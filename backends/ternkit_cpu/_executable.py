@@ -17,7 +17,7 @@ from ternkit_cpu._weights import PanelStore
 
 
 def _number_buffers(instructions: Sequence[Instruction], outside: Collection[ops.Buffer]) -> dict[ops.Buffer, int]:
-    """The caller's buffers come first. The others share a number when their lives do not overlap.
+    """Numbers the buffers, the caller's `outside` first. The others share a number when their lives do not overlap.
 
     Threads take rows through a run of row ops at their own pace, so within one only buffers of one width may share.
     After an op on whole buffers, a width that will not come again leaves its numbers to any other.
@@ -26,13 +26,13 @@ def _number_buffers(instructions: Sequence[Instruction], outside: Collection[ops
     last_use = {buffer: i for i, each in enumerate(instructions) for buffer in each.ins + each.outs}
     last_made = {(buffer.selected, buffer.width): i for i, each in enumerate(instructions) for buffer in each.outs}
     free: dict[bool, defaultdict[int, list[int]]] = {False: defaultdict(list), True: defaultdict(list)}  # by width
-    spare: dict[bool, list[int]] = {False: [], True: []}
+    spare: dict[bool, list[int]] = {False: [], True: []}  # of any width; both are keyed by `selected`
     unused = count(len(numbers))
     for i, instruction in enumerate(instructions):
         for buffer in instruction.outs:
             if buffer not in numbers:
-                pool = free[buffer.selected][buffer.width] or spare[buffer.selected]
-                numbers[buffer] = pool.pop() if pool else next(unused)
+                reusable = free[buffer.selected][buffer.width] or spare[buffer.selected]
+                numbers[buffer] = reusable.pop() if reusable else next(unused)
         for buffer in dict.fromkeys(instruction.ins + instruction.outs):
             if last_use[buffer] == i and buffer not in outside:
                 free[buffer.selected][buffer.width].append(numbers[buffer])
@@ -69,7 +69,7 @@ class CpuExecutable(Executable):
         self._room = self._new_room(0, 0)
 
     def _room_for(self, tokens: int, outputs: int) -> _Room:
-        """It is replaced whole, so that Ctrl-C or a fork cannot catch it with half of its pointers."""
+        """Buffers that are large enough. They are replaced whole, so Ctrl-C or a fork cannot catch them half made."""
         room = self._room
         if tokens > room.tokens or outputs > room.outputs:
             self._room = self._new_room(max(tokens, room.tokens), max(outputs, room.outputs))

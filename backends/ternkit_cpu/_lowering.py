@@ -47,7 +47,7 @@ class Instruction:
 
 
 class Lowering:
-    """`instructions` point into memory that this object keeps alive."""
+    """A program as `instructions`, which point into memory that this object keeps alive."""
 
     def __init__(self, program: Program, store: PanelStore) -> None:
         self.instructions: list[Instruction] = []
@@ -71,8 +71,8 @@ class Lowering:
         """A `float *` to some values or to a named vector; NULL for None."""
         if values is None:
             return ffi.NULL
-        # An f32 weight is used in place, so that training shows.
-        array = np.require(self.weights[values].data if isinstance(values, str) else values, np.float32, ["C", "A"])
+        data = self.weights[values].data if isinstance(values, str) else values
+        array = np.require(data, np.float32, ["C", "A"])  # f32 is not copied, so that training's updates are seen
         self._owned.append(array)
         return address(array)
 
@@ -94,13 +94,13 @@ class Lowering:
         self.emit(kind, op, gradient=self.floats(op.gradient), **fields)
 
     def by_weight(self, kind: int, op: _WeightOp, **fields: Any) -> None:
-        """Floats are read where they are stored, and integers from their panels."""
+        """Emits an op that reads a weight: floats where they are stored, and integers from their panels."""
         if self.weights[op.weight].effective.is_float:
             self.emit(kind, op, matrix=self.matrix(op.weight), **fields)
         else:
             self.emit(kind, op, **fields).targets.append(self._target(op.weight))
 
-    def heads(self, op: ops.Attention | ops.AttentionGradient) -> dict[str, Any]:
+    def attention_fields(self, op: ops.Attention | ops.AttentionGradient) -> dict[str, Any]:
         size = op.head_dim
         shape = {"heads": op.queries.width // size, "kv_heads": op.keys.width // size, "head_dim": size}
         return shape | {"factor": size**-0.5, "slopes": self.floats(op.slopes)}
@@ -109,7 +109,7 @@ class Lowering:
         weight = self.weights[op.weight]
         moments = [self.weights[name] for name in op.moments]
         update = ffi.new("tk_update *")
-        update.optimizer = _named(op.optimizer)
+        update.optimizer = _constant(op.optimizer)
         update.rows, update.cols = weight.shape
         update.moments = [address(moment.data) for moment in moments]
         update.moment_format = FORMATS[moments[0].precision if moments else Precision.F32]
@@ -136,23 +136,23 @@ class Lowering:
     def _int8_product(self, op: ops.MatMul, weight: Tensor) -> Instruction:
         """The last instruction, if that rounds the same input in the same way and has room; else a new one."""
         block = min(op.block, weight.shape[1])
-        segment = _segment(weight, op.block)
-        fields = {"format": FORMATS[weight.effective], "block": block, "segment": segment}
-        last = self.instructions[-1] if self.instructions else None
-        alike = last and (last.kind, last.ins, last.fields) == (lib.TK_MATMUL_INT8, op.reads, fields)
-        if last and alike and len(last.targets) < lib.TK_MOST_TARGETS:
-            last.outs.append(op.out)
-            return last
+        fields = {"format": FORMATS[weight.effective], "block": block, "segment": _segment(weight, op.block)}
+        if self.instructions:
+            last = self.instructions[-1]
+            alike = (last.kind, last.ins, last.fields) == (lib.TK_MATMUL_INT8, op.reads, fields)
+            if alike and len(last.targets) < lib.TK_MOST_TARGETS:
+                last.outs.append(op.out)
+                return last
         return self.emit(lib.TK_MATMUL_INT8, op, **fields)
 
 
-def _named(name: str) -> int:
-    """A function's or an optimiser's number in tk.h."""
+def _constant(name: str) -> int:
+    """An activation function's or an optimiser's number in tk.h."""
     return getattr(lib, f"TK_{name.upper()}")
 
 
 def _segment(weight: Tensor, block: int) -> int:
-    """Inputs over which neither the weights' scale nor the inputs' changes."""
+    """The number of inputs over which neither the weights' scale nor the inputs' changes."""
     assert weight.scales
     cols = weight.shape[1]
     cuts = [size for size in (weight.scales.group, block) if size < cols]
@@ -180,12 +180,12 @@ RULES: dict[type[ops.Op], Callable[[Any, Lowering], object]] = {
     ops.RunningNorm: lambda op, c: c.norm(
         lib.TK_RUNNING_NORM, op, shift=c.floats(op.shift), mean=c.floats(op.mean), variance=c.floats(op.variance)
     ),
-    ops.Activate: lambda op, c: c.emit(lib.TK_ACTIVATE, op, function=_named(op.function)),
+    ops.Activate: lambda op, c: c.emit(lib.TK_ACTIVATE, op, function=_constant(op.function)),
     ops.TanhGelu: lambda op, c: c.emit(lib.TK_ACTIVATE, op, function=lib.TK_TANH_GELU),
-    ops.Elementwise: lambda op, c: c.emit(lib.TK_ELEMENTWISE, op, function=_named(op.function), alpha=op.alpha),
+    ops.Elementwise: lambda op, c: c.emit(lib.TK_ELEMENTWISE, op, function=_constant(op.function), alpha=op.alpha),
     ops.Rope: lambda op, c: c.emit(lib.TK_ROPE, op, head_dim=op.waves.width, backwards=op.backwards),
     ops.PartialRope: lambda op, c: c.emit(lib.TK_ROPE, op, head_dim=op.head_dim, backwards=op.backwards),
-    ops.Attention: lambda op, c: c.emit(lib.TK_ATTEND, op, layer=op.layer, **c.heads(op)),
+    ops.Attention: lambda op, c: c.emit(lib.TK_ATTEND, op, layer=op.layer, **c.attention_fields(op)),
     ops.MatMul: lambda op, c: c.multiply(op),
     ops.MatMulTransposed: lambda op, c: c.by_weight(lib.TK_MATMUL_TRANSPOSED, op, coarse=op.coarse),
     ops.Conv: lambda op, c: c.by_weight(lib.TK_CONV, op, window=c.window(op.window), bias=c.floats(op.bias)),
@@ -201,12 +201,12 @@ RULES: dict[type[ops.Op], Callable[[Any, Lowering], object]] = {
     ops.CrossEntropyGradient: lambda op, c: c.emit(lib.TK_CROSS_ENTROPY_GRADIENT, op),
     ops.NormGradient: lambda op, c: c.norm(lib.TK_NORM_GRADIENT, op, centred=op.centred),
     ops.HeadNormGradient: lambda op, c: c.norm(lib.TK_HEAD_NORM_GRADIENT, op, head_dim=op.head_dim),
-    ops.ActivateGradient: lambda op, c: c.emit(lib.TK_ACTIVATE_GRADIENT, op, function=_named(op.function)),
+    ops.ActivateGradient: lambda op, c: c.emit(lib.TK_ACTIVATE_GRADIENT, op, function=_constant(op.function)),
     ops.TanhGeluGradient: lambda op, c: c.emit(lib.TK_ACTIVATE_GRADIENT, op, function=lib.TK_TANH_GELU),
     ops.ElementwiseGradient: lambda op, c: c.emit(
-        lib.TK_ELEMENTWISE_GRADIENT, op, function=_named(op.function), alpha=op.alpha
+        lib.TK_ELEMENTWISE_GRADIENT, op, function=_constant(op.function), alpha=op.alpha
     ),
-    ops.AttentionGradient: lambda op, c: c.emit(lib.TK_ATTEND_GRADIENT, op, **c.heads(op)),
+    ops.AttentionGradient: lambda op, c: c.emit(lib.TK_ATTEND_GRADIENT, op, **c.attention_fields(op)),
     ops.MatMulGradient: lambda op, c: c.accumulate(lib.TK_MATMUL_GRADIENT, op, coarse=op.coarse),
     ops.ConvTransposed: lambda op, c: c.by_weight(lib.TK_CONV_TRANSPOSED, op, window=c.window(op.window)),
     ops.ConvGradient: lambda op, c: c.accumulate(lib.TK_CONV_GRADIENT, op, window=c.window(op.window)),

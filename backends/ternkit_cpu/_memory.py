@@ -16,7 +16,7 @@ _HUGE_PAGE = 2 << 20
 
 
 def allocate(sizes: Sequence[int], purpose: str, sparse: bool = False) -> list[np.ndarray]:
-    """Arrays of so many bytes, each on a cache line. They cost nothing until they are touched.
+    """Arrays of `sizes` bytes, each starting on a cache line. They cost nothing until they are touched.
 
     They get huge pages unless they are `sparse`: touched only here and there.
     """

@@ -16,11 +16,11 @@ ffi: Any = cffi.FFI()
 ffi.cdef(re.sub(r"(?m)^#.*", "", files("ternkit_cpu").joinpath("tk.h").read_text("utf-8")))
 _LIBRARY = files("ternkit_cpu").joinpath("tk.dll" if os.name == "nt" else "tk.so")
 # Python's exit would unload the library under worker threads that are still spinning in it.
-_FOR_GOOD = getattr(os, "RTLD_NODELETE", 0)
+_NEVER_UNLOAD = getattr(os, "RTLD_NODELETE", 0)
 # The override serves builds for other instruction sets, or with sanitizers.
-lib: Any = ffi.dlopen(os.environ.get("TERNKIT_CPU_LIBRARY") or str(_LIBRARY), _FOR_GOOD)
+lib: Any = ffi.dlopen(os.environ.get("TERNKIT_CPU_LIBRARY") or str(_LIBRARY), _NEVER_UNLOAD)
 
-PANEL = 16
+PANEL = 16  # rows of weights, or keys, that the kernels take side by side
 FORMATS = {
     Precision.F32: lib.TK_F32,
     Precision.F16: lib.TK_F16,

@@ -41,7 +41,7 @@ def stored_matrix(tensor: Tensor) -> Held:
 
 
 def _scale_precision(scales: Scales) -> Precision:
-    """Panels hold multipliers, and a rounded reciprocal would lose bits."""
+    """The precision of the scales in panels. These are multipliers, and a rounded reciprocal would lose bits."""
     return Precision.F32 if scales.divide else Precision.of(scales.values)
 
 
@@ -64,28 +64,25 @@ class PanelStore:
         return self._packed[tensor]
 
     def add(self, tensors: Iterable[Tensor]) -> None:
-        """Lays them out in one run of huge pages, in the order in which a step reads them."""
+        """Repacks new tensors into one run of huge pages, in the order in which a step reads them."""
         new = [tensor for tensor in dict.fromkeys(tensors) if tensor not in self._packed]
         arrays = allocate([size for tensor in new for size in _sizes(tensor)], "the weights")
         for tensor, lines, scales in zip(new, arrays[::2], arrays[1::2], strict=True):
             self._packed.setdefault(tensor, self._pack(tensor, lines, scales))  # another thread may have been first
             tensor.release()
 
-    def _pack(self, tensor: Tensor, lines: np.ndarray, scale_memory: np.ndarray) -> Held:
+    def _pack(self, tensor: Tensor, lines: np.ndarray, scales: np.ndarray) -> Held:
         assert tensor.scales
-        rows, cols = tensor.shape
-        scales = tensor.scales
         panels = ffi.new("tk_panels *")
         panels.format = FORMATS[tensor.effective]
-        panels.rows = rows
-        panels.cols = cols
-        panels.depth = round_up(cols, PANEL)
-        panels.group = scales.group if scales.group < cols else panels.depth
-        panels.scale_format = FORMATS[_scale_precision(scales)]
+        panels.rows, panels.cols = tensor.shape
+        panels.depth = round_up(panels.cols, PANEL)
+        panels.group = tensor.scales.group if tensor.scales.group < panels.cols else panels.depth
+        panels.scale_format = FORMATS[_scale_precision(tensor.scales)]
         panels.lines = address(lines)
-        panels.scales = address(scale_memory)
+        panels.scales = address(scales)
         source = stored_matrix(tensor)
         pool = self._engine.pool
         with pool.lock:
             lib.tk_pack(pool.handle, source.pointer, panels)
-        return Held(panels, (lines, scale_memory))
+        return Held(panels, (lines, scales))
