@@ -8,7 +8,7 @@ from typing import Any
 from ternkit.plugin import CacheMemory, CacheShape, Precision
 from ternkit_vulkan._commands import Copy
 from ternkit_vulkan._memory import Heap, Region
-from ternkit_vulkan._plan import Workspace, groups
+from ternkit_vulkan._plan import Workspace, groups, spans
 
 TILE = 32  # positions
 _FIRST_TILES = 16
@@ -17,7 +17,7 @@ _QUAD_BYTES = {Precision.F32: 16, Precision.F16: 8, Precision.I8: 4}
 
 @dataclass(frozen=True)
 class Tracks:
-    """Of one layer: as many as one binding holds."""
+    """As many tracks of one layer as a binding holds. A track is one key-value head of one slot."""
 
     first: int
     count: int
@@ -26,7 +26,7 @@ class Tracks:
 
 @dataclass
 class Storage:
-    """It outlives its cache and serves the next of that form, because recording takes as long as many tokens."""
+    """A cache's memory. It goes on to serve the next of that form, because recording takes as long as many tokens."""
 
     form: CacheShape  # with a capacity of 0
     tiles: int = 0  # in each track
@@ -36,9 +36,9 @@ class Storage:
     def tracks(self, numbers: range) -> list[Region]:
         regions = []
         for parts in self.layers:
-            step = parts[0].count
-            size = parts[0].region.size // parts[0].count
-            regions += [parts[number // step].region.cut(number % step * size, size) for number in numbers]
+            per_part = parts[0].count
+            size = parts[0].region.size // per_part
+            regions += [parts[number // per_part].region.cut(number % per_part * size, size) for number in numbers]
         return regions
 
 
@@ -47,11 +47,11 @@ class Cache(CacheMemory):
         self._space = space
         self.shape = shape
         form = replace(shape, capacity=0)
-        row = groups(shape.head_dim, 4) * _QUAD_BYTES[shape.precision] + 4 * (shape.precision is Precision.I8)
-        self._tile_bytes = 2 * TILE * row
+        scale_bytes = 4 if shape.precision is Precision.I8 else 0
+        self._tile_bytes = 2 * TILE * (groups(shape.head_dim, 4) * _QUAD_BYTES[shape.precision] + scale_bytes)
         spare = spares.pop() if spares else None
         self.storage = spare if spare and spare.form == form else Storage(form)
-        weakref.finalize(self, spares.append, self.storage)
+        weakref.finalize(self, spares.append, self.storage)  # for the next cache
 
     def reserve(self, length: int) -> None:
         shape = self.shape
@@ -62,9 +62,8 @@ class Cache(CacheMemory):
         size = tiles * self._tile_bytes
         total = shape.slots * shape.kv_heads
         heap = Heap(self._space.device)
-        step = max(1, self._space.device.gpu.binding_bytes // size)
-        spans = [(first, min(step, total - first)) for first in range(0, total, step)]
-        layers = [[Tracks(*span, heap.take(span[1] * size)) for span in spans] for _ in range(shape.layers)]
+        parts = spans(total, self._space.device.gpu.binding_bytes // size)
+        layers = [[Tracks(first, n, heap.take(n * size)) for first, n in parts] for _ in range(shape.layers)]
         if storage.layers:
             old = storage.tracks(range(total))
             new = replace(storage, layers=layers).tracks(range(total))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +12,12 @@ from ternkit_vulkan._memory import Region
 from ternkit_vulkan._pipelines import Constants, Pipelines
 from ternkit_vulkan._shaders import Shader
 
-_STAGES = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
+_DEVICE_WORK = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
 _WRITES = vk.VK_ACCESS_SHADER_WRITE_BIT | vk.VK_ACCESS_TRANSFER_WRITE_BIT
 _READS = vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_TRANSFER_READ_BIT
 _TO_DEVICE = vk.VkMemoryBarrier(srcAccessMask=_WRITES, dstAccessMask=_READS | _WRITES)
 _TO_HOST = vk.VkMemoryBarrier(srcAccessMask=_WRITES, dstAccessMask=vk.VK_ACCESS_HOST_READ_BIT)
-_LONGEST_WAVE = 256  # bounds the search for overlaps
+_LONGEST_STAGE = 256  # commands; bounds the search for overlaps
 _SUBMISSION_GROUPS = 1 << 18  # workgroups; of BitNet 2B4T, a decode step has a quarter of this
 _NULL = vk.ffi.NULL
 
@@ -48,19 +47,20 @@ class Copy:
 
 
 Command = Dispatch | Copy
+Stage = list[Command]  # the commands between two barriers
 
 
-def waves(commands: Iterable[Command]) -> list[list[Command]]:
-    """Cuts commands into runs that may execute in any order: none writes what another reads or writes."""
-    result: list[list[Command]] = [[]]
+def _conflicts(region: Region, writes: bool, touched: Mapping[Region, bool]) -> bool:
+    return any((writes or written) and region.overlaps(other) for other, written in touched.items())
+
+
+def stages(commands: Iterable[Command]) -> list[Stage]:
+    """Cuts commands into stages, within which they may run in any order: none writes what another reads or writes."""
+    result: list[Stage] = [[]]
     touched: dict[Region, bool] = {}
     for command in commands:
         own = command.touches
-        if len(result[-1]) == _LONGEST_WAVE or any(
-            (writes or written) and region.overlaps(other)
-            for region, writes in own
-            for other, written in touched.items()
-        ):
+        if len(result[-1]) == _LONGEST_STAGE or any(_conflicts(region, writes, touched) for region, writes in own):
             result.append([])
             touched.clear()
         result[-1].append(command)
@@ -69,16 +69,16 @@ def waves(commands: Iterable[Command]) -> list[list[Command]]:
     return result
 
 
-def submissions(runs: Iterable[list[Command]]) -> list[list[list[Command]]]:
-    """Cuts waves into submissions. A driver resets a GPU that is busy with one for some seconds."""
-    result: list[list[list[Command]]] = [[]]
+def submissions(all_stages: Iterable[Stage]) -> list[list[Stage]]:
+    """Groups stages into submissions. A driver resets a GPU that is busy with one for some seconds."""
+    result: list[list[Stage]] = [[]]
     workgroups = 0
-    for wave in runs:
+    for stage in all_stages:
         if workgroups >= _SUBMISSION_GROUPS:
             result.append([])
             workgroups = 0
-        result[-1].append(wave)
-        workgroups += sum(math.prod(command.grid) for command in wave if isinstance(command, Dispatch))
+        result[-1].append(stage)
+        workgroups += sum(math.prod(command.grid) for command in stage if isinstance(command, Dispatch))
     return result
 
 
@@ -86,18 +86,17 @@ class Recording:
     """Commands in command buffers. Inner loops call the C functions directly: the wrappers cost ten times as much."""
 
     def __init__(self, device: Device, commands: Sequence[Command], unused: Region) -> None:
-        self._device, self._kept = device, (commands, unused)  # what it refers to must outlive it
-        self._pools = ExitStack()
-        device.destroy_after(self, self._pools.close)
+        self._device = device
+        self._kept = (commands, unused)  # the memory that it refers to must outlive it
         dispatches = [command for command in commands if isinstance(command, Dispatch)]
         sets = dict(zip(dispatches, self._descriptor_sets(dispatches, unused), strict=True))
-        parts = submissions(waves(commands))
+        parts = submissions(stages(commands))
         buffers = self._command_buffers(len(parts))
         for buffer, part in zip(buffers, parts, strict=True):
             vk.vkBeginCommandBuffer(buffer, vk.VkCommandBufferBeginInfo())
-            for wave in part:
-                _barrier(buffer, _STAGES, _TO_DEVICE)  # it waits for earlier submissions too
-                for command in wave:
+            for stage in part:
+                _barrier(buffer, _DEVICE_WORK, _TO_DEVICE)  # it waits for earlier submissions too
+                for command in stage:
                     if isinstance(command, Dispatch):
                         _dispatch(buffer, command, device.pipelines, sets[command])
                     else:
@@ -109,7 +108,7 @@ class Recording:
         device.pipelines.save()
 
     def submit(self) -> None:
-        """Returns when the device has finished, even on Ctrl-C, since its memory is about to be used again."""
+        """Runs the commands and waits for the device, even on Ctrl-C, since its memory is about to be used again."""
         try:
             for submission in self._submissions:
                 vk.vkQueueSubmit(self._device.queue, 1, submission, None)
@@ -117,23 +116,22 @@ class Recording:
             vk.vkQueueWaitIdle(self._device.queue)
 
     def _command_buffers(self, count: int) -> list[Any]:
-        handle = self._device.handle
-        family = self._device.gpu.family
-        pool = vk.vkCreateCommandPool(handle, vk.VkCommandPoolCreateInfo(queueFamilyIndex=family), None)
-        self._pools.callback(vk.vkDestroyCommandPool, handle, pool, None)
+        info = vk.VkCommandPoolCreateInfo(queueFamilyIndex=self._device.gpu.family)
+        pool = self._device.create(self, vk.vkCreateCommandPool, vk.vkDestroyCommandPool, info)
         info = vk.VkCommandBufferAllocateInfo(commandPool=pool, commandBufferCount=count)
-        return list(vk.vkAllocateCommandBuffers(handle, info))
+        return list(vk.vkAllocateCommandBuffers(self._device.handle, info))
 
     def _descriptor_sets(self, dispatches: Sequence[Dispatch], unused: Region) -> list[Any]:
         if not dispatches:
             return []
         device = self._device
         kind = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
-        bindings = [(i, n, d.bindings.get(n, unused)) for i, d in enumerate(dispatches) for n in d.shader.numbers]
+        bindings = []
+        for i, dispatch in enumerate(dispatches):
+            bindings += [(i, n, dispatch.bindings.get(n, unused)) for n in dispatch.shader.binding_numbers]
         sizes = [vk.VkDescriptorPoolSize(kind, len(bindings))]
         info = vk.VkDescriptorPoolCreateInfo(maxSets=len(dispatches), pPoolSizes=sizes)
-        pool = vk.vkCreateDescriptorPool(device.handle, info, None)
-        self._pools.callback(vk.vkDestroyDescriptorPool, device.handle, pool, None)
+        pool = device.create(self, vk.vkCreateDescriptorPool, vk.vkDestroyDescriptorPool, info)
         layouts = [device.pipelines.layout(dispatch.shader).descriptors for dispatch in dispatches]
         info = vk.VkDescriptorSetAllocateInfo(descriptorPool=pool, pSetLayouts=layouts)
         sets = list(vk.vkAllocateDescriptorSets(device.handle, info))
@@ -146,8 +144,8 @@ class Recording:
         return sets
 
 
-def _barrier(buffer: Any, stages: int, barrier: Any) -> None:
-    vk.lib.vkCmdPipelineBarrier(buffer, _STAGES, stages, 0, 1, vk.ffi.addressof(barrier), 0, _NULL, 0, _NULL)
+def _barrier(buffer: Any, waiting: int, barrier: Any) -> None:
+    vk.lib.vkCmdPipelineBarrier(buffer, _DEVICE_WORK, waiting, 0, 1, vk.ffi.addressof(barrier), 0, _NULL, 0, _NULL)
 
 
 def _copy(buffer: Any, source: Region, target: Region) -> None:

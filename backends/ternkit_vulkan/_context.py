@@ -15,8 +15,8 @@ from ternkit_vulkan._weights import Matrix, Store
 
 
 @dataclass(frozen=True)
-class Coded:
-    """Rows rounded to int8."""
+class Quantized:
+    """`source` as int8 `codes`, with one of `steps`, their scales, for each `block` of a row."""
 
     source: Temporary
     block: int
@@ -34,8 +34,8 @@ class Context:
     int8_dot: bool
     tokens: int  # the most that the recording serves
     buffers: dict[ops.Buffer, Temporary] = field(default_factory=dict)
-    schedules: dict[str, Temporary] = field(default_factory=dict)
-    coded: Coded | None = None  # the latest, for the products that share an input
+    schedules: dict[str, Temporary] = field(default_factory=dict)  # weights that the host sets for each step
+    quantized: Quantized | None = None  # the latest, for the products that share an input
 
     def __getitem__(self, buffer: ops.Buffer) -> Temporary:
         return self.buffers[buffer]
@@ -49,18 +49,18 @@ class Context:
 
     @property
     def rows(self) -> int:
-        return self.plan.window.rows
+        return self.plan.rows.count
 
     def result(self, op: ops.Op) -> Temporary:
         self.buffers[op.out] = Temporary(4 * self.rows * op.out.width)
         return self.buffers[op.out]
 
     def columns(self, width: int, threads: int = 128) -> Grid:
-        """A thread for each column of each row."""
+        """A grid with a thread for each column of each row."""
         return groups(width, threads), self.rows
 
     def threads(self, width: int) -> int:
-        """For a workgroup that has a whole row. A reduction passes through at most 32 subgroups."""
+        """The size of a workgroup that has a whole row. A reduction passes through at most 32 subgroups."""
         wanted = 64 if width <= 512 else 256 if width <= 2048 else 1024
         return min(wanted, self.gpu.threads, max(64, 32 * self.gpu.subgroup_size))
 
@@ -69,9 +69,6 @@ class Context:
 
     def vector(self, name: str) -> Region:
         return self.store.vector(self.weights[name])
-
-    def optional_vector(self, name: str | None) -> Region | None:
-        return self.vector(name) if name else None
 
     def constant(self, op: ops.Op, array: np.ndarray | None) -> Region | None:
         if array is not None and op not in self.constants:

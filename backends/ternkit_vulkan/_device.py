@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import vulkan as vk
 
@@ -39,22 +40,21 @@ class Device:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """All use of the device happens inside this, one thread at a time."""
+        """Locks the device for one thread, and translates Vulkan's errors. All use of it happens inside this."""
         require(os.getpid() == self.gpu.process, "Vulkan does not survive a fork; start the process with 'spawn'")
         with self._lock, checked():
             yield
 
-    def destroy_after(self, owner: object, destroy: Callable[[], None]) -> None:
-        """Once `owner` is collected; but not in a child of fork, where that would destroy the parent's objects.
+    def create(self, owner: object, create: Callable[..., Any], destroy: Callable[..., None], info: Any) -> Any:
+        """A new Vulkan object, which is destroyed when `owner` is collected."""
+        handle = create(self.handle, info, None)
+        weakref.finalize(owner, self._destroy, destroy, handle).atexit = False
+        return handle
 
-        This needs no lock: the device is idle between steps, and no step can reach what has been collected.
-        """
-
-        def finalize() -> None:
-            if os.getpid() == self.gpu.process:
-                destroy()
-
-        weakref.finalize(owner, finalize).atexit = False
+    def _destroy(self, destroy: Callable[..., None], handle: Any) -> None:
+        """Takes no lock: the device is idle between steps, and no step can reach what has been collected."""
+        if os.getpid() == self.gpu.process:  # a child of fork would destroy the parent's object
+            destroy(self.handle, handle, None)
 
 
 open_device = cache(Device)

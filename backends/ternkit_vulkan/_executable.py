@@ -15,10 +15,10 @@ from ternkit_vulkan._weights import Store
 
 _MOST_TOKENS = 1 << 15  # a grid has a row of workgroups for each
 _MOST_REPLAYS = 64
-_NO_BOUND = 2**31 - 1
+_NO_BOUND = 2**31 - 1  # the count of a FIXED range of rows
 
 
-def _ceiling(count: int) -> int:
+def _range_top(count: int) -> int:
     """The top of a count's range: powers of two up to 64, and then four steps to each doubling."""
     power = 1 << (count - 1).bit_length() if count else 0
     return power if power <= 64 else round_up(count, power // 8)
@@ -57,7 +57,8 @@ class VulkanExecutable(Executable):
         shapes = [(1 + tokens, 4), *((tokens, x.width) for x in program.inputs)]
         shapes += [self._weights[name].shape for name in self._schedules]
         shapes.append((outputs if program.output.selected else tokens, program.output.width))
-        *given, result = regions = self._space.staging.place([4 * rows * cols for rows, cols in shapes])
+        regions = self._space.staging.place([4 * rows * cols for rows, cols in shapes])
+        *given, result = regions
         step, *copies = (Temporary(region.size) for region in given)
         plan = Plan(self._space, step=step)
         for region, copy in zip(given, [step, *copies], strict=True):
@@ -75,7 +76,7 @@ class VulkanExecutable(Executable):
         if cache:
             cache.reserve(int(step.positions.max()) + 1)
         replays = cache.storage.replays if cache else self._replays
-        key = (self._key, _ceiling(tokens), _ceiling(len(step.rows) * self._selects))
+        key = (self._key, _range_top(tokens), _range_top(len(step.rows)) if self._selects else 0)
         replays[key] = replays.pop(key) if key in replays else self._record(*key[1:], cache)  # the latest comes last
         if len(replays) > _MOST_REPLAYS:
             del replays[next(iter(replays))]

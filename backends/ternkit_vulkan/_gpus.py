@@ -25,7 +25,7 @@ _REASONS = {
     vk.VkErrorIncompatibleDriver: _NO_DEVICE,
     vk.VkErrorLayerNotPresent: f"TERNKIT_VULKAN_VALIDATE needs the layer {_VALIDATION}",
 }
-_complaints: list[str] = []
+_messages: list[str] = []  # of the validation layer
 vk.exception_codes[-1000069000] = vk.VkErrorOutOfPoolMemory  # the package has its sign wrong, and would raise KeyError
 
 
@@ -37,17 +37,17 @@ class MemoryType(NamedTuple):
 @dataclass(frozen=True)
 class Gpu:
     handle: Any
-    process: int  # that made the instance
+    process: int  # the id of the one that made the instance
     name: str
     kind: str
     extensions: frozenset[str]
-    driver: str  # names the pipelines that it can reuse
+    driver: str  # names its file of compiled pipelines
     family: int | None  # of the queues that compute
     int8_dot: bool
     int8_dot_accelerated: bool
     subgroup_size: int
     subgroup_sums: bool
-    cuts_loops: bool  # lavapipe silently ends a thread's loops after 65,535 turns in all
+    cuts_loops: bool  # lavapipe silently ends a thread's loops after 65,535 iterations in all
     memory: int  # bytes
     memory_types: tuple[MemoryType, ...]
     allocations: int  # at a time
@@ -59,20 +59,20 @@ class Gpu:
 
 @contextmanager
 def checked() -> Iterator[None]:
-    """Turns Vulkan's failures, and whatever the validation layer has said, into one line."""
+    """Turns Vulkan's failures, and whatever the validation layer has said, into a TernkitError."""
     try:
         yield
     except (vk.VkError, vk.VkException) as error:
         raise TernkitError(_REASONS.get(type(error), f"Vulkan failed with {type(error).__name__}")) from None
-    if _complaints:
-        first = _complaints[0]
-        _complaints.clear()
+    if _messages:
+        first = _messages[0]
+        _messages.clear()
         raise TernkitError(f"Vulkan validation: {first}")
 
 
 @vk.ffi.callback("PFN_vkDebugUtilsMessengerCallbackEXT")  # type: ignore[untyped-decorator]
-def _complain(severity: int, kinds: int, data: Any, user: Any) -> int:
-    _complaints.append(vk.ffi.string(data.pMessage).decode(errors="replace"))
+def _keep_message(severity: int, kinds: int, data: Any, user: Any) -> int:
+    _messages.append(vk.ffi.string(data.pMessage).decode(errors="replace"))
     return 0
 
 
@@ -82,7 +82,7 @@ def _listen(instance: Any) -> None:
         | vk.VK_DEBUG_UTILS_MESSAGE_SEVERITY_ERROR_BIT_EXT,
         messageType=vk.VK_DEBUG_UTILS_MESSAGE_TYPE_VALIDATION_BIT_EXT,
     )
-    info.pfnUserCallback = _complain
+    info.pfnUserCallback = _keep_message
     vk.vkGetInstanceProcAddr(instance, "vkCreateDebugUtilsMessengerEXT")(instance, info, None)
 
 
@@ -118,7 +118,7 @@ def _probe(handle: Any) -> Gpu:
     vk.vkGetPhysicalDeviceProperties2(handle, chain)
     vk.vkGetPhysicalDeviceFeatures2(handle, vk.VkPhysicalDeviceFeatures2(pNext=dot if has_dot else None))
     facts = chain.properties
-    limits = chain.properties.limits
+    limits = facts.limits
     types = _memory_types(handle)
     name = vk.ffi.string(facts.deviceName).decode(errors="replace")
     families = vk.vkGetPhysicalDeviceQueueFamilyProperties(handle)

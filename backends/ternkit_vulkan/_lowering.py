@@ -8,7 +8,7 @@ from ternkit.plugin import Program, ops
 from ternkit_vulkan import _attention, _products, _rows, _updates, _windows
 from ternkit_vulkan._context import Context
 from ternkit_vulkan._memory import Region
-from ternkit_vulkan._plan import SELECTED, TOKENS, Window
+from ternkit_vulkan._plan import SELECTED, TOKENS, RowRange, spans
 
 RULES = _rows.RULES | _products.RULES | _attention.RULES | _updates.RULES | _windows.RULES
 
@@ -18,7 +18,7 @@ def _on_selected(op: ops.Op) -> bool:
 
 
 def _lower_run(run: Iterable[ops.Op], c: Context) -> None:
-    """A norm takes in the sum or activation before it, and the rounding for a product after it."""
+    """Lowers ops, fusing into a norm the sum or activation before it, and the rounding for a product after it."""
     pending = deque(run)
     while pending:
         op = pending.popleft()
@@ -28,26 +28,27 @@ def _lower_run(run: Iterable[ops.Op], c: Context) -> None:
             op = pending.popleft()
         if isinstance(op, ops.Norm):
             after = pending[0] if pending else None
-            _rows.norm(op, c, mix, isinstance(after, ops.MatMul) and after.x is op.out and after.block >= op.out.width)
+            quantize = isinstance(after, ops.MatMul) and after.x is op.out and after.block >= op.out.width
+            _rows.norm(op, c, mix, quantize)
         else:
             RULES[type(op)](op, c)
 
 
 def lower(program: Program, c: Context, outputs: int, result: Region | None) -> None:
-    """For up to `c.tokens` tokens and `outputs` selected rows. Those go a window at a time: logits are wide."""
+    """Plans a step of up to `c.tokens` tokens and `outputs` selected rows. Logits are wide, so those go in ranges."""
     output = program.output
     widest = max((op.out.width for op in program.ops if op.out.selected), default=1)
-    step = max(1, min(outputs, program.chunk or outputs, c.gpu.binding_bytes // (4 * widest)))
-    selected = [Window(SELECTED, first, min(step, outputs - first)) for first in range(0, outputs, step)]
+    most = min(program.chunk or outputs, c.gpu.binding_bytes // (4 * widest))
+    selected = [RowRange(SELECTED, first, count) for first, count in spans(outputs, most)]
     for on_selected, group in groupby(program.ops, _on_selected):
         run = list(group)
-        for window in selected if on_selected else [Window(TOKENS, 0, c.tokens)]:
-            c.plan.window = window
+        for rows in selected if on_selected else [RowRange(TOKENS, 0, c.tokens)]:
+            c.plan.rows = rows
             _lower_run(run, c)
             if result and output.selected and any(op.out is output for op in run):
-                start = 4 * output.width * window.first
+                start = 4 * output.width * rows.first
                 c.plan.copy(c[output], result.cut(start, result.size - start))
-        if len(selected) > 1:  # only the last window's rows are left, so a later run must not find them
+        if len(selected) > 1:  # only the last range's rows are left, so a later run must not find them
             c.buffers = {buffer: place for buffer, place in c.buffers.items() if not buffer.selected}
     if result and not output.selected:
         c.plan.copy(c[output], result)

@@ -1,8 +1,8 @@
 """Memory. Drivers allow few allocations, so regions are cut from blocks; a block is freed with its last region."""
 
 import gc
+import weakref
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,16 +29,17 @@ def round_up(size: int, step: int) -> int:
 
 
 def memory_type(gpu: Gpu, allowed: int, wanted: Sequence[int]) -> int:
-    """Of those in the mask `allowed`, the first on the largest heap: a GPU may have a small one with the same flags."""
+    """The best type in the mask `allowed`, on the largest heap: a GPU may have a small one with the same flags."""
     types = gpu.memory_types
     for flags in wanted:
-        if fitting := [i for i, kind in enumerate(types) if allowed >> i & 1 and kind.flags & flags == flags]:
+        fitting = [i for i, kind in enumerate(types) if allowed >> i & 1 and kind.flags & flags == flags]
+        if fitting:
             return max(fitting, key=lambda i: types[i].heap_bytes)
     raise TernkitError(f"{gpu.name} has no memory for buffers")
 
 
 def _check_room(device: Device, size: int) -> None:
-    """Past these bounds a driver need not fail. Some go on in the host's memory, silently and many times slower."""
+    """Refuses a block past the GPU's limits. Some drivers would silently go on in host memory, many times slower."""
     gpu = device.gpu
     blocks = device.allocated
     if sum(blocks) + size > gpu.memory or len(blocks) >= gpu.allocations:
@@ -56,22 +57,18 @@ class Block:
 
     def __init__(self, device: Device, size: int, host: bool) -> None:
         self.size = size
-        counted = 0 if host else size
-        handle = device.handle
-        _check_room(device, counted)
-        with ExitStack() as undo:
-            self.buffer = vk.vkCreateBuffer(handle, vk.VkBufferCreateInfo(size=size, usage=_USAGE), None)
-            undo.callback(vk.vkDestroyBuffer, handle, self.buffer, None)
-            needs = vk.vkGetBufferMemoryRequirements(handle, self.buffer)
-            kind = memory_type(device.gpu, needs.memoryTypeBits, HOST_FLAGS if host else DEVICE_FLAGS)
-            info = vk.VkMemoryAllocateInfo(allocationSize=needs.size, memoryTypeIndex=kind)
-            memory = vk.vkAllocateMemory(handle, info, None)
-            undo.callback(vk.vkFreeMemory, handle, memory, None)
-            device.allocated.append(counted)
-            undo.callback(device.allocated.remove, counted)
-            vk.vkBindBufferMemory(handle, self.buffer, memory, 0)
-            self.mapped = vk.vkMapMemory(handle, memory, 0, size, 0) if host else None
-            device.destroy_after(self, undo.pop_all().close)
+        device_bytes = 0 if host else size
+        _check_room(device, device_bytes)
+        info = vk.VkBufferCreateInfo(size=size, usage=_USAGE)
+        self.buffer = device.create(self, vk.vkCreateBuffer, vk.vkDestroyBuffer, info)
+        needs = vk.vkGetBufferMemoryRequirements(device.handle, self.buffer)
+        kind = memory_type(device.gpu, needs.memoryTypeBits, HOST_FLAGS if host else DEVICE_FLAGS)
+        info = vk.VkMemoryAllocateInfo(allocationSize=needs.size, memoryTypeIndex=kind)
+        memory = device.create(self, vk.vkAllocateMemory, vk.vkFreeMemory, info)
+        device.allocated.append(device_bytes)
+        weakref.finalize(self, device.allocated.remove, device_bytes)
+        vk.vkBindBufferMemory(device.handle, self.buffer, memory, 0)
+        self.mapped = vk.vkMapMemory(device.handle, memory, 0, size, 0) if host else None
 
 
 @dataclass(frozen=True)
@@ -92,13 +89,13 @@ class Region:
         )
 
     def view(self, dtype: type[np.generic] = np.uint8) -> np.ndarray:
-        """Of host memory, for as long as this region lives."""
+        """A region of host memory as an array, valid while the region lives."""
         assert self.block.mapped
         return np.frombuffer(self.block.mapped, np.uint8, self.size, self.offset).view(dtype)
 
 
 class Heap:
-    """For what stays: each region is new."""
+    """Device memory for what outlasts a step: each region is new."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -107,19 +104,19 @@ class Heap:
 
     def take(self, size: int) -> Region:
         room = round_up(size, _ALIGNMENT)
-        block = min(max(self._taken // 2, _SMALLEST_BLOCK), _USUAL_BLOCK)
+        block_size = min(max(self._taken // 2, _SMALLEST_BLOCK), _USUAL_BLOCK)
         self._taken += room
-        if 4 * room > block:
+        if 4 * room > block_size:
             return Region(Block(self._device, room, host=False), 0, round_up(size, 4))
         rest = self._rest
         if not rest or rest.size < room:
-            rest = Region(Block(self._device, block, host=False), 0, block)
+            rest = Region(Block(self._device, block_size, host=False), 0, block_size)
         self._rest = rest.cut(room, rest.size - room)
         return rest.cut(0, round_up(size, 4))
 
 
 class Arena:
-    """For what lives during one step: each placing uses the same memory again."""
+    """Memory for what lives during one step: each call of `place` uses the same memory again."""
 
     def __init__(self, device: Device, host: bool) -> None:
         self._device = device
@@ -138,5 +135,5 @@ class Arena:
                 self._blocks.append(block)
             regions[index] = Region(block, used.get(block, 0), sizes[index])
             used[block] = regions[index].offset + room
-            left = left - room
+            left -= room
         return [regions[index] for index in range(len(sizes))]

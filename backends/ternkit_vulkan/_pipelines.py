@@ -43,7 +43,7 @@ class Pipelines:
         self._cache = vk.vkCreatePipelineCache(device, info, None)
 
     def _saved(self) -> bytes:
-        """Drivers trust these bytes, so damaged ones are not passed on."""
+        """The pipeline cache from disk, unless it is damaged: drivers trust these bytes."""
         with suppress(OSError):
             data = self._path.read_bytes()
             if data[:4] == _checksum(data[4:]):
@@ -67,25 +67,19 @@ class Pipelines:
                 whole.replace(self._path)
 
     def _layout(self, shader: Shader) -> Layout:
-        require(
-            len(shader.numbers) <= self._gpu.bindings,
-            f"{self._gpu.name} binds {self._gpu.bindings} buffers at a time, and {len(shader.numbers)} are needed",
-        )
-        device = self._device
+        gpu = self._gpu
+        needed = len(shader.binding_numbers)
+        require(needed <= gpu.bindings, f"{gpu.name} binds {gpu.bindings} buffers at a time, and {needed} are needed")
         stage = vk.VK_SHADER_STAGE_COMPUTE_BIT
-        bindings = [
-            vk.VkDescriptorSetLayoutBinding(number, vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1, stage)
-            for number in shader.numbers
-        ]
-        descriptors = vk.vkCreateDescriptorSetLayout(
-            device, vk.VkDescriptorSetLayoutCreateInfo(pBindings=bindings), None
-        )
+        kind = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
+        bindings = [vk.VkDescriptorSetLayoutBinding(number, kind, 1, stage) for number in shader.binding_numbers]
+        info = vk.VkDescriptorSetLayoutCreateInfo(pBindings=bindings)
+        descriptors = vk.vkCreateDescriptorSetLayout(self._device, info, None)
         pushed = vk.VkPushConstantRange(stage, 0, 4 * len(shader.arguments))
         info = vk.VkPipelineLayoutCreateInfo(pSetLayouts=[descriptors], pPushConstantRanges=[pushed])
         code = vk.VkShaderModuleCreateInfo(codeSize=len(shader.code), pCode=shader.code)
-        return Layout(
-            vk.vkCreateShaderModule(device, code, None), descriptors, vk.vkCreatePipelineLayout(device, info, None)
-        )
+        module = vk.vkCreateShaderModule(self._device, code, None)
+        return Layout(module, descriptors, vk.vkCreatePipelineLayout(self._device, info, None))
 
     def _pipeline(self, shader: Shader, constants: Constants) -> Any:
         layout = self.layout(shader)

@@ -10,13 +10,13 @@ from ternkit_vulkan._device import Device
 from ternkit_vulkan._memory import Arena, Heap, Region
 from ternkit_vulkan._shaders import shader
 
-TOKENS, SELECTED, FIXED = range(3)  # which of a step's counts bounds a window
+TOKENS, SELECTED, FIXED = range(3)  # which of a step's counts bounds a RowRange
 _GRID_ROW = 1 << 15
 
 
 @dataclass(frozen=True, eq=False)
 class Temporary:
-    size: int  # bytes
+    size: int  # bytes; it gets memory when its plan is recorded
 
 
 Operand = Region | Temporary
@@ -24,12 +24,12 @@ Grid = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Window:
-    """The rows that a dispatch covers; see common.glsl."""
+class RowRange:
+    """The rows that a dispatch covers; RANGE in common.glsl."""
 
     kind: int
     first: int
-    rows: int
+    count: int
 
 
 class Workspace:
@@ -47,31 +47,37 @@ class Workspace:
 
 
 def groups(count: int, size: int) -> int:
+    """`count / size`, rounded up."""
     return -(-count // size)
 
 
+def spans(total: int, most: int) -> list[tuple[int, int]]:
+    """Cuts `total` items into runs of up to `most`, but at least one item. Returns each run's start and length."""
+    length = max(1, most)
+    return [(first, min(length, total - first)) for first in range(0, total, length)]
+
+
 def flat(count: int, size: int = 1) -> Grid:
-    """Workgroups of `size` for `count` items, for a shader that uses FLAT_GROUP."""
+    """A grid with workgroups of `size` for `count` items, for a shader that uses FLAT_GROUP."""
     return min(groups(count, size), _GRID_ROW), groups(count, size * _GRID_ROW)
 
 
 @dataclass
 class Plan:
     space: Workspace
-    window: Window = Window(FIXED, 0, 0)
-    step: Operand | None = None
+    rows: RowRange = RowRange(FIXED, 0, 0)  # of the dispatches that are added next
+    step: Operand | None = None  # their Step of common.glsl
     # Each dispatch, or None for a copy, with its operands by binding.
     _entries: list[tuple[Dispatch | None, dict[int, Operand]]] = field(default_factory=list)
 
     def run(self, name: str, grid: Grid, **values: Operand | float | None) -> None:
-        """`values` are the shader's buffers, arguments and constants, by the names in its source."""
-        program = shader(name)
+        """Adds a dispatch. `values` are the shader's buffers, arguments and constants, by the names in its source."""
+        module = shader(name)
         gpu = self.space.device.gpu
-        window = self.window
         require(max(grid) <= gpu.groups, f"this step is too large for {gpu.name}")
         operands = {0: self.step} if self.step else {}
         constants = []
-        arguments: dict[str, float] = {"kind": window.kind, "first": window.first, "extent": window.rows}
+        arguments: dict[str, float] = {"kind": self.rows.kind, "first": self.rows.first, "extent": self.rows.count}
         for key, value in values.items():
             if isinstance(value, Region | Temporary):
                 require(
@@ -79,20 +85,20 @@ class Plan:
                     f"a buffer of {value.size:,} bytes is above the {gpu.binding_bytes:,} that"
                     f" {gpu.name} can bind; use a smaller batch or context",
                 )
-                operands[program.bindings[key]] = value
-            elif value is not None and key in program.arguments:
+                operands[module.bindings[key]] = value
+            elif value is not None and key in module.arguments:
                 arguments[key] = value
             elif value is not None:
-                constants.append((program.constants[key], int(value)))
-        dispatch = Dispatch(program, tuple(sorted(constants)), program.pushed(arguments), (*grid, 1, 1)[:3], {})
+                constants.append((module.constants[key], int(value)))
+        dispatch = Dispatch(module, tuple(sorted(constants)), module.pushed(arguments), (*grid, 1, 1)[:3], {})
         self._entries.append((dispatch, operands))
 
     def copy(self, source: Operand, target: Operand) -> None:
-        """As many bytes as both hold."""
+        """Adds a copy of as many bytes as both hold."""
         self._entries.append((None, {0: source, 1: target}))
 
     def _placed(self) -> dict[Temporary, Region]:
-        """Temporaries of one size share memory when their lives do not overlap."""
+        """Gives the temporaries memory. Those of one size share it when their lives do not overlap."""
         last_use = {operand: i for i, (_, operands) in enumerate(self._entries) for operand in operands.values()}
         free: defaultdict[int, list[int]] = defaultdict(list)
         numbers = dict[Temporary, int]()
@@ -115,8 +121,6 @@ class Plan:
         placed = self._placed()
         commands = list[Command]()
         for dispatch, operands in self._entries:
-            bound = {
-                n: placed[operand] if isinstance(operand, Temporary) else operand for n, operand in operands.items()
-            }
+            bound = {n: placed[x] if isinstance(x, Temporary) else x for n, x in operands.items()}
             commands.append(replace(dispatch, bindings=bound) if dispatch else Copy(bound[0], bound[1]))
         return Recording(self.space.device, commands, self.space.unused)

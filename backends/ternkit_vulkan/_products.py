@@ -3,23 +3,25 @@
 import math
 from typing import Any
 
-from ternkit.plugin import ops, require
+import numpy as np
+
+from ternkit.plugin import Backend, Precision, Program, Scales, Step, Tensor, ops, require
 from ternkit_vulkan._context import Context, Rule
 from ternkit_vulkan._plan import Operand, Plan, Temporary, groups
 from ternkit_vulkan._rows import quantized
 from ternkit_vulkan._weights import UNIT
 
 FORWARD, TRANSPOSED, GRADIENT = range(3)  # as in gemm.comp
-_MOST_NARROW = 16  # tokens; a GEMV takes 4 at a time, and reads the weights again for the next
-_NARROW_ROWS = 16
-_NARROW_TOKENS = 4
-_TILE = 64
+_GEMV_ROWS = 16  # of a workgroup
+_GEMV_TOKENS = 4  # at a time; it reads the weights again for the next
+_MOST_GEMV_TOKENS = 16
+_TILE = 64  # the side of a GEMM's workgroup
 
 
 def gemm(plan: Plan, product: int, **values: Any) -> None:
     rows = values["rows"]
     cols = values["cols"]
-    tokens = plan.window.rows
+    tokens = plan.rows.count
     across, down = {FORWARD: (rows, tokens), TRANSPOSED: (cols, tokens), GRADIENT: (cols, rows)}[product]
     aligned = cols % 4 == 0 and product == FORWARD  # the others read single values
     plan.run("gemm", (groups(across, _TILE), groups(down, _TILE)), PRODUCT=product, ALIGNED=aligned, **values)
@@ -28,23 +30,22 @@ def gemm(plan: Plan, product: int, **values: Any) -> None:
 def _matmul(op: ops.MatMul, c: Context) -> None:
     weight = c.matrix(op.weight)
     cols = weight.cols
-    narrow = c.rows <= _MOST_NARROW
     values: dict[str, Operand | int | None] = {"all_rows": weight.rows, "biased": bool(op.bias)}
     if op.block:
         require(not weight.precision.is_float, f"float weight {op.weight} takes no int8 inputs")
-        coded = quantized(c, op.x, op.block)
+        x = quantized(c, op.x, op.block)
         cuts = [size for size in (weight.group, op.block) if size < cols]
         runs = math.gcd(UNIT, *cuts) // 16 if cuts else 0
-        values |= {"codes": coded.codes, "steps": coded.steps, "block": coded.block, "RUNS": runs}
+        values |= {"codes": x.codes, "steps": x.steps, "block": x.block, "RUNS": runs}
         suffix = "_int8_dot" if c.int8_dot else "_int8"
     else:
         values |= {"x": c[op.x], "ALIGNED": cols % 4 == 0}
         suffix = ""
-    values |= {"bias": c.optional_vector(op.bias), "y": c.result(op)}
+    values |= {"bias": c.vector(op.bias) if op.bias else None, "y": c.result(op)}
     for part in weight.parts:
-        if narrow:
-            tokens = 1 if c.rows == 1 else _NARROW_TOKENS
-            grid = (groups(part.rows, _NARROW_ROWS), groups(c.rows, tokens))
+        if c.rows <= _MOST_GEMV_TOKENS:
+            tokens = 1 if c.rows == 1 else _GEMV_TOKENS
+            grid = (groups(part.rows, _GEMV_ROWS), groups(c.rows, tokens))
             c.plan.run(f"gemv{suffix}", grid, TOKENS=tokens, **values, **weight.operands(part))
         else:
             grid = (groups(part.rows, _TILE), groups(c.rows, _TILE))
@@ -73,6 +74,19 @@ def _rescore(op: ops.Rescore, c: Context) -> None:
     values: dict[str, Any] = {"x": c[op.x], "y": c.result(op), "all_rows": weight.rows, "ALIGNED": weight.cols % 4 == 0}
     for part in weight.parts:
         c.plan.run("rescore", c.columns(part.rows), **found, **values, **weight.operands(part))
+
+
+def sums_are_right(backend: Backend) -> bool:
+    """Checks one integer product against numpy. A driver that miscompiles it would just write worse text."""
+    random = np.random.default_rng(0)
+    codes = random.integers(-1, 2, (19, 1100), np.int8)
+    x = random.integers(-127, 128, (1, 1100))
+    x[0, 0] = 127  # which makes the inputs' scale 1
+    weight = Tensor.from_codes(Precision.T1_58, codes, Scales(np.ones((1, 1), np.float32), 1100))
+    given = ops.Buffer("x", 1100)
+    product = ops.MatMul(ops.Buffer("y", 19), given, "weight", None, 1100)
+    executable = backend.compile(Program((product,), {"weight": weight}, (given,), product.out))
+    return np.array_equal(executable.run(Step.of_rows(x), None), x @ codes.T)
 
 
 RULES: dict[type[ops.Op], Rule] = {

@@ -5,20 +5,24 @@ from typing import Any
 import numpy as np
 
 from ternkit.plugin import Precision, ops
-from ternkit_vulkan._context import Coded, Context, Rule
+from ternkit_vulkan._context import Context, Quantized, Rule
 from ternkit_vulkan._memory import round_up
 from ternkit_vulkan._plan import Temporary, groups
 from ternkit_vulkan._weights import UNIT
 
-Mix = ops.Add | ops.Activate | ops.TanhGelu
+Mix = ops.Add | ops.Activate | ops.TanhGelu  # the ops that a norm after them can take in
 _SHIFT, _SELECT, _UNSELECT, _ADD, _SCALE, _TO_F16, _ACTIVATE, _SLOPE, _ROTATE = range(9)  # as in elements.comp
-_FUNCTIONS = {"gelu": 1, "silu": 2, "relu2": 3, "tanh_gelu": 4}
-_CURVES = ("relu", "elu", "tanh", "sigmoid", "gelu_erf")
+_FUNCTIONS = {"gelu": 1, "silu": 2, "relu2": 3, "tanh_gelu": 4}  # as in activation.glsl
+_ELEMENTWISE = ("relu", "elu", "tanh", "sigmoid", "gelu_erf")  # as in elementwise.comp
+
+
+def _by_element(shader: str, op: Any, c: Context, **values: Any) -> None:
+    """Runs a shader in which each thread makes one element of the op's result."""
+    c.plan.run(shader, c.columns(op.out.width), **values, y=c.result(op), width=op.out.width)
 
 
 def _elements(op: Any, c: Context, kind: int, **values: Any) -> None:
-    width = op.out.width
-    c.plan.run("elements", c.columns(width), OP=kind, x=c[op.x], y=c.result(op), width=width, **values)
+    _by_element("elements", op, c, OP=kind, x=c[op.x], **values)
 
 
 def _function(op: Any) -> int:
@@ -33,13 +37,10 @@ def _activate_gradient(op: ops.ActivateGradient | ops.TanhGeluGradient, c: Conte
     _elements(op, c, _SLOPE, FUNCTION=_function(op), GATED=bool(op.up), other=c.optional(op.up), dy=c[op.dy])
 
 
-def _curve(op: ops.Elementwise | ops.ElementwiseGradient, c: Context) -> None:
+def _elementwise(op: ops.Elementwise | ops.ElementwiseGradient, c: Context) -> None:
     dy = c.optional(getattr(op, "dy", None))
-    width = op.out.width
-    constants = {"FUNCTION": _CURVES.index(op.function), "SLOPE": bool(dy)}
-    c.plan.run(
-        "elementwise", c.columns(width), x=c[op.x], dy=dy, y=c.result(op), width=width, alpha=op.alpha, **constants
-    )
+    function = _ELEMENTWISE.index(op.function)
+    _by_element("elementwise", op, c, FUNCTION=function, SLOPE=bool(dy), x=c[op.x], dy=dy, alpha=op.alpha)
 
 
 def _rope(op: ops.Rope | ops.PartialRope, c: Context) -> None:
@@ -49,7 +50,7 @@ def _rope(op: ops.Rope | ops.PartialRope, c: Context) -> None:
 
 
 def _unselect(op: ops.Unselect, c: Context) -> None:
-    """Every window of selected rows writes into the same result."""
+    """Every range of selected rows writes into the same result."""
     width = op.out.width
     result = c.buffers.setdefault(op.out, Temporary(4 * c.tokens * width))
     c.plan.run("elements", c.columns(width), OP=_UNSELECT, x=c[op.x], y=result, width=width)
@@ -62,16 +63,15 @@ def _gather(op: ops.Gather, c: Context) -> None:
         c.plan.run("gather", c.columns(table.cols), **table.operands(part), by_position=op.by_position, y=y)
 
 
-def _waves(op: ops.Waves, c: Context) -> None:
-    waves = c.constant(op, np.stack([op.frequencies, op.cosines], axis=1))
-    width = op.out.width
-    c.plan.run("sinusoids", c.columns(width), columns=waves, y=c.result(op), width=width, amplitude=op.amplitude)
+def _sinusoids(op: ops.Waves, c: Context) -> None:
+    columns = c.constant(op, np.stack([op.frequencies, op.cosines], axis=1))
+    _by_element("sinusoids", op, c, columns=columns, amplitude=op.amplitude)
 
 
 def _new_codes(c: Context, source: Temporary, width: int, block: int) -> dict[str, Temporary]:
     codes = Temporary(c.rows * round_up(width, UNIT))
     steps = Temporary(4 * c.rows * groups(width, block))
-    c.coded = Coded(source, block, codes, steps)
+    c.quantized = Quantized(source, block, codes, steps)
     return {"codes": codes, "steps": steps}
 
 
@@ -79,41 +79,41 @@ def _row(c: Context, width: int, heads: int, /, **values: Any) -> None:
     c.plan.run("row", (heads, c.rows), THREADS=c.threads(width), ALIGNED=width % 4 == 0, width=width, **values)
 
 
-def quantized(c: Context, x: ops.Buffer, block: int) -> Coded:
+def quantized(c: Context, x: ops.Buffer, block: int) -> Quantized:
+    """`x` rounded to int8. Products that share their input reuse the last rounding."""
     width = x.width
-    block = min(block or x.width, x.width)
-    if not c.coded or (c.coded.source, c.coded.block) != (c[x], block):
+    block = min(block or width, width)
+    if not c.quantized or (c.quantized.source, c.quantized.block) != (c[x], block):
         results = _new_codes(c, c[x], width, block)
         if block == width:
             _row(c, width, 1, x=c[x], CODED=True, **results)
         else:
             grid = c.columns(round_up(width, UNIT), 32 * 16)
             c.plan.run("quantize_blocks", grid, ALIGNED=width % 4 == 0, x=c[x], width=width, block=block, **results)
-    assert c.coded
-    return c.coded
+    assert c.quantized
+    return c.quantized
 
 
 def _round(op: ops.Round, c: Context) -> None:
     if op.precision is Precision.I8:
-        coded = quantized(c, op.x, op.block)
-        width = op.x.width
-        operands = {"codes": coded.codes, "steps": coded.steps, "y": c.result(op)}
-        c.plan.run("dequantize", c.columns(width), width=width, block=coded.block, **operands)
+        x = quantized(c, op.x, op.block)
+        _by_element("dequantize", op, c, codes=x.codes, steps=x.steps, block=x.block)
     elif op.precision is Precision.F16:
         _elements(op, c, _TO_F16)
     else:
         c.buffers[op.out] = c[op.x]
 
 
-def norm(op: ops.Norm, c: Context, mix: Mix | None, coded: bool) -> None:
-    """With the op that makes its input, if there is a `mix`, and with the rounding of its result if `coded`."""
+def norm(op: ops.Norm, c: Context, mix: Mix | None, quantize: bool) -> None:
+    """One dispatch for a norm, the `mix` that makes its input, and with `quantize` the rounding of its result."""
     width = op.x.width
     normed = c.result(op)
-    values: dict[str, Any] = {"CODED": True, **_new_codes(c, normed, width, width)} if coded else {}
+    values: dict[str, Any] = {"CODED": True, **_new_codes(c, normed, width, width)} if quantize else {}
     if mix:
-        other, function = (mix.y, 0) if isinstance(mix, ops.Add) else (mix.up, _function(mix))
+        other = mix.y if isinstance(mix, ops.Add) else mix.up
+        function = 0 if isinstance(mix, ops.Add) else _function(mix)
         values |= {"other": c.optional(other), "PAIRED": bool(other), "FUNCTION": function, "mixed": c.result(mix)}
-    values |= {"gain": c.vector(op.gain), "shift": c.optional_vector(op.shift), "CENTRED": bool(op.shift)}
+    values |= {"gain": c.vector(op.gain), "shift": c.vector(op.shift) if op.shift else None, "CENTRED": bool(op.shift)}
     _row(c, width, 1, x=c[mix.x if mix else op.x], NORMED=True, epsilon=op.epsilon, normed=normed, **values)
 
 
@@ -123,9 +123,8 @@ def _head_norm(op: ops.HeadNorm, c: Context) -> None:
 
 
 def _running_norm(op: ops.RunningNorm, c: Context) -> None:
-    vectors: dict[str, Any] = {name: c.vector(getattr(op, name)) for name in ("gain", "shift", "mean", "variance")}
-    width = op.x.width
-    c.plan.run("running_norm", c.columns(width), x=c[op.x], y=c.result(op), width=width, epsilon=op.epsilon, **vectors)
+    vectors = {name: c.vector(getattr(op, name)) for name in ("gain", "shift", "mean", "variance")}
+    _by_element("running_norm", op, c, x=c[op.x], epsilon=op.epsilon, **vectors)
 
 
 def _norm_gradient(op: ops.NormGradient | ops.HeadNormGradient, c: Context) -> None:
@@ -151,7 +150,7 @@ def _cross_entropy_gradient(op: ops.CrossEntropyGradient, c: Context) -> None:
 
 RULES: dict[type[ops.Op], Rule] = {
     ops.Gather: _gather,
-    ops.Waves: _waves,
+    ops.Waves: _sinusoids,
     ops.Select: lambda op, c: _elements(op, c, _SELECT),
     ops.Unselect: _unselect,
     ops.Slice: lambda op, c: _elements(op, c, _SHIFT, other_width=op.x.width, start=op.start),
@@ -164,7 +163,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.RunningNorm: _running_norm,
     ops.Activate: _activate,
     ops.TanhGelu: _activate,
-    ops.Elementwise: _curve,
+    ops.Elementwise: _elementwise,
     ops.Rope: _rope,
     ops.PartialRope: _rope,
     ops.CrossEntropy: _cross_entropy,
@@ -173,5 +172,5 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.HeadNormGradient: _norm_gradient,
     ops.ActivateGradient: _activate_gradient,
     ops.TanhGeluGradient: _activate_gradient,
-    ops.ElementwiseGradient: _curve,
+    ops.ElementwiseGradient: _elementwise,
 }

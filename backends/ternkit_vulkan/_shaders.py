@@ -29,23 +29,21 @@ class Shader:
     name: str
     code: bytes
     bindings: Mapping[str, int]  # a buffer may have several views, each with a name
-    written: frozenset[int]
+    written: frozenset[int]  # binding numbers
     constants: Mapping[str, int]  # the workgroup's size is THREADS
-    arguments: Mapping[str, bool]  # the push constants in order, and whether each is a float
+    arguments: Mapping[str, str]  # the push constants in order, each with its format for `struct`
 
     @property
-    def numbers(self) -> list[int]:
+    def binding_numbers(self) -> list[int]:
         return sorted(set(self.bindings.values()))
 
     def pushed(self, values: Mapping[str, float]) -> bytes:
-        """Arguments that are left out are 0."""
-        return b"".join(
-            struct.pack("f", values.get(name, 0)) if is_float else struct.pack("i", values.get(name, 0))
-            for name, is_float in self.arguments.items()
-        )
+        """The push constants as bytes. Those left out of `values` are 0."""
+        return struct.pack("".join(self.arguments.values()), *(values.get(name, 0) for name in self.arguments))
 
 
 def _declarations(code: bytes) -> Iterator[tuple[int, "array[int]"]]:
+    """The opcode and operands of each instruction between the header and the first function."""
     words = array("I", code)
     at = 5
     while (opcode := words[at] & 0xFFFF) != _FUNCTION:
@@ -82,5 +80,5 @@ def shader(name: str) -> Shader:
         bindings={members[blocks[variable], 0]: number for variable, number in decorated(_BINDING).items()},
         written=frozenset(n for variable, n in decorated(_BINDING).items() if blocks[variable] not in read_only),
         constants={names.get(constant, "THREADS"): number for constant, number in decorated(_SPEC_ID).items()},
-        arguments={members[pushed, index]: kind in floats for index, kind in enumerate(types)},
+        arguments={members[pushed, index]: "f" if kind in floats else "i" for index, kind in enumerate(types)},
     )

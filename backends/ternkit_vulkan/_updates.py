@@ -6,23 +6,23 @@ from typing import Any, get_args
 
 from ternkit.plugin import Precision, ops, require
 from ternkit_vulkan._context import Context, Rule
-from ternkit_vulkan._plan import FIXED, Operand, Plan, Temporary, Window, flat, groups
+from ternkit_vulkan._plan import FIXED, Operand, Plan, RowRange, Temporary, flat, groups
 from ternkit_vulkan._products import FORWARD, GRADIENT, TRANSPOSED, gemm
 from ternkit_vulkan._weights import FORMATS, Matrix, Part, requantize
 
 AnyUpdate = ops.Update | ops.StochasticUpdate
-_RULES = ("sgd", "sgd_momentum", "adam", "adamw", "adamwquant", "direction", "given")  # as in update.comp
+_UPDATES = ("sgd", "sgd_momentum", "adam", "adamw", "adamwquant", "direction", "given")  # as in update.comp
 _NORMALISE, _POLYNOMIAL, _CLEAR = range(3)  # as in newton_schulz.comp
 _SPAN = 1 << 14  # values that one workgroup adds up
 _BLOCK = 64  # weights of a row, in blocks.comp
 _GATHERERS = 64  # workgroups among which a table's rows are dealt out
 
 
-def _total(plan: Plan, values: Temporary, total: Operand) -> None:
+def _add_up(plan: Plan, values: Temporary, total: Operand) -> None:
     plan.run("sum", (1,), x=values, sums=total, count=values.size // 4, span=values.size // 4)
 
 
-def _squares(plan: Plan, matrix: Matrix, total: Operand) -> None:
+def _sum_squares(plan: Plan, matrix: Matrix, total: Operand) -> None:
     counts = [part.rows * matrix.cols for part in matrix.parts]
     sums = Temporary(4 * sum(groups(count, _SPAN) for count in counts))
     done = 0
@@ -30,7 +30,7 @@ def _squares(plan: Plan, matrix: Matrix, total: Operand) -> None:
         grid = flat(count, _SPAN)
         plan.run("sum", grid, SQUARED=True, x=part.values, sums=sums, count=count, span=_SPAN, first_sum=done)
         done += groups(count, _SPAN)
-    _total(plan, sums, total)
+    _add_up(plan, sums, total)
 
 
 def _sum_rows(op: ops.SumRows, c: Context) -> None:
@@ -64,20 +64,19 @@ def _orthogonalise(plan: Plan, direction: Matrix) -> None:
     (part,) = direction.parts
     rows = direction.rows
     cols = direction.cols
-    whole = plan.window
+    whole = plan.rows
     assert part.values
     size = min(rows, cols)
     norm = Temporary(4)
     x = Temporary(4 * rows * cols)
 
     def multiply(kind: int, tokens: int, left: Operand, right: Operand, shape: tuple[int, int], y: Operand) -> None:
-        plan.window = Window(FIXED, 0, tokens)
+        plan.rows = RowRange(FIXED, 0, tokens)
         gemm(plan, kind, x=left, floats=right, rows=shape[0], cols=shape[1], all_rows=shape[0], y=y)
 
-    _squares(plan, direction, norm)
-    plan.run(
-        "newton_schulz", flat(rows * cols, 128), OP=_NORMALISE, x=part.values, other=norm, y=x, rows=rows, cols=cols
-    )
+    _sum_squares(plan, direction, norm)
+    grid = flat(rows * cols, 128)
+    plan.run("newton_schulz", grid, OP=_NORMALISE, x=part.values, other=norm, y=x, rows=rows, cols=cols)
     grid = flat(size * size, 128)
     for _ in range(5):
         gram, square, mix = (Temporary(4 * size * size) for _ in range(3))
@@ -95,22 +94,23 @@ def _orthogonalise(plan: Plan, direction: Matrix) -> None:
         else:
             multiply(FORWARD, rows, old, mix, (cols, cols), x)
     plan.copy(x, part.values)
-    plan.window = whole
+    plan.rows = whole
 
 
 def _averaging(op: AnyUpdate) -> dict[str, float]:
-    """A moment becomes beta times itself plus a share of the new value. In f32, 1 - beta would lose digits."""
+    """The factors by which a moment becomes beta * itself + share * the new value. 1 - beta in f32 loses digits."""
     beta1, beta2 = op.betas
     share1 = 1 if op.optimizer == "sgd_momentum" else 1 - beta1
     return {"beta1": beta1, "beta2": beta2, "share1": share1, "share2": 1 - beta2}
 
 
 def _advance_blocks(op: ops.StochasticUpdate, c: Context) -> None:
-    """Turns the gradient into the step. The state's rows have another length, so it has other parts."""
+    """Turns the gradient into a block optimiser's step. The state's rows have another length, so its parts differ."""
     gradient = c.matrix(op.gradient, gradient=True)
     for part, state in product(gradient.parts, c.matrix(op.moments[0]).parts):
         first = max(part.first_row, state.first_row)
-        if (rows := min(part.first_row + part.rows, state.first_row + state.rows) - first) > 0:
+        rows = min(part.first_row + part.rows, state.first_row + state.rows) - first
+        if rows > 0:
             c.plan.run(
                 "blocks",
                 flat(rows * groups(gradient.cols, _BLOCK)),
@@ -130,7 +130,7 @@ def _advance_blocks(op: ops.StochasticUpdate, c: Context) -> None:
 
 
 def _advance_scales(op: AnyUpdate, c: Context, part: Part, shared: Mapping[str, Any]) -> Temporary:
-    """Of adamwquant's moments. Returns each row's, before and after."""
+    """Updates the scales of adamwquant's moments. Returns each row's, before and after."""
     scales = Temporary(16 * part.rows)
     first, second = map(c.vector, op.moments[2:])
     c.plan.run("moment_scales", flat(part.rows), first_scales=first, second_scales=second, scales=scales, **shared)
@@ -162,18 +162,19 @@ def _update(op: AnyUpdate, c: Context) -> None:
             values["scales"] = _advance_scales(op, c, part, shared)
         if op.optimizer == "muon":
             require(len(weight.parts) == 1, f"{op.weight} is more than the device can bind, which Muon needs")
-            c.plan.run("update", grid, RULE=_RULES.index("direction"), **values)
+            c.plan.run("update", grid, RULE=_UPDATES.index("direction"), **values)
             _orthogonalise(c.plan, gradient)
-            rule, values["size"] = "given", 0.2 * max(weight.rows, weight.cols) ** 0.5  # about AdamW's step
-        c.plan.run("update", grid, RULE=_RULES.index(rule), **values)
+            rule = "given"
+            values["size"] = 0.2 * max(weight.rows, weight.cols) ** 0.5  # about AdamW's step
+        c.plan.run("update", grid, RULE=_UPDATES.index(rule), **values)
 
 
 def _requantize(op: ops.Requantize, c: Context) -> None:
     tensor = c.weights[op.weight]
     matrix = c.matrix(op.weight)
-    assert tensor.scales
-    if matrix.precision is Precision.T1_58:
-        scales = tensor.scales
+    scales = tensor.scales
+    assert scales
+    if matrix.precision is Precision.T1_58:  # the scales of i4 and i8 stay
         sizes = {"cols": matrix.cols, "group": matrix.group}
         per_row = scales.values.shape[1]
         shared = len(scales.values) < matrix.rows
@@ -181,19 +182,19 @@ def _requantize(op: ops.Requantize, c: Context) -> None:
         for part in matrix.parts:
             grid = flat(part.rows * per_row)
             rows = {"rows": part.rows, "first_row": part.first_row}
-            narrow = tensor.precision is Precision.BF16
-            c.plan.run("cell_sums", grid, IS_BF16=narrow, latents=part.values, sums=sums, **rows, **sizes)
+            is_bf16 = tensor.precision is Precision.BF16
+            c.plan.run("cell_sums", grid, IS_BF16=is_bf16, latents=part.values, sums=sums, **rows, **sizes)
         form = {"SHARED": shared, "format": FORMATS[Precision.of(scales.values)], "divide": scales.divide}
         grid = flat(scales.values.size, 1 if shared else 128)
         c.plan.run("absmean", grid, sums=sums, stored=matrix.stored, rows=matrix.rows, **sizes, **form)
-    _total(c.plan, requantize(c.plan, tensor, matrix), c.vector(op.changes))
+    _add_up(c.plan, requantize(c.plan, tensor, matrix), c.vector(op.changes))
 
 
 RULES: dict[type[ops.Op], Rule] = {
     ops.SumRows: _sum_rows,
     ops.GatherGradient: _gather_gradient,
     ops.ScaleGradient: _scale_gradient,
-    ops.SumSquares: lambda op, c: _squares(c.plan, c.matrix(op.weight), c.vector(op.total)),
+    ops.SumSquares: lambda op, c: _sum_squares(c.plan, c.matrix(op.weight), c.vector(op.total)),
     ops.Update: _update,
     ops.StochasticUpdate: _update,
     ops.RoundToWidth: _round_to_width,

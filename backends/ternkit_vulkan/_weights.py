@@ -9,10 +9,10 @@ import numpy as np
 from ternkit.plugin import Precision, Tensor, require
 from ternkit_vulkan._commands import Copy
 from ternkit_vulkan._memory import Region, round_up
-from ternkit_vulkan._plan import Operand, Plan, Temporary, Workspace, flat, groups
+from ternkit_vulkan._plan import Operand, Plan, Temporary, Workspace, flat, groups, spans
 
 FORMATS = {p: number for number, p in enumerate(map(Precision, ("f32", "f16", "bf16", "t1_58", "i4", "i8")))}
-UNIT = 64  # codes
+UNIT = 64  # rows are padded to a multiple of this many codes
 _MOST_ROWS = 1 << 17  # of a part, which keeps its grid within any device's
 _STAGED_BYTES = 32 << 20
 
@@ -24,7 +24,7 @@ class Part:
     first_row: int
     rows: int
     values: Region | None  # floats or latents
-    words: Region | None
+    words: Region | None  # integer codes
     scales: Region | None  # f32 multipliers, (rows, groups)
 
 
@@ -38,7 +38,7 @@ class Matrix:
     stored: Region | None  # the scales of latents as a file has them, widened to f32
 
     def operands(self, part: Part) -> dict[str, Operand | int | None]:
-        """For a shader that includes matrix.glsl or integers.glsl."""
+        """The values that give `part` to a shader that includes matrix.glsl or integers.glsl."""
         sizes = {"rows": part.rows, "cols": self.cols, "group": self.group, "first_row": part.first_row}
         return {"words": part.words or part.values, "scales": part.scales, "FORMAT": FORMATS[self.precision], **sizes}
 
@@ -83,7 +83,7 @@ class Store:
         return self._matrices[tensor]
 
     def vector(self, tensor: Tensor) -> Region:
-        """As f32. One that is f32 already is used in place, so that training shows."""
+        """A vector as f32. One that is f32 already is used in place, so that training's updates are seen."""
         if tensor.precision is not Precision.F32:
             if tensor not in self._widened:
                 self._widened[tensor] = self.constant(tensor.floats())
@@ -98,15 +98,16 @@ class Store:
 
     def fetch(self, tensors: Iterable[Tensor]) -> None:
         wanted = [tensor for tensor in tensors if tensor in self.changed]
-        spans = []
+        pairs = []
         scales = []
         for tensor in wanted:
             matrix = self._matrices[tensor]
-            spans += [(p.values, tensor.data[p.first_row : p.first_row + p.rows]) for p in matrix.parts if p.values]
+            pairs += [(p.values, tensor.data[p.first_row : p.first_row + p.rows]) for p in matrix.parts if p.values]
             if matrix.stored and tensor.scales:
-                scales.append((tensor.scales.values, np.empty(tensor.scales.values.shape, np.float32)))
-                spans.append((matrix.stored, scales[-1][1]))
-        for batch in self._staged(spans):
+                widened = np.empty(tensor.scales.values.shape, np.float32)
+                scales.append((tensor.scales.values, widened))
+                pairs.append((matrix.stored, widened))
+        for batch in self._staged(pairs):
             self._space.copy([Copy(region, staging) for region, staging, _ in batch])
             for _, staging, data in batch:
                 data[:] = staging.view()
@@ -114,11 +115,11 @@ class Store:
             values[:] = widened
         self.changed.difference_update(wanted)
 
-    def _staged(self, spans: Iterable[tuple[Region, np.ndarray]]) -> Iterator[list[tuple[Region, Region, np.ndarray]]]:
+    def _staged(self, pairs: Iterable[tuple[Region, np.ndarray]]) -> Iterator[list[tuple[Region, Region, np.ndarray]]]:
         """Batches of pieces that fit the staging memory: each piece's region, staging region and host bytes."""
         batches = list[list[tuple[Region, np.ndarray]]]()
         room = 0
-        for region, array in spans:
+        for region, array in pairs:
             data = array.reshape(-1).view(np.uint8)
             for start in range(0, len(data), _STAGED_BYTES):
                 piece = data[start : start + _STAGED_BYTES]
@@ -139,7 +140,7 @@ class Store:
         return region
 
     def _floats(self, data: np.ndarray, gradient: bool) -> Region:
-        """Gradients that take turns in the host's memory do so on the device too."""
+        """Uploads floats. Gradients that share their memory on the host share it on the device too."""
         region = self._gradients.get(data.ctypes.data) if gradient else None
         if not region or region.size < data.nbytes:
             region = self._space.heap.take(data.nbytes)
@@ -148,33 +149,33 @@ class Store:
         return self._upload(data, region)
 
     def _load(self, tensor: Tensor, gradient: bool) -> Matrix:
-        """The parts depend on the shape alone, so a weight, its gradient and its moments have the same ones."""
+        """Uploads a tensor in parts. These depend on the shape alone, so a weight, its gradient and moments match."""
         rows, cols = tensor.shape
         scales = tensor.scales
-        step = max(1, self._space.device.gpu.binding_bytes // (4 * cols))
-        step = min(step, _MOST_ROWS) if cols > 1 else step
-        parts = [self._part(tensor, first, min(step, rows - first), gradient) for first in range(0, rows, step)]
+        most = self._space.device.gpu.binding_bytes // (4 * cols)
+        most = min(most, _MOST_ROWS) if cols > 1 else most
+        parts = [self._part(tensor, first, count, gradient) for first, count in spans(rows, most)]
         stored = self.constant(scales.values) if scales and tensor.is_latent else None
         matrix = Matrix(rows, cols, tensor.effective, scales.group if scales else cols, parts, stored)
         if stored:
-            requantize(plan := Plan(self._space), tensor, matrix)
+            plan = Plan(self._space)
+            requantize(plan, tensor, matrix)
             plan.record().submit()
         return matrix
 
     def _part(self, tensor: Tensor, first: int, count: int, gradient: bool) -> Part:
         rows = slice(first, first + count)
         cols = tensor.shape[1]
-        space = self._space
         data = tensor.data[rows]
         if not tensor.scales:
             return Part(first, count, self._floats(data, gradient), None, None)
         factors = tensor.scales.factors(rows)
         scales = self.constant(np.broadcast_to(factors, (count, factors.shape[1])))
-        words = space.heap.take(count * round_up(cols, UNIT) * tensor.effective.code_bits // 8)
+        words = self._space.heap.take(count * round_up(cols, UNIT) * tensor.effective.code_bits // 8)
         if tensor.is_latent:
             return Part(first, count, self._floats(data, False), words, scales)
-        (stored,) = space.scratch.place([round_up(data.nbytes, 4)])
-        plan = Plan(space)
+        (stored,) = self._space.scratch.place([round_up(data.nbytes, 4)])
+        plan = Plan(self._space)
         plan.run(
             "repack",
             flat(words.size // 4, 128),

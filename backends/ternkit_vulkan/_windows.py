@@ -6,7 +6,7 @@ from typing import Any
 from ternkit.plugin import ops, require
 from ternkit_vulkan import _products
 from ternkit_vulkan._context import Context, Rule
-from ternkit_vulkan._plan import TOKENS, Grid, Temporary, Window
+from ternkit_vulkan._plan import TOKENS, Grid, RowRange, Temporary
 
 _COUNT, _UNFOLD, _FOLD, _POOL, _POOL_GRADIENT = range(5)  # as in windows.comp
 _MOST_TERMS = 1 << 17  # of a weight's gradient, which is one loop in a shader, on a device that cuts loops
@@ -18,7 +18,7 @@ def _run(c: Context, kind: int, grid: Grid, w: ops.Window, **values: Any) -> Non
     c.plan.run("windows", grid, OP=kind, **dict(sizes), **values)
 
 
-def _unfolded(c: Context, x: ops.Buffer, w: ops.Window) -> ops.Buffer:
+def _im2col(c: Context, x: ops.Buffer, w: ops.Window) -> ops.Buffer:
     patches = ops.Buffer("patches", w.patch)
     width = math.prod(w.positions) * w.patch
     c.buffers[patches] = Temporary(4 * c.rows * width)
@@ -26,25 +26,26 @@ def _unfolded(c: Context, x: ops.Buffer, w: ops.Window) -> ops.Buffer:
     return patches
 
 
-def _by_position(c: Context, w: ops.Window, product: ops.Op) -> None:
-    plan, counts = c.plan, Temporary(32)  # the size of a Step of one token
+def _multiply(c: Context, w: ops.Window, product: ops.Op) -> None:
+    """Lowers `product` with a row for each position of each image."""
+    counts = Temporary(32)  # the size of a Step of one token
     _run(c, _COUNT, (1,), w, product_counts=counts)
-    outer = plan.step, plan.window
-    plan.step = counts
-    plan.window = Window(TOKENS, 0, c.rows * math.prod(w.positions))
+    outer = c.plan.step, c.plan.rows
+    c.plan.step = counts
+    c.plan.rows = RowRange(TOKENS, 0, c.rows * math.prod(w.positions))
     _products.RULES[type(product)](product, c)
-    plan.step, plan.window = outer
+    c.plan.step, c.plan.rows = outer
 
 
 def _conv(op: ops.Conv, c: Context) -> None:
     y = ops.Buffer("pixels", c.weights[op.weight].shape[0])
-    _by_position(c, op.window, ops.MatMul(y, _unfolded(c, op.x, op.window), op.weight, op.bias))
+    _multiply(c, op.window, ops.MatMul(y, _im2col(c, op.x, op.window), op.weight, op.bias))
     c.buffers[op.out] = c[y]
 
 
 def _conv_transposed(op: ops.ConvTransposed, c: Context) -> None:
     patches = ops.Buffer("patches", op.window.patch)
-    _by_position(c, op.window, ops.MatMulTransposed(patches, op.x, op.weight))
+    _multiply(c, op.window, ops.MatMulTransposed(patches, op.x, op.weight))
     _run(c, _FOLD, c.columns(op.out.width), op.window, x=c[patches], y=c.result(op))
 
 
@@ -53,7 +54,7 @@ def _conv_gradient(op: ops.ConvGradient, c: Context) -> None:
         not c.gpu.cuts_loops or c.rows * math.prod(op.window.positions) <= _MOST_TERMS,
         f"{c.gpu.name} takes up to {_MOST_TERMS:,} pixels of a convolution; use a smaller --batch, and --accumulate",
     )
-    _by_position(c, op.window, ops.MatMulGradient(op.out, op.dy, _unfolded(c, op.x, op.window), op.gradient))
+    _multiply(c, op.window, ops.MatMulGradient(op.out, op.dy, _im2col(c, op.x, op.window), op.gradient))
 
 
 def _pool(op: ops.Pool | ops.PoolGradient, c: Context) -> None:

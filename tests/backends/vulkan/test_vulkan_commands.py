@@ -106,25 +106,25 @@ def test_the_worst_order_shows_a_missing_barrier(monkeypatch):
     if VULKAN["device_type"] != "software":
         pytest.skip("a race could hang a real GPU")
     runtime = one_block()
-    waves = _commands.waves
+    stages = _commands.stages
     counts = []
 
     def logits(ids, order):
-        monkeypatch.setattr(_commands, "waves", order)
+        monkeypatch.setattr(_commands, "stages", order)
         runtime.backend._spares.clear()  # with its recordings
         return runtime.step(Step.of_sequence(np.array(ids), 0, 1), runtime.new_cache(2))
 
     def backwards(commands, without=None):
-        runs = waves(commands)
+        runs = stages(commands)
         counts.append(len(runs))
         if without is not None:
             runs[without : without + 2] = [runs[without] + runs[without + 1]]
         return [run[::-1] for run in runs]
 
-    expected = logits([1, 2], waves)
+    expected = logits([1, 2], stages)
     assert np.array_equal(logits([1, 2], backwards), expected) and counts[0] > 10
     for barrier in range(counts[0] - 1):
-        logits([3, 4], waves)  # leaves other values in every buffer
+        logits([3, 4], stages)  # leaves other values in every buffer
         assert not np.array_equal(logits([1, 2], partial(backwards, without=barrier)), expected), barrier
 
 
