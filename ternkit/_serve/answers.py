@@ -25,15 +25,15 @@ class Answer(ABC):
 
     @abstractmethod
     def whole(self, pieces: Sequence[Piece]) -> Json:
-        """From one piece for each job, which holds all that it said."""
+        """The response as one object, from one piece for each job with all its output."""
 
 
 class Generation(Answer):
-    """`jobs` are `n` replies to each prompt."""
+    """An answer whose `jobs` are `n` replies to each prompt."""
 
     jobs: Sequence[Reply]
     prefix: str  # of its id
-    kind: str
+    kind: str  # its `object` field
     chunk_kind: str
 
     def __init__(self, served: Served, jobs: Sequence[Reply], n: int) -> None:
@@ -58,18 +58,18 @@ class Generation(Answer):
     def usage(self) -> Json:
         firsts = self.jobs[:: self._n]
         prompt = sum(len(job.prompt) for job in firsts)
-        made = sum(len(job.ids) - len(job.prompt) for job in self.jobs)
+        generated = sum(len(job.ids) - len(job.prompt) for job in self.jobs)
         return {
             "prompt_tokens": prompt,
-            "completion_tokens": made,
-            "total_tokens": prompt + made,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
             "prompt_tokens_details": {"cached_tokens": sum(job.cached for job in firsts)},
         }
 
 
-def token_text(spelling: bytes) -> str:
-    """A token that is only part of a character is shown as OpenAI shows it, so that no two look alike."""
+def token_text(data: bytes) -> str:
+    """A token as text. Part of a character is shown as OpenAI shows it, so that no two tokens look alike."""
     try:
-        return spelling.decode()
+        return data.decode()
     except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

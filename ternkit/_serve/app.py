@@ -39,17 +39,17 @@ _PAGE_HEADERS = {
 
 
 def _host(http: Request) -> str:
-    """The name by which the client has called us, without its port or the brackets of IPv6."""
+    """The request's Host header, without its port or the brackets of IPv6."""
     return re.sub(r":[0-9]*$", "", http.headers.get("host", "")).strip("[]").lower()
 
 
 def make_app(
-    served: Served, engine: Engine, metrics: Metrics, api_key: str | None, local_names: set[str], places: int
+    served: Served, engine: Engine, metrics: Metrics, api_key: str | None, local_names: set[str], max_open: int
 ) -> ASGIApp:
-    """Without a key, requests must be addressed to one of `local_names`, if there are any. `places` may be open."""
+    """The application. Without a key, requests must be addressed to one of `local_names`, if there are any."""
     app = FastAPI(openapi_url=None)  # its pages load scripts from the network
     card = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "ternkit"}
-    open_requests = asyncio.Semaphore(places)
+    open_requests = asyncio.Semaphore(max_open)
 
     async def guard(http: Request) -> None:
         if api_key:
@@ -62,7 +62,7 @@ def make_app(
     async def admit(http: Request) -> AsyncIterator[Exchange]:
         if open_requests.locked():
             metrics.requests.labels(http.scope["path"], "429").inc()
-            raise ApiError(f"the queue is full, with {places} requests open; try again", None, "queue_full", 429)
+            raise ApiError(f"the queue is full, with {max_open} requests open; try again", None, "queue_full", 429)
         async with open_requests:
             exchange = Exchange(http, served, engine, metrics)
             try:

@@ -1,7 +1,5 @@
 """/v1/chat/completions"""
 
-from typing import Any
-
 import pydantic_core
 
 from ternkit._generate.grammar import Grammar, json_rule
@@ -23,13 +21,13 @@ class ChatCompletion(Generation):
         check(len(limits) <= 1, "max_tokens", "it differs from max_completion_tokens; give one")
         check(request.logprobs or not request.top_logprobs, "top_logprobs", "it needs logprobs to be true")
         decoding = Decoding(served, request, next(iter(limits), None) or served.context)
-        functions = _callable(request)
+        functions = _callable_functions(request)
         schema = _schema(request)
         with blaming("messages"):
-            text = _rendered(served, request, bool(functions))
+            text = _prompt_text(served, request, bool(functions))
         prompt = served.checked(text, served.language.chat_ids, "messages")
         grammar = _grammar(served, request, functions, schema)
-        self._spellings = served.spellings() if request.logprobs else None
+        self._token_bytes = served.token_bytes() if request.logprobs else None
         alternatives = (request.top_logprobs or 0) if request.logprobs else None
         replies = [Reply(sequence, alternatives) for sequence in decoding.sequences(prompt, grammar, new_turn=True)]
         super().__init__(served, replies, request.n)
@@ -52,27 +50,25 @@ class ChatCompletion(Generation):
             message["content"] = content
         if calls:
             message["tool_calls"] = calls if streamed else [_without_index(call) for call in calls]
-        logprobs = self._spellings and {"content": [self._scored(score) for score in piece.scores], "refusal": None}
-        return {
-            "index": number,
-            "delta" if streamed else "message": message,
-            "logprobs": logprobs,
-            "finish_reason": finish,
-        }
+        logprobs = None
+        if self._token_bytes:
+            logprobs = {"content": [_scored(score, self._token_bytes) for score in piece.scores], "refusal": None}
+        key = "delta" if streamed else "message"
+        return {"index": number, key: message, "logprobs": logprobs, "finish_reason": finish}
 
-    def _scored(self, score: Score) -> Json:
-        def entry(token: int, logprob: float) -> Json:
-            assert self._spellings
-            return {"token": token_text(self._spellings[token]), "logprob": logprob, "bytes": [*self._spellings[token]]}
 
-        return entry(score.token, score.logprob) | {"top_logprobs": [entry(*pair) for pair in score.best.items()]}
+def _scored(score: Score, token_bytes: list[bytes]) -> Json:
+    def entry(token: int, logprob: float) -> Json:
+        return {"token": token_text(token_bytes[token]), "logprob": logprob, "bytes": [*token_bytes[token]]}
+
+    return entry(score.token, score.logprob) | {"top_logprobs": [entry(*pair) for pair in score.best.items()]}
 
 
 def _without_index(call: Json) -> Json:
     return {name: value for name, value in call.items() if name != "index"}
 
 
-def _callable(request: ChatRequest) -> list[Function]:
+def _callable_functions(request: ChatRequest) -> list[Function]:
     functions = [tool.function for tool in request.tools]
     choice = request.tool_choice
     check(len({function.name for function in functions}) == len(functions), "tools", "two have the same name")
@@ -82,32 +78,32 @@ def _callable(request: ChatRequest) -> list[Function]:
     return [] if choice == "none" else functions
 
 
-def _schema(request: ChatRequest) -> dict[str, Any] | None:
+def _schema(request: ChatRequest) -> Json | None:
     kind = request.response_format.type
     given = request.response_format.json_schema
     check((kind == "json_schema") == bool(given), "response_format", "the type json_schema and its field go together")
-    return given.definition if given else {"type": "object"} if kind == "json_object" else None
+    if given:
+        return given.definition
+    return {"type": "object"} if kind == "json_object" else None
 
 
-def _grammar(
-    served: Served, request: ChatRequest, functions: list[Function], schema: dict[str, Any] | None
-) -> Grammar | None:
+def _grammar(served: Served, request: ChatRequest, functions: list[Function], schema: Json | None) -> Grammar | None:
     with blaming("response_format"):
         grammar = None if schema is None else served.language.vocabulary.grammar(schema)
     if not functions:
         return grammar
     several = request.parallel_tool_calls and not isinstance(request.tool_choice, NamedTool)
     with blaming("tools"):
-        lark = tools.lark(
-            functions, request.tool_choice != "auto", several, None if schema is None else json_rule(schema)
-        )
+        content = None if schema is None else json_rule(schema)
+        lark = tools.lark(functions, request.tool_choice != "auto", several, content)
         return Grammar(served.language.vocabulary, lark, [schema, *(function.parameters for function in functions)])
 
 
-def _rendered(served: Served, request: ChatRequest, offer: bool) -> str:
+def _prompt_text(served: Served, request: ChatRequest, offer: bool) -> str:
     messages = [_for_template(message, f"messages[{number}]") for number, message in enumerate(request.messages)]
-    if (given := request.response_format.json_schema) and given.description:
-        messages = tools.with_instruction(messages, given.description)
+    schema = request.response_format.json_schema
+    if schema and schema.description:
+        messages = tools.with_instruction(messages, schema.description)
     offered = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in request.tools if offer]
     if served.knows_tools:
         return served.template.render(messages, tools=offered or None)
@@ -115,7 +111,7 @@ def _rendered(served: Served, request: ChatRequest, offer: bool) -> str:
 
 
 def _for_template(message: requests.Message, param: str) -> Message:
-    """As transformers passes it: the content is a string, and a call's arguments are an object."""
+    """A message as transformers passes it: the content is a string, and a call's arguments are an object."""
     check(message.content is not None or message.tool_calls, f"{param}.content", "it is missing")
     check(message.role == "assistant" or not message.tool_calls, f"{param}.tool_calls", "only the assistant calls")
     result = message.model_dump(include={"role", "name", "tool_call_id"}, exclude_none=True)

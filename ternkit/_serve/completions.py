@@ -17,25 +17,25 @@ class Completion(Generation):
     def __init__(self, served: Served, request: CompletionRequest) -> None:
         check(len(request.prompt) * request.n <= MAX_REPLIES, "prompt", f"prompts times n may be {MAX_REPLIES} at most")
         decoding = Decoding(served, request, request.max_tokens)
-        language = served.language
         self._echo = request.echo
-        self._spellings = served.spellings() if request.logprobs is not None else None
+        self._token_bytes = served.token_bytes() if request.logprobs is not None else None
         replies = []
         self._choices = list[_Choice]()
         for prompt in request.prompt:
-            ids = served.checked(prompt, language.prompt_ids, "prompt")
-            text, added = (prompt, language.opening) if isinstance(prompt, str) else (served.tokenizer.decode(ids), [])
+            ids = served.checked(prompt, served.language.prompt_ids, "prompt")
+            text = prompt if isinstance(prompt, str) else served.tokenizer.decode(ids)
+            added = len(served.language.opening) if isinstance(prompt, str) else 0
             for sequence in decoding.sequences(ids):
                 replies.append(Reply(sequence, request.logprobs, request.echo))
-                self._choices.append(_Choice(text, len(added), request.echo))
+                self._choices.append(_Choice(text, added, request.echo))
         super().__init__(served, replies, request.n)
 
     def choice(self, number: int, piece: Piece, streamed: bool) -> Json:
         choice = self._choices[number]
-        first = int(self.jobs[number].prompt[0])
         echoed = self._echo and not choice.begun
         choice.begun = True
-        logprobs = self._spellings and choice.logprobs(self._spellings, [first] if echoed else [], piece.scores)
+        unscored = [int(self.jobs[number].prompt[0])] if echoed else []  # nothing predicts a prompt's first token
+        logprobs = choice.logprobs(self._token_bytes, unscored, piece.scores) if self._token_bytes else None
         text = choice.prompt + piece.text if echoed else piece.text
         return {"index": number, "text": text, "logprobs": logprobs, "finish_reason": piece.finish}
 
@@ -46,29 +46,26 @@ class _Choice:
     def __init__(self, prompt: str, added: int, echo: bool) -> None:
         self.prompt = prompt
         self.begun = False
-        self._offset, self._unseen = (0, added) if echo else (len(prompt), 0)  # a BOS that we added takes no room
+        self._offset = 0 if echo else len(prompt)
+        self._unseen = added if echo else 0  # tokens that we added, such as a BOS, take no room
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def logprobs(self, spellings: Sequence[bytes], unscored: list[int], scores: list[Score]) -> Json:
-        """Nothing predicts the first token of a prompt, so that is `unscored`."""
+    def logprobs(self, token_bytes: Sequence[bytes], unscored: list[int], scores: list[Score]) -> Json:
         tokens = unscored + [score.token for score in scores]
         offsets = []
-        nulls = [None] * len(unscored)
         for token in tokens:
             offsets.append(self._offset)
             if self._unseen:
                 self._unseen -= 1
             else:
-                self._offset += len(self._decoder.decode(spellings[token]))
-        best = [
-            {
-                token_text(spellings[token]): value
-                for token, value in (score.best | {score.token: score.logprob}).items()
-            }
-            for score in scores
-        ]
+                self._offset += len(self._decoder.decode(token_bytes[token]))
+        best = []
+        for score in scores:
+            shown = score.best | {score.token: score.logprob}
+            best.append({token_text(token_bytes[token]): logprob for token, logprob in shown.items()})
+        nulls = [None] * len(unscored)
         return {
-            "tokens": [token_text(spellings[token]) for token in tokens],
+            "tokens": [token_text(token_bytes[token]) for token in tokens],
             "token_logprobs": [*nulls, *(score.logprob for score in scores)],
             "top_logprobs": [*nulls, *best],
             "text_offset": offsets,

@@ -15,7 +15,7 @@ class Embeddings(Answer):
     def __init__(self, served: Served, request: EmbeddingRequest) -> None:
         super().__init__(served)
         width = served.runtime.language_model.width
-        self._packed = request.encoding_format == "base64"
+        self._base64 = request.encoding_format == "base64"
         check(request.dimensions in (None, width), "dimensions", f"this model's embeddings have {width}")
         self.jobs = []
         for number, text in enumerate(request.input):
@@ -29,7 +29,7 @@ class Embeddings(Answer):
 
     def whole(self, pieces: Sequence[Piece]) -> Json:
         vectors = [
-            base64.b64encode(job.vector.astype("<f4").tobytes()).decode() if self._packed else job.vector.tolist()
+            base64.b64encode(job.vector.astype("<f4").tobytes()).decode() if self._base64 else job.vector.tolist()
             for job in self.jobs
         ]
         data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]

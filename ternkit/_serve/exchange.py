@@ -23,19 +23,19 @@ MAX_BODY = 8 << 20  # bytes
 BODY_SECONDS = 60  # a sender that has stalled must not keep its place in the queue
 _STATUSES = {SchemaError: 400, ShutdownError: 503}
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 def error_object(error: Exception) -> tuple[int, Json]:
-    """A status, and a body in OpenAI's shape."""
+    """An error's status, and its body in OpenAI's shape."""
+    message = str(error)
     if isinstance(error, ApiError):
         status = error.status
-        message = str(error)
     elif isinstance(error, HTTPException):
         status = error.status_code
         message = error.detail
     elif isinstance(error, TernkitError):
         status = _STATUSES.get(type(error), 500)
-        message = str(error)
     else:
         notes.error("A request failed.", exc_info=error)
         status = 500
@@ -47,10 +47,7 @@ def error_object(error: Exception) -> tuple[int, Json]:
 
 def error_response(error: Exception) -> Response:
     status, body = error_object(error)
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(
-        status, getattr(error, "headers", None)
-    )
-    return JSONResponse(body, status, headers)
+    return JSONResponse(body, status, _HEADERS.get(status, getattr(error, "headers", None)))
 
 
 class Exchange:
@@ -71,10 +68,11 @@ class Exchange:
             self._served.check_name(request.model)
             self._user = f", for {request.user!r}" if request.user else ""
             answer = await asyncio.to_thread(make, self._served, request)
-            loop, put = asyncio.get_running_loop(), self._events.put_nowait  # `self` would make a cycle
+            loop = asyncio.get_running_loop()
+            put = self._events.put_nowait  # `self` in the lambda would make a cycle
             order = Order(answer.jobs, lambda event: loop.call_soon_threadsafe(put, event))
             self._engine.submit(order)
-            self._begun = (answer, order, asyncio.create_task(self._watch()))
+            self._begun = (answer, order, asyncio.create_task(self._await_disconnect()))
             if isinstance(request, GenerationRequest) and isinstance(answer, Generation) and request.stream:
                 chunks = self._stream(answer, bool(request.stream_options and request.stream_options.include_usage))
                 return StreamingResponse(chunks, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
@@ -87,7 +85,7 @@ class Exchange:
             return response
 
     def close(self) -> None:
-        """Called however the request has ended. Any job that is left stops before its next step."""
+        """Counts and logs the request, however it has ended. Any job that is left stops before its next step."""
         route = self._http.scope["path"]
         seconds = time.perf_counter() - self._start
         counts = ""
@@ -104,11 +102,11 @@ class Exchange:
 
     async def _body(self) -> bytes:
         headers = self._http.headers
-        body = bytearray()
         # A page of another site can post forms and plain text here, but no JSON.
         if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise ApiError("the body must be sent with Content-Type: application/json", status=415)
         _check_size(int(headers.get("content-length", 0)))
+        body = bytearray()
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 async for part in self._http.stream():
@@ -118,18 +116,20 @@ class Exchange:
             raise ApiError(f"the body did not arrive within {BODY_SECONDS} s", status=408) from None
         return bytes(body)
 
-    async def _watch(self) -> None:
+    async def _await_disconnect(self) -> None:
         await self._http.receive()  # after the body, only a disconnect can come
         self._events.put_nowait(ClientDisconnect())
 
-    async def _pieces(self, jobs: int) -> AsyncIterator[tuple[int, Piece]]:
+    async def _pieces(self, unfinished: int) -> AsyncIterator[tuple[int, Piece]]:
         first = True
-        while jobs:
-            if isinstance(event := await self._events.get(), Exception):
+        while unfinished:
+            event = await self._events.get()
+            if isinstance(event, Exception):
                 raise event
             if first:
                 self._metrics.first_piece.observe(time.perf_counter() - self._start)
-            jobs = jobs - (event[1].finish is not None)
+            if event[1].finish is not None:
+                unfinished -= 1
             first = False
             yield event
         self._outcome = "200"

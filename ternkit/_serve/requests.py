@@ -38,7 +38,7 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, fields: Any) -> Any:
-        """Null means absent. Of unknown fields, the first is enough to refuse."""
+        """Drops nulls, which mean absent, and surplus fields: the first unknown one is enough to refuse."""
         if not isinstance(fields, dict):
             return fields
         given = {name: value for name, value in fields.items() if value is not None}
@@ -46,7 +46,7 @@ class Body(BaseModel):
 
 
 def _listed(value: Any) -> Any:
-    """One string, or one list of ids, may stand for a list of them."""
+    """Wraps one string, or one list of ids, which may stand for a list of them."""
     single = isinstance(value, str) or (isinstance(value, list) and value and isinstance(value[0], int))
     return [value] if single else value
 
@@ -58,6 +58,7 @@ Stops = Annotated[Items[Annotated[str, Field(min_length=1, max_length=MAX_STOP_C
 TokenId = Annotated[str, Field(pattern="^[0-9]{1,9}$")]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
+_STRING_AS_PART = BeforeValidator(lambda x: [{"type": "text", "text": x}] if isinstance(x, str) else x)
 
 
 class Request(Body):
@@ -121,9 +122,7 @@ class ToolCall(Body):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[
-        Items[TextPart] | None, BeforeValidator(lambda x: [{"type": "text", "text": x}] if isinstance(x, str) else x)
-    ] = None
+    content: Annotated[Items[TextPart] | None, _STRING_AS_PART] = None
     name: str | None = None
     tool_calls: Items[ToolCall] = []
     tool_call_id: str | None = None
@@ -185,7 +184,7 @@ AnyRequest = TypeVar("AnyRequest", bound=Request)
 
 
 def _is_union_member(part: int | str) -> bool:
-    """In a fault's path, Pydantic also names the type that it has tried."""
+    """Whether a part of a fault's path is not a field, but a type that Pydantic has tried."""
     return isinstance(part, str) and ("[" in part or part in ("str", "NamedTool"))
 
 
@@ -194,7 +193,7 @@ def parse(kind: type[AnyRequest], body: bytes) -> AnyRequest:
         return kind.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
     except ValidationError as error:
         faults = error.errors(include_input=False)
-    # The most precise. A field may seem to be missing only because `_without_nulls` has stopped before it.
+    # The deepest fault. A field may seem to be missing only because `_without_nulls` has stopped before it.
     fault = max(faults, key=lambda fault: (len(fault["loc"]), fault["type"] != "missing"))
     unknown = fault["type"] == "extra_forbidden"
     path = [part for part in fault["loc"][:-1] if not _is_union_member(part)]

@@ -38,7 +38,7 @@ class Served:
 
     @lazy
     def template(self) -> ChatTemplate:
-        """A model whose own is absent or invalid still serves the other routes."""
+        """The chat template. It loads late, so that a model without a valid one still serves the other routes."""
         return self._override or self.language.template()
 
     @lazy
@@ -53,7 +53,7 @@ class Served:
         with blaming(param):
             return self.language.checked(prompt, encode, self.context)
 
-    def spellings(self) -> list[bytes]:
+    def token_bytes(self) -> list[bytes]:
         with blaming("logprobs"):
             return self.language.vocabulary.tokens
 
@@ -68,21 +68,20 @@ class Decoding:
         self._served = served
         self._request = request
         self._ending = Ending(max_tokens, request.stop)
-        self._fixed: np.ndarray | None = None
+        self._logit_bias: np.ndarray | None = None
         if request.logit_bias:
             with blaming("logit_bias"):
                 tokens = served.runtime.known_ids(np.array([int(token) for token in request.logit_bias]))
-            self._fixed = np.zeros(served.runtime.language_model.vocabulary, np.float32)
-            self._fixed[tokens] = list(request.logit_bias.values())
+            self._logit_bias = np.zeros(served.runtime.language_model.vocabulary, np.float32)
+            self._logit_bias[tokens] = list(request.logit_bias.values())
 
     def sequences(
         self, prompt: np.ndarray, grammar: Grammar | None = None, new_turn: bool = False
     ) -> list[Continuation]:
-        """`n` of them. With a seed, the first is what `generate` gives, and each next has the next seed."""
-        language = self._served.language
-        context = self._served.context
+        """The `n` continuations. With a seed, the first is what `generate` gives, and the others count up from it."""
+        served = self._served
         samplers = [self._sampler(number, grammar) for number in range(self._request.n)]
-        return [Continuation(language, prompt, sampler, self._ending, context, new_turn) for sampler in samplers]
+        return [Continuation(served.language, prompt, s, self._ending, served.context, new_turn) for s in samplers]
 
     def _sampler(self, number: int, grammar: Grammar | None) -> Sampler:
         request = self._request
@@ -90,5 +89,5 @@ class Decoding:
         top_p = max(request.top_p, 1e-9)  # OpenAI's 0 keeps the best token
         options = Sampling(request.repetition_penalty, request.temperature, request.top_k, top_p, request.min_p, seed)
         penalties = (request.frequency_penalty, request.presence_penalty)
-        bias = Bias(self._fixed, *penalties) if request.logit_bias or any(penalties) else None
-        return Sampler(options, grammar and grammar.copy(), bias)
+        bias = Bias(self._logit_bias, *penalties) if request.logit_bias or any(penalties) else None
+        return Sampler(options, grammar.copy() if grammar else None, bias)

@@ -65,15 +65,13 @@ class Server(uvicorn.Server):
         self._engine = Engine(runtime, cache, metrics.count)
         metrics.running.set_function(self._engine.running_jobs)
         metrics.waiting.set_function(self._engine.waiting_jobs)
-        app = make_app(
-            served, self._engine, metrics, api_key, {"localhost", address} if local else set(), slots + queue
-        )
-        super().__init__(
-            uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=_EXIT_SECONDS)
-        )
+        local_names = {"localhost", address} if local else set()
+        app = make_app(served, self._engine, metrics, api_key, local_names, slots + queue)
+        config = uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=_EXIT_SECONDS)
+        super().__init__(config)
 
     def serve_forever(self) -> None:
-        """Until a signal, or until `should_exit` is set."""
+        """Serves until a signal, or until `should_exit` is set."""
         self.run([self._listener])
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:

@@ -17,19 +17,19 @@ from ternkit._text.template import ChatTemplate, Message
 
 _OPEN = "<tool_call>"
 _CLOSE = "}\n</tool_call>"
-_NAMED = re.compile(r'\n\{"name": "([^"]+)", "arguments": ')
+_HEAD = re.compile(r'\n\{"name": "([^"]+)", "arguments": ')
 _OFFER = (
     "You can call these functions:\n<tools>\n{}\n</tools>\n\nTo call one, write:\n"
     '<tool_call>\n{{"name": <its name>, "arguments": <a JSON object>}}\n</tool_call>'
 )
 
 
-def _naming(name: str) -> str:
+def _call_head(name: str) -> str:
     return f'\n{{"name": {json.dumps(name)}, "arguments": '
 
 
-def _written(function: Message) -> str:
-    return _OPEN + _naming(function["name"]) + json.dumps(function["arguments"], ensure_ascii=False) + _CLOSE
+def _call_text(function: Message) -> str:
+    return _OPEN + _call_head(function["name"]) + json.dumps(function["arguments"], ensure_ascii=False) + _CLOSE
 
 
 def is_native(template: ChatTemplate) -> bool:
@@ -44,11 +44,11 @@ def is_native(template: ChatTemplate) -> bool:
         text = template.render(messages, False, [{"type": "function", "function": offered}])
     except TernkitError:
         return False
-    return "offered" in text and _written(call) in text
+    return "offered" in text and _call_text(call) in text
 
 
 def with_instruction(messages: Sequence[Message], text: str) -> list[Message]:
-    """Adds to the system message, or makes one."""
+    """`messages` with `text` added to the system message, which is made if need be."""
     if messages[0]["role"] != "system":
         return [{"role": "system", "content": text}, *messages]
     return [{**messages[0], "content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
@@ -63,7 +63,7 @@ def as_plain_text(messages: Sequence[Message], tools: Sequence[object]) -> list[
             response = f"<tool_response>\n{message['content']}\n</tool_response>"
             result.append({"role": "user", "content": "\n".join([*earlier, response])})
         elif "tool_calls" in message:
-            parts = [message["content"], *(_written(call["function"]) for call in message["tool_calls"])]
+            parts = [message["content"], *(_call_text(call["function"]) for call in message["tool_calls"])]
             result.append({"role": "assistant", "content": "\n".join(filter(None, parts))})
         else:
             result.append(message)
@@ -71,7 +71,7 @@ def as_plain_text(messages: Sequence[Message], tools: Sequence[object]) -> list[
     return with_instruction(result, _OFFER.format(listing)) if tools else result
 
 
-def _arguments(function: Function) -> str:
+def _arguments_rule(function: Function) -> str:
     schema = {"type": "object", **(function.parameters or {"properties": {}})}
     if "properties" in schema and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}:
         schema = {"additionalProperties": False, **schema}  # a function takes no argument that it does not name
@@ -79,9 +79,9 @@ def _arguments(function: Function) -> str:
 
 
 def lark(functions: Sequence[Function], required: bool, several: bool, content: str | None) -> str:
-    """Calls or, unless `required`, what the rule `content` allows. Without that rule, any text, and maybe calls."""
+    """A Lark grammar for calls or, unless `required`, for the rule `content`; without one, any text and maybe calls."""
     opening = json.dumps(_OPEN)
-    options = [f"{json.dumps(_naming(function.name))} {_arguments(function)}" for function in functions]
+    options = [f"{json.dumps(_call_head(function.name))} {_arguments_rule(function)}" for function in functions]
     rules = [
         "calls: call" + (f' ("\\n" {opening} call)*' if several else ""),
         f"call: ({' | '.join(options)}) {json.dumps(_CLOSE)}",
@@ -97,8 +97,8 @@ class CallReader:
     def __init__(self, after_text: bool) -> None:
         self._after_text = after_text  # whether a call can follow content
         self._until: StopStrings | None = StopStrings([_OPEN])  # None while a call's name is being read
-        self._heading = ""
-        self._inside = False
+        self._head = ""
+        self._inside = False  # whether a call is open
         self.calls = 0
 
     @property
@@ -111,17 +111,14 @@ class CallReader:
         deltas = dict[int, dict[str, Any]]()
         for character in text:
             if self._until is None:
-                self._heading += character
-                if named := _NAMED.fullmatch(self._heading):
-                    function = {"name": named[1], "arguments": ""}
-                    deltas[self.calls] = {
-                        "id": f"call_{secrets.token_hex(12)}",
-                        "type": "function",
-                        "function": function,
-                    }
+                self._head += character
+                if head := _HEAD.fullmatch(self._head):
+                    function = {"name": head[1], "arguments": ""}
+                    identifier = f"call_{secrets.token_hex(12)}"
+                    deltas[self.calls] = {"id": identifier, "type": "function", "function": function}
                     self._until = StopStrings([_CLOSE])
-                    self._heading = ""
-                    self.calls = self.calls + 1
+                    self._head = ""
+                    self.calls += 1
                 continue
             ready = self._until.push(character)
             if self._inside and ready:
