@@ -16,7 +16,7 @@ from ternkit._program.backend import Executable
 from ternkit._program.builder import Builder
 from ternkit._program.program import Step
 from ternkit._tensors.tensor import Tensor
-from ternkit_cpu import _windows
+from ternkit_cpu import _lowering
 
 FILTERS = 16
 
@@ -47,10 +47,10 @@ def col2im() -> None:
     """A convolution's input gradient, 5 times a call, with col2im on one thread and on all, in turns."""
     backend = open_backend("cpu")
     random = np.random.default_rng(0)
-    print(backend.describe()["kernel"], backend.describe()["threads"], "threads; serial below", _windows.SERIAL_BELOW)
+    print(backend.describe()["kernel"], backend.describe()["threads"], "threads; serial below", _lowering.SERIAL_BELOW)
 
     def compiled(window: ops.Window, serial_below: int) -> Executable:
-        _windows.SERIAL_BELOW = serial_below
+        _lowering.SERIAL_BELOW = serial_below
         b = Builder({"weight": Tensor.from_floats(random.standard_normal((FILTERS, window.patch), np.float32))})
         dy = b.input(math.prod(window.positions) * FILTERS)
         results = [b.emit(ops.ConvTransposed, math.prod(window.image), dy, "weight", window) for _ in range(5)]

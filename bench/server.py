@@ -58,10 +58,10 @@ def speed(path: str, tokens: int, rounds: int) -> None:
     """Tokens a second from the request to its end, streamed. No prompt shares a prefix with another."""
     model = ternkit.load(path, threads=2)
     targets = Targets()
-    dice = random.Random(0)
+    rng = random.Random(0)
 
     def prompt() -> list[int]:
-        return dice.choices(range(1000), k=16)
+        return rng.choices(range(1000), k=16)
 
     def library() -> Figures:
         ids = prompt()
@@ -98,8 +98,8 @@ def speed(path: str, tokens: int, rounds: int) -> None:
 
 def _mixed_request(address: str, number: int) -> None:
     """Chats, schemas that are all different, tool calls, logprobs, embeddings, refusals and disconnects."""
-    dice = random.Random(number)
-    text = " ".join(dice.choices(WORDS, k=dice.randint(1, 6)))
+    rng = random.Random(number)
+    text = " ".join(rng.choices(WORDS, k=rng.randint(1, 6)))
     chat = {"messages": [{"role": "user", "content": text}], "max_tokens": 4}
     schema = {"type": "object", "properties": {f"field{number}": {"type": "string"}}}
     kinds: list[tuple[str, dict[str, Any], int | None]] = [

@@ -1,13 +1,12 @@
 """The Python API: `load` and the model that it returns."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ternkit._base import notes, require
+from ternkit._base import as_path, checks_arguments, notes, require
 from ternkit._files.header import MODEL
 from ternkit._files.writer import role_of, write_file
 from ternkit._generate.continuation import Continuation, Ending, check_draft, generate
@@ -93,7 +92,7 @@ class Model:
 
     def save(self, path: PathLike) -> None:
         """Writes a packed `.nnmodel` or, from a trainable model, a `.nnckpt` of its latents."""
-        target = Path(path)
+        target = as_path(path)
         source = self._runtime.source
         self._runtime.backend.fetch(source.weights.values())
         if role_of(target) == MODEL:
@@ -112,6 +111,7 @@ def language_of(model: Model) -> Language:
     return model._language
 
 
+@checks_arguments
 def load(
     path: PathLike,
     backend: str = "auto",

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ternkit._base import TernkitError, progress_bar, require
+from ternkit._base import TernkitError, checks_arguments, progress_bar, require
 from ternkit._generate.continuation import Continuation, Ending, generate
 from ternkit._generate.sampling import Sampler, Sampling
 from ternkit._model import Model, language_of, load
@@ -40,6 +40,7 @@ _LOADING = ("backend", "threads", "activations", "kv_cache", "device")
 class TernkitLM(TemplateLM):
     """The harness's model. `pretrained` is a loaded model, or what `ternkit.load` opens with the `options`."""
 
+    @checks_arguments
     def __init__(self, pretrained: PathLike | Model = "", max_length: int | None = None, **options: Any) -> None:
         super().__init__()
         require(pretrained, "name the model, as in --model_args pretrained=smol.nnmodel")

@@ -10,9 +10,9 @@ import numpy as np
 from ternkit.plugin import Precision, Program, Tensor, ops, require
 from ternkit_cpu._native import FORMATS, PANEL, address, ffi, lib, round_up
 from ternkit_cpu._weights import Held, PanelStore, stored_matrix
-from ternkit_cpu._windows import native_window
 
 _WeightOp = ops.MatMul | ops.MatMulTransposed | ops.Conv | ops.ConvTransposed | ops.Requantize
+SERIAL_BELOW = 1 << 15  # values of patches, under which col2im stays on one thread
 _LONGEST_RUN = 256  # inputs whose ternary products fit a 16-bit sum
 
 
@@ -79,8 +79,9 @@ class Lowering:
     def matrix(self, name: str) -> Any:
         return self._hold(stored_matrix(self.weights[name]))
 
-    def window(self, window: ops.Window) -> Any:
-        return self._hold(native_window(window))
+    def window(self, w: ops.Window) -> Any:
+        window = ffi.new("tk_window *", [*w.image, w.kernel, w.stride, w.padding, *w.positions, SERIAL_BELOW])
+        return self._hold(Held(window, ()))
 
     def _target(self, weight: str, bias: str | None = None) -> dict[str, Any]:
         return {"panels": self._hold(self._store[self.weights[weight]]), "bias": self.floats(bias)}

@@ -26,6 +26,8 @@ class Quantized:
 
 @dataclass
 class Context:
+    """A recording in the making: its plan, the weights, and where each of the program's buffers is."""
+
     plan: Plan
     store: Store
     weights: Mapping[str, Tensor]

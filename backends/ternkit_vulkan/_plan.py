@@ -64,6 +64,8 @@ def flat(count: int, size: int = 1) -> Grid:
 
 @dataclass
 class Plan:
+    """Collects dispatches and copies. `record` then gives their temporaries memory, and records them."""
+
     space: Workspace
     rows: RowRange = RowRange(FIXED, 0, 0)  # of the dispatches that are added next
     step: Operand | None = None  # their Step of common.glsl

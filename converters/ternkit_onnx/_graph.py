@@ -24,6 +24,8 @@ _CHUNK = 1 << 24  # bytes copied at a time
 
 
 class Graph:
+    """An ONNX graph in the making. Calling it adds a node."""
+
     def __init__(self, data: BinaryIO) -> None:
         """`data` is the side file, open for reading and writing."""
         self.proto = onnx.GraphProto(name="ternkit")

@@ -21,7 +21,7 @@ def load(path: str | PathLike[str], *, precision: str | None = None, activations
     `activations="f32"` turns off all rounding of activations.
     """
     require_extra("torch", "ternkit_torch", "torch")
-    require(activations in (None, "f32"), f"activations must be 'f32' or None, not {activations!r}")
+    require(activations in {None, "f32"}, "activations must be 'f32' or None")
     from ternkit_torch._model import Classifier, Decoder
 
     source = read_trainable(path, precision)

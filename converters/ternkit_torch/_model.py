@@ -29,6 +29,8 @@ _IGNORED = -100  # a label that does not count
 
 
 class Model(torch.nn.Module):
+    """A ternkit model as a module whose parameters are its latents and its floats."""
+
     def __init__(self, source: Source, rounding: bool) -> None:
         super().__init__()
         program = program_of(source, rounding)

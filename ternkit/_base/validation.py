@@ -13,7 +13,7 @@ def validated(fields: Any, kind: type[_T]) -> _T:
     """Converts plain data to a `kind`, or raises TernkitError with the field that is wrong."""
     try:
         return msgspec.convert(fields, kind)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeEncodeError) as error:
         raise TernkitError(str(error).replace("`$.", "`")) from None
 
 

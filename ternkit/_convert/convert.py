@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from ternkit._base import notes, progress_bar, require
+from ternkit._base import as_path, checks_arguments, notes, progress_bar, require
 from ternkit._convert.calibration.request import Calibration
 from ternkit._files.atomic import check_destination, staging
 from ternkit._files.writer import write_file
@@ -35,6 +35,7 @@ class Report:
     plan: dict[str, str] = field(default_factory=dict)  # the precision that a budget gave each matrix
 
 
+@checks_arguments
 def convert(
     src: PathLike,
     dst: PathLike,
@@ -58,7 +59,7 @@ def convert(
     `calibrate` names a text on which i4 and t1_58 are rounded with care. It and the arguments after it are the options
     of `ternkit convert`; `budget` is the file's largest size, in bytes or as text such as "95MB".
     """
-    text = None if calibrate is None else Path(calibrate)
+    text = None if calibrate is None else as_path(calibrate)
     calibration = Calibration(text, calibrate_tokens, budget, distil_tokens, distil_minutes, threads)
     changes: dict[ProfileField, Precision] = {"param": Precision.parse(precision)} if precision else {}
     return convert_with(src, dst, changes, embedding, to, calibration)
@@ -72,7 +73,7 @@ def convert_with(
     to: str | None,
     calibration: Calibration,
 ) -> Report:
-    path = Path(dst)
+    path = as_path(dst)
     exporter, variant = choose_exporter(path, to)
     require("optimizer" not in changes, "a model file has no optimiser, so no precision for one")
     if exporter:

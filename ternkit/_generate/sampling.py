@@ -69,6 +69,8 @@ class Bias:
 
 
 class Sampler:
+    """Chooses each token of one reply, under an optional bias and grammar."""
+
     def __init__(self, options: Sampling, grammar: "Grammar | None" = None, bias: Bias | None = None) -> None:
         self._options = options
         self._random = np.random.default_rng(options.seed)

@@ -23,6 +23,8 @@ STATISTICS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 class ValueSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """One way to round a matrix: the bits of a code, the statistic that sets a scale, and what shares one."""
+
     bits: Annotated[int, msgspec.Meta(ge=2, le=24)] = 16  # 2 is ternary; f32 holds no code beyond 24
     scale: Literal["max", "rms", "l2", "p95", "mean"] = "max"
     per: Literal["tensor", "row"] | Count = "row"  # or the size of a group

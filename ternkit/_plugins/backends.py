@@ -37,7 +37,7 @@ def _on_device(offers: list[BackendOffer], device: str, choice: str) -> list[Bac
 
 def open_backend(choice: str, threads: int | None = None, device: int | str | None = None) -> Backend:
     """Opens `auto`, a backend or a family, with an optional `:KERNEL`. `device` is a number or part of a name."""
-    name, _, kernel = choice.partition(":")
+    name, _, kernel = str.partition(choice, ":")  # a TypeError for anything but a string
     found = registry()
     count = thread_count(threads)
     offers = _offers(name)

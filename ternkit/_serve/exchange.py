@@ -51,6 +51,8 @@ def error_response(error: Exception) -> Response:
 
 
 class Exchange:
+    """One request, from reading its body to the last byte of its answer."""
+
     def __init__(self, http: Request, served: Served, engine: Engine, metrics: Metrics) -> None:
         self._http = http
         self._served = served

@@ -28,6 +28,8 @@ def blaming(param: str) -> Iterator[None]:
 
 
 class Served:
+    """The model behind the server, with its name, its context and its chat template."""
+
     def __init__(self, language: Language, name: str, context: int, template: str | None) -> None:
         self.language = language
         self.name = name

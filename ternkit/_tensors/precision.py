@@ -66,7 +66,8 @@ _DTYPES: dict[Precision, np.dtype[Any]] = {
     Precision.F16: np.dtype(np.float16),
     Precision.BF16: np.dtype(ml_dtypes.bfloat16),
 }
-PACKED = {Precision.T1_58: packing.TRITS, Precision.I4: packing.NIBBLES, Precision.I8: packing.BYTES}
+PACKED = {Precision.T1_58: packing.TRITS, Precision.I4: packing.NIBBLES, Precision.I8: packing.BYTES}  # coarsest first
+CALIBRATED = (Precision.T1_58, Precision.I4)  # those that calibration rounds; i8 loses too little to gain by it
 
 ProfileField = Literal["param", "compute", "stable", "optimizer"]
 PROFILE_FIELDS: tuple[ProfileField, ...] = ("param", "compute", "stable", "optimizer")

@@ -8,6 +8,7 @@ from ternkit._base import TernkitError, require
 from ternkit._weights import Text
 
 _UNFINISHED = "\ufffd"  # what bytes decode to that are no whole character
+_BAD_ID = "token ids must be non-negative 32-bit integers"
 _T = TypeVar("_T")
 
 
@@ -24,9 +25,12 @@ class Tokenizer(ABC):
 
     def decode(self, ids: Iterable[int], special_tokens: bool = True) -> str:
         """The text of `ids`. Without `special_tokens`, those are left out."""
-        numbers = [int(token) for token in ids]
-        require(all(0 <= token < 1 << 32 for token in numbers), "token ids must be non-negative 32-bit numbers")
-        return self._decode(numbers, special_tokens)
+        try:
+            numbers = [float(token) for token in ids]  # exact for 32 bits
+        except (ValueError, OverflowError):
+            raise TernkitError(_BAD_ID) from None
+        require(all(number.is_integer() and 0 <= number < 1 << 32 for number in numbers), _BAD_ID)
+        return self._decode([int(number) for number in numbers], special_tokens)
 
     @abstractmethod
     def _encode(self, text: str, special_tokens: bool) -> list[int]: ...
@@ -110,3 +114,9 @@ class TextStream:
 
     def _text(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, special_tokens=False)
+
+
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """The length of the common prefix of two texts, or of two lists of ids."""
+    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ternkit._base import as_path, checks_arguments
 from ternkit._files.header import MODEL
 from ternkit._files.writer import role_of, write_file
 from ternkit._plugins.importing import PathLike, open_source
@@ -12,6 +13,7 @@ from ternkit._tensors import Precision, Tensor, absmean_scales
 from ternkit._weights import Conversion, Source, conversion_to, trainable
 
 
+@checks_arguments
 def read_trainable(location: PathLike, precision: str | None = None) -> Source:
     """Opens any model with every tensor as writable f32. `precision` is what its linear layers are to round to."""
     return trainable(conversion_to(open_source(location), {"param": Precision.parse(precision)} if precision else {}))
@@ -29,7 +31,7 @@ def rescaled(tensor: Tensor) -> Tensor:
 
 def write_trained(path: PathLike, source: Source) -> None:
     """Writes a trainable model as a packed `.nnmodel`, or as a `.nnckpt` of its latents."""
-    if role_of(Path(path)) == MODEL:
+    if role_of(as_path(path)) == MODEL:
         write_file(Path(path), Conversion(source).after())
     else:
         write_file(Path(path), source, state={})

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ternkit._base import TernkitError, notes, progress_bar, require
+from ternkit._base import TernkitError, as_path, checks_arguments, notes, progress_bar, require
 from ternkit._model import Model
 from ternkit._plugins.importing import PathLike
 from ternkit._tensors import Precision
@@ -28,6 +28,7 @@ _STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT"
 Figures = dict[str, Any]
 
 
+@checks_arguments
 def train(
     data: PathLike,
     steps: int,
@@ -53,7 +54,7 @@ def train(
     one is made. The other arguments are the options of `ternkit train`, with underscores.
     """
     request = Request(
-        data=Path(data),
+        data=as_path(data),
         steps=steps,
         validation=_path(validation),
         resume=resume,
@@ -71,7 +72,7 @@ def train(
 
 
 def _path(location: PathLike | None) -> Path | None:
-    return None if location is None else Path(location)
+    return None if location is None else as_path(location)
 
 
 def train_with(request: Request, outputs: Outputs) -> Model:

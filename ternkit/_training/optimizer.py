@@ -66,6 +66,8 @@ def state_bytes(source: Source, options: Options, latent: Collection[str]) -> in
 
 
 class Optimizer:
+    """Holds the gradients and moments of the trained parameters, and emits the ops that update them."""
+
     def __init__(self, source: Source, options: Options, sizes: Mapping[str, float] | None = None) -> None:
         """`sizes` are the mean magnitudes that the ternary latents had when the run began."""
         self._weights = source.weights

@@ -12,7 +12,7 @@ from os.path import realpath
 from pathlib import Path
 from typing import Any
 
-from ternkit._base import TernkitError, about, notes, require
+from ternkit._base import TernkitError, about, as_path, notes, require
 from ternkit._files.atomic import check_destination
 from ternkit._files.header import MODEL
 from ternkit._files.writer import role_of
@@ -41,6 +41,7 @@ class Outputs:
         """Refuses outputs that would replace an input, except that a model may replace the one that it continues."""
         if self.interval is not None:
             require(self.interval > 0 and self.save, "--save-interval must be positive, and needs --save")
+            require(self.interval % 1 == 0, "--save-interval must be a whole number")
         inputs = {name: getattr(request, name) for name in ("data", "validation", "teacher", "template")}
         for path in filter(None, (self.save, self.checkpoint)):
             check_destination(path)
@@ -66,7 +67,7 @@ class Outputs:
 def _same(path: Path, location: Any) -> bool:
     if not location or isinstance(location, Model):
         return False
-    other = Path(location)
+    other = as_path(location)
     return path.samefile(other) if path.exists() and other.exists() else realpath(path) == realpath(other)
 
 
@@ -98,6 +99,8 @@ def open_log(path: Path | None) -> Iterator[Callable[[dict[str, Any]], None]]:
 
 
 class Saver:
+    """Writes a run's checkpoints and its result, and rescues the run if that fails."""
+
     def __init__(self, run: Run, outputs: Outputs) -> None:
         self._run = run
         self._outputs = outputs

@@ -143,13 +143,13 @@ def _learn_tokenizer(data: Input, size: int) -> tuple[Text, int]:
     trainer = trainers.BpeTrainer(
         vocab_size=size, special_tokens=special, initial_alphabet=alphabet, show_progress=False
     )
-    tokenizer.train_from_iterator(_bites(data), trainer)
+    tokenizer.train_from_iterator(_chunks(data), trainer)
     tokenizer.post_processor = processors.TemplateProcessing(f"{_END} $A", special_tokens=[(_END, 0)])
     text = Text(tokenizer.to_str().encode(), stop_ids=(0,))
     return replace(text, chat_template=_TEMPLATE if is_jsonl(data) else None), tokenizer.get_vocab_size()
 
 
-def _bites(data: Input) -> Iterator[str]:
+def _chunks(data: Input) -> Iterator[str]:
     """The text in short chunks, as the library takes 100 bytes a character. Cuts at word ends change no count."""
     for piece in (piece for document in documents(data) for piece in pieces(document)):
         word_end = 0

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from ternkit._base import about, notes, require, require_memory, thread_count
+from ternkit._base import about, as_path, notes, require, require_memory, thread_count
 from ternkit._files.reader import ModelFile, is_model_file
 from ternkit._model import Model, load, runtime_of
 from ternkit._networks import parameters_of
@@ -96,7 +96,7 @@ def _resumed(request: Request) -> tuple[Source | None, ModelFile | None]:
         return None, None
     if isinstance(resume, Model):
         return runtime_of(resume).source, None
-    if not is_model_file(Path(resume)):
+    if not is_model_file(as_path(resume)):
         return open_source(resume, request.threads), None
     file = read_file(Path(resume), thread_count(request.threads))
     return file.source, file

@@ -16,6 +16,8 @@ _TOP_CLASSES = 64
 
 
 class Teacher:
+    """A model that the student learns from. `annotate` adds its likeliest classes to a batch's targets."""
+
     def __init__(self, runtime: Runtime, student: Source, context: int | None, weight: float) -> None:
         network = student.spec.network()
         if not network.takes_tokens:

@@ -11,7 +11,7 @@ from ternkit._base.isolated import LimitError
 from ternkit._plugins.formats import OwnRuntime
 from ternkit._text import Tokenizer, open_tokenizer
 from ternkit._text.template import ChatTemplate
-from ternkit._training.data.texts import common_length
+from ternkit._text.tokenizer import common_length
 from ternkit._verify.findings import Finding
 from ternkit._weights import Source
 

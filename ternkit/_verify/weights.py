@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ternkit._measure.calibrated import CALIBRATED
 from ternkit._networks import Parameter, parameters_of, spec_fields
 from ternkit._plugins.exporting import program_of
 from ternkit._program import ops
-from ternkit._tensors import PACKED, Precision, Tensor, quantize, relative_error, row_blocks
+from ternkit._tensors import CALIBRATED, PACKED, Precision, Tensor, quantize, relative_error, row_blocks
 from ternkit._verify.findings import Finding, and_more
 from ternkit._weights import Source
 

@@ -37,7 +37,7 @@ EDGES = [4, 8, 10, 12, 16, 20, 24, 28, 32, 48, 64, 80, 128, 192, 256, 384, 512, 
 FLOATS = [Precision.F32, Precision.F16, Precision.BF16]
 INTEGERS = [Precision.T1_58, Precision.T1_58, Precision.I4, Precision.I8]
 FUNCTIONS = get_args(ops.Function)
-CURVES = get_args(ops.ElementwiseFunction)
+ELEMENTWISE = get_args(ops.ElementwiseFunction)
 OPTIMIZERS = get_args(ops.Optimizer) + get_args(ops.BlockOptimizer)
 TIGHT = 2e-5
 DEEP = 5e-4
@@ -178,7 +178,7 @@ def row_ops(rng, backend):
     y = b.input(width)
     up = rng.pick([None, b.input(width)])
     function = rng.pick(FUNCTIONS)
-    curve = rng.pick(CURVES)
+    elementwise = rng.pick(ELEMENTWISE)
     frequencies = rng.random(width, np.float32)
     results = [
         b.emit(ops.Gather, width, "table"),
@@ -196,8 +196,8 @@ def row_ops(rng, backend):
         b.emit(ops.ActivateGradient, width, x, y, up, function),
         b.emit(ops.TanhGelu, width, x, up),
         b.emit(ops.TanhGeluGradient, width, x, y, up),
-        b.emit(ops.Elementwise, width, x, curve, 0.3),
-        b.emit(ops.ElementwiseGradient, width, x, y, curve, 0.3),
+        b.emit(ops.Elementwise, width, x, elementwise, 0.3),
+        b.emit(ops.ElementwiseGradient, width, x, y, elementwise, 0.3),
         *([] if size % 2 else [b.emit(ops.Rope, width, x, b.input(size), rng.coin())]),
         *([b.emit(ops.PartialRope, width, x, b.input(2 * rng.size(size // 2)), size, rng.coin())] if size > 1 else []),
     ]
@@ -319,7 +319,7 @@ def random_decoder(rng):
 
 
 def random_classifier(rng):
-    """No step before a layer but a norm or a smooth curve: at a kink, a last bit decides the whole gradient."""
+    """No step before a layer but a norm or a smooth function: at a kink, a last bit decides the whole gradient."""
     choices = [Activation(name, 1.0) for name in ("gelu", "silu", "gelu_tanh", "elu", "tanh", "sigmoid", "gelu_erf")]
     choices += [Normalization(kind, EPSILON) for kind in ("layer", "rms", "batch")]
     widths = [rng.size(200) for _ in range(rng.between(2, 4))]

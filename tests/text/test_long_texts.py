@@ -73,10 +73,10 @@ def test_an_enormous_line_goes_to_the_tokenizer_in_parts(lengths, tmp_path):
     ids = texts.read_windows(Input(path), model, 8).ids
     assert max(lengths) < 0.6 * len(line) and ids.tolist() == [*model.tokenizer.encode(line), 0]
 
-    bites = list(scratch._bites(Input(path)))
+    bites = list(scratch._chunks(Input(path)))
     words = tokenizers.pre_tokenizers.ByteLevel(False).pre_tokenize_str
     assert max(map(len, bites)) <= 1 << 16
-    assert [word for bite in bites[:2] for word, _ in words(bite)] == [word for word, _ in words("".join(bites[:2]))]
+    assert [word for chunk in bites[:2] for word, _ in words(chunk)] == [word for word, _ in words("".join(bites[:2]))]
 
 
 def test_perplexity_reads_no_further_than_it_scores(lengths, tmp_path, run):

@@ -110,6 +110,18 @@ def test_threads_get_their_own_answers():
         assert list(pool.map(render, map(str, range(50)))) == list(map(str, range(50)))
 
 
+def test_a_system_that_allows_no_more_threads(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        isolated._worker.cache_clear()
+        with pytest.raises(TernkitError, match="cannot start a thread to watch the template"):
+            render("{{ 1 }}")
+    assert render("{{ 1 }}") == "1"
+
+
 def test_the_process_is_replaced_after_a_kill_or_ctrl_c():
     first = renderer()
     first.kill()

@@ -39,6 +39,8 @@ class _Config(msgspec.Struct, kw_only=True):
 
 
 class Llama:
+    """Reads a config as a spec's fields, and writes it. Another family is a subclass that overrides what differs."""
+
     name = "Llama"  # the architecture, without ForCausalLM
     model_type = "llama"
     defaults: Mapping[str, Any] = {}  # what its own code assumes of a missing key, where that is not as in Llama

@@ -15,12 +15,21 @@ from ternkit._convert.calibration.rounding import compensated
 from ternkit._convert.calibration.sample import spread
 from ternkit._files.entries import ALIGNMENT
 from ternkit._files.writer import write_file
-from ternkit._measure.calibrated import CALIBRATED
 from ternkit._measure.stream import Stream
 from ternkit._networks import Parameter, parameters_of
 from ternkit._plugins.exporting import program_of
 from ternkit._program import Backend, ops
-from ternkit._tensors import PACKED, Precision, Tensor, check_result, knapsack, log_softmax, quantize, row_bytes
+from ternkit._tensors import (
+    CALIBRATED,
+    PACKED,
+    Precision,
+    Tensor,
+    check_result,
+    knapsack,
+    log_softmax,
+    quantize,
+    row_bytes,
+)
 from ternkit._weights import Source
 
 Sizes = Mapping[str, Mapping[Precision, int]]  # the bytes of each matrix in each precision that it may take

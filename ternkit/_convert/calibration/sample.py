@@ -22,6 +22,8 @@ def spread(count: int, most: int) -> np.ndarray:
 
 
 class Sample:
+    """A calibration text as windows of token ids. Those from its last tenth are `held_out`."""
+
     def __init__(self, path: Path, source: Source) -> None:
         model = source.spec.network().as_language_model()
         self._data = Input(path).rereadable()

@@ -15,12 +15,11 @@ from ternkit._convert.calibration.distil import BATCH, distilled
 from ternkit._convert.calibration.layers import calibrated
 from ternkit._convert.calibration.request import DEFAULT_TOKENS, Calibration
 from ternkit._convert.calibration.sample import Sample
-from ternkit._measure.calibrated import CALIBRATED
 from ternkit._networks import parameters_of
 from ternkit._plugins.backends import open_backend
 from ternkit._program import Backend
 from ternkit._runtime.runtime import Runtime
-from ternkit._tensors import Precision, check_result, mean_kl
+from ternkit._tensors import CALIBRATED, Precision, check_result, mean_kl
 from ternkit._weights import Conversion, Source
 
 _TOKEN_BYTES = 24  # for each unit of the width and of the feed-forward width: two streams, and copies for the fit

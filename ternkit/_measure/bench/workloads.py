@@ -70,6 +70,8 @@ class Sizes:
 
 @dataclass
 class Workload:
+    """One op or layer to time: how to emit it, and the sizes of its input, weights and cache."""
+
     shape: str  # for the report
     emit: _Emitter
     width: int  # of the input

@@ -107,9 +107,6 @@ def elementwise(name: ops.ElementwiseFunction, alpha: float, x: np.ndarray) -> t
             return x * share, share + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)
 
 
-curve = elementwise  # the name by which tests/converters/torch/test_torch.py calls it
-
-
 def _rotated(x: np.ndarray, table: np.ndarray, head_dim: int, backwards: bool) -> np.ndarray:
     """RoPE on as many of each head's columns as `table` (tokens, cosines and sines) has."""
     cos, sin = np.split(table[:, None], 2, axis=2)

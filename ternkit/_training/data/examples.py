@@ -28,6 +28,8 @@ class Batch:
 
 
 class Examples(ABC):
+    """Training data as numbered examples, from which batches are made."""
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -92,6 +94,8 @@ def sequences(parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
 
 @dataclass
 class Windows(Examples):
+    """A text's ids, cut into examples of `context` tokens."""
+
     ids: np.ndarray
     context: int
     shifting: bool = True  # spares a window, so that the cuts can move

@@ -2,7 +2,7 @@
 
 import re
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from ternkit._generate.language import Language
 from ternkit._model import Model, language_of
 from ternkit._text import corpus
 from ternkit._text.input import BLOCK, Input
+from ternkit._text.tokenizer import common_length
 from ternkit._training.data.examples import Conversations, Windows
 
 # A piece ends with its first line beyond this many characters. The ids depend on it, and checkpoints on them.
@@ -113,8 +114,3 @@ class _ReplyMarker:
 
     def _ids(self, messages: list[dict[str, str]], reply: bool) -> list[int]:
         return self._language.chat_ids(self._template.render(messages, reply))
-
-
-def common_length(first: Sequence[object], second: Sequence[object]) -> int:
-    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))

@@ -88,7 +88,7 @@ def test_computes_as_ternkit_does_before_and_after_training(name, tmp_path):
 def test_imported_activations(function):
     op = ops.Elementwise(ops.Buffer("y", 9), ops.Buffer("x", 9), function, 0.3)
     x = torch.linspace(-4, 4, 9)
-    assert error(RULES[ops.Elementwise](op, None, x).numpy(), forward.curve(function, 0.3, x.numpy())[0]) < 1e-6
+    assert error(RULES[ops.Elementwise](op, None, x).numpy(), forward.elementwise(function, 0.3, x.numpy())[0]) < 1e-6
 
 
 @pytest.mark.parametrize("precision", [Precision.T1_58, Precision.I8, Precision.BF16])
