@@ -15,6 +15,8 @@ import click
 import msgspec
 
 from ternkit import cli
+from ternkit._networks import architecture, blocks
+from ternkit._networks.positions import RopeSpec
 from ternkit._plugins.hooks import Hooks
 from ternkit._training.options import Options
 
@@ -103,6 +105,11 @@ def current():
     lines.update(members("ternkit.convert()", Report))
     lines.update(members("ternkit_torch.load(classifier)()", Classifier), members("ternkit_torch.load()", Decoder))
     lines.update(f"ternkit.train({f.name}): keyword, {shown(f.default)}" for f in msgspec.structs.fields(Options))
+    for kind in (architecture.LanguageModel, architecture.Classifier):
+        lines.update(f"ternkit.plugin.Spec.network(): {kind.__name__}.{name}" for name in kind.__annotations__)
+    for kind in (*vars(blocks).values(), RopeSpec):  # which plugins give as plain data
+        if inspect.isclass(kind) and issubclass(kind, architecture.Stored):
+            lines.update(arguments(f"part {kind.__struct_config__.tag}", kind))
     lines.update(f"hook {name}" for name in vars(Hooks) if name.startswith("ternkit_"))
     for verb, command in cli._group.commands.items():
         lines.update(flags(verb, command))

@@ -41,7 +41,7 @@ class Outputs:
         """Refuses outputs that would replace an input, except that a model may replace the one that it continues."""
         if self.interval is not None:
             require(self.interval > 0 and self.save, "--save-interval must be positive, and needs --save")
-            require(self.interval % 1 == 0, "--save-interval must be a whole number")
+            require(self.interval == math.inf or self.interval % 1 == 0, "--save-interval must be a whole number")
         inputs = {name: getattr(request, name) for name in ("data", "validation", "teacher", "template")}
         for path in filter(None, (self.save, self.checkpoint)):
             check_destination(path)
