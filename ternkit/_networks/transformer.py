@@ -93,7 +93,8 @@ class Transformer(LanguageModel):
             x = b.emit(ops.Add, x.width, x, b.emit(ops.Gather, x.width, self._positions.name, by_position=True))
         elif self._spec.positions == "sinusoidal":
             x = b.emit(ops.Add, x.width, x, sinusoids(b, x.width))
-        tables = {rope: rope_table(b, rope) for rope in dict.fromkeys(self._ropes) if rope}
+        ropes = sorted(dict.fromkeys(filter(None, self._ropes)), key=lambda rope: -rope.base)  # global before local
+        tables = {rope: rope_table(b, rope) for rope in ropes}
         for block, rope in zip(self._blocks, self._ropes, strict=True):
             b.boundaries.add(x)
             select = block is self._blocks[-1] and not b.training
