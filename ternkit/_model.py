@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from ternkit._base import as_path, checks_arguments, notes, require
 from ternkit._files.header import MODEL
-from ternkit._files.writer import role_of, write_file
+from ternkit._files.writer import role_of, write_file, write_trained
 from ternkit._generate.continuation import Continuation, Ending, check_draft, generate
 from ternkit._generate.language import Language
 from ternkit._generate.sampling import Sampler, Sampling
@@ -95,11 +95,11 @@ class Model:
         target = as_path(path)
         source = self._runtime.source
         self._runtime.backend.fetch(source.weights.values())
-        if role_of(target) == MODEL:
-            write_file(target, Conversion(source).after() if self._trainable else source)
+        if self._trainable:
+            write_trained(target, source)
         else:
-            require(self._trainable, "a model loaded for inference has no latents to write a checkpoint from")
-            write_file(target, source, state={})
+            require(role_of(target) == MODEL, "a model loaded for inference has no latents to write a checkpoint from")
+            write_file(target, source)
 
 
 # Any public name on `Model` is a promise to users, so the rest of ternkit reaches its two parts through these.

@@ -4,6 +4,7 @@ from ternkit._base import TernkitError, about, notes, require, validated
 from ternkit._files.hub import HubModel
 from ternkit._files.safetensors import Shards
 from ternkit._files.safetensors_writer import ShardWriter
+from ternkit._files.writer import write_trained
 from ternkit._networks import Parameter, Spec, parameters_of
 from ternkit._networks.blocks import Block
 from ternkit._networks.cnn import CnnSpec
@@ -18,7 +19,7 @@ from ternkit._program import Backend, Builder, CacheMemory, CacheShape, Executab
 from ternkit._tensors import LazyWeights, Precision, Profile, Scales, Tensor, find_ternary, quantize, row_blocks
 from ternkit._text import Tokenizer, open_tokenizer
 from ternkit._text.pieces import frame_tokenizer, sentencepiece_tokenizer
-from ternkit._training.exchange import read_trainable, rescaled, write_trained
+from ternkit._training.exchange import read_trainable, rescaled
 from ternkit._weights import Source, Text
 
 __all__ = [

@@ -1,5 +1,6 @@
 """Writes models as v7 and checkpoints as v8, one tensor at a time."""
 
+import os
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -8,14 +9,14 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from ternkit._base import Field, require, section, write_record
+from ternkit._base import Field, as_path, require, section, write_record
 from ternkit._files import entries
 from ternkit._files.atomic import replacing
 from ternkit._files.checksums import SectionWriter
 from ternkit._files.header import CHECKPOINT, MAGIC, MODEL, SUFFIXES, Header, has_plain_form, header_fields
 from ternkit._networks import parameters_of
 from ternkit._tensors import Precision, Tensor
-from ternkit._weights import Source
+from ternkit._weights import Conversion, Source
 
 
 def role_of(path: Path) -> int:
@@ -65,3 +66,12 @@ def write_file(
             written(name)
         out.section(tokenizer)
         out.finish()
+
+
+def write_trained(path: str | os.PathLike[str], source: Source) -> None:
+    """Writes a trainable model as a packed `.nnmodel`, or as a `.nnckpt` of its latents."""
+    target = as_path(path)
+    if role_of(target) == MODEL:
+        write_file(target, Conversion(source).after())
+    else:
+        write_file(target, source, state={})

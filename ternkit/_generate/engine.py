@@ -8,11 +8,11 @@ from typing import Literal
 
 import numpy as np
 
-from ternkit._base import TernkitError
+from ternkit._base import TernkitError, shared_length
 from ternkit._generate.jobs import Job, Output, Piece
 from ternkit._generate.slots import Slots
 from ternkit._program import Step
-from ternkit._runtime.cache import KVCache, shared_length
+from ternkit._runtime.cache import KVCache
 from ternkit._runtime.runtime import Runtime
 
 _BESIDE_REPLIES = 64  # the most tokens of prompts in a step that also decodes, which they slow

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ternkit._runtime.cache import KVCache, shared_length
+from ternkit._base import shared_length
+from ternkit._runtime.cache import KVCache
 
 
 class Slots:

@@ -53,11 +53,11 @@ class Network(Layer, ABC):
         """Emits the forward pass, and returns its result."""
 
     def as_language_model(self) -> "LanguageModel":
-        """Itself as a language model, or TernkitError if it is none."""
+        """Returns this network if it is a language model, and raises TernkitError if not."""
         raise TernkitError("this model is a classifier: it takes features, not tokens")
 
     def as_classifier(self) -> "Classifier":
-        """Itself as a classifier, or TernkitError if it is none."""
+        """Returns this network if it is a classifier, and raises TernkitError if not."""
         raise TernkitError("this is a language model: it takes tokens, not features")
 
 

@@ -79,7 +79,10 @@ class Transformer(LanguageModel):
         self.parts = [self._embedding, self._positions, *self._blocks, self._norm, None if tied else self._head]
 
     def __call__(self, b: Builder) -> Buffer:
-        """Emits logits, or an embedding model's states. To train on plain text, that borrows its table as a head."""
+        """Emits the logits. An embedding model has no head, and gives its states.
+
+        To train on plain text it needs logits all the same, so there its embedding serves as the head.
+        """
         x = self.states(b)
         if not self.has_head and not b.training:
             return x
@@ -93,8 +96,9 @@ class Transformer(LanguageModel):
             x = b.emit(ops.Add, x.width, x, b.emit(ops.Gather, x.width, self._positions.name, by_position=True))
         elif self._spec.positions == "sinusoidal":
             x = b.emit(ops.Add, x.width, x, sinusoids(b, x.width))
-        ropes = sorted(dict.fromkeys(filter(None, self._ropes)), key=lambda rope: -rope.base)  # global before local
-        tables = {rope: rope_table(b, rope) for rope in ropes}
+        # Layers with the same RoPE share a table. Exported graphs list the tables by falling base.
+        ropes = dict.fromkeys(rope for rope in self._ropes if rope)
+        tables = {rope: rope_table(b, rope) for rope in sorted(ropes, key=lambda rope: -rope.base)}
         for block, rope in zip(self._blocks, self._ropes, strict=True):
             b.boundaries.add(x)
             select = block is self._blocks[-1] and not b.training

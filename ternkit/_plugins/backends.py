@@ -8,6 +8,16 @@ from ternkit._plugins.registry import registry
 from ternkit._program import Backend
 
 
+def backend_names() -> list[str]:
+    """The names of all backends and of their families, each once."""
+    names = []
+    for entry in registry().backends:
+        if isinstance(entry, BackendOffer) and entry.family:
+            names.append(entry.family)
+        names.append(entry.name)
+    return list(dict.fromkeys(names))
+
+
 def _offers(name: str) -> list[BackendOffer]:
     """The offers that `auto`, a backend or a family stands for. One without a device fails only if it is named."""
     offers = []
@@ -41,10 +51,7 @@ def open_backend(choice: str, threads: int | None = None, device: int | str | No
     found = registry()
     count = thread_count(threads)
     offers = _offers(name)
-    names = ["auto"]
-    for entry in found.backends:
-        names += filter(None, [getattr(entry, "family", None), entry.name])
-    require(offers, f"no backend {name!r}; choose from {', '.join(dict.fromkeys(names))}{found.failure_note()}")
+    require(offers, f"no backend {name!r}; choose from auto, {', '.join(backend_names())}{found.failure_note()}")
     if device is not None:
         offers = _on_device(offers, str(device), choice)
     elif name == "auto":

@@ -97,10 +97,10 @@ def _offers(plugin: Any) -> dict[str, list[Any]]:
 @cache
 def registry() -> Registry:
     found = Registry()
-    found.add("models", _Models)  # first, so that no plugin takes their names
+    found.add("models", _Models)  # first, so that a plugin which reuses a core architecture's name fails
     for entry in sorted(entry_points(group="ternkit"), key=lambda entry: entry.name):
         found.add(entry.name, entry.load)
-    found.add("reference", _Reference)  # last, as it is listed
+    found.add("reference", _Reference)  # last, so that `ternkit backends` lists it after the fast ones
     return found
 
 

@@ -2,15 +2,8 @@
 
 import numpy as np
 
-from ternkit._base import require
+from ternkit._base import require, shared_length
 from ternkit._program import Backend, CacheShape, Step
-
-
-def shared_length(first: np.ndarray, second: np.ndarray) -> int:
-    """The length of the longest common prefix."""
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
 
 
 class KVCache:

@@ -114,9 +114,3 @@ class TextStream:
 
     def _text(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, special_tokens=False)
-
-
-def common_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """The length of the common prefix of two texts, or of two lists of ids."""
-    differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))

@@ -52,7 +52,7 @@ class PairTrainer(Trainer):
         output = b.emit(ops.Unselect, states.width, states)
         if backward:
             rules = Backward(b, self._optimizer.parameters, self._runtime.cache_precision, self._options.recompute)
-            gradient = b.emit(ops.Select, states.width, b.input(states.width))
+            gradient = b.selected(b.input(states.width))
             rules.emit(states, gradient, lambda name: self._update_if_eager(b, name))
         return b.finish(output)
 

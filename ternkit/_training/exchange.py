@@ -1,16 +1,13 @@
-"""What a trainer outside the core needs: a model's latents, and files from what it made of them."""
+"""What a trainer outside the core needs: a model's latents, and fresh scales for them once it has trained."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
-from ternkit._base import as_path, checks_arguments
-from ternkit._files.header import MODEL
-from ternkit._files.writer import role_of, write_file
+from ternkit._base import checks_arguments
 from ternkit._plugins.importing import PathLike, open_source
 from ternkit._tensors import Precision, Tensor, absmean_scales
-from ternkit._weights import Conversion, Source, conversion_to, trainable
+from ternkit._weights import Source, conversion_to, trainable
 
 
 @checks_arguments
@@ -27,11 +24,3 @@ def rescaled(tensor: Tensor) -> Tensor:
     # Untouched latents give their scales back, but for the last bit and for cells of zeros.
     kept = np.isclose(scales.factors(), np.abs(tensor.scales.factors()), rtol=3e-7, atol=0) | (scales.values == 0)
     return tensor if kept.all() else replace(tensor, scales=scales)
-
-
-def write_trained(path: PathLike, source: Source) -> None:
-    """Writes a trainable model as a packed `.nnmodel`, or as a `.nnckpt` of its latents."""
-    if role_of(as_path(path)) == MODEL:
-        write_file(Path(path), Conversion(source).after())
-    else:
-        write_file(Path(path), source, state={})

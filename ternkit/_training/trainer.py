@@ -56,7 +56,7 @@ class Trainer:
         logits = self._runtime.network(b)
         rules = Backward(b, self._optimizer.parameters, self._runtime.cache_precision, self._options.recompute)
         labels = b.input(2 * targets)  # each row's classes, then their weights
-        labels = b.emit(ops.Select, labels.width, labels) if logits.selected else labels
+        labels = b.selected(labels) if logits.selected else labels
         loss = b.emit(ops.CrossEntropy, 2, logits, labels)
         output = b.emit(ops.Unselect, 2, loss) if loss.selected else loss
         if backward:

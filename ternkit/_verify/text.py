@@ -6,12 +6,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from ternkit._base import TernkitError, require
+from ternkit._base import TernkitError, require, shared_length
 from ternkit._base.isolated import LimitError
 from ternkit._plugins.formats import OwnRuntime
 from ternkit._text import Tokenizer, open_tokenizer
 from ternkit._text.template import ChatTemplate
-from ternkit._text.tokenizer import common_length
 from ternkit._verify.findings import Finding
 from ternkit._weights import Source
 
@@ -80,7 +79,7 @@ def compare_ids(ours: Reading, theirs: OwnRuntime, name: str, texts: Sequence[st
         if actual != expected and closes and actual[:-1] in (expected, expected[:-1]):
             closing = actual[-1]
         elif actual != expected:
-            at = common_length(actual, expected)
+            at = shared_length(actual, expected)
             place = ours.tokenizer.decode(actual[at : at + _SHOWN])[:_SHOWN]
             detail = f"from {place!r} on they are {actual[at : at + 4]}, but {expected[at : at + 4]} in {name}"
             return Finding("token ids", "differs", detail)
@@ -100,7 +99,7 @@ def compare_templates(ours: Reading, theirs: OwnRuntime, name: str) -> Finding:
         if not isinstance(actual, str):
             return Finding("chat template", "differs", f"{actual}, unlike {name}")
         if actual != expected:
-            at = common_length(actual, expected)
+            at = shared_length(list(actual), list(expected))
             a, b = (text[max(0, at - _SHOWN // 2) : at + _SHOWN] for text in (actual, expected))
             return Finding("chat template", "differs", f"at character {at} it gives {a!r}, but {b!r} in {name}")
     return Finding("chat template", "same", f"{len(rendered)} conversations")

@@ -14,10 +14,10 @@ _TABLES: dict[Precision | None, Precision | None] = {Precision.T1_58: None, Prec
 
 @dataclass(frozen=True)
 class Target:
-    """What a model's tensors should become. None leaves them as they are."""
+    """What a model's tensors should become. A tensor for which `of` gives None stays as it is."""
 
-    linear: Precision | None  # the other tensors follow from it
-    tables: Precision | None  # if they are not to follow
+    linear: Precision | None  # of the linear layers' weights
+    tables: Precision | None  # of token tables; None derives it from `linear`, as `_TABLES` says
     plan: Mapping[str, Precision]  # if not empty, it overrides both with a precision for each tensor that changes
 
     def of(self, parameter: Parameter) -> Precision | None:
@@ -65,6 +65,7 @@ class Conversion:
         return replace(result, weights=dict(result.weights))
 
     def _packed(self, name: str) -> Tensor:
+        """A tensor of the original, packed if it holds latents."""
         tensor = self.original.weights[name]
         with about(f"tensor {name}"):
             tensor = from_latent(tensor)
@@ -73,6 +74,7 @@ class Conversion:
         return tensor
 
     def _converted(self, name: str) -> Tensor:
+        """A tensor of the result. If rounding changes it, its error goes into `errors`."""
         if name in shortlist.NAMES:
             return self._coarse_head[name]
         tensor = self._packed(name)
@@ -87,6 +89,7 @@ class Conversion:
         return result
 
     def _wants_coarse_head(self) -> bool:
+        """Whether the result also holds the i4 copy of a float head that `shortlist` scores first."""
         head = self._head
         if self.plan or not head:
             return False
@@ -98,6 +101,7 @@ class Conversion:
 
     @lazy
     def _coarse_head(self) -> Mapping[str, Tensor]:
+        """The shortlist's tensors: those of the original if they still apply, and else derived from the head."""
         head = self._head
         assert head
         if shortlist.COARSE not in self.original.weights or self.target.of(head):

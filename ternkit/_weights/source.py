@@ -21,8 +21,8 @@ class Text:
 class Source:
     """A model as data. `weights` has a tensor for each of `parameters_of(spec)`, in that order, and may be lazy.
 
-    If `converted`, `profile.param` says what the linear layers are. If not, an importer says with it what they should
-    become, and conversion brings them to that.
+    When `converted` is true, `profile.param` is the precision that the linear layers have. Otherwise it is the
+    importer's request: the precision that conversion should give them.
     """
 
     spec: Spec

@@ -5,13 +5,14 @@ import click
 from click.shell_completion import CompletionItem, get_completion_class
 
 from ternkit._measure.bench.workloads import LAYERS, OPS
+from ternkit._plugins.backends import backend_names
 from ternkit._plugins.registry import registry
 from ternkit._tensors import Precision
 
 _FILES = ("model", "src", "dst", "resume", "teacher")  # these also take hub ids, so click sees no path in them
 _WORDS: dict[str, Callable[[], Iterable[str]]] = {
-    "backend": lambda: ["auto", *_backends()],
-    "against": lambda: _backends(),
+    "backend": lambda: ["auto", *backend_names()],
+    "against": backend_names,
     "to": lambda: [exporter.name for exporter in registry().exporters],
     "precision_param": lambda: Precision,
     "embedding": lambda: Precision,
@@ -37,11 +38,6 @@ def add_values(verb: click.Command) -> None:
             parameter.shell_complete = _files  # type: ignore[method-assign]
         elif parameter.name in _WORDS:
             parameter.shell_complete = partial(_words, parameter.name)  # type: ignore[method-assign]
-
-
-def _backends() -> list[str]:
-    entries = registry().backends
-    return list(dict.fromkeys(name for e in entries for name in (getattr(e, "family", None), e.name) if name))
 
 
 def _files(ctx: click.Context, incomplete: str) -> list[CompletionItem]:

@@ -6,12 +6,11 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from ternkit._base import about, notes, require
+from ternkit._base import about, notes, require, shared_length
 from ternkit._generate.language import Language
 from ternkit._model import Model, language_of
 from ternkit._text import corpus
 from ternkit._text.input import BLOCK, Input
-from ternkit._text.tokenizer import common_length
 from ternkit._training.data.examples import Conversations, Windows
 
 # A piece ends with its first line beyond this many characters. The ids depend on it, and checkpoints on them.
@@ -93,7 +92,7 @@ class _ReplyMarker:
         turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
         require(turns and turns[0], "it needs an assistant's message, after some other")
         ids = self._ids(messages[: turns[-1] + 1], reply=False)
-        last_start = common_length(ids, self._ids(messages[: turns[-1]], reply=True))
+        last_start = shared_length(ids, self._ids(messages[: turns[-1]], reply=True))
         if not set(ids[last_start:]) & set(self._stops):
             ids += self._stops[:1]  # or the model would never learn to stop
 
@@ -103,8 +102,8 @@ class _ReplyMarker:
                 start = last_start
                 end = len(ids)
             else:
-                start = common_length(ids, self._ids(messages[:turn], reply=True))
-                end = common_length(ids, self._ids(messages[: turn + 1], reply=False))
+                start = shared_length(ids, self._ids(messages[:turn], reply=True))
+                end = shared_length(ids, self._ids(messages[: turn + 1], reply=False))
             if start >= len(counted):
                 break
             after_stop = next((i + 1 for i in range(start, end) if ids[i] in self._stops), end)
