@@ -11,7 +11,7 @@ from ternkit._files.header import MODEL
 from ternkit._files.writer import role_of, write_file, write_trained
 from ternkit._generate.continuation import Continuation, Ending, check_draft, generate
 from ternkit._generate.language import Language
-from ternkit._generate.sampling import Sampler, Sampling
+from ternkit._generate.sampling import Sampler, Sampling, check_integer
 from ternkit._plugins.backends import open_backend
 from ternkit._plugins.importing import PathLike, open_source
 from ternkit._runtime.runtime import Runtime
@@ -122,17 +122,21 @@ def load(
     kv_cache: str | None = None,
     exact_head: bool = False,
     device: int | str | None = None,
+    context: int | None = None,
 ) -> Model:
     """Opens a model file, or a folder or hub id, which is converted in memory with `convert`'s defaults.
 
     A `trainable` model also holds latents, for `ternkit.train`.
     `activations="f32"` turns off all rounding of inputs and of the cache. `kv_cache` is f16 (the default), i8
     or f32. With `exact_head`, generation scores every token exactly, as `logits` always does.
-    `device` chooses a GPU, by its number or by part of its name.
+    `device` chooses a GPU, by its number or by part of its name. `context` is the most tokens in a sequence. It
+    defaults to all that the model takes or, with LongRoPE, to the original context; more chooses the long factors.
     """
     if not all(isinstance(name, str) for name in (backend, intent, activations or "", kv_cache or "")):
         raise TypeError("backend, intent, activations and kv_cache must be strings")
     require(intent in ("inference", "trainable"), f"intent must be 'inference' or 'trainable', not {intent!r}")
+    if context is not None:
+        check_integer("the context", context)
     opened = open_backend(backend, threads, device)
     conversion = Conversion(open_source(path, threads))
     source = trainable(conversion) if intent == "trainable" else conversion.in_memory()
@@ -140,4 +144,4 @@ def load(
         notes.info(
             f"Rounded {path} to {source.profile.param} in memory; `ternkit convert` saves that, or another precision."
         )
-    return Model(Runtime(source, opened, activations, kv_cache, exact_head), intent == "trainable")
+    return Model(Runtime(source, opened, activations, kv_cache, exact_head, context), intent == "trainable")

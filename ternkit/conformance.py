@@ -19,7 +19,7 @@ def cases(interface: int = 1) -> list[str]:
     require(interface in range(1, INTERFACE_VERSION + 1), f"there is no plugin interface {interface}")
     if interface == 1:
         return interfaces.OF_INTERFACE_1.split()
-    return [case for case in CASES if interface >= 3 or case not in interfaces.ADDED_IN_3]
+    return [case for case in CASES if interface >= 3 or case not in interfaces.ADDED_IN_3.split()]
 
 
 @checks_arguments

@@ -47,7 +47,9 @@ class TernkitLM(TemplateLM):
         unknown = ", ".join(sorted(set(options) - set(_LOADING)))
         require(not unknown, f"the model takes no {unknown}, only pretrained, max_length, {', '.join(_LOADING)}")
         require(not (isinstance(pretrained, Model) and options), "a loaded model keeps its backend and its rounding")
-        model = pretrained if isinstance(pretrained, Model) else load(pretrained, **options, exact_head=True)
+        model = pretrained
+        if not isinstance(model, Model):
+            model = load(model, **options, exact_head=True, context=max_length)
         self._language = language_of(model)
         self._runtime = self._language.runtime
         self._tokenizer = model.tokenizer

@@ -6,9 +6,11 @@ from ternkit._files.safetensors import Shards
 from ternkit._files.safetensors_writer import ShardWriter
 from ternkit._files.writer import write_trained
 from ternkit._networks import Parameter, Spec, parameters_of
+from ternkit._networks.attention import AttentionSpec
 from ternkit._networks.blocks import Block
 from ternkit._networks.cnn import CnnSpec
 from ternkit._networks.decoder import DecoderSpec
+from ternkit._networks.delta import DeltaNetSpec
 from ternkit._networks.mlp import MlpSpec
 from ternkit._networks.transformer import Transformer, TransformerSpec
 from ternkit._plugins.exporting import program_of
@@ -24,6 +26,7 @@ from ternkit._weights import Source, Text
 
 __all__ = [
     "INTERFACE_VERSION",
+    "AttentionSpec",
     "Backend",
     "BackendFinder",
     "BackendOffer",
@@ -33,6 +36,7 @@ __all__ = [
     "CacheShape",
     "CnnSpec",
     "DecoderSpec",
+    "DeltaNetSpec",
     "Executable",
     "Exporter",
     "HfFamily",

@@ -1,6 +1,11 @@
 """Which cases belong to which plugin interface. A backend written for one passes its cases for ever."""
 
-ADDED_IN_3 = ("partial-rope", "model-mixed-blocks", "gradients-mixed-blocks")
+ADDED_IN_3 = """
+    partial-rope multiply clip hadamard hadamard-inverse window-f32 window-f16 window-i8 causal-conv delta-rule route
+    weighted-sum experts-f32 experts-bf16 experts-t1_58-float experts-t1_58-blocks experts-i4-blocks experts-i8-blocks
+    model-mixed-blocks model-hybrid model-windowed model-experts model-experts-f32 gradients-mixed-blocks
+    gradients-hybrid gradients-windowed gradients-experts gradients-experts-f32
+"""
 OF_INTERFACE_1 = """
     product-f32 product-f16 product-bf16 product-t1_58-float product-t1_58-groups-float product-t1_58-int8
     product-t1_58-blocks product-t1_58-groups-int8 product-t1_58-groups-blocks product-i4-float product-i4-blocks

@@ -26,14 +26,44 @@ def _decoder(**fields: Any) -> DecoderSpec:
 
 def _mixed_blocks() -> TransformerSpec:
     """A transformer whose layers differ in all that they may."""
-    with_rope = {"heads": 4, "kv_heads": 2, "head_dim": 18, "rope": {"columns": 6}}
-    with_alibi = {"heads": 2, "kv_heads": 2, "head_dim": 18, "alibi": True, "bias": True}
+    with_rope = {"type": "attention", "heads": 4, "kv_heads": 2, "head_dim": 18, "rope": {"columns": 6}}
+    with_alibi = {"type": "attention", "heads": 2, "kv_heads": 2, "head_dim": 18, "alibi": True, "bias": True}
     ungated = {"width": 90, "activation": "gelu_erf", "gate": "none"}
     blocks = [
         {"mixer": with_rope, "ffn": {"width": 200}},
         {"mixer": with_alibi, "ffn": ungated, "post_norm": {"kind": "layer"}},
     ]
     return validated({"vocabulary": 101, "context": 80, "width": 72, "layers": 3, "blocks": blocks}, TransformerSpec)
+
+
+def _transformer(blocks: list[dict[str, Any]], **fields: Any) -> TransformerSpec:
+    sizes = {"vocabulary": 101, "context": 200, "width": 96, "layers": 3}
+    return validated(sizes | {"blocks": blocks} | fields, TransformerSpec)
+
+
+_ATTENTION = {"type": "attention", "heads": 4, "kv_heads": 2, "head_dim": 24, "rope": {"columns": 8}}
+
+
+def _hybrid() -> TransformerSpec:
+    """Delta-net layers around gated attention, with most linear layers rotated."""
+    delta = {"type": "delta_net", "key_heads": 2, "value_heads": 4, "key_dim": 20, "value_dim": 40}
+    mixers = (delta, _ATTENTION | {"gated": True, "head_norm_epsilon": 1e-6})
+    rotated = ["0.delta.qkv", "0.delta.gate", "0.delta.o", "1.attention.q", "1.attention.k", "1.ffn.down", "2.ffn.up"]
+    random = np.random.default_rng(3)
+    signs = ["".join(random.choice(["+", "-"], width)) for width in (96, 160)]
+    rotation = {"block": 32, "layers": ["embedding", *(f"blocks.{name}" for name in rotated)], "signs": signs}
+    return _transformer([{"mixer": mixer, "ffn": {"width": 160}} for mixer in mixers], head="tied", rotation=rotation)
+
+
+def _windowed() -> TransformerSpec:
+    mixers = (_ATTENTION | {"window": 21, "bias": "qkv"}, _ATTENTION, _ATTENTION | {"window": 5, "alibi": True})
+    return _transformer([{"mixer": mixer, "ffn": {"width": 100}} for mixer in mixers])
+
+
+def _experts() -> TransformerSpec:
+    first = {"width": 40, "limit": 1.0, "experts": {"count": 7, "chosen": 3}}
+    second = {"width": 64, "experts": {"count": 3, "chosen": 2, "renormalize": False}}
+    return _transformer([{"mixer": _ATTENTION, "ffn": ffn} for ffn in (first, second)], layers=2)
 
 
 _GPT = {"attention_bias": True, "ffn_bias": True, "head": "linear"}
@@ -53,6 +83,10 @@ MODELS: dict[str, tuple[Spec, Precision, int | None]] = {  # last, the inputs pe
     ),
     "gpt-alibi": (_decoder(positions="alibi", gate="fused", **_GPT), Precision.T1_58, None),
     "mixed-blocks": (_mixed_blocks(), Precision.I8, 32),
+    "hybrid": (_hybrid(), Precision.T1_58, 32),
+    "windowed": (_windowed(), Precision.T1_58, None),
+    "experts": (_experts(), Precision.T1_58, 32),
+    "experts-f32": (_experts(), Precision.F32, None),
     "mlp": (MlpSpec((13, 50, 33, 7), "layer"), Precision.T1_58, None),
     "mlp-batch-norm": (MlpSpec((13, 50, 7), "batch"), Precision.F32, None),
     "cnn": (CnnSpec((144, 7), steps=((), ()), image=(6, 8, 3), stages=_STAGES, input_scale=0.5), Precision.T1_58, None),
@@ -62,7 +96,7 @@ MODELS: dict[str, tuple[Spec, Precision, int | None]] = {  # last, the inputs pe
 def random_source(name: str) -> Source:
     spec, precision, group = MODELS[name]
     weights = random_weights(np.random.default_rng(0), parameters_of(spec), precision, group)
-    if name == "gemma-scaled":  # a ternary table, which is both gathered from and multiplied by
+    if name in ("gemma-scaled", "hybrid"):  # a ternary table, which is both gathered from and multiplied by
         weights["embedding"] = random_matrix(np.random.default_rng(2), weights["embedding"].shape, precision, group)
     return Source(spec, weights, Profile(precision), converted=True)
 

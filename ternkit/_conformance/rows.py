@@ -1,4 +1,4 @@
-"""The ops that treat each row alone, and attention."""
+"""The ops that treat each row alone."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,10 +7,10 @@ from typing import get_args
 
 import numpy as np
 
-from ternkit._conformance.compare import Case, Opener, expect_close, expect_reference
+from ternkit._conformance.compare import Case, Opener, expect_reference
 from ternkit._networks.layers import BatchNorm, HeadNorm, Norm
-from ternkit._networks.positions import alibi_slopes, sinusoids
-from ternkit._program import Backend, Buffer, Builder, CacheShape, Program, ReferenceBackend, Step, compile_on, ops
+from ternkit._networks.positions import sinusoids
+from ternkit._program import Buffer, Builder, Step, ops
 from ternkit._tensors import Precision
 from ternkit._weights import random_matrix, random_weights
 
@@ -40,36 +40,6 @@ def _rowwise(emit: Emitter, opener: Opener) -> None:
             expect_reference(backend, program, step, 5e-6, f"width {width}, size {size}")
 
 
-def _attend(backend: Backend, program: Program, shape: CacheShape) -> np.ndarray:
-    """Attends over two sequences that share steps, one long enough to split among threads; then a copied slot."""
-    random = np.random.default_rng(1)
-    lengths = np.zeros(3, np.int32)
-    rows = []
-    executable = compile_on(backend, program)
-    cache = backend.allocate_cache(shape)
-    for counts in ([5, 0, 270], [1, 0, 1], [0, 0, 1], [17, 2, 3]):
-        if counts[1]:
-            cache.copy(2, 1, lengths[2])
-            lengths[1] = lengths[2]
-        slots = np.repeat(np.arange(3, dtype=np.int32), counts)
-        positions = lengths[slots] + np.concatenate([np.arange(count, dtype=np.int32) for count in counts])
-        step = Step.of_rows(*(random.standard_normal((len(slots), x.width)) for x in program.inputs))
-        rows.append(executable.run(replace(step, slots=slots, positions=positions), cache))
-        lengths += counts
-    return np.concatenate(rows)
-
-
-def _attention(precision: Precision, opener: Opener) -> None:
-    for heads, kv_heads, size, alibi in [(1, 1, 2, False), (6, 2, 20, True), (4, 1, 128, False), (3, 3, 64, False)]:
-        b = Builder({})
-        shape = CacheShape(2, kv_heads, size, 3, 300, precision)
-        q, k, v = (b.input(count * size) for count in (heads, kv_heads, kv_heads))
-        program = b.finish(b.emit(ops.Attention, q.width, q, k, v, 1, size, alibi_slopes(heads) if alibi else None))
-        shared = _attend(opener(3), program, shape)
-        expect_close(shared, _attend(ReferenceBackend(), program, shape), 5e-6, f"{heads} heads of {size}")
-        expect_close(shared, _attend(opener(1), program, shape), 0, f"{heads} heads of {size} on one thread")
-
-
 def _gather(precision: Precision, b: Builder, x: Buffer, y: Buffer) -> Buffer:
     return b.emit(ops.Gather, x.width, f"table.{precision}")
 
@@ -91,6 +61,17 @@ def _partial_rope(b: Builder, x: Buffer, y: Buffer) -> Buffer:
     return b.emit(ops.PartialRope, x.width, x, sinusoids(b, max(2, size // 6 * 2)), size)
 
 
+def _hadamard(inverse: bool, opener: Opener) -> None:
+    backend = opener(3)
+    random = np.random.default_rng(0)
+    for block, width in [(1, 3), (2, 6), (8, 24), (16, 16), (32, 96), (128, 128), (512, 1536), (4096, 4096)]:
+        b = Builder({})
+        signs = random.choice(np.array([-1, 1], np.float32), width)
+        program = b.finish(b.emit(ops.Hadamard, width, b.input(width), signs, block, inverse))
+        step = Step.of_rows(random.standard_normal((_TOKENS, width)))
+        expect_reference(backend, program, step, 1e-6, f"blocks of {block}")
+
+
 _FUNCTIONS: tuple[ops.Function, ...] = ("gelu", "silu", "relu2")
 _ELEMENTWISE = get_args(ops.ElementwiseFunction)
 _EMITTERS: dict[str, Emitter] = {
@@ -100,6 +81,8 @@ _EMITTERS: dict[str, Emitter] = {
     "select": lambda b, x, y: b.emit(ops.Select, x.width, x),
     "slice": lambda b, x, y: b.emit(ops.Slice, x.width // 2, x, 1),
     "add": lambda b, x, y: b.emit(ops.Add, x.width, x, y),
+    "multiply": lambda b, x, y: b.emit(ops.Multiply, x.width, x, y),
+    "clip": lambda b, x, y: b.added(b.emit(ops.Clip, x.width, x, -np.inf, 0.7), b.emit(ops.Clip, y.width, y, -0.1, 2)),
     "scale": lambda b, x, y: b.scaled(x, 0.3),
     "round-f16": lambda b, x, y: b.rounded(x, Precision.F16),
     "round-i8": lambda b, x, y: b.rounded(x, Precision.I8),
@@ -117,7 +100,5 @@ _EMITTERS: dict[str, Emitter] = {
     "rope": lambda b, x, y: b.emit(ops.Rope, x.width, x, sinusoids(b, _head_size(x.width))),
     "partial-rope": _partial_rope,
 }
-CASES: dict[str, Case] = {
-    **{name: partial(_rowwise, emit) for name, emit in _EMITTERS.items()},
-    **{f"attention-{p}": partial(_attention, p) for p in (Precision.F32, Precision.F16, Precision.I8)},
-}
+CASES: dict[str, Case] = {name: partial(_rowwise, emit) for name, emit in _EMITTERS.items()}
+CASES |= {"hadamard": partial(_hadamard, False), "hadamard-inverse": partial(_hadamard, True)}

@@ -48,6 +48,7 @@ class Chat:
         said = []
         sequence = Continuation(self._language, prompt, self._sampler, self._ending, self._context, new_turn=True)
         try:
+            self._cache.keep_prefix(prompt[:-1])
             for piece in generate(self._language.runtime, self._cache, sequence, self._speculate):
                 said.append(piece)
                 yield piece

@@ -121,15 +121,19 @@ class Continuation:
 
 
 def generate(runtime: Runtime, cache: KVCache, sequence: Continuation, speculate: int = 0) -> Iterator[str]:
-    """Runs a sequence to its end, reusing what the cache shares with its prompt.
+    """Runs a sequence to its end. The cache holds nothing, or the start of its prompt.
 
     Each step also runs up to `speculate` guessed tokens. A guess only saves a step when the sampler
     picks it anyway, and logits do not depend on the batch, so the result is the same.
     """
-    cache.keep_prefix(sequence.prompt[:-1])
     while not sequence.finish:
-        draft = _guess(sequence.ids, min(int(speculate), sequence.room - 1))
-        fed = np.append(sequence.ids[len(cache.ids()) :], np.array(draft, np.int32))
+        new = sequence.ids[len(cache.ids()) :]
+        # A recurrent state returns to where the last guesses began, and catches up before it guesses again.
+        may_guess = len(new) == 1 or not cache.takes_snapshots
+        draft = _guess(sequence.ids, min(int(speculate), sequence.room - 1)) if may_guess else []
+        if draft:
+            cache.before_guesses()
+        fed = np.append(new, np.array(draft, np.int32))
         rows = [row for part in runtime.extend(cache, fed, 1 + len(draft), exact=False) for row in part]
         for row, guessed in zip(rows, [*draft, None], strict=True):
             token, text = sequence.advance(row)

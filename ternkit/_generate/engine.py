@@ -123,8 +123,7 @@ class Engine:
             order = self._orders[0]
             number, job = order.waiting[0]
             prefix = job.prompt[: job.wanted]
-            coming = max((shared_length(entry.job.prompt, prefix) for entry in self._running), default=0)
-            if coming >= self._slots.longest_match(prefix)[1] + _WORTH_WAITING:
+            if self._is_coming(prefix):
                 return False
             order.waiting.popleft()
             self._orders.popleft()
@@ -141,6 +140,16 @@ class Engine:
         self._running.append(_Running(order, number, job, slot))
         return True
 
+    def _is_coming(self, prefix: np.ndarray) -> bool:
+        """Whether a running job is about to cache much more of `prefix` than any slot holds now."""
+        enough = self._slots.longest_match(prefix)[1] + _WORTH_WAITING
+        for entry in self._running:
+            shared = shared_length(entry.job.prompt, prefix)
+            if shared >= max(enough, self._held(entry.slot) + 1):
+                self._cache.mark(shared, entry.slot)
+                return True
+        return False
+
     def _held(self, slot: int) -> int:
         """How many tokens a slot has cached."""
         return len(self._cache.ids(slot))
@@ -152,7 +161,7 @@ class Engine:
         room = min(self._runtime.backend.chunk, len(replying) + _BESIDE_REPLIES if replying else sum(todo.values()))
         plan: dict[Output, dict[_Running, int]] = {}
         for entry in sorted(todo, key=lambda entry: entry not in replying):
-            if count := min(todo[entry], room):
+            if count := min(todo[entry], room, self._cache.until_mark(entry.slot)):
                 output = entry.job.output
                 if output == "sampling" and not self._runtime.shortlists:
                     output = "exact"  # the same program, so they can share a step

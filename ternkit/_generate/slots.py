@@ -13,22 +13,27 @@ class Slots:
         self._prompt_lengths = [0] * cache.shape.slots  # of each slot's last prompt, without the reply
 
     def longest_match(self, prefix: np.ndarray) -> tuple[int, int]:
-        """The slot that holds most of `prefix`, busy or free, and how much. Of equals, one that it `_continues`."""
-        lengths = [shared_length(self._cache.ids(slot), prefix) for slot in range(len(self._prompt_lengths))]
-        best = max(range(len(lengths)), key=lambda slot: (lengths[slot], self._continues(slot, lengths[slot])))
-        return best, lengths[best]
+        """The slot, busy or free, that can supply most of `prefix`, and how many tokens it shares with it.
+
+        Of equals, it is one that shares more, and then one that `prefix` `_continues`.
+        """
+        shared = [shared_length(self._cache.ids(slot), prefix) for slot in range(len(self._prompt_lengths))]
+
+        def merit(slot: int) -> tuple[int, int, bool]:
+            return self._cache.reusable(shared[slot], slot), shared[slot], self._continues(slot, shared[slot])
+
+        best = max(range(len(shared)), key=merit)
+        return best, shared[best]
 
     def _continues(self, slot: int, shared: int) -> bool:
         """Whether a prompt is a free slot's next turn, and takes it over. One that only begins alike gets a copy."""
         return slot in self.free and shared >= self._prompt_lengths[slot] > 0
 
     def take(self, prefix: np.ndarray) -> int:
-        """Takes a free slot, and leaves in it as much of `prefix` as any slot held, and nothing else."""
+        """Takes a free slot, and leaves in it as much of `prefix` as any slot can supply, and nothing else."""
         source, shared = self.longest_match(prefix)
         slot = source if self._continues(source, shared) else self.free[0]
-        if slot != source and shared:
-            self._cache.copy(source, slot, shared)
-        self._cache.truncate(shared, slot)
+        self._cache.keep_prefix(prefix, slot, source)
         self._prompt_lengths[slot] = len(prefix)
         self.free.remove(slot)
         return slot

@@ -67,6 +67,8 @@ class LanguageModel(Network):
     takes_tokens = True
     vocabulary: int
     context: int  # the most tokens in a sequence
+    longest_context: int  # that `set_context` takes
+    window: int | None = None  # the shortest of its attention's windows
     width: int  # of a state
     has_head: bool
     shortlist_head: Parameter | None = None  # the head's weight, if generation may approximate it by a shortlist
@@ -79,8 +81,12 @@ class LanguageModel(Network):
         """Emits all that comes before the head. The result is (rows that need a result, width)."""
 
     @abstractmethod
-    def cache_shape(self, slots: int, capacity: int, precision: Precision) -> CacheShape:
-        """The shape of its KV cache for `slots` sequences of up to `capacity` tokens."""
+    def set_context(self, context: int) -> None:
+        """Fits it to sequences of up to `context` tokens. Call it before anything is emitted."""
+
+    @abstractmethod
+    def cache_shape(self, slots: int, capacity: int, precision: Precision, chunk: int | None = None) -> CacheShape:
+        """The cache for `slots` sequences of up to `capacity` tokens. A step takes `chunk` of them, or else all."""
 
 
 class Classifier(Network):

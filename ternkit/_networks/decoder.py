@@ -6,13 +6,22 @@ import msgspec
 
 from ternkit._base import require
 from ternkit._networks.architecture import MAX_LAYERS, Count, Depth, LanguageModel, Positive, Spec, Width
-from ternkit._networks.blocks import AttentionSpec, BlockSpec, FeedForwardSpec, Gate, Int8Inputs, LayerNames, NormSpec
+from ternkit._networks.attention import AttentionSpec
+from ternkit._networks.blocks import BlockSpec
+from ternkit._networks.feed_forward import FeedForwardSpec, Gate
 from ternkit._networks.layers import GateFunction
+from ternkit._networks.parts import Int8Inputs, LayerNames, NormSpec
 from ternkit._networks.positions import RopeBase, RopeScaling, RopeSpec
 from ternkit._networks.transformer import Head, Transformer, TransformerSpec
 
 
-class DecoderSpec(Spec, frozen=True, tag="decoder"):
+class _KeywordFields(Spec, frozen=True, kw_only=True):
+    """A DecoderSpec's keyword-only fields, which msgspec takes only from a class of their own."""
+
+    local_window: Count | None = None  # the most keys that a token sees in a local layer; None for the whole context
+
+
+class DecoderSpec(_KeywordFields, frozen=True, tag="decoder"):
     """A language model such as GPT, Llama, BitNet, Qwen3, MiniCPM or Gemma 3. The defaults are Llama's."""
 
     vocabulary: Count
@@ -45,21 +54,23 @@ class DecoderSpec(Spec, frozen=True, tag="decoder"):
     query_scale: Positive = 1.0
     branch_scale: Positive = 1.0
     head_scale: Positive = 1.0
-    # Gemma's sliding-window layers, whose window is the whole context here. Their RoPE is never scaled.
+    # Gemma's sliding-window layers. Their RoPE is never scaled.
     local_layers: Annotated[tuple[int, ...], msgspec.Meta(max_length=MAX_LAYERS)] = ()
     local_rope_base: RopeBase = 10000.0
 
     def __post_init__(self) -> None:
         require(not self.local_layers or self.positions == "rope", "local layers need RoPE")
-        self._as_parts()  # the parts check the rest
+        require(self.local_layers or not self.local_window, "a local window needs local layers")
+        self.as_parts()  # the parts check the rest
 
     def network(self) -> LanguageModel:
-        return Transformer(self._as_parts())
+        return Transformer(self.as_parts())
 
-    def _as_parts(self) -> TransformerSpec:
-        blocks = [self._block(self.rope_base, self.rope_scaling)]
+    def as_parts(self) -> TransformerSpec:
+        """The same model, with the same parameters, as a `transformer`."""
+        blocks = [self._block(self.rope_base, self.rope_scaling, None)]
         if self.local_layers:
-            local = self._block(self.local_rope_base, None)
+            local = self._block(self.local_rope_base, None, self.local_window)
             blocks = [local if index in self.local_layers else blocks[0] for index in range(self.layers)]
         inputs = Int8Inputs(float_layers=self.float_inputs, norm_epsilon=self.input_norm_epsilon)
         return TransformerSpec(
@@ -76,7 +87,7 @@ class DecoderSpec(Spec, frozen=True, tag="decoder"):
             int8_inputs=inputs if self.int8_inputs else None,
         )
 
-    def _block(self, rope_base: float, scaling: RopeScaling | None) -> BlockSpec:
+    def _block(self, rope_base: float, scaling: RopeScaling | None, window: int | None) -> BlockSpec:
         norm = NormSpec(kind=self.norm, epsilon=self.epsilon)
         sub_norm = norm if self.sub_norms else None
         attention = AttentionSpec(
@@ -89,6 +100,7 @@ class DecoderSpec(Spec, frozen=True, tag="decoder"):
             query_scale=self.query_scale,
             head_norm_epsilon=self.epsilon if self.head_norms else None,
             sub_norm=sub_norm,
+            window=window,
         )
         ffn = FeedForwardSpec(
             width=self.ffn_width, activation=self.activation, gate=self.gate, bias=self.ffn_bias, sub_norm=sub_norm

@@ -4,11 +4,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from ternkit._base import require
 from ternkit._program import Buffer, Builder, ops
 from ternkit._tensors import PACKED, Precision, Profile, ProfileField, Tensor
 
-Role = Literal["linear", "table", "gain", "bias", "mean", "variance"]
+# A `dense` matrix is small and sensitive, such as a router, and is never packed.
+Role = Literal["linear", "table", "dense", "gain", "bias", "mean", "variance"]
 GateFunction = Literal["gelu", "silu", "relu2", "gelu_tanh"]  # `gelu` is x * sigmoid(1.702 x)
 ActivationName = Literal[GateFunction, ops.ElementwiseFunction]
 
@@ -32,7 +35,7 @@ class Parameter:
         return self.role in ("linear", "table")
 
     def check(self, tensor: Tensor) -> None:
-        """Raises TernkitError unless `tensor` has the right shape, and holds floats if this is a vector."""
+        """Raises TernkitError unless `tensor` has the right shape, and holds floats unless it may be packed."""
         require(tensor.shape == self.shape, f"its shape is {tensor.shape}, but the model needs {self.shape}")
         require(self.is_matrix or tensor.effective.is_float, f"it must hold floats, not {tensor.effective}")
 
@@ -52,15 +55,22 @@ class Layer:
             elif part:
                 yield part
 
-    def check(self, profile: Profile) -> None:
-        """Raises TernkitError if it, or a layer inside it, does not support a precision of `profile`."""
-        for name, allowed in self.supports.items():
-            value = getattr(profile, name)
-            refusal = f"layer {self.name} ({type(self).__name__}) does not support {value} as its {name} precision"
-            require(value in allowed, f"{refusal}; allowed: {', '.join(allowed)}")
+    def layers(self) -> Iterator["Layer"]:
+        """Itself, and all the layers inside it."""
+        yield self
         for part in self.parts:
             if isinstance(part, Layer):
-                part.check(profile)
+                yield from part.layers()
+
+    def check(self, profile: Profile) -> None:
+        """Raises TernkitError if it, or a layer inside it, does not support a precision of `profile`."""
+        for layer in self.layers():
+            for name, allowed in layer.supports.items():
+                value = getattr(profile, name)
+                refusal = (
+                    f"layer {layer.name} ({type(layer).__name__}) does not support {value} as its {name} precision"
+                )
+                require(value in allowed, f"{refusal}; allowed: {', '.join(allowed)}")
 
 
 class Norm(Layer):
@@ -108,14 +118,25 @@ class Linear(Layer):
         self.name = name
         self.weight = weight or Parameter(f"{name}.weight", (outputs, inputs), "linear")
         self.bias = Parameter(f"{name}.bias", (outputs, 1), "bias") if bias else None
+        self.rotation: tuple[np.ndarray, int] | None = None  # the signs and block of a Hadamard rotation of x
         self.parts = [self.weight, self.bias]
 
     def __call__(self, b: Builder, x: Buffer) -> Buffer:
-        return self._multiply(b, x, input_block(b.weights[self.weight.name].effective) if b.rounding else 0)
+        block = input_block(b.weights[self.weight.name].effective) if b.rounding else 0
+        return self._multiply(b, self.rotated(b, x), block)
+
+    def rotated(self, b: Builder, x: Buffer) -> Buffer:
+        """x in the basis of the weight."""
+        return b.rotated(x, *self.rotation) if self.rotation else x
 
     def _multiply(self, b: Builder, x: Buffer, block: int) -> Buffer:
         y = b.emit(ops.MatMul, self.weight.shape[0], x, self.weight.name, self.bias.name if self.bias else None, block)
         return b.rounded(y, b.profile.compute)
+
+
+def float_linear(name: str, outputs: int, inputs: int, bias: bool) -> Linear:
+    """A linear layer whose weight stays in floats, whatever the precision of the others."""
+    return Linear(name, outputs, inputs, bias, Parameter(f"{name}.weight", (outputs, inputs), "dense"))
 
 
 class BitLinear(Linear):
@@ -130,7 +151,7 @@ class BitLinear(Linear):
         self.parts = [*self.parts, self.norm]
 
     def __call__(self, b: Builder, x: Buffer) -> Buffer:
-        x = self.norm(b, x) if self.norm else x
+        x = self.rotated(b, self.norm(b, x) if self.norm else x)
         if b.rounding and not b.weights[self.weight.name].effective.is_float:
             return self._multiply(b, x, block=x.width)
         return self._multiply(b, b.rounded(x, Precision.I8), block=0)

@@ -33,10 +33,16 @@ class YarnScaling(Stored, frozen=True, tag="yarn"):
 
 
 class DividedScaling(Stored, frozen=True, tag="divided"):
-    """LongRoPE: each frequency has a divisor of its own."""
+    """LongRoPE: each frequency has a divisor of its own. A context beyond `original_context` takes the long ones."""
 
     divisors: tuple[Positive, ...]
     amplitude: Positive = 1.0
+    long_divisors: tuple[Positive, ...] = ()
+    original_context: Count | None = None
+
+    def __post_init__(self) -> None:
+        wanted = len(self.divisors) if self.original_context else 0
+        require(len(self.long_divisors) == wanted, "LongRoPE needs an original context, and a long factor for each")
 
 
 RopeScaling = LinearScaling | Llama3Scaling | YarnScaling | DividedScaling
@@ -53,6 +59,11 @@ class RopeSpec(Stored, frozen=True, kw_only=True, tag="rope"):
             count = len(self.scaling.divisors)
             require(2 * count == self.columns, f"{count} RoPE factors do not fit a head size of {self.columns}")
 
+    @property
+    def short_context(self) -> int | None:
+        """The longest context under LongRoPE's short factors; None if the factors never change."""
+        return self.scaling.original_context if isinstance(self.scaling, DividedScaling) else None
+
 
 def sinusoids(b: Builder, width: int) -> ops.Buffer:
     columns = np.arange(width)
@@ -65,13 +76,16 @@ def alibi_slopes(heads: int) -> np.ndarray:
     return (2.0 ** (-8 * np.arange(heads) / heads)).astype(np.float32)
 
 
-def rope_table(b: Builder, rope: RopeSpec) -> ops.Buffer:
-    """Emits each token's cosines and then its sines: (tokens, rope.columns)."""
+def rope_table(b: Builder, rope: RopeSpec, context: int = 0) -> ops.Buffer:
+    """Emits each token's cosines and then its sines: (tokens, rope.columns).
+
+    The `context` chooses LongRoPE's factors for all positions, so that a token's result never depends on later ones.
+    """
     size = rope.columns
     scaling = rope.scaling
     frequencies = rope.base ** (-np.arange(0, size, 2) / size)
     if isinstance(scaling, DividedScaling):
-        frequencies /= scaling.divisors
+        frequencies /= scaling.long_divisors if context > (scaling.original_context or context) else scaling.divisors
     elif scaling:
         slowed = _slowed_share(rope, frequencies)
         frequencies *= 1 - slowed + slowed / scaling.factor

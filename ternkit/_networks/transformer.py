@@ -1,16 +1,21 @@
 """The architecture `transformer`: a causal stack of blocks, which may differ from layer to layer."""
 
+from functools import cache
 from itertools import cycle, islice
 from typing import Annotated, Literal
 
 import msgspec
+import numpy as np
 
 from ternkit._base import require
 from ternkit._networks import shortlist
 from ternkit._networks.architecture import MAX_LAYERS, Count, Depth, LanguageModel, Positive, Spec, Width
-from ternkit._networks.blocks import Block, BlockSpec, Int8Inputs, NormSpec, projection
+from ternkit._networks.attention import AttentionSpec
+from ternkit._networks.blocks import Block, BlockSpec
 from ternkit._networks.layers import Linear, Parameter
+from ternkit._networks.parts import Int8Inputs, Kept, NormSpec, projection
 from ternkit._networks.positions import rope_table, sinusoids
+from ternkit._networks.rotation import RotationSpec
 from ternkit._program import Buffer, Builder, CacheShape, ops
 from ternkit._tensors import Precision
 
@@ -34,17 +39,26 @@ class TransformerSpec(Spec, frozen=True, kw_only=True, tag="transformer"):
     embedding_scale: Positive = 1.0
     head_scale: Positive = 1.0  # a factor on the head's input
     int8_inputs: Int8Inputs | None = None
+    rotation: RotationSpec | None = None
 
     def __post_init__(self) -> None:
         require(len(self.blocks) <= self.layers, f"{len(self.blocks)} blocks are too many for {self.layers} layers")
-        shapes = {(block.mixer.kv_heads, block.mixer.head_dim) for block in self.blocks}
-        require(len(shapes) == 1, "all layers must have the same kv_heads and head_dim, since they share the cache")
+        shapes = {(mixer.kv_heads, mixer.head_dim) for mixer in _attentions(self)}
+        require(len(shapes) <= 1, "all layers must have the same kv_heads and head_dim, since they share the cache")
         inputs = self.int8_inputs
         if inputs and inputs.norm_epsilon and "head" not in inputs.float_layers:
             require(self.head in ("table", "linear"), "a head that borrows the embedding has no norm of its own")
 
+    def each_block(self) -> list[BlockSpec]:
+        """A block for each of the `layers`."""
+        return list(islice(cycle(self.blocks), self.layers))
+
     def network(self) -> LanguageModel:
         return Transformer(self)
+
+
+def _attentions(spec: TransformerSpec) -> list[AttentionSpec]:
+    return [block.mixer for block in spec.blocks if isinstance(block.mixer, AttentionSpec)]
 
 
 class Transformer(LanguageModel):
@@ -53,7 +67,8 @@ class Transformer(LanguageModel):
     def __init__(self, spec: TransformerSpec, *, block: type[Block] = Block) -> None:
         self.name = spec.architecture
         self.vocabulary = spec.vocabulary
-        self.context = spec.context
+        self.longest_context = spec.context
+        self.window = min((mixer.window for mixer in _attentions(spec) if mixer.window), default=None)
         self.width = spec.width
         self.has_head = spec.head != "none"
         self.int8_inputs = spec.int8_inputs is not None
@@ -64,9 +79,9 @@ class Transformer(LanguageModel):
         self._positions = None
         if spec.positions == "learned":
             self._positions = Parameter("positions", (spec.context, spec.width), "table")
-        layers = list(islice(cycle(spec.blocks), spec.layers))
+        layers = spec.each_block()
         self._blocks = [block(layer, spec.width, index, spec.int8_inputs) for index, layer in enumerate(layers)]
-        self._ropes = [layer.mixer.rope for layer in layers]
+        self._ropes = [layer.mixer.rope if isinstance(layer.mixer, AttentionSpec) else None for layer in layers]
         self._norm = spec.norm.layer("norm", spec.width)
 
         tied = spec.head in ("tied", "none")
@@ -78,6 +93,31 @@ class Transformer(LanguageModel):
             self.shortlist_head = weight
         self.parts = [self._embedding, self._positions, *self._blocks, self._norm, None if tied else self._head]
 
+        self._embedding_rotation: tuple[np.ndarray, int] | None = None
+        if spec.rotation:
+            self._rotate(spec.rotation, tied)
+        self.set_context(min([spec.context, *(rope.short_context or spec.context for rope in self._ropes if rope)]))
+
+    def _rotate(self, rotation: RotationSpec, tied: bool) -> None:
+        """Tells each layer that `rotation` names of its signs."""
+        linear = {layer.name: layer for layer in self.layers() if isinstance(layer, Linear)}
+        signs_for = cache(rotation.signs_for)
+        for name in rotation.layers:
+            if name == "embedding":
+                self._embedding_rotation = (signs_for(self.width), rotation.block)
+            else:
+                require(name in linear, f"the rotation names {name[:80]!r}, which is no linear layer of this model")
+                linear[name].rotation = (signs_for(linear[name].weight.shape[1]), rotation.block)
+        if tied:
+            self._head.rotation = self._embedding_rotation
+
+    def set_context(self, context: int) -> None:
+        self.context = context
+        self._kept = Kept(context)
+        for block in self._blocks:
+            block.mixer.declare(self._kept)
+        require(self._kept.recurrent < 1 << 31, "a sequence's recurrent state may take 8 GB at most")
+
     def __call__(self, b: Builder) -> Buffer:
         """Emits the logits. An embedding model has no head, and gives its states.
 
@@ -87,10 +127,12 @@ class Transformer(LanguageModel):
         if not self.has_head and not b.training:
             return x
         x = b.scaled(x, self._spec.head_scale)
-        return shortlist.emit(b, x, self._head.weight) if b.shortlist else self._head(b, x)
+        return shortlist.emit(b, self._head.rotated(b, x), self._head.weight) if b.shortlist else self._head(b, x)
 
     def states(self, b: Builder) -> Buffer:
         x = b.emit(ops.Gather, self.width, self._embedding.name)  # (tokens, width)
+        if self._embedding_rotation:
+            x = b.emit(ops.Hadamard, x.width, x, *self._embedding_rotation, inverse=True)
         x = b.scaled(x, self._spec.embedding_scale)
         if self._positions:
             x = b.emit(ops.Add, x.width, x, b.emit(ops.Gather, x.width, self._positions.name, by_position=True))
@@ -98,13 +140,27 @@ class Transformer(LanguageModel):
             x = b.emit(ops.Add, x.width, x, sinusoids(b, x.width))
         # Layers with the same RoPE share a table. Exported graphs list the tables by falling base.
         ropes = dict.fromkeys(rope for rope in self._ropes if rope)
-        tables = {rope: rope_table(b, rope) for rope in sorted(ropes, key=lambda rope: -rope.base)}
+        tables = {rope: rope_table(b, rope, self.context) for rope in sorted(ropes, key=lambda rope: -rope.base)}
         for block, rope in zip(self._blocks, self._ropes, strict=True):
             b.boundaries.add(x)
             select = block is self._blocks[-1] and not b.training
             x = block(b, x, tables[rope] if rope else None, select)
         return self._norm(b, b.selected(x))
 
-    def cache_shape(self, slots: int, capacity: int, precision: Precision) -> CacheShape:
-        mixer = self._spec.blocks[0].mixer
-        return CacheShape(self._spec.layers, mixer.kv_heads, mixer.head_dim, slots, capacity, precision)
+    def cache_shape(self, slots: int, capacity: int, precision: Precision, chunk: int | None = None) -> CacheShape:
+        kept = self._kept
+        kv_heads, head_dim = next(((mixer.kv_heads, mixer.head_dim) for mixer in _attentions(self._spec)), (1, 1))
+        # A step writes all its keys before its first token looks back.
+        ring = min(capacity, kept.window + (chunk or capacity)) if kept.window else 0
+        return CacheShape(
+            kept.layers,
+            kv_heads,
+            head_dim,
+            slots,
+            capacity,
+            precision,
+            window_layers=kept.window_layers,
+            window=kept.window,
+            ring=-(-ring // 16) * 16,
+            recurrent=kept.recurrent,
+        )

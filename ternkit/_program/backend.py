@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -15,22 +15,39 @@ from ternkit._tensors import Precision, Tensor
 
 @dataclass(frozen=True)
 class CacheShape:
-    """The size of a KV cache. It has a slot for each sequence that can run at once."""
+    """The size of a cache. It has a slot for each sequence that can run at once.
+
+    A slot has keys and values for `layers` layers, which only grow, and a *state*, which steps overwrite: the rings
+    of windowed layers, and what recurrent layers keep. Most models have no state, and no keyword field applies.
+    """
 
     layers: int
     kv_heads: int
     head_dim: int
     slots: int
     capacity: int  # positions per slot
-    precision: Precision  # f32, f16, or i8 with a scale per token and head
+    precision: Precision  # of keys and values: f32, f16, or i8 with a scale per token and head
+    _: KW_ONLY
+    window_layers: int = 0
+    window: int = 0  # the most keys that a token sees in one of those
+    ring: int = 0  # positions that each of those holds: a multiple of 16, and enough for a window and a step
+    recurrent: int = 0  # f32 values
+    snapshots: int = 0  # further states, numbered from `slots` on, which only `copy_state` touches
 
 
 class CacheMemory(ABC):
-    """A KV cache's keys and values, in a layout of the backend's choice."""
+    """A cache's keys, values and states, in a layout of the backend's choice."""
 
     @abstractmethod
     def copy(self, source: int, target: int, length: int) -> None:
-        """Copies the first `length` positions of one slot to another."""
+        """Copies the keys and values of the first `length` positions from one slot to another, but not its state."""
+
+    def copy_state(self, source: int, target: int, length: int) -> None:
+        """Copies the state of one slot or snapshot to another. No position from `length` on has been written to it.
+
+        Only a backend that has WindowAttention, CausalConv or DeltaRule needs it.
+        """
+        raise NotImplementedError
 
 
 class Executable(ABC):
@@ -57,7 +74,7 @@ class Backend(ABC):
 
     @abstractmethod
     def allocate_cache(self, shape: CacheShape) -> CacheMemory:
-        """A new KV cache, for any executable of this backend."""
+        """A new cache, for any executable of this backend."""
 
     def fetch(self, tensors: Iterable[Tensor]) -> None:  # noqa: B027
         """Copies back tensors that training ops changed, for a backend that keeps its own copies."""

@@ -4,7 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Concatenate, ParamSpec
 
-from ternkit._program.ops import Add, Buffer, Op, Round, Scale, Select, Unselect
+import numpy as np
+
+from ternkit._program.ops import Add, Buffer, Hadamard, Op, Round, Scale, Select, Unselect
 from ternkit._program.program import Program
 from ternkit._tensors import Precision, Profile, Tensor
 
@@ -24,6 +26,7 @@ class Builder:
     boundaries: set[Buffer] = field(default_factory=set)  # the buffers that are kept when activations are recomputed
     ops: list[Op] = field(default_factory=list)
     inputs: list[Buffer] = field(default_factory=list)
+    _rotated: dict[Buffer, Buffer] = field(default_factory=dict, init=False)
 
     def input(self, width: int) -> Buffer:
         """Declares a float input of `width` columns, which each step supplies."""
@@ -50,6 +53,12 @@ class Builder:
     def added(self, x: Buffer, y: Buffer) -> Buffer:
         """x + y, in the profile's `compute` precision."""
         return self.rounded(self.emit(Add, x.width, x, y), self.profile.compute)
+
+    def rotated(self, x: Buffer, signs: np.ndarray, block: int) -> Buffer:
+        """The Hadamard rotation of x. Layers that read the same x share it, so they must agree on its arguments."""
+        if x not in self._rotated:
+            self._rotated[x] = self.emit(Hadamard, x.width, x, signs, block)
+        return self._rotated[x]
 
     def selected(self, x: Buffer) -> Buffer:
         """The rows of x that need a result."""

@@ -122,6 +122,36 @@ class Add(Op):
     y: Buffer
 
 
+@_op(reads="x y")
+class Multiply(Op):
+    """x * y, element by element."""
+
+    x: Buffer
+    y: Buffer
+
+
+@_op(reads="x")
+class Clip(Op):
+    """x, held between `low` and `high`. Either may be infinite."""
+
+    x: Buffer
+    low: float
+    high: float
+
+
+@_op(reads="x")
+class Hadamard(Op):
+    """Rotates x: H (signs * x), or signs * (H x) if `inverse`.
+
+    H works on each run of `block` columns, a power of 2. Its entries are (-1)^popcount(i & j) / sqrt(block).
+    """
+
+    x: Buffer
+    signs: np.ndarray  # 1 or -1 for each column
+    block: int
+    inverse: bool = False
+
+
 @_op(reads="x")
 class Scale(Op):
     """x * factor."""
@@ -226,6 +256,111 @@ class Attention(Op):
     layer: int
     head_dim: int
     slopes: np.ndarray | None = None  # ALiBi, per query head
+
+
+@_op(reads="queries keys values")
+class WindowAttention(Op):
+    """An Attention in which a token sees only the last `window` keys, its own among them.
+
+    `layer` is one of the cache's `window_layers`, which keep position p at p modulo `CacheShape.ring`.
+    """
+
+    queries: Buffer
+    keys: Buffer
+    values: Buffer
+    layer: int
+    head_dim: int
+    slopes: np.ndarray | None
+    window: int
+
+
+# The next two ops are recurrent. Each owns as many floats of a sequence's state as it needs, from float `state` on,
+# in a layout of the backend's choice. A token at position 0 starts from zeros, whatever they hold.
+
+
+@_op(reads="x", weights="weight")
+class CausalConv(Op):
+    """A convolution along the sequence, of each column alone: the sum of weight[i] * x[t - taps + 1 + i].
+
+    `weight` is floats (taps, width). The state is the last taps - 1 rows of x.
+    """
+
+    x: Buffer
+    weight: str
+    taps: int
+    state: int
+
+
+@dataclass(frozen=True)
+class DeltaHeads:
+    """The heads of a DeltaRule. Each key head serves a run of value_heads / key_heads value heads."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of all queries, all keys and all values."""
+        return self.key_heads * self.key_dim, self.key_heads * self.key_dim, self.value_heads * self.value_dim
+
+    @property
+    def state_size(self) -> int:
+        return self.value_heads * self.key_dim * self.value_dim
+
+
+@_op(reads="x decay beta", weights="log_rate")
+class DeltaRule(Op):
+    """The gated delta rule. Each value head keeps a matrix S (key_dim, value_dim), and does this for each token:
+
+        S = exp(-exp(log_rate) * softplus(decay)) * S
+        S = S + outer(k, sigmoid(beta) * (v - S^T k))
+        out = S^T q / sqrt(key_dim)
+
+    q and k are first divided by sqrt(their sum of squares + 1e-6).
+    """
+
+    x: Buffer  # the queries, the keys and the values, side by side
+    decay: Buffer  # this, `beta` and `log_rate` have a number for each value head
+    beta: Buffer
+    log_rate: str
+    heads: DeltaHeads
+    state: int
+
+
+@_op(reads="logits")
+class Route(Op):
+    """Chooses each row's out.width / 2 likeliest experts: their numbers, best first, and then their probabilities.
+
+    Of equal logits, the lower number is the better. With `renormalize`, the softmax is over the chosen ones alone.
+    """
+
+    logits: Buffer
+    renormalize: bool
+
+
+@_op(reads="x routes", weights="weight")
+class ExpertMatMul(Op):
+    """For each expert that a row has chosen, a MatMul by that expert's rows of `weight`. Results are side by side.
+
+    `weight` holds the matrices of all `experts`, one below another. x is one input for all of a row's choices, or
+    an input for each, side by side. `block` is a MatMul's, and applies to each input alone.
+    """
+
+    x: Buffer
+    routes: Buffer  # a Route's result
+    weight: str
+    experts: int
+    block: int = 0
+
+
+@_op(reads="x routes")
+class WeightedSum(Op):
+    """Adds up the results that x holds side by side, each times its expert's probability in `routes`."""
+
+    x: Buffer
+    routes: Buffer
 
 
 @_op(reads="x", weights="weight bias")
@@ -413,6 +548,103 @@ class AttentionGradient(Op):
     dy: Buffer
     head_dim: int
     slopes: np.ndarray | None
+
+
+@_op(reads="queries keys values dy")
+class WindowAttentionGradient(Op):
+    """An AttentionGradient for a WindowAttention."""
+
+    queries: Buffer
+    keys: Buffer
+    values: Buffer
+    dy: Buffer
+    head_dim: int
+    slopes: np.ndarray | None
+    window: int
+
+
+@_op(reads="x dy")
+class ClipGradient(Op):
+    """The gradient of a Clip's x: dy where x is within the bounds or on one, and else zero."""
+
+    x: Buffer
+    dy: Buffer
+    low: float
+    high: float
+
+
+@_op(reads="x", weights="weight")
+class CausalConvTransposed(Op):
+    """The gradient of a CausalConv's input, where x is that of its result."""
+
+    x: Buffer
+    weight: str
+    taps: int
+
+
+@_op(reads="dy x", writes="gradient")
+class CausalConvGradient(Op):
+    """Adds to `gradient`, which is that of a CausalConv's weight."""
+
+    dy: Buffer
+    x: Buffer
+    gradient: str
+    taps: int
+
+
+@_op(reads="x decay beta dy", weights="log_rate")
+class DeltaRuleGradient(Op):
+    """The gradients of a DeltaRule's x, decay and beta, and then each row's share of log_rate's, side by side."""
+
+    x: Buffer
+    decay: Buffer
+    beta: Buffer
+    dy: Buffer
+    log_rate: str
+    heads: DeltaHeads
+
+
+@_op(reads="logits routes dy")
+class RouteGradient(Op):
+    """The gradient of a Route's logits. Only dy's second half counts, since a choice has no gradient."""
+
+    logits: Buffer
+    routes: Buffer
+    dy: Buffer
+    renormalize: bool
+
+
+@_op(reads="x routes", weights="weight")
+class ExpertMatMulTransposed(Op):
+    """The gradient of an ExpertMatMul's input, where x is that of its result. Its width says which kind of input."""
+
+    x: Buffer
+    routes: Buffer
+    weight: str
+    experts: int
+    coarse: bool = False  # as in MatMulTransposed
+
+
+@_op(reads="dy routes x", writes="gradient")
+class ExpertMatMulGradient(Op):
+    """Adds to `gradient`, which is that of an ExpertMatMul's weight. It rounds x by `block`, as that op did."""
+
+    dy: Buffer
+    routes: Buffer
+    x: Buffer
+    gradient: str
+    experts: int
+    block: int = 0
+    coarse: bool = False
+
+
+@_op(reads="x routes dy")
+class WeightedSumGradient(Op):
+    """The gradients of a WeightedSum's x and routes, side by side. That of an expert's number is zero."""
+
+    x: Buffer
+    routes: Buffer
+    dy: Buffer
 
 
 @_op(reads="dy x", writes="gradient")

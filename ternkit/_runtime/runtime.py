@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ternkit._base import TernkitError, lazy, require
+from ternkit._base import TernkitError, lazy, notes, require
 from ternkit._networks import LanguageModel, shortlist
 from ternkit._networks.cnn import describe_image
-from ternkit._program import Backend, Buffer, Builder, Executable, Step, compile_on
+from ternkit._program import Backend, Buffer, Builder, CacheShape, Executable, Step, compile_on, ops
 from ternkit._runtime.cache import KVCache
 from ternkit._tensors import Precision, check_result
 from ternkit._weights import Source
@@ -29,6 +29,7 @@ class Runtime:
         activations: str | None = None,
         kv_cache: str | None = None,
         exact_head: bool = False,
+        context: int | None = None,
     ) -> None:
         require(activations in (None, *ACTIVATIONS), f"activations must be int8 or f32, not {activations!r}")
         require(kv_cache in (None, *CACHE_PRECISIONS), f"the KV cache must be f16, i8 or f32, not {kv_cache!r}")
@@ -41,10 +42,22 @@ class Runtime:
         require(activations != "int8" or integers or self.network.int8_inputs, "float weights take no int8 activations")
         self.source = source
         self.backend = backend
+        if context is not None or self.network.takes_tokens:
+            self._set_context(context)
         self.rounding = activations != "f32"
         self.cache_precision = Precision(kv_cache or ("f16" if self.rounding else "f32"))
         self.shortlists = self.rounding and not exact_head and shortlist.COARSE in source.weights
         self._sampling = self._compile(self.network, self.shortlists)
+
+    def _set_context(self, asked: int | None) -> None:
+        model = self.language_model
+        longest = model.longest_context
+        if asked is not None:
+            require(1 <= asked <= longest, f"the context must be between 1 and the model's {longest}")
+            model.set_context(asked)
+        elif model.window and model.window < model.context and ops.WindowAttention not in self.backend.ops:
+            notes.info(f"The context is cut to {model.window} tokens, since this backend has no sliding windows.")
+            model.set_context(model.window)
 
     def builder(self, shortlist: bool = False, training: bool = False) -> Builder:
         """An empty program on this model's weights, with its rounding."""
@@ -70,9 +83,12 @@ class Runtime:
         """The network, which must be one that takes tokens."""
         return self.network.as_language_model()
 
-    def new_cache(self, capacity: int, slots: int = 1) -> KVCache:
+    def cache_shape(self, capacity: int, slots: int = 1) -> CacheShape:
         model = self.language_model
-        return KVCache(self.backend, model.cache_shape(slots, min(capacity, model.context), self.cache_precision))
+        return model.cache_shape(slots, min(capacity, model.context), self.cache_precision, self.backend.chunk)
+
+    def new_cache(self, capacity: int, slots: int = 1) -> KVCache:
+        return KVCache(self.backend, self.cache_shape(capacity, slots))
 
     def checked_ids(self, ids: ArrayLike) -> np.ndarray:
         array = _array(ids)
@@ -114,10 +130,9 @@ class Runtime:
 
     def extend(self, cache: KVCache, ids: np.ndarray, outputs: int, exact: bool = True) -> Iterator[np.ndarray]:
         """Appends `ids` to the cache in chunks, and yields the logits of the last `outputs` in parts."""
-        for start in range(0, len(ids), self.backend.chunk):
-            chunk = ids[start : start + self.backend.chunk]
-            later = len(ids) - start - len(chunk)  # tokens after this chunk
-            wanted = min(len(chunk), max(0, outputs - later))
+        while len(ids):
+            chunk, ids = np.split(ids, [min(self.backend.chunk, cache.until_mark())])
+            wanted = min(len(chunk), max(0, outputs - len(ids)))
             logits = self.step(Step.of_sequence(chunk, len(cache.ids()), wanted), cache, exact)
             if wanted:
                 yield logits
@@ -153,7 +168,7 @@ def unit_length(states: np.ndarray) -> np.ndarray:
 
 
 def _run(executable: Executable, step: Step, cache: KVCache) -> np.ndarray:
-    cache.check(step)
+    cache.begin(step)
     result = executable.run(step, cache.memory)
     cache.record(step)
     return result

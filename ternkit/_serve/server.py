@@ -10,10 +10,10 @@ import uvicorn
 from ternkit._base import about, notes, require
 from ternkit._generate.engine import Engine
 from ternkit._generate.language import Language
+from ternkit._runtime.cache import slot_bytes
 from ternkit._serve.app import make_app
 from ternkit._serve.metrics import Metrics
 from ternkit._serve.served import Served
-from ternkit._tensors import row_bytes
 
 DEFAULT_CONTEXT = 4096
 DEFAULT_SLOTS = 8
@@ -46,10 +46,9 @@ class Server(uvicorn.Server):
         context = context or min(longest, DEFAULT_CONTEXT)
         require(context <= longest, f"the context must be between 1 and the model's {longest}")
         served = Served(language, name, context, template)
-        shape = runtime.language_model.cache_shape(1, context, runtime.cache_precision)
-        slot_bytes = context * 2 * shape.layers * shape.kv_heads * row_bytes(shape.precision, shape.head_dim)
-        slots = slots or max(1, min(DEFAULT_SLOTS, int(DEFAULT_CACHE_BYTES / slot_bytes)))
-        size = f"{slots} slots of {context} tokens, in up to {slots * slot_bytes / 1e6:.0f} MB of cache"
+        each = slot_bytes(runtime.cache_shape(context))
+        slots = slots or max(1, min(DEFAULT_SLOTS, int(DEFAULT_CACHE_BYTES / each)))
+        size = f"{slots} slots of {context} tokens, in up to {slots * each / 1e6:.0f} MB of cache"
         with about(size):
             cache = runtime.new_cache(context, slots)
 

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -11,8 +13,9 @@ from ternkit._program import Buffer, Builder, Op, ops, with_buffers
 from ternkit._tensors import Precision, Tensor
 
 _NORMS = ops.Norm | ops.HeadNorm | ops.RunningNorm
+_ACTIVATIONS = ops.Activate | ops.TanhGelu | ops.Clip | ops.Multiply
 # These are always recomputed: that takes little time, and halves what a step keeps.
-_CHEAP = _NORMS | ops.Activate | ops.TanhGelu | ops.Round | ops.Slice | ops.Rope | ops.PartialRope
+_CHEAP = _NORMS | _ACTIVATIONS | ops.Round | ops.Slice | ops.Rope | ops.PartialRope | ops.Hadamard
 
 
 def gradient_of(parameter: str) -> str:
@@ -58,6 +61,16 @@ class Backward:
             new = make()
             old = self._gradients.get(to)
             self._gradients[to] = self.b.emit(ops.Add, to.width, old, new) if old else new
+
+    def add_parts(self, joined: Buffer, *inputs: Buffer) -> None:
+        """Adds to the gradient of each of `inputs` its own columns of `joined`, where they stand side by side."""
+        for x, start in zip(inputs, accumulate((x.width for x in inputs), initial=0), strict=False):
+            self.add_to(x, partial(self.b.emit, ops.Slice, x.width, joined, start))
+
+    @property
+    def coarse(self) -> bool:
+        """Whether products may round to 12 bits, which is far finer than the forward pass's int8."""
+        return self.b.rounding and self.b.profile.param is not Precision.F32
 
     def gradient(self, parameter: str | None) -> str | None:
         """The name of a parameter's gradient, or None if it is frozen or absent."""
@@ -125,7 +138,7 @@ def _head_norm(op: ops.HeadNorm, dy: Buffer, g: Backward) -> None:
     joined = b.emit(ops.HeadNormGradient, dy.width + size, g.saved(op.x), dy, op.gain, size, op.epsilon)
     if gradient := g.gradient(op.gain):
         b.emit(ops.SumRows, 0, b.emit(ops.Slice, size, joined, dy.width), None, gradient)
-    g.add_to(op.x, lambda: b.emit(ops.Slice, dy.width, joined, 0))
+    g.add_parts(joined, op.x)
 
 
 def _activate(op: ops.Activate, dy: Buffer, g: Backward) -> None:
@@ -150,24 +163,72 @@ def _partial_rope(op: ops.PartialRope, dy: Buffer, g: Backward) -> None:
     g.add_to(op.x, lambda: g.b.emit(ops.PartialRope, dy.width, dy, op.table, op.head_dim, backwards=True))
 
 
-def _attention(op: ops.Attention, dy: Buffer, g: Backward) -> None:
+def _multiply(op: ops.Multiply, dy: Buffer, g: Backward) -> None:
+    g.add_to(op.x, lambda: g.b.emit(ops.Multiply, dy.width, dy, g.saved(op.y)))
+    g.add_to(op.y, lambda: g.b.emit(ops.Multiply, dy.width, dy, g.saved(op.x)))
+
+
+def _clip(op: ops.Clip, dy: Buffer, g: Backward) -> None:
+    g.add_to(op.x, lambda: g.b.emit(ops.ClipGradient, dy.width, g.saved(op.x), dy, op.low, op.high))
+
+
+def _hadamard(op: ops.Hadamard, dy: Buffer, g: Backward) -> None:
+    g.add_to(op.x, lambda: g.b.emit(ops.Hadamard, dy.width, dy, op.signs, op.block, not op.inverse))
+
+
+def _attention(op: ops.Attention | ops.WindowAttention, dy: Buffer, g: Backward) -> None:
     q = g.saved(op.queries)
     k = g.saved(op.keys, g.cache)
     v = g.saved(op.values, g.cache)
-    joined = g.b.emit(ops.AttentionGradient, q.width + 2 * k.width, q, k, v, dy, op.head_dim, op.slopes)
-    g.add_to(op.queries, lambda: g.b.emit(ops.Slice, q.width, joined, 0))
-    g.add_to(op.keys, lambda: g.b.emit(ops.Slice, k.width, joined, q.width))
-    g.add_to(op.values, lambda: g.b.emit(ops.Slice, v.width, joined, q.width + k.width))
+    width = q.width + 2 * k.width
+    if isinstance(op, ops.WindowAttention):
+        joined = g.b.emit(ops.WindowAttentionGradient, width, q, k, v, dy, op.head_dim, op.slopes, op.window)
+    else:
+        joined = g.b.emit(ops.AttentionGradient, width, q, k, v, dy, op.head_dim, op.slopes)
+    g.add_parts(joined, op.queries, op.keys, op.values)
+
+
+def _causal_conv(op: ops.CausalConv, dy: Buffer, g: Backward) -> None:
+    if gradient := g.gradient(op.weight):
+        g.b.emit(ops.CausalConvGradient, 0, dy, g.saved(op.x), gradient, op.taps)
+    g.add_to(op.x, lambda: g.b.emit(ops.CausalConvTransposed, dy.width, dy, op.weight, op.taps))
+
+
+def _delta_rule(op: ops.DeltaRule, dy: Buffer, g: Backward) -> None:
+    b = g.b
+    heads = op.heads.value_heads
+    x, decay, beta = map(g.saved, op.reads)
+    joined = b.emit(ops.DeltaRuleGradient, x.width + 3 * heads, x, decay, beta, dy, op.log_rate, op.heads)
+    if gradient := g.gradient(op.log_rate):
+        b.emit(ops.SumRows, 0, b.emit(ops.Slice, heads, joined, joined.width - heads), None, gradient)
+    g.add_parts(joined, *op.reads)
+
+
+def _route(op: ops.Route, dy: Buffer, g: Backward) -> None:
+    logits = g.saved(op.logits)
+    g.add_to(op.logits, lambda: g.b.emit(ops.RouteGradient, logits.width, logits, g.saved(op.out), dy, op.renormalize))
+
+
+def _expert_matmul(op: ops.ExpertMatMul, dy: Buffer, g: Backward) -> None:
+    b = g.b
+    routes = g.saved(op.routes)
+    if gradient := g.gradient(op.weight):
+        b.emit(ops.ExpertMatMulGradient, 0, dy, routes, g.saved(op.x), gradient, op.experts, op.block, g.coarse)
+    g.add_to(op.x, lambda: b.emit(ops.ExpertMatMulTransposed, op.x.width, dy, routes, op.weight, op.experts, g.coarse))
+
+
+def _weighted_sum(op: ops.WeightedSum, dy: Buffer, g: Backward) -> None:
+    joined = g.b.emit(ops.WeightedSumGradient, op.x.width + op.routes.width, g.saved(op.x), g.saved(op.routes), dy)
+    g.add_parts(joined, op.x, op.routes)
 
 
 def _matmul(op: ops.MatMul, dy: Buffer, g: Backward) -> None:
-    coarse = g.b.rounding and g.b.profile.param is not Precision.F32  # far finer than the forward pass's int8
     if gradient := g.gradient(op.bias):
         g.b.emit(ops.SumRows, 0, dy, None, gradient)
     if gradient := g.gradient(op.weight):
         x = g.saved(op.x, Precision.I8 if op.block else Precision.F32, op.block)
-        g.b.emit(ops.MatMulGradient, 0, dy, x, gradient, coarse)
-    g.add_to(op.x, lambda: g.b.emit(ops.MatMulTransposed, op.x.width, dy, op.weight, coarse))
+        g.b.emit(ops.MatMulGradient, 0, dy, x, gradient, g.coarse)
+    g.add_to(op.x, lambda: g.b.emit(ops.MatMulTransposed, op.x.width, dy, op.weight, g.coarse))
 
 
 def _conv(op: ops.Conv, dy: Buffer, g: Backward) -> None:
@@ -203,7 +264,16 @@ _RULES: dict[type[Op], Callable[[Any, Buffer, Backward], None]] = {
     ops.Elementwise: _elementwise,
     ops.Rope: lambda op, dy, g: g.add_to(op.x, lambda: g.b.emit(ops.Rope, dy.width, dy, op.waves, True)),
     ops.PartialRope: _partial_rope,
+    ops.Multiply: _multiply,
+    ops.Clip: _clip,
+    ops.Hadamard: _hadamard,
     ops.Attention: _attention,
+    ops.WindowAttention: _attention,
+    ops.CausalConv: _causal_conv,
+    ops.DeltaRule: _delta_rule,
+    ops.Route: _route,
+    ops.ExpertMatMul: _expert_matmul,
+    ops.WeightedSum: _weighted_sum,
     ops.MatMul: _matmul,
     ops.Conv: _conv,
     ops.Pool: _pool,

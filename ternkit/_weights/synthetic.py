@@ -29,7 +29,7 @@ def random_weights(
     """A random tensor for each parameter. Linear layers get `precision`, and all else f32."""
 
     def make(parameter: Parameter) -> Tensor:
-        if parameter.is_matrix:
+        if parameter.is_matrix or parameter.role == "dense":
             wanted = precision if parameter.role == "linear" else Precision.F32
             return random_matrix(random, parameter.shape, wanted, group)
         centre = 1 if parameter.role in ("gain", "variance") else 0

@@ -20,6 +20,7 @@ from ternkit.cli._stream import print_stream
 @click.option("-p", "--prompt", required=True, help="The text to continue.")
 @_options.default("-n", "--max-tokens", default=DEFAULT_TOKENS, help="Generate at most this many tokens.")
 @click.option("--json-schema", metavar="SCHEMA", help="Write JSON that follows this schema: a file, or its text.")
+@click.option("--context", type=int, help="The most tokens, with the prompt's.  [default: the model's]")
 @_options.decoding
 @_options.loading
 def command(

@@ -20,7 +20,7 @@ from ternkit.cli._output import print_json
 @_options.as_json
 def command(model: str, text: Path, context: int, chunks: int | None, as_json: bool, **options: Any) -> None:
     """Score the UTF-8 file TEXT in whole windows: every token of a window but the first."""
-    result = perplexity(load(model, **options, exact_head=True), Input(text), context, chunks)
+    result = perplexity(load(model, **options, exact_head=True, context=context), Input(text), context, chunks)
     if as_json:
         print_json(asdict(result))
     else:

@@ -47,7 +47,7 @@ def command(
     name = name or _default_name(model)
     require(name.isprintable(), f"{name!a} cannot be the model's name; give a --name that is printable")
     with listen(host, port) as listener:  # a port in use is refused before a download
-        language = language_of(load(model, **options))
+        language = language_of(load(model, **options, context=context))
         Server(language, listener, name, api_key, source, context, slots, queue).serve_forever()
 
 

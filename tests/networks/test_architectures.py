@@ -29,7 +29,7 @@ from ternkit.plugin import (
 )
 
 SIZES = {"vocabulary": 331, "context": 160, "width": 72, "layers": 3}
-ATTENTION = {"heads": 6, "kv_heads": 2, "head_dim": 12}
+ATTENTION = {"type": "attention", "heads": 6, "kv_heads": 2, "head_dim": 12}
 BLOCK = {"mixer": ATTENTION, "ffn": {"width": 204}}
 
 

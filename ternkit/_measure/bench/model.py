@@ -48,6 +48,7 @@ def benchmark(runtime: Runtime, prompt: int, decode: int, depth: int, repeats: i
         return {f"{name}_tok_s": median, f"{name}_spread": (max(rates) - min(rates)) / median if median else None}
 
     if depth:
+        cache.mark(depth)
         feed(ids[:depth])
     device = runtime.backend.describe()
     return {

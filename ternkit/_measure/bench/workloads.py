@@ -10,18 +10,12 @@ import msgspec
 
 from ternkit._base import require, validated
 from ternkit._networks import MAX_WIDTH
-from ternkit._networks.blocks import (
-    Attention,
-    AttentionSpec,
-    Block,
-    BlockSpec,
-    FeedForward,
-    FeedForwardSpec,
-    Int8Inputs,
-    NormSpec,
-)
+from ternkit._networks.attention import Attention, AttentionSpec
+from ternkit._networks.blocks import Block, BlockSpec
 from ternkit._networks.cnn import Conv2d, Convolution, Pool2d, Pooling, describe_image, image_after
+from ternkit._networks.feed_forward import FeedForward, FeedForwardSpec
 from ternkit._networks.layers import BatchNorm, Layer, Linear, Norm, Parameter, input_block
+from ternkit._networks.parts import Int8Inputs, NormSpec
 from ternkit._networks.positions import RopeSpec, rope_table
 from ternkit._program import Buffer, Builder, CacheShape, Program, ops, with_weights
 from ternkit._tensors import Precision, Tensor
@@ -267,7 +261,7 @@ def _causal_attention(sizes: Sizes) -> Workload:
 
 def _mha(sizes: Sizes) -> Workload:
     spec = _as_bitnet(sizes, _attention_spec(sizes))
-    layer = Attention("attention", spec, sizes["dmodel"], 0, _int8_inputs(sizes))
+    layer = Attention("attention", spec, sizes["dmodel"], _int8_inputs(sizes))
     return _attending(sizes, spec, layer, lambda b, x: layer(b, x, _rope_table(b, spec)))
 
 

@@ -9,11 +9,12 @@ import numpy as np
 from ternkit._program.backend import Backend, CacheMemory, CacheShape, Executable
 from ternkit._program.ops import Op
 from ternkit._program.program import Program, Step
-from ternkit._program.reference import backward, forward, updates, windows
-from ternkit._program.reference.forward import Cache, Context
+from ternkit._program.reference import attention, backward, experts, forward, recurrent, updates, windows
+from ternkit._program.reference.forward import Cache, Context, Rule
 from ternkit._tensors import Tensor
 
-RULES = forward.RULES | backward.RULES | updates.RULES | windows.RULES
+_MODULES = (forward, backward, attention, recurrent, experts, windows, updates)
+RULES: dict[type[Op], Rule] = {kind: rule for module in _MODULES for kind, rule in module.RULES.items()}
 
 
 class ReferenceBackend(Backend):

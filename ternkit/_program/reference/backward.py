@@ -1,11 +1,9 @@
 """What the ops of the loss and of the backward pass compute."""
 
-from itertools import pairwise
-
 import numpy as np
 
 from ternkit._program import ops
-from ternkit._program.reference.forward import GELU_CUBE, GELU_SLOPE, Context, Rule, attention_weights, elementwise
+from ternkit._program.reference.forward import GELU_CUBE, GELU_SLOPE, Context, Rule, elementwise
 
 
 def _pad(op: ops.Pad, c: Context) -> np.ndarray:
@@ -72,21 +70,8 @@ def _tanh_gelu_gradient(op: ops.TanhGeluGradient, c: Context) -> np.ndarray:
     return slope * c[op.dy] * (c[op.up] if op.up else 1)
 
 
-def _attention_gradient(op: ops.AttentionGradient, c: Context) -> np.ndarray:
-    positions = c.step.positions
-    heads_per_kv = op.queries.width // op.keys.width
-    sequences = []
-    by_head = [c[x].reshape(len(positions), -1, op.head_dim).transpose(1, 0, 2) for x in op.reads]
-    for start, end in pairwise([*np.flatnonzero(positions == 0), len(positions)]):
-        q, k, v, dy = (x[:, start:end] for x in by_head)  # (heads or kv_heads, tokens, head_dim)
-        k = k.repeat(heads_per_kv, axis=0)
-        v = v.repeat(heads_per_kv, axis=0)
-        weights = attention_weights(op, q, k, positions[start:end])
-        d_weights = dy @ v.mT
-        d_scores = weights * (d_weights - (weights * d_weights).sum(axis=2, keepdims=True)) / np.sqrt(op.head_dim)
-        shared = (x.reshape(-1, heads_per_kv, *x.shape[1:]).sum(axis=1) for x in (d_scores.mT @ q, weights.mT @ dy))
-        sequences.append(np.concatenate([d_scores @ k, *shared]).transpose(1, 0, 2).reshape(end - start, -1))
-    return np.concatenate(sequences)
+def _clip_gradient(op: ops.ClipGradient, c: Context) -> np.ndarray:
+    return np.where((c[op.x] >= np.float32(op.low)) & (c[op.x] <= np.float32(op.high)), c[op.dy], 0)
 
 
 def _matmul_gradient(op: ops.MatMulGradient, c: Context) -> None:
@@ -112,7 +97,7 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.ActivateGradient: _activate_gradient,
     ops.TanhGeluGradient: _tanh_gelu_gradient,
     ops.ElementwiseGradient: lambda op, c: elementwise(op.function, op.alpha, c[op.x])[1] * c[op.dy],
-    ops.AttentionGradient: _attention_gradient,
+    ops.ClipGradient: _clip_gradient,
     ops.MatMulGradient: _matmul_gradient,
     ops.SumRows: _sum_rows,
     ops.GatherGradient: _gather_gradient,

@@ -6,6 +6,7 @@ Sums run in f64 and results are rounded to f32, so the order in which BLAS adds 
 import math
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -24,13 +25,19 @@ GELU_CUBE = 0.044715
 class Cache(CacheMemory):
     def __init__(self, shape: CacheShape) -> None:
         self.precision = shape.precision
-        size = (shape.layers, shape.slots, shape.capacity, shape.kv_heads, shape.head_dim)
-        self.keys = np.zeros(size, np.float32)
-        self.values = np.zeros(size, np.float32)
+        states = shape.slots + shape.snapshots
+        heads = (shape.kv_heads, shape.head_dim)
+        # The first axis of both is the keys, then the values.
+        self.whole = np.zeros((2, shape.layers, shape.slots, shape.capacity, *heads), np.float32)
+        self.rings = np.zeros((2, shape.window_layers, states, shape.ring, *heads), np.float32)
+        self.recurrent = np.zeros((states, shape.recurrent), np.float32)
 
     def copy(self, source: int, target: int, length: int) -> None:
-        for array in (self.keys, self.values):
-            array[:, target, :length] = array[:, source, :length]
+        self.whole[:, :, target, :length] = self.whole[:, :, source, :length]
+
+    def copy_state(self, source: int, target: int, length: int) -> None:
+        self.rings[:, :, target, :length] = self.rings[:, :, source, :length]
+        self.recurrent[target] = self.recurrent[source]
 
 
 @dataclass
@@ -51,6 +58,11 @@ class Context:
         if tensor.is_latent and tensor not in self.codes:
             self.codes[tensor] = from_latent(tensor)
         return self.codes.get(tensor, tensor)
+
+    def sequences(self) -> list[slice]:
+        """The rows of each sequence in a training step, which holds whole ones."""
+        starts = np.flatnonzero(self.step.positions == 0)
+        return [slice(start, end) for start, end in pairwise([*starts, len(self.step.positions)])]
 
     def vector(self, name: str | None) -> np.ndarray:
         return np.zeros(1) if name is None else self.weights[name].floats().ravel().astype(np.float64)
@@ -116,25 +128,17 @@ def _rotated(x: np.ndarray, table: np.ndarray, head_dim: int, backwards: bool) -
     return np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=2).reshape(x.shape)
 
 
-def attention_weights(
-    op: ops.Attention | ops.AttentionGradient, queries: np.ndarray, keys: np.ndarray, positions: np.ndarray
-) -> np.ndarray:
-    """Causal softmax (heads, tokens, keys) of queries (heads, tokens, head_dim) and keys (heads, keys, head_dim)."""
-    scores = queries @ keys.transpose(0, 2, 1) / np.sqrt(op.head_dim)
-    distance = positions[:, None] - np.arange(keys.shape[1])
-    if op.slopes is not None:
-        scores -= op.slopes[:, None, None] * distance
-    scores[:, distance < 0] = -np.inf
-    weights = np.exp(scores - scores.max(axis=2, keepdims=True))
-    return weights / weights.sum(axis=2, keepdims=True)
+def hadamard(x: np.ndarray, block: int) -> np.ndarray:
+    """H x for each run of `block` columns, by the fast transform."""
+    y = x.reshape(-1, block)
+    for stage in range(block.bit_length() - 1):
+        a, b = np.split(y.reshape(-1, 2, 1 << stage), 2, axis=1)
+        y = np.concatenate([a + b, a - b], axis=1)
+    return y.reshape(x.shape) / np.sqrt(block)
 
 
-def _cached_keys_and_values(op: ops.Attention, cache: Cache, slot: int, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """A slot's keys and values, each repeated for its query heads: (heads, length, head_dim)."""
-    heads_per_kv = op.queries.width // op.keys.width
-    keys = cache.keys[op.layer, slot, :length].transpose(1, 0, 2).repeat(heads_per_kv, axis=0)
-    values = cache.values[op.layer, slot, :length].transpose(1, 0, 2).repeat(heads_per_kv, axis=0)
-    return keys.astype(np.float64), values.astype(np.float64)
+def _hadamard(op: ops.Hadamard, c: Context) -> np.ndarray:
+    return op.signs * hadamard(c[op.x], op.block) if op.inverse else hadamard(op.signs * c[op.x], op.block)
 
 
 def _gather(op: ops.Gather, c: Context) -> np.ndarray:
@@ -163,22 +167,6 @@ def _running_norm(op: ops.RunningNorm, c: Context) -> np.ndarray:
     return standard * c.vector(op.gain) + c.vector(op.shift)
 
 
-def _attention(op: ops.Attention, c: Context) -> np.ndarray:
-    assert c.cache
-    step = c.step
-    by_head = (len(step.ids), -1, op.head_dim)
-    for array, new in ((c.cache.keys, op.keys), (c.cache.values, op.values)):
-        rounded = to_precision(c[new], c.cache.precision, op.head_dim)
-        array[op.layer, step.slots, step.positions] = rounded.reshape(by_head)
-    queries = c[op.queries].reshape(by_head).transpose(1, 0, 2)  # (heads, tokens, head_dim)
-    mixed = np.empty_like(queries)
-    for slot in np.unique(step.slots):
-        in_slot = step.slots == slot
-        keys, values = _cached_keys_and_values(op, c.cache, slot, step.positions[in_slot].max() + 1)
-        mixed[:, in_slot] = attention_weights(op, queries[:, in_slot], keys, step.positions[in_slot]) @ values
-    return mixed.transpose(1, 0, 2).reshape(len(step.ids), -1)
-
-
 def _matmul_transposed(op: ops.MatMulTransposed, c: Context) -> np.ndarray:
     x = c[op.x]
     weight = c.matrix(op.weight)
@@ -200,6 +188,9 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Select: lambda op, c: c[op.x][c.step.rows],
     ops.Slice: lambda op, c: c[op.x][:, op.start : op.start + op.out.width],
     ops.Add: lambda op, c: c[op.x] + c[op.y],
+    ops.Multiply: lambda op, c: c[op.x] * c[op.y],
+    ops.Clip: lambda op, c: np.clip(c[op.x], np.float32(op.low), np.float32(op.high)),
+    ops.Hadamard: _hadamard,
     ops.Scale: lambda op, c: c[op.x] * np.float32(op.factor),
     ops.Round: lambda op, c: to_precision(c[op.x], op.precision, min(op.block or op.x.width, op.x.width)),
     ops.Norm: _norm,
@@ -210,7 +201,6 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Elementwise: lambda op, c: elementwise(op.function, op.alpha, c[op.x])[0],
     ops.Rope: lambda op, c: _rotated(c[op.x], c[op.waves], op.waves.width, op.backwards),
     ops.PartialRope: lambda op, c: _rotated(c[op.x], c[op.table], op.head_dim, op.backwards),
-    ops.Attention: _attention,
     ops.MatMul: lambda op, c: product(c[op.x], c.matrix(op.weight), op.block) + c.vector(op.bias),
     ops.MatMulTransposed: _matmul_transposed,
     ops.Rescore: _rescore,
