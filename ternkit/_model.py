@@ -46,7 +46,7 @@ class Model:
         return result
 
     def embed(self, texts: str | Iterable[str | Sequence[int]]) -> np.ndarray:
-        """float32 (texts, width): the state of each text's last token, at unit length. One string gives one row.
+        """float32 (texts, width): each text's pooled states, at unit length. One string gives one row.
 
         A text may also be token ids, to which nothing is added.
         """
@@ -123,6 +123,7 @@ def load(
     exact_head: bool = False,
     device: int | str | None = None,
     context: int | None = None,
+    pooling: str | None = None,
 ) -> Model:
     """Opens a model file, or a folder or hub id, which is converted in memory with `convert`'s defaults.
 
@@ -131,9 +132,10 @@ def load(
     or f32. With `exact_head`, generation scores every token exactly, as `logits` always does.
     `device` chooses a GPU, by its number or by part of its name. `context` is the most tokens in a sequence. It
     defaults to all that the model takes or, with LongRoPE, to the original context; more chooses the long factors.
+    `pooling` makes an embedding of the `last` token's state or of the `mean` of all; it defaults to the model's own.
     """
-    if not all(isinstance(name, str) for name in (backend, intent, activations or "", kv_cache or "")):
-        raise TypeError("backend, intent, activations and kv_cache must be strings")
+    if not all(isinstance(name, str) for name in (backend, intent, activations or "", kv_cache or "", pooling or "")):
+        raise TypeError("backend, intent, activations, kv_cache and pooling must be strings")
     require(intent in ("inference", "trainable"), f"intent must be 'inference' or 'trainable', not {intent!r}")
     if context is not None:
         check_integer("the context", context)
@@ -144,4 +146,4 @@ def load(
         notes.info(
             f"Rounded {path} to {source.profile.param} in memory; `ternkit convert` saves that, or another precision."
         )
-    return Model(Runtime(source, opened, activations, kv_cache, exact_head, context), intent == "trainable")
+    return Model(Runtime(source, opened, activations, kv_cache, exact_head, context, pooling), intent == "trainable")

@@ -64,13 +64,19 @@ class Job(ABC):
 
 
 class Embedding(Job):
+    """Pools the states from the position `first` on."""
+
     vector: np.ndarray
 
-    def __init__(self, prompt: np.ndarray) -> None:
-        super().__init__(prompt, "states", len(prompt) - 1)
+    def __init__(self, prompt: np.ndarray, first: int) -> None:
+        super().__init__(prompt, "states", first)
+        self._sum = np.zeros(1)
 
-    def take(self, position: int, row: np.ndarray) -> Piece:
-        (self.vector,) = unit_length(row[None])
+    def take(self, position: int, row: np.ndarray) -> Piece | None:
+        self._sum = self._sum + row
+        if position < len(self.prompt) - 1:
+            return None
+        (self.vector,) = unit_length(self._sum[None])
         return Piece(finish="stop")
 
 

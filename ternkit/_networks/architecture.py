@@ -5,7 +5,7 @@ and `network` builds the layers.
 """
 
 from abc import ABC, abstractmethod
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -23,6 +23,7 @@ Width = Annotated[int, msgspec.Meta(ge=1, le=MAX_WIDTH)]
 Depth = Annotated[int, msgspec.Meta(ge=1, le=MAX_LAYERS)]
 Count = Annotated[int, msgspec.Meta(ge=1, le=MAX_COUNT)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
+TextPooling = Literal["last", "mean"]  # a text's embedding is its last token's state, or the mean of all its states
 
 
 class Stored(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True, tag_field="type"):
@@ -71,6 +72,7 @@ class LanguageModel(Network):
     window: int | None = None  # the shortest of its attention's windows
     width: int  # of a state
     has_head: bool
+    pooling: TextPooling = "last"
     shortlist_head: Parameter | None = None  # the head's weight, if generation may approximate it by a shortlist
 
     def as_language_model(self) -> "LanguageModel":

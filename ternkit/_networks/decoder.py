@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from ternkit._base import require
-from ternkit._networks.architecture import MAX_LAYERS, Count, Depth, LanguageModel, Positive, Spec, Width
+from ternkit._networks.architecture import MAX_LAYERS, Count, Depth, LanguageModel, Positive, Spec, TextPooling, Width
 from ternkit._networks.attention import AttentionSpec
 from ternkit._networks.blocks import BlockSpec
 from ternkit._networks.feed_forward import FeedForwardSpec, Gate
@@ -19,6 +19,7 @@ class _KeywordFields(Spec, frozen=True, kw_only=True):
     """A DecoderSpec's keyword-only fields, which msgspec takes only from a class of their own."""
 
     local_window: Count | None = None  # the most keys that a token sees in a local layer; None for the whole context
+    pooling: TextPooling = "last"
 
 
 class DecoderSpec(_KeywordFields, frozen=True, tag="decoder"):
@@ -85,6 +86,7 @@ class DecoderSpec(_KeywordFields, frozen=True, tag="decoder"):
             embedding_scale=self.embedding_scale,
             head_scale=self.head_scale,
             int8_inputs=inputs if self.int8_inputs else None,
+            pooling=self.pooling,
         )
 
     def _block(self, rope_base: float, scaling: RopeScaling | None, window: int | None) -> BlockSpec:

@@ -67,9 +67,8 @@ class Layer:
         for layer in self.layers():
             for name, allowed in layer.supports.items():
                 value = getattr(profile, name)
-                refusal = (
-                    f"layer {layer.name} ({type(layer).__name__}) does not support {value} as its {name} precision"
-                )
+                who = f"layer {layer.name} ({type(layer).__name__})"
+                refusal = f"{who} does not support {value} as its {name} precision"
                 require(value in allowed, f"{refusal}; allowed: {', '.join(allowed)}")
 
 

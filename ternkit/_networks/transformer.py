@@ -9,7 +9,7 @@ import numpy as np
 
 from ternkit._base import require
 from ternkit._networks import shortlist
-from ternkit._networks.architecture import MAX_LAYERS, Count, Depth, LanguageModel, Positive, Spec, Width
+from ternkit._networks.architecture import MAX_LAYERS, Count, Depth, LanguageModel, Positive, Spec, TextPooling, Width
 from ternkit._networks.attention import AttentionSpec
 from ternkit._networks.blocks import Block, BlockSpec
 from ternkit._networks.layers import Linear, Parameter
@@ -40,6 +40,7 @@ class TransformerSpec(Spec, frozen=True, kw_only=True, tag="transformer"):
     head_scale: Positive = 1.0  # a factor on the head's input
     int8_inputs: Int8Inputs | None = None
     rotation: RotationSpec | None = None
+    pooling: TextPooling = "last"
 
     def __post_init__(self) -> None:
         require(len(self.blocks) <= self.layers, f"{len(self.blocks)} blocks are too many for {self.layers} layers")
@@ -71,6 +72,7 @@ class Transformer(LanguageModel):
         self.window = min((mixer.window for mixer in _attentions(spec) if mixer.window), default=None)
         self.width = spec.width
         self.has_head = spec.head != "none"
+        self.pooling = spec.pooling
         self.int8_inputs = spec.int8_inputs is not None
         self._spec = spec
 

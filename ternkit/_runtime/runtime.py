@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +17,7 @@ from ternkit._weights import Source
 
 ACTIVATIONS = ("int8", "f32")
 CACHE_PRECISIONS = ("f16", "i8", "f32")
+POOLINGS = ("last", "mean")
 _SMALLEST_SLOT = 16  # backends round a slot's capacity up
 
 
@@ -30,7 +32,9 @@ class Runtime:
         kv_cache: str | None = None,
         exact_head: bool = False,
         context: int | None = None,
+        pooling: str | None = None,
     ) -> None:
+        require(pooling in (None, *POOLINGS), f"pooling must be last or mean, not {pooling!r}")
         require(activations in (None, *ACTIVATIONS), f"activations must be int8 or f32, not {activations!r}")
         require(kv_cache in (None, *CACHE_PRECISIONS), f"the KV cache must be f16, i8 or f32, not {kv_cache!r}")
         if activations == "f32":
@@ -44,6 +48,8 @@ class Runtime:
         self.backend = backend
         if context is not None or self.network.takes_tokens:
             self._set_context(context)
+        if pooling:
+            self.language_model.pooling = "mean" if pooling == "mean" else "last"
         self.rounding = activations != "f32"
         self.cache_precision = Precision(kv_cache or ("f16" if self.rounding else "f32"))
         self.shortlists = self.rounding and not exact_head and shortlist.COARSE in source.weights
@@ -118,15 +124,30 @@ class Runtime:
         """Like `step`, but the last norm's results (rows, width) instead of logits."""
         return _run(self._states, step, cache)
 
+    def first_pooled(self, length: int) -> int:
+        """The first position whose state is part of the embedding of a text of `length` tokens."""
+        return 0 if self.language_model.pooling == "mean" else length - 1
+
+    def pooled(self, step: Step) -> Step:
+        """`step`, of whole sequences, asking for the rows that their embeddings are made of."""
+        lengths = np.bincount(step.slots)[step.slots]
+        wanted = step.positions >= [self.first_pooled(length) for length in lengths]
+        return replace(step, rows=np.flatnonzero(wanted).astype(np.int32))
+
     def embed(self, sequences: Sequence[np.ndarray]) -> np.ndarray:
-        """(sequences, width) for checked ids: the state of each one's last token, at unit length."""
-        parts = [np.empty((0, self.language_model.width), np.float32)]
+        """(sequences, width) for checked ids: each one's pooled states, at unit length."""
+        sums = np.zeros((len(sequences), self.language_model.width))
+        done = 0
         chunk = self.backend.chunk
         for group in _groups(sequences, chunk):
             cache = self.new_cache(max(map(len, group)), len(group))
-            whole = Step.of_sequences(group)
-            parts += [self.states(whole.part(start, start + chunk), cache) for start in range(0, len(whole.ids), chunk)]
-        return unit_length(np.concatenate(parts))
+            whole = self.pooled(Step.of_sequences(group))
+            for start in range(0, len(whole.ids), chunk):
+                part = whole.part(start, start + chunk)
+                for slot, state in zip(part.slots[part.rows], self.states(part, cache), strict=True):
+                    sums[done + slot] += state
+            done += len(group)
+        return unit_length(sums)
 
     def extend(self, cache: KVCache, ids: np.ndarray, outputs: int, exact: bool = True) -> Iterator[np.ndarray]:
         """Appends `ids` to the cache in chunks, and yields the logits of the last `outputs` in parts."""

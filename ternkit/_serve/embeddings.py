@@ -21,7 +21,8 @@ class Embeddings(Answer):
         for number, text in enumerate(request.input):
             param = f"input[{number}]"
             check(text, param, "it is empty")
-            self.jobs.append(Embedding(served.checked(text, served.tokenizer.encode, param)))
+            ids = served.checked(text, served.tokenizer.encode, param)
+            self.jobs.append(Embedding(ids, served.runtime.first_pooled(len(ids))))
 
     def usage(self) -> Json:
         tokens = sum(len(job.prompt) for job in self.jobs)

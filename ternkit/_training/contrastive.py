@@ -62,11 +62,14 @@ class PairTrainer(Trainer):
         total = 0.0
         for batch in pairs:
             states = self._loss.run(batch.step, self._cache)
-            last = np.flatnonzero(np.diff(batch.step.slots, append=-1))  # each text's last row
-            loss, d_states = contrastive_loss(states[last], batch.answers)
+            rows = self._runtime.pooled(batch.step).rows
+            texts = batch.step.slots[rows]
+            sums = np.zeros((texts[-1] + 1, states.shape[1]))  # a cosine cannot tell a sum from a mean
+            np.add.at(sums, texts, states[rows])
+            loss, d_sums = contrastive_loss(sums, batch.answers)
             total += loss / queries
             if executable is not self._loss:
                 gradient = np.zeros_like(states)
-                gradient[last] = d_states / queries
+                gradient[rows] = d_sums[texts] / queries
                 executable.run(replace(batch.step, inputs=(gradient,)), self._cache)
         return total

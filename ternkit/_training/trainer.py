@@ -39,9 +39,8 @@ class Trainer:
         if runtime.network.takes_tokens:
             model = runtime.language_model
             shape = model.cache_shape(options.batch, options.context or model.context, runtime.cache_precision)
-            self._cache = runtime.backend.allocate_cache(
-                replace(shape, layers=1, window_layers=min(shape.window_layers, 1))
-            )
+            shared = replace(shape, layers=1, window_layers=min(shape.window_layers, 1))
+            self._cache = runtime.backend.allocate_cache(shared)
         program = self._loss_program(targets, backward=True)
         self.program = scheduler.applied_to(program) if scheduler else program
         self._gradients = compile_on(runtime.backend, self.program)

@@ -41,9 +41,8 @@ def command(
     ending = Ending(max_tokens, stop)
     check_draft(speculate)
     source = read_text(template) if template else None
-    chat = Chat(
-        language_of(load(model, **options, context=context)), sampling, ending, system, source, context, speculate
-    )
+    language = language_of(load(model, **options, context=context))
+    chat = Chat(language, sampling, ending, system, source, context, speculate)
     for message in _messages():
         try:
             with closing(chat.reply(message)) as reply:

@@ -20,6 +20,7 @@ _TEXTS_AT_A_TIME = 64
 @click.argument("texts", nargs=-1)
 @click.option("--file", type=click.Path(path_type=Path), help="A UTF-8 file with one text on each line.")
 @click.option("--output", type=click.Path(path_type=Path), help="Write a .npy file instead of printing.")
+@_options.pooling
 @_options.loading
 @_options.as_json
 def command(

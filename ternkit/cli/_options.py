@@ -8,7 +8,7 @@ import click
 
 from ternkit._base import require
 from ternkit._generate.sampling import Sampling
-from ternkit._runtime.runtime import ACTIVATIONS, CACHE_PRECISIONS
+from ternkit._runtime.runtime import ACTIVATIONS, CACHE_PRECISIONS, POOLINGS
 from ternkit._tensors import PRESETS, PROFILE_FIELDS, Precision, Profile, ProfileField
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
@@ -42,6 +42,9 @@ loading = together(
     click.option("--kv-cache", type=click.Choice(CACHE_PRECISIONS), help="[default: f16]"),
 )
 exact_head = click.option("--exact-head", is_flag=True, help="Score every token exactly, not only the best 1024.")
+pooling = click.option(
+    "--pooling", type=click.Choice(POOLINGS), help="Embed the last token's state, or the mean.  [default: the model's]"
+)
 decoding = together(
     default("--temperature", default=Sampling.temperature, help="0 always takes the likeliest token."),
     default("--top-k", default=Sampling.top_k, help="Keep this many tokens; 0 keeps all."),

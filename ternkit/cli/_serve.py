@@ -24,6 +24,7 @@ from ternkit.cli import _options
 )
 @_options.default("--queue", default=64, type=_options.NON_NEGATIVE, help="Requests that may wait for a slot.")
 @_options.exact_head
+@_options.pooling
 @_options.loading
 def command(
     model: str,

@@ -52,6 +52,18 @@ def test_a_language_model_embeds_too(bitnet_folder):
     assert error(model.embed("a b"), torch.nn.functional.normalize(state).numpy()) < 1e-4
 
 
+def test_mean_pooling_matches_transformers(bitnet_folder, run):
+    model = ternkit.load(bitnet_folder, activations="f32", pooling="mean")
+    model._runtime.backend.chunk = 40
+    oracle = checkpoints.open_model(bitnet_folder).model
+    with torch.no_grad(), checkpoints.unrounded():
+        means = [oracle(torch.tensor([model.tokenizer.encode(text)]))[0][0].mean(0) for text in TEXTS]
+    vectors = model.embed(TEXTS)
+    assert error(vectors, torch.nn.functional.normalize(torch.stack(means)).numpy()) < 1e-4
+    printed = run("embed", bitnet_folder, *TEXTS, "--json", "--activations", "f32", "--pooling", "mean").out
+    assert np.array_equal(json.loads(printed), vectors)
+
+
 def test_command(pair, run, tmp_path):
     expected = ternkit.load(pair.published).embed(TEXTS)
     model = pair.published
