@@ -5,11 +5,13 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from ternkit.plugin import Parameter, Precision, Tensor, ops, require
+from ternkit_torch._recurrent import causal_conv, delta_rule
 from ternkit_torch._rounding import Rounding, rounded_product, straight_through, to_codes, to_float, to_int8
-from ternkit_torch._rules import as_images, as_rows
-from ternkit_torch._state import Description, Grid
+from ternkit_torch._rules import Tokens, as_images, as_rows
+from ternkit_torch._state import Description, Grid, shape_of
 
 
 class Layer(torch.nn.Module):
@@ -18,7 +20,7 @@ class Layer(torch.nn.Module):
         self._stored_as: dict[str, Precision] = {}  # by attribute, for those that pack to 16 bits
 
     def adopt(self, attribute: str, parameter: Parameter, tensor: Tensor, description: Description) -> None:
-        values = torch.from_numpy(tensor.data if parameter.is_matrix else tensor.data.ravel())
+        values = torch.from_numpy(tensor.data.reshape(shape_of(parameter)))
         if parameter.role in ("mean", "variance"):
             self.register_buffer(attribute, values)
         else:
@@ -109,6 +111,54 @@ class Embedding(Linear):
         return super().forward(x) if x.is_floating_point() else F.embedding(x, self._value("weight"))
 
 
+class Experts(Linear):
+    """One linear layer of each expert. `weight` holds their matrices, one below another."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.count = count
+
+    def forward(self, x: torch.Tensor, routes: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        """The results of each token's chosen experts, side by side."""
+        numbers, _ = routes.chunk(2, -1)
+        # Backward runs it again: a kept copy of the rounded weight would be whole even if the latents are sharded.
+        return checkpoint(self._multiply, x, numbers.long(), use_reentrant=False)
+
+    def _multiply(self, x: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
+        weight = self._value("weight")
+        assert weight is not None
+        cols = weight.shape[1]
+        inputs = x.unflatten(-1, (-1, cols)).expand(*numbers.shape, cols).reshape(-1, cols)  # one for each choice
+        order = numbers.flatten().argsort()
+        groups = inputs[order].split(numbers.flatten().bincount(minlength=self.count).tolist())
+        results = torch.cat([F.linear(*pair) for pair in zip(groups, weight.chunk(self.count), strict=True)])
+        return results[order.argsort()].reshape(*numbers.shape[:-1], -1)
+
+
+class CausalConv(Layer):
+    """A convolution along the sequence, of each column alone. `weight` is (taps, width)."""
+
+    def forward(self, tokens: Tokens, x: torch.Tensor) -> torch.Tensor:
+        weight = self._value("weight")
+        assert weight is not None
+        return causal_conv(x, weight, tokens.sees())
+
+
+class DeltaRule(Layer):
+    """The gated delta rule, with its `log_rate`. The other layers of its mixer are modules under it."""
+
+    def __init__(self, heads: ops.DeltaHeads) -> None:
+        super().__init__()
+        self.heads = heads
+
+    def forward(self, tokens: Tokens, x: torch.Tensor, decay: torch.Tensor, beta: torch.Tensor) -> torch.Tensor:
+        log_rate = self._value("log_rate")
+        assert log_rate is not None
+        with torch.autocast(x.device.type, enabled=False):
+            log_keep = -log_rate.float().exp() * F.softplus(decay.float())
+            return delta_rule(self.heads, x.float(), log_keep, beta.float().sigmoid(), tokens.sees()).to(x.dtype)
+
+
 def layer_for(op: ops.Op, weights: Mapping[str, Tensor]) -> Layer:
     """An empty layer that computes an op with parameters."""
     if isinstance(op, ops.Gather):
@@ -117,6 +167,12 @@ def layer_for(op: ops.Op, weights: Mapping[str, Tensor]) -> Layer:
         return Conv2d(op.window)
     if isinstance(op, ops.MatMul):
         return (BitLinear if weights[op.weight].scales else Linear)()
+    if isinstance(op, ops.ExpertMatMul):
+        return Experts(op.experts)
+    if isinstance(op, ops.CausalConv):
+        return CausalConv()
+    if isinstance(op, ops.DeltaRule):
+        return DeltaRule(op.heads)
     assert isinstance(op, ops.Norm | ops.HeadNorm | ops.RunningNorm)
     return Norm(op.epsilon)
 

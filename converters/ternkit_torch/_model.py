@@ -22,7 +22,7 @@ from ternkit.plugin import (
 )
 from ternkit_torch._layers import Described, Linear, layer_for
 from ternkit_torch._rules import Tokens, visible_keys
-from ternkit_torch._stages import Block, Stage, cut_into_stages, layer_of
+from ternkit_torch._stages import RECURRENT, Block, Stage, cut_into_stages, layer_of
 from ternkit_torch._state import Description, place, source_of
 
 _IGNORED = -100  # a label that does not count
@@ -38,6 +38,7 @@ class Model(torch.nn.Module):
         self.spec = source.spec
         self._rounding = rounding
         self._program = cut_into_stages(program)
+        self._is_recurrent = any(isinstance(op, RECURRENT) for op in program.ops)
         self._network = source.spec.network()
         modules: dict[str, torch.nn.Module] = {
             stage.path: Block(stage) for stage in self._program.steps if isinstance(stage, Stage)
@@ -47,7 +48,7 @@ class Model(torch.nn.Module):
                 layer = modules.setdefault(path, layer_for(op, source.weights))  # a tied head's is the embedding
                 if isinstance(op, ops.MatMul):
                     layer.block = op.block
-        for parameter in parameters_of(source.spec):  # in the file's order, which an optimiser's saved state follows
+        for parameter in parameters_of(source.spec):  # in the file's order, on which an optimiser's saved state depends
             path, attribute = place(parameter.name)
             self._attach(path, modules).adopt(attribute, parameter, source.weights[parameter.name], description)
         self.ternkit = Described(description)
@@ -158,6 +159,9 @@ class Decoder(Model):
         require(ids.ndim == 2 and not ids.is_floating_point(), "input_ids must be integers of shape (batch, tokens)")
         require(mask is None or mask.shape == ids.shape, "attention_mask must have the shape of input_ids")
         mask = None if mask is None or mask.all() else mask  # which allows the fast causal kernels
+        if mask is not None and self._is_recurrent:
+            runs = (F.pad(mask.long(), (1, 0)).diff() > 0).sum(1)  # of real tokens
+            require(int(runs.max()) <= 1, "a delta-net layer takes padding only before and after a sequence")
         if given is not None:
             positions = given
         elif mask is not None:

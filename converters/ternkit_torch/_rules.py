@@ -17,6 +17,10 @@ class Tokens(NamedTuple):
     visible: torch.Tensor | None  # (batch, 1, tokens, keys); None for plain causal attention
     rounding: bool  # of keys and values, as in the cache
 
+    def sees(self) -> torch.Tensor:
+        """`visible`, spelled out for plain causal attention too."""
+        return _causal(self.ids.shape[1], self.ids.device)[None, None] if self.visible is None else self.visible
+
 
 def _rope_table(op: ops.Waves, tokens: Tokens) -> torch.Tensor:
     device = tokens.positions.device
@@ -69,17 +73,48 @@ def visible_keys(mask: torch.Tensor | None, positions: torch.Tensor) -> torch.Te
     return (related & _causal(length, positions.device))[:, None]
 
 
-def _attention(op: ops.Attention, tokens: Tokens, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+def _attention(
+    op: ops.Attention | ops.WindowAttention, tokens: Tokens, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+) -> torch.Tensor:
     if tokens.rounding:
         k, v = (straight_through(x, partial(to_float, precision=Precision.F16)) for x in (k, v))
     q, k, v = (x.unflatten(-1, (-1, op.head_dim)).transpose(1, 2) for x in (q, k, v))  # (batch, heads, tokens, size)
     mask = tokens.visible
+    if isinstance(op, ops.WindowAttention) and op.window < q.shape[2]:
+        mask = tokens.sees() & (_distances(tokens) < op.window)
     if op.slopes is not None:
-        distance = tokens.positions[:, None, :, None] - tokens.positions[:, None, None]
-        bias = -torch.tensor(op.slopes, device=q.device)[:, None, None] * distance
-        mask = bias.where(_causal(q.shape[2], q.device) if mask is None else mask, -torch.inf).to(q.dtype)
+        bias = -torch.tensor(op.slopes, device=q.device)[:, None, None] * _distances(tokens)
+        mask = bias.where(tokens.sees() if mask is None else mask, -torch.inf).to(q.dtype)
     y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
     return y.transpose(1, 2).flatten(-2)
+
+
+def _distances(tokens: Tokens) -> torch.Tensor:
+    """(batch or 1, 1, tokens, keys): how far each key lies behind each query."""
+    return tokens.positions[:, None, :, None] - tokens.positions[:, None, None]
+
+
+def _hadamard(op: ops.Hadamard, tokens: Tokens, x: torch.Tensor) -> torch.Tensor:
+    signs = torch.tensor(op.signs, device=x.device)
+    y = x.float() if op.inverse else x * signs
+    for stage in range(op.block.bit_length() - 1):
+        a, b = y.unflatten(-1, (-1, 2, 1 << stage)).unbind(-2)
+        y = torch.stack([a + b, a - b], -2).flatten(-3)
+    y = y * op.block**-0.5
+    return (y * signs if op.inverse else y).to(x.dtype)
+
+
+def _route(op: ops.Route, tokens: Tokens, logits: torch.Tensor) -> torch.Tensor:
+    """Its result is f32 even under autocast, since bf16 holds no odd number above 256."""
+    logits = logits.float()
+    numbers = logits.argsort(dim=-1, descending=True, stable=True)[..., : op.out.width // 2]
+    probabilities = logits.gather(-1, numbers).softmax(-1) if op.renormalize else logits.softmax(-1).gather(-1, numbers)
+    return torch.cat([numbers.float(), probabilities], -1)
+
+
+def _weighted_sum(op: ops.WeightedSum, tokens: Tokens, x: torch.Tensor, routes: torch.Tensor) -> torch.Tensor:
+    _, probabilities = routes.chunk(2, -1)
+    return (x.unflatten(-1, (-1, op.out.width)) * probabilities[..., None]).sum(-2).to(x.dtype)
 
 
 def as_images(x: torch.Tensor, image: tuple[int, int, int]) -> torch.Tensor:
@@ -102,6 +137,9 @@ RULES: dict[type[ops.Op], Callable[..., torch.Tensor]] = {
     ops.Select: lambda op, tokens, x: x,  # every row needs a result
     ops.Slice: lambda op, tokens, x: x[..., op.start : op.start + op.out.width],
     ops.Add: lambda op, tokens, x, y: x + y.to(x.dtype),
+    ops.Multiply: lambda op, tokens, x, y: x * y.to(x.dtype),
+    ops.Clip: lambda op, tokens, x: x.clamp(op.low, op.high),
+    ops.Hadamard: _hadamard,
     ops.Scale: lambda op, tokens, x: x * op.factor,
     ops.Round: _round,
     ops.Activate: _activate,
@@ -110,5 +148,8 @@ RULES: dict[type[ops.Op], Callable[..., torch.Tensor]] = {
     ops.Rope: _rope,
     ops.PartialRope: _rope,
     ops.Attention: _attention,
+    ops.WindowAttention: _attention,
+    ops.Route: _route,
+    ops.WeightedSum: _weighted_sum,
     ops.Pool: _pool,
 }

@@ -16,6 +16,8 @@ from ternkit.plugin import Program, ops
 from ternkit_torch._rules import RULES, Tokens
 from ternkit_torch._state import place
 
+RECURRENT = ops.CausalConv | ops.DeltaRule  # their layers are told where each sequence begins
+
 
 def layer_of(op: ops.Op) -> str | None:
     """The path of the module that holds an op's parameters."""
@@ -40,7 +42,8 @@ class Stage:
             elif layer := layer_of(step):
                 if tokens and isinstance(step, ops.Gather):
                     arguments = [tokens.positions if step.by_position else tokens.ids]
-                values[step.out] = module.get_submodule(layer.removeprefix(f"{self.path}."))(*arguments)
+                first = [tokens] if isinstance(step, RECURRENT) else []
+                values[step.out] = module.get_submodule(layer.removeprefix(f"{self.path}."))(*first, *arguments)
             else:
                 values[step.out] = RULES[type(step)](step, tokens, *arguments)
         return tuple(values[buffer] for buffer in self.writes)

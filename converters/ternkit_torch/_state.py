@@ -9,6 +9,7 @@ import numpy as np
 
 from ternkit.plugin import (
     LazyWeights,
+    Parameter,
     Precision,
     Profile,
     Scales,
@@ -75,6 +76,11 @@ def place(name: str) -> tuple[str, str]:
     return (module, attribute) if module else (name, "weight")
 
 
+def shape_of(parameter: Parameter) -> tuple[int, ...]:
+    """A parameter's shape in a module, where a vector has one axis."""
+    return parameter.shape if parameter.is_matrix or parameter.role == "dense" else parameter.shape[:1]
+
+
 def source_of(description: Description, array: Callable[[str], np.ndarray]) -> Source:
     """A state dict as a model. `array` gives the entry under a key, and is asked for one tensor at a time."""
     parameters = {parameter.name: parameter for parameter in parameters_of(description.spec)}
@@ -84,7 +90,7 @@ def source_of(description: Description, array: Callable[[str], np.ndarray]) -> S
         with about(f"tensor {name}"), np.errstate(all="ignore"):  # what is not finite is refused
             values = array(f"{module}.{attribute}")
             shape = parameters[name].shape
-            wanted = shape if parameters[name].is_matrix else shape[:1]
+            wanted = shape_of(parameters[name])
             require(values.shape == wanted, f"its shape is {values.shape}, but the model needs {wanted}")
             floats = Tensor.from_floats(values.astype(np.float32, copy=False))
             grid = description.grids.get(name)

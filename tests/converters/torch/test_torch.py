@@ -23,7 +23,7 @@ from ternkit._conformance.models import MODELS, random_source
 from ternkit._files.writer import write_file
 from ternkit._program.reference import forward
 from ternkit._weights.synthetic import random_matrix
-from ternkit.plugin import MlpSpec, Precision, ops
+from ternkit.plugin import MlpSpec, Precision, ops, program_of
 from ternkit_torch._rules import RULES
 
 IDS = torch.tensor(checkpoints.IDS[None, :40] % 101)
@@ -56,7 +56,9 @@ def trits(path):
 
 def test_every_forward_op_is_covered():
     layers = {ops.Gather, ops.MatMul, ops.Conv, ops.Norm, ops.HeadNorm, ops.RunningNorm}
-    assert {*forward.RULES, ops.Conv, ops.Pool} - {ops.MatMulTransposed, ops.Rescore} == set(RULES) | layers
+    layers |= {ops.ExpertMatMul, ops.CausalConv, ops.DeltaRule}
+    emitted = {type(op) for name in MODELS for op in program_of(random_source(name)).ops}
+    assert {*forward.RULES, *emitted} - {ops.MatMulTransposed, ops.Rescore} == set(RULES) | layers
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -150,20 +152,51 @@ def test_left_padding_moves_no_position(name, tmp_path):
     assert error(padded.detach().numpy(), result(module, IDS[:, 5:])) < 1e-5
 
 
-def test_the_backward_pass_keeps_no_rounded_weight(bitnet_file):
+@pytest.mark.parametrize("name", ["hybrid", "windowed", "experts"])
+def test_padded_and_packed_sequences_are_as_if_alone(name, tmp_path):
+    """Sequences begin and end within the delta rule's chunks of 64 tokens, and on their bounds."""
+    module = ternkit_torch.load(stored(name, tmp_path), activations="f32")
+    ids = torch.tensor(np.random.default_rng(0).integers(101, size=(1, 150)))
+    parts = ids.split([2, 62, 7, 79], 1)
+    alone = [result(module, part) for part in parts]
+    assert error(alone[-1], result_in_ternkit(tmp_path / f"{name}.nnmodel", parts[-1], "f32")) < 1e-4
+    positions = torch.cat([torch.arange(part.shape[1]) for part in parts])[None]
+    mask = torch.block_diag(*map(torch.ones_like, parts))  # a row for each part, in which all others are padding
+    with torch.no_grad():
+        packed = module(ids, position_ids=positions)["logits"][0]
+        padded = module(ids.expand(4, -1), mask)["logits"][mask.bool()]
+    for logits in (packed, padded):
+        assert error(logits.numpy(), np.concatenate(alone)) < 1e-5
+
+
+def test_padding_inside_a_recurrent_sequence_is_refused(tmp_path):
+    with pytest.raises(ternkit.TernkitError, match="padding only before and after"):
+        ternkit_torch.load(stored("hybrid", tmp_path))(IDS, (torch.arange(40) != 5)[None])
+
+
+@pytest.mark.parametrize("name", ["hybrid", "experts"])
+def test_state_dicts_with_small_float_matrices_open(name, tmp_path):
+    module = ternkit_torch.load(stored(name, tmp_path), activations="f32")
+    save_file(module.state_dict(), path := tmp_path / "a.safetensors")
+    assert error(result_in_ternkit(path, IDS, "f32"), result(module, IDS)) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["bitnet", "experts"])
+def test_the_backward_pass_keeps_no_rounded_weight(name, tmp_path):
     """One that did would undo sharding."""
-    module = ternkit_torch.load(bitnet_file)
+    module = ternkit_torch.load(stored(name, tmp_path))
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
         module(IDS[:, :3])
-    weight = module.blocks[0].ffn.up.weight
-    large = [x for x in kept if x.numel() >= weight.numel()]
+    large = [x for x in kept if x.numel() >= module.blocks[0].attention.q.weight.numel() // 2]
     own = {p.data_ptr() for p in module.parameters()}
     assert large and all(x.data_ptr() in own for x in large)
 
 
-def test_autocast(bitnet_file):
-    module = ternkit_torch.load(bitnet_file)
+@pytest.mark.parametrize("name", ["bitnet", "hybrid", "windowed", "experts"])
+def test_autocast(name, tmp_path):
+    module = ternkit_torch.load(stored(name, tmp_path))
+    module.activation_checkpointing_enable(every_n_layers=2)
     with torch.autocast("cpu", torch.bfloat16):
         output = module(IDS, labels=IDS)
     output["loss"].backward()
