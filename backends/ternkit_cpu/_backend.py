@@ -8,9 +8,9 @@ from ternkit.plugin import Backend, CacheMemory, CacheShape, Executable, Program
 from ternkit_cpu._cache import Cache
 from ternkit_cpu._engine import Engine
 from ternkit_cpu._executable import CpuExecutable
-from ternkit_cpu._lowering import RULES
 from ternkit_cpu._memory import allocate
 from ternkit_cpu._native import address, lib, tiers
+from ternkit_cpu._rules import RULES
 from ternkit_cpu._weights import PanelStore
 
 _TIERS = {

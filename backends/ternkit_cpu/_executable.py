@@ -10,9 +10,10 @@ import numpy as np
 from ternkit.plugin import CacheMemory, Executable, Program, Step, ops, require
 from ternkit_cpu._cache import Cache
 from ternkit_cpu._engine import Engine
-from ternkit_cpu._lowering import Instruction, Lowering
+from ternkit_cpu._lowering import Instruction
 from ternkit_cpu._memory import allocate
 from ternkit_cpu._native import address, ffi, lib
+from ternkit_cpu._rules import lower
 from ternkit_cpu._weights import PanelStore
 
 
@@ -60,7 +61,7 @@ class CpuExecutable(Executable):
         self._engine = engine
         self._output = program.output
         self._chunk = program.chunk
-        self._lowering = Lowering(program, store)
+        self._lowering = lower(program, store)
         outside = [*program.inputs, program.output]
         numbers = _number_buffers(self._lowering.instructions, outside)
         self._ops = ffi.new("tk_op[]", [instruction.as_fields(numbers) for instruction in self._lowering.instructions])

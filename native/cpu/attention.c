@@ -8,24 +8,28 @@
 
 enum { GROUP_ROWS = 24 };
 
-/* ---- The cache; tk_cache has its layout ---- */
+/* ---- The cache; tk_kv has its layout ---- */
+
+static const tk_kv *kv_of(const tk_call *call) {
+    return call->op->most_keys ? &call->step->cache->rings : &call->step->cache->whole;
+}
 
 /* The number of a (layer, slot, head) in the cache. */
 static size_t head_index(const tk_call *call, int token, int head) {
-    const size_t slot = (size_t)call->op->layer * call->step->cache->slots + call->step->slots[token];
+    const size_t slot = (size_t)call->op->layer * kv_of(call)->slots + call->step->slots[token];
     return slot * call->op->kv_heads + head;
 }
 
 /* (head_dim, 16 positions) */
 static char *key_block(const tk_call *call, size_t index, int block) {
-    const tk_cache *c = call->step->cache;
+    const tk_kv *c = kv_of(call);
     const size_t position = index * c->capacity + (size_t)block * PANEL;
     return (char *)c->keys + position * call->op->head_dim * format_bytes(c->format);
 }
 
 /* (capacity, 16 columns) */
 static char *value_strip(const tk_call *call, size_t index, int strip) {
-    const tk_cache *c = call->step->cache;
+    const tk_kv *c = kv_of(call);
     const size_t strips_before = index * ceil_div(call->op->head_dim, PANEL) + strip;
     return (char *)c->values + strips_before * c->capacity * PANEL * format_bytes(c->format);
 }
@@ -44,10 +48,10 @@ static inline void scatter(void *to, size_t first, size_t step, const float *x, 
 /* An item is the key and the value of one head of one token. */
 static void append_to_cache(const void *context, int first, int end, int thread) {
     const tk_call *call = context;
-    const tk_cache *c = call->step->cache;
+    const tk_kv *c = kv_of(call);
     const int dim = call->op->head_dim, heads = call->op->kv_heads;
     for (int item = first; item < end; item++) {
-        const int token = item / heads, position = call->step->positions[token];
+        const int token = item / heads, position = call->step->positions[token] % c->capacity;
         const size_t index = head_index(call, token, item % heads);
         const float *key = tk_input(call, 1) + (size_t)item * dim, *value = tk_input(call, 2) + (size_t)item * dim;
         float key_factor = 1, value_factor = 1;
@@ -85,9 +89,11 @@ typedef struct {
 
 typedef struct {
     int token, head, rows;
-    int keys;                       /* how many the last token sees */
-    size_t index;                   /* its head_index */
-    float *scores, *queries, *sums; /* (rows, stride), (rows, head_dim) and (rows) */
+    int first, end;                   /* the positions that any of its tokens sees */
+    int base;                         /* that of its first score: `first`, rounded down to a block */
+    size_t index;                     /* its head_index */
+    float *scores, *queries, *sums;   /* (rows, stride), (rows, head_dim) and (rows) */
+    float *key_scales, *value_scales; /* (stride), from `base` on; NULL unless the cache is TK_I8 */
 } group;
 
 static size_t lay_out(const job *j, group *g, char *memory) {
@@ -95,6 +101,10 @@ static size_t lay_out(const job *j, group *g, char *memory) {
     g->scores = tk_take_floats(&arena, j->most_rows * j->stride);
     g->queries = tk_take_floats(&arena, (size_t)j->most_rows * j->call->op->head_dim);
     g->sums = tk_take_floats(&arena, j->most_rows);
+    if (kv_of(j->call)->format == TK_I8) {
+        g->key_scales = tk_take_floats(&arena, j->stride);
+        g->value_scales = tk_take_floats(&arena, j->stride);
+    }
     return arena.used;
 }
 
@@ -102,7 +112,9 @@ static group group_at(const job *j, int number, char *memory) {
     const tk_call *call = j->call;
     const run r = j->runs[number / call->op->kv_heads];
     group g = {.token = r.token, .head = number % call->op->kv_heads, .rows = r.tokens * j->sharing};
-    g.keys = call->step->positions[r.token] + r.tokens;
+    g.first = tk_first_key(call->op, call->step->positions[r.token]);
+    g.end = call->step->positions[r.token] + r.tokens;
+    g.base = g.first / PANEL * PANEL;
     g.index = head_index(call, g.token, g.head);
     lay_out(j, &g, memory);
     return g;
@@ -117,49 +129,66 @@ static size_t row_offset(const job *j, const group *g, int row) {
     return ((size_t)token_of(j, g, row) * op->heads + head_of(j, g, row)) * op->head_dim;
 }
 
-static void gather_queries(const job *j, const group *g) {
+/* Copies a group's queries side by side, and likewise the scales of its keys and values, which a ring may part. */
+static void gather(const job *j, const group *g) {
+    const tk_kv *c = kv_of(j->call);
     const int dim = j->call->op->head_dim;
     for (int row = 0; row < g->rows; row += j->sharing)
         copy_floats(g->queries + row * dim, tk_input(j->call, 0) + row_offset(j, g, row), j->sharing * dim);
+    for (int position = g->base; g->key_scales && position < g->end; position += PANEL) {
+        const size_t at = g->index * c->capacity + position % c->capacity;
+        copy_floats(g->key_scales + position - g->base, c->key_scales + at, PANEL);
+        copy_floats(g->value_scales + position - g->base, c->value_scales + at, PANEL);
+    }
 }
 
-/* ---- The three stages. Each call does one part of `parts`. ---- */
+/* ---- The three stages. Each call does one part of `parts`. Where a ring wraps, a product is cut in two. ---- */
 
 static void score(const job *j, const group *g, int part, int parts) {
     const tk_call *call = j->call;
-    const int dim = call->op->head_dim, blocks = ceil_div(g->keys, PANEL), first = tk_share(blocks, part, parts);
-    tk_strip product = {.a = {g->queries, dim, 1}, .rows = g->rows, .depth = dim};
-    product.b = key_block(call, g->index, first), product.b_apart = dim * PANEL;
-    product.b_format = call->step->cache->format;
-    product.c = (tk_rows){g->scores + first * PANEL, j->stride}, product.c_apart = PANEL;
-    product.strips = tk_share(blocks, part + 1, parts) - first;
-    call->engine->tier->strip(&product);
+    const tk_kv *c = kv_of(call);
+    const int dim = call->op->head_dim, blocks = ceil_div(g->end - g->base, PANEL), ring = c->capacity / PANEL;
+    tk_strip product = {.a = {g->queries, dim, 1}, .rows = g->rows, .depth = dim, .b_format = c->format};
+    product.b_apart = dim * PANEL, product.c_apart = PANEL;
+    const int end = tk_share(blocks, part + 1, parts);
+    for (int block = tk_share(blocks, part, parts); block < end; block += product.strips) {
+        const int stored = (g->base / PANEL + block) % ring;
+        product.b = key_block(call, g->index, stored);
+        product.c = (tk_rows){g->scores + block * PANEL, j->stride};
+        product.strips = min_int(end - block, ring - stored);
+        call->engine->tier->strip(&product);
+    }
 }
 
 static void weigh(const job *j, const group *g, int part, int parts) {
     const tk_call *call = j->call;
     const tk_op *op = call->op;
-    const tk_cache *c = call->step->cache;
-    const float *before = c->format == TK_I8 ? c->key_scales + g->index * c->capacity : NULL;
-    const float *after = c->format == TK_I8 ? c->value_scales + g->index * c->capacity : NULL;
+    const tk_tier *tier = call->engine->tier;
     for (int row = tk_share(g->rows, part, parts); row < tk_share(g->rows, part + 1, parts); row++) {
         float *scores = g->scores + row * j->stride;
-        const int seen = call->step->positions[token_of(j, g, row)] + 1;
+        const int position = call->step->positions[token_of(j, g, row)];
+        const int count = position + 1 - g->base, seen = position + 1 - tk_first_key(op, position);
         const float slope = op->slopes ? op->slopes[head_of(j, g, row)] : 0;
-        g->sums[row] = call->engine->tier->softmax(scores, seen, op->factor, slope, before, after);
-        for (int later = seen; later < g->keys; later++) scores[later] = 0;
+        g->sums[row] = tier->softmax(scores, count, seen, op->factor, slope, g->key_scales, g->value_scales);
+        for (int later = count; later < g->end - g->base; later++) scores[later] = 0;
     }
 }
 
 static void mix(const job *j, const group *g, int part, int parts, float *mixed) {
     const tk_call *call = j->call;
+    const tk_kv *c = kv_of(call);
     const int dim = call->op->head_dim, strips = ceil_div(dim, PANEL);
     const int first = tk_share(strips, part, parts), end = tk_share(strips, part + 1, parts), wide = strips * PANEL;
-    tk_strip product = {.a = {g->scores, j->stride, 1}, .rows = g->rows, .depth = g->keys, .strips = end - first};
-    product.b = value_strip(call, g->index, first), product.b_apart = (size_t)call->step->cache->capacity * PANEL;
-    product.b_format = call->step->cache->format;
-    product.c = (tk_rows){mixed + first * PANEL, wide}, product.c_apart = PANEL;
-    call->engine->tier->strip(&product);
+    tk_strip product = {.c = {mixed + first * PANEL, wide}, .rows = g->rows, .b_format = c->format};
+    product.strips = end - first, product.b_apart = (size_t)c->capacity * PANEL, product.c_apart = PANEL;
+    for (int position = g->first; position < g->end; position += product.depth) {
+        const int stored = position % c->capacity;
+        product.a = (tk_view){g->scores + position - g->base, j->stride, 1};
+        product.b = value_strip(call, g->index, first) + (size_t)stored * PANEL * format_bytes(c->format);
+        product.depth = min_int(g->end - position, c->capacity - stored);
+        product.accumulate = position > g->first;
+        call->engine->tier->strip(&product);
+    }
     for (int row = 0; row < g->rows; row++) {
         float *y = tk_output(call) + row_offset(j, g, row), factor = 1 / g->sums[row];
         for (int i = first * PANEL; i < min_int(end * PANEL, dim); i++) y[i] = mixed[row * wide + i] * factor;
@@ -172,7 +201,7 @@ static void whole_group_task(const void *context, int task, int thread) {
     const job *j = context;
     char *memory = tk_scratch(j->call->engine, thread, j->group_bytes + j->mixed_bytes);
     const group g = group_at(j, task, memory);
-    gather_queries(j, &g);
+    gather(j, &g);
     score(j, &g, 0, 1);
     weigh(j, &g, 0, 1);
     mix(j, &g, 0, 1, (float *)(memory + j->group_bytes));
@@ -214,7 +243,7 @@ static void attend_by_stages(job *j, int groups) {
     for (j->parts = 2; tk_uneven(engine, groups * j->parts);) j->parts++;
     for (int number = 0; number < groups; number++) {
         const group g = shared_group(j, number);
-        gather_queries(j, &g);
+        gather(j, &g);
     }
     tk_parallel(engine, groups * j->parts, score_task, j);
     tk_parallel(engine, groups * j->parts, weigh_task, j);
@@ -235,7 +264,9 @@ void tk_attend(const tk_call *call) {
     tk_engine *engine = call->engine;
     const tk_op *op = call->op;
     job j = {.call = call, .sharing = op->heads / op->kv_heads};
-    const int longest = min_int(call->rows, ceil_div(GROUP_ROWS, j.sharing)), keys = tk_longest_sequence(call->step);
+    const int longest = min_int(call->rows, ceil_div(GROUP_ROWS, j.sharing));
+    const int whole = tk_longest_sequence(call->step);
+    const int keys = op->most_keys ? min_int(whole, op->most_keys + longest + PANEL) : whole; /* scores of a group */
     const int runs = find_runs(call->step, longest, NULL), groups = runs * op->kv_heads;
     j.most_rows = longest * j.sharing;
     j.stride = tk_score_stride(keys);

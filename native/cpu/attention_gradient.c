@@ -61,18 +61,19 @@ static void differentiate(const job *j, const workspace *w, const float *q, cons
                           int rows, int tokens) {
     const tk_op *op = j->call->op;
     const tk_tier *tier = j->call->engine->tier;
-    const int dim = op->head_dim, seen = first + rows;
+    const int dim = op->head_dim;
+    const int base = tk_first_key(op, first) / PANEL * PANEL, seen = first + rows - base; /* the keys that take part */
     const size_t q_width = op->in_width, stride = j->stride;
 
     /* (rows, seen) = (rows, dim) (dim, seen) */
     tk_strip p = {.rows = rows, .depth = dim};
     p.strips = ceil_div(seen, PANEL), p.c_apart = PANEL, p.b_apart = dim * PANEL;
-    multiply(tier, p, (tk_rows){w->weights, stride}, (tk_view){q, q_width, 1}, w->key_blocks);
-    multiply(tier, p, (tk_rows){w->dscores, stride}, (tk_view){dy, q_width, 1}, w->value_blocks);
+    multiply(tier, p, (tk_rows){w->weights, stride}, (tk_view){q, q_width, 1}, w->key_blocks + (size_t)base * dim);
+    multiply(tier, p, (tk_rows){w->dscores, stride}, (tk_view){dy, q_width, 1}, w->value_blocks + (size_t)base * dim);
     for (int r = 0; r < rows; r++) {
         float *weights = w->weights + r * stride, *dscores = w->dscores + r * stride;
-        const int keys = first + r + 1;
-        const float sum = tier->softmax(weights, keys, op->factor, op->slopes ? op->slopes[head] : 0, NULL, NULL);
+        const int position = first + r, keys = position + 1 - base, own = position + 1 - tk_first_key(op, position);
+        const float sum = tier->softmax(weights, keys, own, op->factor, op->slopes ? op->slopes[head] : 0, NULL, NULL);
         tier->softmax_gradient(weights, dscores, keys, sum, op->factor);
         for (int later = keys; later < seen; later++) weights[later] = dscores[later] = 0;
     }
@@ -82,12 +83,12 @@ static void differentiate(const job *j, const workspace *w, const float *q, cons
     /* (rows, dim) = (rows, seen) (seen, dim) */
     const size_t short_strip = rows * PANEL, long_strip = (size_t)tokens * PANEL;
     p.depth = seen, p.strips = ceil_div(dim, PANEL), p.c_apart = short_strip, p.b_apart = long_strip;
-    multiply(tier, p, (tk_rows){w->dq, PANEL}, (tk_view){w->dscores, stride, 1}, w->key_strips);
+    multiply(tier, p, (tk_rows){w->dq, PANEL}, (tk_view){w->dscores, stride, 1}, w->key_strips + base * PANEL);
 
     /* (seen, dim) += (seen, rows) (rows, dim) */
     p.rows = seen, p.depth = rows, p.accumulate = 1, p.c_apart = long_strip, p.b_apart = short_strip;
-    multiply(tier, p, (tk_rows){w->dk, PANEL}, (tk_view){w->dscores, 1, stride}, w->q_strips);
-    multiply(tier, p, (tk_rows){w->dv, PANEL}, (tk_view){w->weights, 1, stride}, w->dy_strips);
+    multiply(tier, p, (tk_rows){w->dk + base * PANEL, PANEL}, (tk_view){w->dscores, 1, stride}, w->q_strips);
+    multiply(tier, p, (tk_rows){w->dv + base * PANEL, PANEL}, (tk_view){w->weights, 1, stride}, w->dy_strips);
 }
 
 static void head_task(const void *context, int task, int thread) {
@@ -124,12 +125,9 @@ static void head_task(const void *context, int task, int thread) {
 
 void tk_attend_gradient(const tk_call *call) {
     const int longest = tk_longest_sequence(call->step);
-    int sequences = 0, *starts = tk_shared(call->engine, (call->rows + 1) * sizeof(int));
+    int *starts = tk_shared(call->engine, (call->rows + 1) * sizeof(int));
     job j = {.call = call, .starts = starts, .longest = round_up(longest, PANEL), .stride = tk_score_stride(longest)};
     j.scratch_bytes = lay_out(&j, &(workspace){0}, NULL);
     if (!starts || !tk_reserve_scratch(call->engine, j.scratch_bytes)) return;
-    for (int t = 0; t < call->rows; t++)
-        if (call->step->positions[t] == 0) starts[sequences++] = t;
-    starts[sequences] = call->rows;
-    tk_parallel(call->engine, sequences * call->op->kv_heads, head_task, &j);
+    tk_parallel(call->engine, tk_find_sequences(call->step, starts) * call->op->kv_heads, head_task, &j);
 }

@@ -111,6 +111,13 @@ static inline void *tk_take(tk_arena *arena, size_t bytes) {
 
 static inline float *tk_take_floats(tk_arena *arena, size_t count) { return tk_take(arena, count * sizeof(float)); }
 
+/* Takes the arrays of `x`, whose sizes are set. */
+static inline void tk_take_rounded(tk_arena *arena, tk_rounded *x, size_t tokens) {
+    x->codes = tk_take(arena, tokens * x->depth);
+    x->scales = tk_take_floats(arena, tokens * x->segments);
+    x->sums = tk_take(arena, tokens * x->segments * sizeof(int32_t));
+}
+
 /* ---- Ops ---- */
 
 /* One op of one step. */
@@ -130,21 +137,53 @@ static inline float *tk_output(const tk_call *call) { return call->step->buffers
 void tk_run_pending_row(const tk_call *call, int row, int thread);
 void tk_run_pending(const tk_call *call);
 
-/* The most keys that a token of the step attends to. */
+/* The length of the longest sequence, up to the end of the step. */
 static inline int tk_longest_sequence(const tk_step *step) {
     int keys = 0;
     for (int t = 0; t < step->tokens; t++) keys = max_int(keys, step->positions[t] + 1);
     return keys;
 }
 
+/* Lists the first token of each of a training step's sequences, and then the step's end. Returns their number. */
+static inline int tk_find_sequences(const tk_step *step, int *starts) {
+    int count = 0;
+    for (int t = 0; t < step->tokens; t++)
+        if (step->positions[t] == 0) starts[count++] = t;
+    starts[count] = step->tokens;
+    return count;
+}
+
+/* The op's part of the recurrent state of a token's sequence. */
+static inline float *tk_recurrent_state(const tk_call *call, int token) {
+    const tk_cache *cache = call->step->cache;
+    return cache->recurrent + call->step->slots[token] * cache->recurrent_size + call->op->state;
+}
+
+/* The first position that the token at `position` attends to. */
+static inline int tk_first_key(const tk_op *op, int position) {
+    return op->most_keys ? max_int(0, position + 1 - op->most_keys) : 0;
+}
+
+/* The sizes of a product's rounded inputs. */
+static inline tk_rounded tk_rounded_shape(const tk_op *op) {
+    const int depth = op->targets[0].panels->depth;
+    return (tk_rounded){.depth = depth, .segment = op->segment, .segments = ceil_div(depth, op->segment)};
+}
+
 /* Floats per row of attention's scores. An odd number of lines spreads rows over cache sets. */
 static inline size_t tk_score_stride(int keys) { return round_up(keys, 2 * PANEL) + PANEL; }
 
 typedef void tk_driver(const tk_call *call);
-tk_driver tk_attend, tk_attend_gradient;
+tk_driver tk_attend, tk_attend_gradient, tk_causal_conv, tk_delta_rule, tk_delta_rule_gradient, tk_expert_products;
 tk_driver tk_matmul_dense, tk_matmul_int8, tk_matmul_float, tk_matmul_transposed, tk_matmul_gradient, tk_rescore;
 tk_driver tk_convolve, tk_pool_images;
 tk_driver tk_sum_rows, tk_scale_gradient, tk_sum_squares, tk_apply_update, tk_requantize;
+
+/* One row of each op of routing.c. */
+void tk_route(const tk_op *op, float *routes, const float *logits);
+void tk_route_gradient(const tk_op *op, float *dx, const float *logits, const float *routes, const float *dy);
+void tk_weighted_sum(const tk_op *op, float *y, const float *x, const float *routes);
+void tk_weighted_sum_gradient(const tk_op *op, float *dx, const float *x, const float *routes, const float *dy);
 
 /* c (rows, cols) = a (rows, depth) b (depth, cols) + bias, added to c's own values if `accumulate`. */
 typedef struct {
@@ -158,6 +197,9 @@ typedef struct {
 } tk_product;
 
 void tk_gemm(tk_engine *engine, const tk_product *product);
+/* tk_gemm within a task: on this thread, in tk_gemm_bytes() of `memory`. */
+void tk_gemm_alone(const tk_tier *tier, const tk_product *product, char *memory);
+size_t tk_gemm_bytes(void);
 /* tk_gemm with the op's weight as b. */
 void tk_gemm_by_weight(tk_engine *engine, const tk_op *op, tk_product product);
 

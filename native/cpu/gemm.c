@@ -12,7 +12,6 @@ typedef struct {
     const tk_product *p;
     int slivers, blocks; /* c's rows, by 12, and the blocks that they are cut into */
     int strips, parts;   /* c's columns, by 16, and the parts that they are cut into */
-    size_t scratch_bytes;
 } job;
 
 /* A task's copies of its operands, for up to GEMM_DEPTH of the depth. */
@@ -104,19 +103,12 @@ static void multiply(const tk_tier *tier, const tk_product *p, const float *a, c
     }
 }
 
-/* One block of rows and one part of the columns. */
-static void gemm_task(const void *context, int task, int thread) {
-    const job *j = context;
-    const tk_product *p = j->p;
-    const tk_tier *tier = j->engine->tier;
-    const int block = task / j->parts, part = task % j->parts;
+/* Rows first..end and columns first_col..end_col of c. */
+static void gemm_block(const tk_tier *tier, const tk_product *p, int first, int end, int first_col, int end_col,
+                       char *memory) {
     const int across = tier->abreast * PANEL, group = p->panels ? across : GROUP * PANEL;
-    const int first = SLIVER * tk_share(j->slivers, block, j->blocks);
-    const int end = min_int(SLIVER * tk_share(j->slivers, block + 1, j->blocks), p->rows);
-    const int first_col = PANEL * tk_share(j->strips, part, j->parts);
-    const int end_col = min_int(PANEL * tk_share(j->strips, part + 1, j->parts), p->cols);
     workspace w;
-    lay_out(&w, tk_scratch(j->engine, thread, j->scratch_bytes));
+    lay_out(&w, memory);
     for (int k = 0; k < p->depth; k += GEMM_DEPTH) {
         const int depth = min_int(GEMM_DEPTH, p->depth - k);
         pack_a(w.a, p, first, end, k, depth);
@@ -135,6 +127,24 @@ static void gemm_task(const void *context, int task, int thread) {
     }
 }
 
+size_t tk_gemm_bytes(void) { return lay_out(&(workspace){0}, NULL); }
+
+void tk_gemm_alone(const tk_tier *tier, const tk_product *p, char *memory) {
+    for (int first = 0; first < p->rows; first += SLIVERS * SLIVER)
+        gemm_block(tier, p, first, min_int(first + SLIVERS * SLIVER, p->rows), 0, p->cols, memory);
+}
+
+/* One block of rows and one part of the columns. */
+static void gemm_task(const void *context, int task, int thread) {
+    const job *j = context;
+    const int block = task / j->parts, part = task % j->parts;
+    const int first = SLIVER * tk_share(j->slivers, block, j->blocks);
+    const int end = min_int(SLIVER * tk_share(j->slivers, block + 1, j->blocks), j->p->rows);
+    const int first_col = PANEL * tk_share(j->strips, part, j->parts);
+    const int end_col = min_int(PANEL * tk_share(j->strips, part + 1, j->parts), j->p->cols);
+    gemm_block(j->engine->tier, j->p, first, end, first_col, end_col, tk_scratch(j->engine, thread, tk_gemm_bytes()));
+}
+
 void tk_gemm(tk_engine *engine, const tk_product *p) {
     const int threads = engine->threads;
     job j = {engine, p, .slivers = ceil_div(p->rows, SLIVER), .strips = ceil_div(p->cols, PANEL)};
@@ -144,8 +154,7 @@ void tk_gemm(tk_engine *engine, const tk_product *p) {
     const int needed = ceil_div(threads, j.blocks), for_balance = min_int(j.strips / 32, 4 * threads / j.blocks);
     const int worthwhile = tk_task_count(engine, j.strips, (size_t)p->depth * (3 + p->rows));
     j.parts = min_int(worthwhile, max_int(needed, for_balance));
-    j.scratch_bytes = lay_out(&(workspace){0}, NULL);
-    if (tk_reserve_scratch(engine, j.scratch_bytes)) tk_parallel(engine, j.blocks * j.parts, gemm_task, &j);
+    if (tk_reserve_scratch(engine, tk_gemm_bytes())) tk_parallel(engine, j.blocks * j.parts, gemm_task, &j);
 }
 
 void tk_gemm_by_weight(tk_engine *engine, const tk_op *op, tk_product p) {

@@ -11,6 +11,8 @@ enum {
     LINE = 64,      /* bytes */
     DENSE_ROWS = 4, /* stored rows that `dense` reads side by side */
 
+    DELTA_STRIP = 32, /* columns of a delta rule's state that stay in L1 while tokens pass */
+
     GEMM_DEPTH = 256,                   /* of a pass: one strip of b, GEMM_DEPTH x 16 floats, stays in L1 */
     SLIVER = 12,                        /* rows of a multiplied by it at a time; every tier's tile divides this */
     SLIVER_STRIDE = GEMM_DEPTH + PANEL, /* an odd number of lines spreads rows over cache sets */
@@ -64,6 +66,25 @@ typedef struct {
     size_t c_apart, b_apart; /* from one strip to the next, in elements */
 } tk_strip;
 
+/* Consecutive tokens of one sequence, for one head of the delta rule. */
+typedef struct {
+    int tokens, key_dim, value_dim;
+    const float *queries, *keys; /* (tokens, key_dim), normalised */
+    const float *keep, *beta;    /* (tokens): the share of the state that stays, and the rate of the correction */
+    const float *const *values;  /* a row for each token */
+    float *const *results;
+} tk_delta;
+
+/* matrix (rows, cols) = keep * matrix + outer(down, across). Then the products of the result that have an operand. */
+typedef struct {
+    float *matrix;
+    int rows, cols;
+    float keep;
+    const float *down, *across;
+    const float *left, *right;           /* (rows) and (cols), or NULL */
+    float *left_product, *right_product; /* left^T matrix (cols), and matrix right (rows) */
+} tk_rank_one;
+
 typedef struct {
     const char *name;
     int abreast; /* panels or strips that `dot` and `strip` take side by side: at most MOST_ABREAST */
@@ -100,12 +121,19 @@ typedef struct {
     void (*norm)(float *y, const float *x, const float *gain, const float *shift, int n, float epsilon, int centre);
     void (*activate)(float *y, const float *x, const float *up, int n, int function);
     void (*rope)(float *y, const float *x, const float *cos_sin, int n, int head_dim, int rotated, int backwards);
-    /* Turns n scores into exp(score * scale + slope * (i - n + 1) - max), and returns their sum.
-     * Scores are first multiplied by `before` and weights afterwards by `after`, if not NULL. */
-    float (*softmax)(float *scores, int n, float scale, float slope, const float *before, const float *after);
+    void (*sigmoid)(float *y, const float *x, int n);
+    void (*hadamard)(float *y, const float *x, const float *signs, int n, int block, int inverse);
+    /* Turns the last `seen` of n scores into exp(score * scale + slope * (i - n + 1) - max), and the others into zero.
+     * Returns their sum. Scores are first multiplied by `before` and weights afterwards by `after`, if not NULL. */
+    float (*softmax)(float *scores, int n, int seen, float scale, float slope, const float *before, const float *after);
     uint32_t (*stream)(const void *data, size_t bytes); /* only reads, to measure bandwidth */
 
+    /* ---- The delta rule. `state` is one head's: strips of (key_dim, DELTA_STRIP), of which the last may be narrower
+     * ---- */
+    void (*delta)(float *state, const tk_delta *job);
+
     /* ---- Training ---- */
+    void (*rank_one)(const tk_rank_one *job);
     void (*norm_gradient)(float *dx, const float *x, const float *dy, const float *gain, int n, float epsilon,
                           int centre);
     void (*activate_gradient)(float *dx, const float *x, const float *dy, const float *up, int n, int function);

@@ -21,11 +21,8 @@ typedef struct {
 } product;
 
 static size_t lay_out(product *p, char *memory) {
-    const size_t tokens = p->call->rows;
     tk_arena arena = {.start = memory};
-    p->x.codes = tk_take(&arena, tokens * p->x.depth);
-    p->x.scales = tk_take_floats(&arena, tokens * p->x.segments);
-    p->x.sums = tk_take(&arena, tokens * p->x.segments * sizeof(int32_t));
+    tk_take_rounded(&arena, &p->x, p->call->rows);
     p->interleaved = tk_take(&arena, p->table_tiles * tk_interleaved_bytes(&p->x));
     return arena.used;
 }
@@ -162,8 +159,7 @@ void tk_matmul_int8(const tk_call *call) {
     tk_engine *engine = call->engine;
     const tk_op *op = call->op;
     const tk_panels *w = op->targets[0].panels;
-    const int segments = ceil_div(w->depth, op->segment);
-    product p = {.call = call, .x = {.depth = w->depth, .segment = op->segment, .segments = segments}};
+    product p = {.call = call, .x = tk_rounded_shape(op)};
     for (int i = 0; i < op->target_count; i++) p.panels += ceil_div(op->targets[i].panels->rows, PANEL);
     plan_tables(&p);
     plan_permutes(&p);

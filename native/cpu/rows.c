@@ -58,8 +58,21 @@ static float activation(int function, float alpha, float x) {
     case TK_RELU: return x > 0 ? x : alpha * x;
     case TK_ELU: return x > 0 ? x : alpha * expm1f(x);
     case TK_TANH: return tanhf(x);
-    case TK_SIGMOID: return 1 / (1 + expf(-x));
     default: return x * erfcf(-x * 0.70710678f) / 2;
+    }
+}
+
+static void elementwise(const tk_tier *tier, const tk_op *op, float *y, const float *x) {
+    if (op->function == TK_SIGMOID) tier->sigmoid(y, x, op->width);
+    else
+        for (int i = 0; i < op->width; i++) y[i] = activation(op->function, op->alpha, x[i]);
+}
+
+/* NaN stays NaN. */
+static void clip(float *y, const float *x, int n, float low, float high) {
+    for (int i = 0; i < n; i++) {
+        const float raised = x[i] < low ? low : x[i];
+        y[i] = raised > high ? high : raised;
     }
 }
 
@@ -89,8 +102,20 @@ static void run_row(const tk_call *call, const tk_op *op, size_t row, int thread
     case TK_SLICE: copy_floats(y, x + op->start, n); break;
     case TK_PAD: copy_floats(zero_floats(y, n) + op->start, x, op->in_width); break;
     case TK_ADD: tier->add(y, x, other, n); break;
-    case TK_SCALE:
-        for (int i = 0; i < n; i++) y[i] = x[i] * op->factor;
+    case TK_MULTIPLY:
+        for (int i = 0; i < n; i++) y[i] = x[i] * other[i];
+        break;
+    case TK_SCALE: scale_floats(y, x, n, op->factor); break;
+    case TK_CLIP: clip(y, x, n, op->bounds[0], op->bounds[1]); break;
+    case TK_CLIP_GRADIENT:
+        for (int i = 0; i < n; i++) y[i] = x[i] >= op->bounds[0] && x[i] <= op->bounds[1] ? other[i] : 0;
+        break;
+    case TK_HADAMARD: tier->hadamard(y, x, op->signs, n, op->block, op->backwards); break;
+    case TK_ROUTE: tk_route(op, y, x); break;
+    case TK_ROUTE_GRADIENT: tk_route_gradient(op, y, x, other, third + row * op->other_width); break;
+    case TK_WEIGHTED_SUM: tk_weighted_sum(op, y, x, other); break;
+    case TK_WEIGHTED_SUM_GRADIENT:
+        tk_weighted_sum_gradient(op, y, x, other, third + row * (2 * op->in_width / op->other_width));
         break;
     case TK_ROUND: tier->round_values(y, x, n, op->format, op->block); break;
     case TK_ROUND_TO_WIDTH: round_to_width(y, x, n, (int)*op->bits); break;
@@ -106,9 +131,7 @@ static void run_row(const tk_call *call, const tk_op *op, size_t row, int thread
     case TK_ACTIVATE_GRADIENT:
         tier->activate_gradient(y, x, other, third ? third + row * n : NULL, n, op->function);
         break;
-    case TK_ELEMENTWISE:
-        for (int i = 0; i < n; i++) y[i] = activation(op->function, op->alpha, x[i]);
-        break;
+    case TK_ELEMENTWISE: elementwise(tier, op, y, x); break;
     case TK_ELEMENTWISE_GRADIENT:
         for (int i = 0; i < n; i++) y[i] = activation_slope(op->function, op->alpha, x[i]) * other[i];
         break;

@@ -24,6 +24,16 @@ static inline int format_bytes(int format) { return format_bits(format) / 8; }
 static inline void copy_floats(float *to, const float *from, size_t count) { memcpy(to, from, count * sizeof(float)); }
 static inline float *zero_floats(float *to, size_t count) { return memset(to, 0, count * sizeof(float)); }
 
+static inline void scale_floats(float *y, const float *x, int n, float factor) {
+    for (int i = 0; i < n; i++) y[i] = x[i] * factor;
+}
+
+static inline float dot_product(const float *a, const float *b, int n) {
+    double sum = 0;
+    for (int i = 0; i < n; i++) sum += (double)a[i] * b[i];
+    return (float)sum;
+}
+
 static inline uint32_t bits_of(float x) {
     uint32_t bits;
     memcpy(&bits, &x, 4);

@@ -43,11 +43,17 @@ typedef struct {
 } tk_panels;
 
 /* Keys are (layers, slots, kv_heads, capacity / 16, head_dim, 16) and values are
- * (layers, slots, kv_heads, ceil(head_dim / 16), capacity, 16). */
+ * (layers, slots, kv_heads, ceil(head_dim / 16), capacity, 16). Position p is at p modulo the capacity. */
 typedef struct {
     int32_t format, slots, capacity; /* capacity is a multiple of 16 */
     void *keys, *values;
     float *key_scales, *value_scales; /* (layers, slots, kv_heads, capacity); TK_I8 only */
+} tk_kv;
+
+typedef struct {
+    tk_kv whole, rings; /* of the layers that keep all positions, and of those with a window */
+    float *recurrent;   /* (slots, recurrent_size) */
+    int64_t recurrent_size;
 } tk_cache;
 
 /* A kernel that slides over (height, width, channels) images, to `down` by `across` positions. */
@@ -64,8 +70,11 @@ enum {
     TK_GATHER, TK_SINUSOIDS, TK_SELECT, TK_UNSELECT, TK_SLICE, TK_PAD, TK_ADD, TK_SCALE, TK_ROUND, TK_NORM,
     TK_NORM_GRADIENT, TK_HEAD_NORM, TK_HEAD_NORM_GRADIENT, TK_RUNNING_NORM, TK_ACTIVATE,
     TK_ACTIVATE_GRADIENT, TK_ELEMENTWISE, TK_ELEMENTWISE_GRADIENT, TK_ROPE,
-    TK_CROSS_ENTROPY, TK_CROSS_ENTROPY_GRADIENT, TK_ROUND_TO_WIDTH,
-    TK_ATTEND, TK_ATTEND_GRADIENT, TK_MATMUL_DENSE, TK_MATMUL_INT8, TK_MATMUL_FLOAT,
+    TK_CROSS_ENTROPY, TK_CROSS_ENTROPY_GRADIENT, TK_ROUND_TO_WIDTH, TK_MULTIPLY, TK_CLIP, TK_CLIP_GRADIENT,
+    TK_HADAMARD, TK_ROUTE, TK_ROUTE_GRADIENT, TK_WEIGHTED_SUM, TK_WEIGHTED_SUM_GRADIENT,
+    TK_ATTEND, TK_ATTEND_GRADIENT, TK_CAUSAL_CONV, TK_CAUSAL_CONV_TRANSPOSED, TK_CAUSAL_CONV_GRADIENT,
+    TK_DELTA_RULE, TK_DELTA_RULE_GRADIENT, TK_EXPERTS, TK_EXPERTS_TRANSPOSED, TK_EXPERTS_GRADIENT,
+    TK_MATMUL_DENSE, TK_MATMUL_INT8, TK_MATMUL_FLOAT,
     TK_CONV, TK_CONV_TRANSPOSED, TK_CONV_GRADIENT, TK_POOL, TK_POOL_GRADIENT,
     TK_MATMUL_TRANSPOSED, TK_MATMUL_GRADIENT, TK_RESCORE, TK_SUM_ROWS, TK_GATHER_GRADIENT,
     TK_SCALE_GRADIENT, TK_SUM_SQUARES, TK_UPDATE, TK_REQUANTIZE
@@ -78,8 +87,14 @@ enum { TK_SGD, TK_SGD_MOMENTUM, TK_ADAM, TK_ADAMW, TK_MUON, TK_ADAMWQUANT, TK_AD
 enum { TK_GELU, TK_SILU, TK_RELU2, TK_TANH_GELU };
 enum { TK_RELU, TK_ELU, TK_TANH, TK_SIGMOID, TK_GELU_ERF };
 
+/* A weight that holds `count` matrices of (rows, cols), one below another. */
+typedef struct {
+    int32_t count, rows, cols;
+    int32_t shared_input; /* a token has one input for all its choices, and not one for each */
+} tk_experts;
+
 /* One weight of a product, and where its result goes. Products that share their input are one op. */
-enum { TK_MOST_TARGETS = 3 };
+enum { TK_MOST_TARGETS = 4 };
 typedef struct {
     const tk_panels *panels;
     const float *bias;
@@ -118,16 +133,24 @@ typedef struct {
         int32_t format;      /* ROUND; MATMUL_INT8: the weights' */
         int32_t centred;     /* NORM: subtract the mean */
         int32_t function;    /* ACTIVATE, ELEMENTWISE */
-        int32_t backwards;   /* ROPE */
+        int32_t backwards;   /* ROPE, HADAMARD */
         int32_t layer;       /* ATTEND */
+        int32_t state;       /* CAUSAL_CONV, DELTA_RULE: its first float in a slot's recurrent state */
+        int32_t renormalize; /* ROUTE */
         int32_t keep;        /* RESCORE: how many rows */
-        int32_t coarse;      /* MATMUL_TRANSPOSED, MATMUL_GRADIENT */
+        int32_t coarse;      /* MATMUL_TRANSPOSED, MATMUL_GRADIENT, and those of EXPERTS */
         int32_t largest;     /* POOL */
     };
     union {
-        float epsilon; /* the norms */
-        float factor;  /* SCALE; SINUSOIDS: the amplitude; ATTEND: on the scores */
-        float alpha;   /* ELEMENTWISE */
+        float epsilon;   /* the norms */
+        float factor;    /* SCALE; SINUSOIDS: the amplitude; ATTEND: on the scores */
+        float alpha;     /* ELEMENTWISE */
+        float bounds[2]; /* CLIP */
+    };
+    union {
+        int32_t most_keys; /* ATTEND: its window, or 0 */
+        int32_t taps;      /* CAUSAL_CONV */
+        int32_t value_dim; /* DELTA_RULE, whose value heads are `heads`, and key heads `kv_heads` of `head_dim` */
     };
     union {
         const float *gain;        /* the norms */
@@ -135,6 +158,9 @@ typedef struct {
         const float *slopes;      /* ATTEND: ALiBi's, or NULL */
         const float *bias;        /* MATMUL_DENSE, CONV; or NULL */
         const float *bits;        /* ROUND_TO_WIDTH: one number */
+        const float *signs;       /* HADAMARD */
+        const float *weight;      /* CAUSAL_CONV */
+        const float *log_rate;    /* DELTA_RULE */
     };
     union {
         const float *shift;   /* NORM, RUNNING_NORM */
@@ -143,14 +169,15 @@ typedef struct {
     const float *mean, *variance; /* RUNNING_NORM */
     const tk_matrix *matrix;
     const tk_window *window;
+    tk_experts experts;
     union {
         float *gradient; /* the op adds to it, or scales it */
         float *scalar;   /* SUM_SQUARES, REQUANTIZE: the result */
     };
     const tk_update *update;
     int32_t heads, kv_heads, head_dim;
-    /* MATMUL_INT8, ROUND: inputs share a scale per `block`. Within a `segment`, neither that scale nor
-     * a weight's changes; a segment is the whole depth or divides 256. */
+    /* MATMUL_INT8, EXPERTS, ROUND: inputs share a scale per `block`. Within a `segment`, neither that scale nor
+     * a weight's changes; a segment is the whole depth or divides 256. HADAMARD has a `block` too. */
     int32_t block, segment;
     int32_t target_count;
     tk_target targets[TK_MOST_TARGETS];

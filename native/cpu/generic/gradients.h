@@ -22,8 +22,8 @@ static void activate_gradient(float *dx, const float *x, const float *dy, const 
         if (function == TK_RELU2) {
             slope = (vf)((vi)(value + value) & ~(value < 0.0f));
         } else {
-            vf sigmoid = 1.0f / (1.0f + exponential(-gate(value, 1, function)));
-            slope = sigmoid * (1.0f + gate(value, 3, function) * (1.0f - sigmoid));
+            vf open = 1.0f / (1.0f + exponential(-gate(value, 1, function)));
+            slope = open * (1.0f + gate(value, 3, function) * (1.0f - open));
         }
         slope *= load_some(dy + i, n - i);
         store_some(dx + i, up ? slope * load_some(up + i, n - i) : slope, n - i);

@@ -82,6 +82,49 @@ static void activate(float *y, const float *x, const float *up, int n, int funct
     }
 }
 
+static void sigmoid(float *y, const float *x, int n) {
+    for (int i = 0; i < n; i += LANES) store_some(y + i, 1.0f / (1.0f + exponential(-load_some(x + i, n - i))), n - i);
+}
+
+/* Replaces each two lanes that are `apart` by their sum and their difference. */
+INLINE vf butterfly_lanes(vf x, const int apart) {
+    vf other, sign;
+    unrolled_for (int i = 0; i < LANES; i++) other[i] = x[i ^ apart], sign[i] = i & apart ? -1 : 1;
+    return fmadd(x, sign, other);
+}
+
+/* Two stages of butterflies at once, or one, on vectors that are `apart` floats apart. */
+INLINE void butterflies(float *y, int n, int apart, const int ways) {
+    for (int start = 0; start < n; start += ways * apart) {
+        for (float *at = y + start; at < y + start + apart; at += LANES) {
+            vf v[4];
+            unrolled_for (int i = 0; i < ways; i += 2) {
+                const vf a = load_f32(at + i * apart), b = load_f32(at + (i + 1) * apart);
+                v[i] = a + b;
+                v[i + 1] = a - b;
+            }
+            unrolled_for (int i = 0; i < ways; i++)
+                store(at + i * apart, (vi)(ways == 2 ? v[i] : i < 2 ? v[i] + v[i + 2] : v[i - 2] - v[i]));
+        }
+    }
+}
+
+/* The fast Walsh-Hadamard transform: log2(block) stages of butterflies, first within vectors and then across them. */
+static void hadamard(float *y, const float *x, const float *signs, int n, int block, int inverse) {
+    const float scale = 1 / sqrtf((float)block);
+    for (int i = 0; i < n; i += LANES) {
+        vf value = load_some(x + i, n - i) * scale;
+        if (!inverse) value *= load_some(signs + i, n - i);
+        unrolled_for (int stage = 0; stage < __builtin_ctz(LANES); stage++)
+            if (1 << stage < block) value = butterfly_lanes(value, 1 << stage);
+        store_some(y + i, value, n - i);
+    }
+    int apart = LANES;
+    for (; 4 * apart <= block; apart *= 4) butterflies(y, n, apart, 4);
+    if (apart < block) butterflies(y, n, apart, 2);
+    for (int i = 0; inverse && i < n; i++) y[i] *= signs[i];
+}
+
 /* Rotates the first `rotated` columns of each head, and copies the others. */
 static void rope(float *y, const float *x, const float *cos_sin, int n, int head_dim, int rotated, int backwards) {
     int half = rotated / 2;
@@ -99,14 +142,15 @@ static void rope(float *y, const float *x, const float *cos_sin, int n, int head
 }
 
 /* All three arrays reach to a multiple of 16; the scores between n and there become zero. */
-static float softmax(float *scores, int n, float scale, float slope, const float *before, const float *after) {
+static float softmax(float *scores, int n, int seen, float scale, float slope, const float *before,
+                     const float *after) {
     const int padded = (int)round_up(n, PANEL);
     vf peaks = splat(-INFINITY), sums = {0};
     for (int i = 0; i < padded; i += LANES) {
         vi distance = lane_numbers() + (i - n + 1);
         vf score = before ? load_f32(scores + i) * load_f32(before + i) : load_f32(scores + i);
         score = fmadd(to_floats(distance), splat(slope), score * scale);
-        score = (vf)choose(distance > 0, (vi)splat(-INFINITY), (vi)score);
+        score = (vf)choose((vu)-distance >= (uint32_t)seen, (vi)splat(-INFINITY), (vi)score);
         peaks = max_f32(peaks, score);
         store(scores + i, (vi)score);
     }

@@ -95,6 +95,7 @@ enum { WIDEST = ABREAST * PER_LINE }; /* the most vectors in a row of a tile */
 #include "dot.h"
 #include "floats.h"
 #include "rows.h"
+#include "delta.h"
 #include "table.h"
 #include "gradients.h"
 #include "updates.h"
@@ -138,8 +139,12 @@ const tk_tier TIER = {
     .norm = norm,
     .activate = activate,
     .rope = rope,
+    .sigmoid = sigmoid,
+    .hadamard = hadamard,
     .softmax = softmax,
     .stream = stream,
+    .delta = delta,
+    .rank_one = rank_one,
     .norm_gradient = norm_gradient,
     .activate_gradient = activate_gradient,
     .softmax_gradient = softmax_gradient,
