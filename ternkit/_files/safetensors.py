@@ -22,7 +22,7 @@ class Shards:
         import safetensors
 
         self.metadata: dict[str, str] = {}
-        self._files: dict[str, tuple[str, Any]] = {}  # by tensor: its file's name and handle
+        self._files: dict[str, tuple[Path, Any]] = {}  # by tensor: its file, and a handle on that
         headers = 0
         for path in paths:
             with _reading(path.name):
@@ -34,7 +34,7 @@ class Shards:
             require(len(self._files) + len(names) <= MAX_TENSORS, f"it has more than {MAX_TENSORS:,} tensors")
             for name in names:
                 require(name not in self._files, f"tensor {name} is in two shards")
-                self._files[name] = path.name, handle
+                self._files[name] = path, handle
             self.metadata |= handle.metadata() or {}
         self.names = self._files.keys()
 
@@ -46,15 +46,22 @@ class Shards:
         """Whether a tensor is f32, f16 or bf16."""
         return self._files[name][1].get_slice(name).get_dtype() in _FLOATS
 
-    def read(self, name: str) -> np.ndarray:
-        """Reads a tensor, which must be a matrix, a vector or a single number, and not empty."""
-        file, handle = self._files[name]
+    def read(self, name: str, *, rows: slice | None = None) -> np.ndarray:
+        """Reads a tensor, or only some `rows` of its first axis. It must have 3 axes at most, and not be empty."""
+        import safetensors
+
+        path, handle = self._files[name]
         dtype = handle.get_slice(name).get_dtype()
         shape = self.shape(name)
         require(dtype in _DTYPES, f"values of type {dtype} are not supported, only {', '.join(_DTYPES)}")
-        require(len(shape) <= 2 and all(shape), f"values of shape {shape} are not supported")
-        with _reading(file):
-            return handle.get_tensor(name)
+        supported = len(shape) <= 3 and all(shape) and (shape or rows is None)
+        require(supported, f"values of shape {shape} are not supported")
+        with _reading(path.name):
+            if rows is None:
+                return handle.get_tensor(name)
+            # The open handle would read the whole tensor to cut it. A mapping's pages go when it is closed.
+            with safetensors.safe_open(path, "numpy") as mapped:
+                return mapped.get_slice(name)[slice(*rows.indices(shape[0]))]
 
 
 def _header_size(path: Path) -> int:

@@ -11,12 +11,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.numpy import save_file
 
 import ternkit
 from containers import NOTHING, container, entry, record
 from support import BACKENDS, outside_file
 from ternkit._plugins.importing import open_source
 from ternkit._tensors import packing
+from ternkit.plugin import Precision, Shards
 
 ROW = np.array([1.5, -1, 0, 0.25, -2, 0.5, 1.75, -1], np.float32)
 TRITS = np.array([1, -1, 0, 0, -1, 0, 1, -1])
@@ -157,3 +159,12 @@ def test_base3_is_the_sum_of_digits(trits):
     expected = [sum(d * 3**i for i, d in enumerate(digits[at : at + 5])) for at in range(0, len(digits), 5)]
     assert packing.pack_base3(np.array([trits], np.int8)).tolist() == [expected]
     assert packing.unpack_base3(np.array([expected], np.uint8), len(trits)).tolist() == [trits]
+
+
+def test_some_rows_of_a_safetensors_tensor_can_be_read(tmp_path):
+    values = np.arange(30).reshape(5, 2, 3).astype(Precision.BF16.dtype)
+    save_file({"a": values}, tmp_path / "a.safetensors")
+    shards = Shards([tmp_path / "a.safetensors"])
+    assert np.array_equal(shards.read("a"), values)
+    for rows in (slice(1, 3), slice(4, 9)):
+        assert np.array_equal(shards.read("a", rows=rows), values[rows])
