@@ -4,7 +4,7 @@ from functools import partial
 
 from ternkit.plugin import BackendFinder, BackendOffer, TernkitError, hookimpl, require_extra
 
-INTERFACE_VERSION = 2
+INTERFACE_VERSION = 3
 
 # The CPU's fast kernels have 20. An integrated GPU reads the same memory as they do, and a software one is never taken.
 _PRIORITIES = {"discrete": 30, "virtual": 15, "integrated": 15}

@@ -1,4 +1,4 @@
-"""Attention and its gradient."""
+"""Attention, over the whole sequence or a window of it, and its gradient."""
 
 from dataclasses import replace
 from typing import Any
@@ -12,9 +12,13 @@ from ternkit_vulkan._weights import FORMATS
 _MOST_SPLITS = 16  # workgroups that share a token's keys; changing it changes the order of the sums
 _SHARE_BYTES = 64 << 20  # of the partial results that are held at a time
 _MOST_ITERATIONS = 65535  # of a thread's loops, on a device that cuts them
+_NO_WINDOW = 1 << 30
+
+_Forward = ops.Attention | ops.WindowAttention
+_Backward = ops.AttentionGradient | ops.WindowAttentionGradient
 
 
-def _shared_values(op: ops.Attention | ops.AttentionGradient, c: Context) -> dict[str, Any]:
+def _shared_values(op: _Forward | _Backward, c: Context) -> dict[str, Any]:
     size = op.head_dim
     return {
         "queries": c[op.queries],
@@ -26,20 +30,24 @@ def _shared_values(op: ops.Attention | ops.AttentionGradient, c: Context) -> dic
         "heads": op.queries.width // size,
         "kv_heads": op.keys.width // size,
         "factor": size**-0.5,
+        "window": getattr(op, "window", _NO_WINDOW),
     }
 
 
-def _attention(op: ops.Attention, c: Context) -> None:
+def _attention(op: _Forward, c: Context) -> None:
     assert c.cache
-    storage = c.cache.storage
+    kept = c.cache.storage.rings if isinstance(op, ops.WindowAttention) else c.cache.storage.whole
     shared = _shared_values(op, c)
     quads = groups(op.head_dim, 4)
     heads = shared["heads"]
-    splits = min(storage.tiles, _MOST_SPLITS)
-    layout = {"tiles": storage.tiles, "FORMAT": FORMATS[storage.form.precision]}
+    window = shared["window"]
+    # A window may begin and end in the same tile of a ring, which then counts twice.
+    seen = groups(window - 1, TILE) + 1 if isinstance(op, ops.WindowAttention) else kept.tiles
+    splits = min(seen, _MOST_SPLITS)
+    layout = {"tiles": kept.tiles, "FORMAT": FORMATS[c.cache.shape.precision]}
     parts: list[dict[str, Any]] = [
         {"cache": tracks.region, "first_track": tracks.first, "tracks": tracks.count, **layout}
-        for tracks in storage.layers[op.layer]
+        for tracks in kept.layers[op.layer]
     ]
     sizes = {key: shared[key] for key in ("head_dim", "kv_heads", "ALIGNED")}
     grid = c.columns(shared["kv_heads"] * quads, 64)
@@ -56,16 +64,18 @@ def _attention(op: ops.Attention, c: Context) -> None:
         for part in parts:
             c.plan.run("attention", (groups(heads, 4), c.rows, splits), shares=shares, splits=splits, **shared, **part)
         grid = c.columns(heads * quads, 64)
-        c.plan.run("attention_join", grid, shares=shares, y=y, head_dim=op.head_dim, heads=heads, splits=splits)
+        sizes = {"head_dim": op.head_dim, "heads": heads, "splits": splits, "window": window}
+        c.plan.run("attention_join", grid, shares=shares, y=y, **sizes)
     c.plan.rows = whole
 
 
-def _gradient(op: ops.AttentionGradient, c: Context) -> None:
+def _gradient(op: _Backward, c: Context) -> None:
     shared = _shared_values(op, c)
     heads = shared["heads"]
     kv_heads = shared["kv_heads"]
     longest = min(c.rows, c.cache.shape.capacity) if c.cache else c.rows
-    iterations = heads // kv_heads * groups(longest, TILE) * (op.head_dim // 4 + 48)  # at most, in the pass KEYS
+    seen = min(longest, shared["window"])
+    iterations = heads // kv_heads * groups(seen, TILE) * (op.head_dim // 4 + 48)  # at most, in the pass KEYS
     require(
         not c.gpu.cuts_loops or iterations < _MOST_ITERATIONS,
         f"{c.gpu.name} cuts long loops short, so it cannot train on {longest} tokens a sequence; lower --context",
@@ -76,4 +86,9 @@ def _gradient(op: ops.AttentionGradient, c: Context) -> None:
         c.plan.run("attention_gradient", (count, c.rows), PASS=number, y=y if number else None, **shared)
 
 
-RULES: dict[type[ops.Op], Rule] = {ops.Attention: _attention, ops.AttentionGradient: _gradient}
+RULES: dict[type[ops.Op], Rule] = {
+    ops.Attention: _attention,
+    ops.WindowAttention: _attention,
+    ops.AttentionGradient: _gradient,
+    ops.WindowAttentionGradient: _gradient,
+}

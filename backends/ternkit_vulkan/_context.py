@@ -16,9 +16,10 @@ from ternkit_vulkan._weights import Matrix, Store
 
 @dataclass(frozen=True)
 class Quantized:
-    """`source` as int8 `codes`, with one of `steps`, their scales, for each `block` of a row."""
+    """`source` as int8 `codes`, with one of `steps`, their scales, for each `block` of an input `width` wide."""
 
     source: Temporary
+    width: int
     block: int
     codes: Temporary
     steps: Temporary
@@ -37,6 +38,8 @@ class Context:
     tokens: int  # the most that the recording serves
     buffers: dict[ops.Buffer, Temporary] = field(default_factory=dict)
     schedules: dict[str, Temporary] = field(default_factory=dict)  # weights that the host sets for each step
+    ordered: Temporary | None = None  # of sequences.glsl, if the program has recurrent ops
+    batches: dict[tuple[Temporary, int], Temporary] = field(default_factory=dict)  # by their routes and experts
     quantized: Quantized | None = None  # the latest, for the products that share an input
 
     def __getitem__(self, buffer: ops.Buffer) -> Temporary:

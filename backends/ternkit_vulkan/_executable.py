@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ternkit.plugin import CacheMemory, Executable, Program, Step, ops, require
+from ternkit_vulkan import _recurrent
 from ternkit_vulkan._cache import Cache
 from ternkit_vulkan._commands import Recording
 from ternkit_vulkan._context import Context
@@ -30,6 +31,7 @@ class _Replay:
 
     recording: Recording
     table: np.ndarray  # the Step of common.glsl: the counts, then a row for each token
+    ordered: np.ndarray  # of sequences.glsl; empty without recurrent ops
     inputs: list[np.ndarray]  # the program's, then the schedules
     output: np.ndarray
 
@@ -44,31 +46,34 @@ class VulkanExecutable(Executable):
         schedules = {op.schedule for op in program.ops if isinstance(op, ops.Update | ops.StochasticUpdate)}
         self._schedules = [*schedules, *{op.widths for op in program.ops if isinstance(op, ops.RoundToWidth)}]
         self._selects = any(op.out.selected for op in program.ops)
+        self._recurs = any(type(op) in _recurrent.RULES for op in program.ops)
         self._written = {self._weights[name] for op in program.ops for name in op.weights_written}
         self._constants: dict[ops.Op, Region] = {}
         self._replays: dict[tuple[object, int, int], _Replay] = {}
         self._key = object()  # stands for this program among a cache's recordings
         for op in program.ops:  # so that a model which does not fit fails as it loads
-            if isinstance(op, ops.Gather | ops.MatMul | ops.Rescore):
+            if isinstance(op, ops.Gather | ops.MatMul | ops.ExpertMatMul | ops.Rescore):
                 store.matrix(self._weights[op.weights_read[0]])
 
     def _record(self, tokens: int, outputs: int, cache: Cache | None) -> _Replay:
         program = self._program
-        shapes = [(1 + tokens, 4), *((tokens, x.width) for x in program.inputs)]
+        shapes = [(1 + tokens, 4), (1 + tokens if self._recurs else 0, 2), *((tokens, x.width) for x in program.inputs)]
         shapes += [self._weights[name].shape for name in self._schedules]
         shapes.append((outputs if program.output.selected else tokens, program.output.width))
         regions = self._space.staging.place([4 * rows * cols for rows, cols in shapes])
         *given, result = regions
-        step, *copies = (Temporary(region.size) for region in given)
+        step, ordered, *copies = (Temporary(region.size) for region in given)
         plan = Plan(self._space, step=step)
-        for region, copy in zip(given, [step, *copies], strict=True):
-            plan.copy(region, copy)
-        c = Context(plan, self._store, self._weights, self._constants, cache, self._int8_dot, tokens)
+        for region, copy in zip(given, [step, ordered, *copies], strict=True):
+            if region.size:
+                plan.copy(region, copy)
+        c = Context(plan, self._store, self._weights, self._constants, cache, self._int8_dot, tokens, ordered=ordered)
         c.buffers.update(zip(program.inputs, copies, strict=False))
         c.schedules.update(zip(self._schedules, copies[len(program.inputs) :], strict=True))
         lower(program, c, outputs, result if result.size else None)
-        table, *inputs, output = (r.view(np.float32).reshape(shape) for r, shape in zip(regions, shapes, strict=True))
-        return _Replay(plan.record(), table.view(np.int32), inputs, output)
+        views = [region.view(np.float32).reshape(shape) for region, shape in zip(regions, shapes, strict=True)]
+        table, order, *inputs, output = views
+        return _Replay(plan.record(), table.view(np.int32), order.view(np.int32), inputs, output)
 
     def _replay(self, step: Step, cache: Cache | None) -> _Replay:
         tokens = len(step.ids)
@@ -91,6 +96,8 @@ class VulkanExecutable(Executable):
             replay.table[0, :3] = tokens, outputs, _NO_BOUND
             for column, values in enumerate((step.ids, step.slots, step.positions, step.rows)):
                 replay.table[1 : 1 + len(values), column] = values
+            if self._recurs:
+                _recurrent.order_by_sequence(step.slots, replay.ordered)
             given = [*step.inputs[: len(self._program.inputs)], *(self._weights[s].data for s in self._schedules)]
             for place, values in zip(replay.inputs, given, strict=True):
                 place[: len(values)] = values

@@ -5,20 +5,27 @@ from collections.abc import Iterable
 from itertools import groupby
 
 from ternkit.plugin import Program, ops
-from ternkit_vulkan import _attention, _products, _rows, _updates, _windows
-from ternkit_vulkan._context import Context
+from ternkit_vulkan import _attention, _experts, _products, _recurrent, _rows, _updates, _windows
+from ternkit_vulkan._context import Context, Rule
 from ternkit_vulkan._memory import Region
 from ternkit_vulkan._plan import SELECTED, TOKENS, RowRange, spans
 
-RULES = _rows.RULES | _products.RULES | _attention.RULES | _updates.RULES | _windows.RULES
+_MODULES = (_rows, _products, _attention, _recurrent, _experts, _updates, _windows)
+RULES: dict[type[ops.Op], Rule] = {kind: rule for module in _MODULES for kind, rule in module.RULES.items()}
 
 
 def _on_selected(op: ops.Op) -> bool:
     return any(buffer.selected for buffer in (op.out, *op.reads))
 
 
+def _block_after(op: ops.Op, pending: deque[ops.Op]) -> int:
+    """The inputs per int8 scale of a product that comes next and reads the op's result, or else 0."""
+    after = pending[0] if pending else None
+    return min(after.block, op.out.width) if isinstance(after, ops.MatMul) and after.x is op.out else 0
+
+
 def _lower_run(run: Iterable[ops.Op], c: Context) -> None:
-    """Lowers ops, fusing into a norm the sum or activation before it, and the rounding for a product after it."""
+    """Lowers ops. A norm takes in the sum or activation before it, and it or a rotation the rounding after it."""
     pending = deque(run)
     while pending:
         op = pending.popleft()
@@ -27,9 +34,9 @@ def _lower_run(run: Iterable[ops.Op], c: Context) -> None:
             mix = op
             op = pending.popleft()
         if isinstance(op, ops.Norm):
-            after = pending[0] if pending else None
-            quantize = isinstance(after, ops.MatMul) and after.x is op.out and after.block >= op.out.width
-            _rows.norm(op, c, mix, quantize)
+            _rows.norm(op, c, mix, quantize=_block_after(op, pending) == op.out.width)
+        elif isinstance(op, ops.Hadamard):
+            _rows.hadamard(op, c, _block_after(op, pending))
         else:
             RULES[type(op)](op, c)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ternkit.plugin import Backend, Precision, Program, Scales, Step, Tensor, ops, require
 from ternkit_vulkan._context import Context, Rule
-from ternkit_vulkan._plan import Operand, Plan, Temporary, groups
+from ternkit_vulkan._plan import Plan, Temporary, groups
 from ternkit_vulkan._rows import quantized
 from ternkit_vulkan._weights import UNIT
 
@@ -27,29 +27,36 @@ def gemm(plan: Plan, product: int, **values: Any) -> None:
     plan.run("gemm", (groups(across, _TILE), groups(down, _TILE)), PRODUCT=product, ALIGNED=aligned, **values)
 
 
-def _matmul(op: ops.MatMul, c: Context) -> None:
+def tokens_at_once(tokens: int) -> int:
+    """How many of so many tokens, which meet the same weights, a workgroup should take."""
+    return 1 if tokens == 1 else _GEMV_TOKENS if tokens <= _MOST_GEMV_TOKENS else _TILE
+
+
+def multiply(op: ops.MatMul | ops.ExpertMatMul, c: Context, size: int, runs: int, /, **values: Any) -> None:
+    """Runs a forward product on `runs` runs of `size` tokens. `values` are further ones of product.glsl."""
     weight = c.matrix(op.weight)
     cols = weight.cols
-    values: dict[str, Operand | int | None] = {"all_rows": weight.rows, "biased": bool(op.bias)}
+    height = weight.rows // values.get("experts", 1)
+    name = "gemm" if size == _TILE else "gemv"
     if op.block:
         require(not weight.precision.is_float, f"float weight {op.weight} takes no int8 inputs")
-        x = quantized(c, op.x, op.block)
-        cuts = [size for size in (weight.group, op.block) if size < cols]
-        runs = math.gcd(UNIT, *cuts) // 16 if cuts else 0
-        values |= {"codes": x.codes, "steps": x.steps, "block": x.block, "RUNS": runs}
-        suffix = "_int8_dot" if c.int8_dot else "_int8"
+        x = quantized(c, op.x, op.block, inputs=op.x.width // cols)
+        cuts = [length for length in (weight.group, op.block) if length < cols]
+        segment = math.gcd(UNIT, *cuts) // 16 if cuts else 0
+        values |= {"codes": x.codes, "steps": x.steps, "block": x.block, "RUNS": segment}
+        name += "_int8_dot" if c.int8_dot else "_int8"
     else:
         values |= {"x": c[op.x], "ALIGNED": cols % 4 == 0}
-        suffix = ""
-    values |= {"bias": c.vector(op.bias) if op.bias else None, "y": c.result(op)}
+    values |= {"all_rows": height, "y": c.result(op), "TOKENS": None if size == _TILE else size}
     for part in weight.parts:
-        if c.rows <= _MOST_GEMV_TOKENS:
-            tokens = 1 if c.rows == 1 else _GEMV_TOKENS
-            grid = (groups(part.rows, _GEMV_ROWS), groups(c.rows, tokens))
-            c.plan.run(f"gemv{suffix}", grid, TOKENS=tokens, **values, **weight.operands(part))
-        else:
-            grid = (groups(part.rows, _TILE), groups(c.rows, _TILE))
-            c.plan.run(f"gemm{suffix}", grid, **values, **weight.operands(part))
+        rows = height if isinstance(op, ops.ExpertMatMul) else part.rows
+        grid = (groups(rows, _TILE if size == _TILE else _GEMV_ROWS), runs)
+        c.plan.run(name, grid, **values, **weight.operands(part))
+
+
+def _matmul(op: ops.MatMul, c: Context) -> None:
+    size = tokens_at_once(c.rows)
+    multiply(op, c, size, groups(c.rows, size), biased=bool(op.bias), bias=c.vector(op.bias) if op.bias else None)
 
 
 def _transposed(op: ops.MatMulTransposed, c: Context) -> None:

@@ -12,6 +12,8 @@ from ternkit_vulkan._weights import UNIT
 
 Mix = ops.Add | ops.Activate | ops.TanhGelu  # the ops that a norm after them can take in
 _SHIFT, _SELECT, _UNSELECT, _ADD, _SCALE, _TO_F16, _ACTIVATE, _SLOPE, _ROTATE = range(9)  # as in elements.comp
+_MULTIPLY, _CLIP, _WEIGHTED_SUM = range(9, 12)
+_SPAN = 512  # as in hadamard.comp
 _FUNCTIONS = {"gelu": 1, "silu": 2, "relu2": 3, "tanh_gelu": 4}  # as in activation.glsl
 _ELEMENTWISE = ("relu", "elu", "tanh", "sigmoid", "gelu_erf")  # as in elementwise.comp
 
@@ -68,10 +70,10 @@ def _sinusoids(op: ops.Waves, c: Context) -> None:
     _by_element("sinusoids", op, c, columns=columns, amplitude=op.amplitude)
 
 
-def _new_codes(c: Context, source: Temporary, width: int, block: int) -> dict[str, Temporary]:
-    codes = Temporary(c.rows * round_up(width, UNIT))
-    steps = Temporary(4 * c.rows * groups(width, block))
-    c.quantized = Quantized(source, block, codes, steps)
+def _new_codes(c: Context, source: Temporary, width: int, block: int, inputs: int = 1) -> dict[str, Temporary]:
+    codes = Temporary(c.rows * inputs * round_up(width, UNIT))
+    steps = Temporary(4 * c.rows * inputs * groups(width, block))
+    c.quantized = Quantized(source, width, block, codes, steps)
     return {"codes": codes, "steps": steps}
 
 
@@ -79,16 +81,17 @@ def _row(c: Context, width: int, heads: int, /, **values: Any) -> None:
     c.plan.run("row", (heads, c.rows), THREADS=c.threads(width), ALIGNED=width % 4 == 0, width=width, **values)
 
 
-def quantized(c: Context, x: ops.Buffer, block: int) -> Quantized:
-    """`x` rounded to int8. Products that share their input reuse the last rounding."""
-    width = x.width
+def quantized(c: Context, x: ops.Buffer, block: int, inputs: int = 1) -> Quantized:
+    """`x` rounded to int8, each of a row's `inputs` alone. Products that share their input reuse the last rounding."""
+    width = x.width // inputs
     block = min(block or width, width)
-    if not c.quantized or (c.quantized.source, c.quantized.block) != (c[x], block):
-        results = _new_codes(c, c[x], width, block)
+    last = c.quantized
+    if not last or (last.source, last.width, last.block) != (c[x], width, block):
+        results = _new_codes(c, c[x], width, block, inputs)
         if block == width:
-            _row(c, width, 1, x=c[x], CODED=True, **results)
+            _row(c, width, inputs, x=c[x], CODED=True, **results)
         else:
-            grid = c.columns(round_up(width, UNIT), 32 * 16)
+            grid = (*c.columns(round_up(width, UNIT), 32 * 16), inputs)
             c.plan.run("quantize_blocks", grid, ALIGNED=width % 4 == 0, x=c[x], width=width, block=block, **results)
     assert c.quantized
     return c.quantized
@@ -115,6 +118,17 @@ def norm(op: ops.Norm, c: Context, mix: Mix | None, quantize: bool) -> None:
         values |= {"other": c.optional(other), "PAIRED": bool(other), "FUNCTION": function, "mixed": c.result(mix)}
     values |= {"gain": c.vector(op.gain), "shift": c.vector(op.shift) if op.shift else None, "CENTRED": bool(op.shift)}
     _row(c, width, 1, x=c[mix.x if mix else op.x], NORMED=True, epsilon=op.epsilon, normed=normed, **values)
+
+
+def hadamard(op: ops.Hadamard, c: Context, block: int) -> None:
+    """One dispatch for a rotation and, if `block` is not 0 and lies within a workgroup, the rounding of its result."""
+    width = op.x.width
+    y = c.result(op)
+    values: dict[str, Any] = {"x": c[op.x], "signs": c.constant(op, op.signs), "y": y, "width": width, "run": op.block}
+    if block and (_SPAN % block == 0 or width <= _SPAN):
+        values |= {"CODED": True, "block": block, **_new_codes(c, y, width, block)}
+    constants = {"ALIGNED": width % 4 == 0, "INVERSE": op.inverse}
+    c.plan.run("hadamard", c.columns(width, _SPAN), factor=op.block**-0.5, **values, **constants)
 
 
 def _head_norm(op: ops.HeadNorm, c: Context) -> None:
@@ -156,6 +170,10 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.Slice: lambda op, c: _elements(op, c, _SHIFT, other_width=op.x.width, start=op.start),
     ops.Pad: lambda op, c: _elements(op, c, _SHIFT, other_width=op.x.width, start=-op.start),
     ops.Add: lambda op, c: _elements(op, c, _ADD, other=c[op.y]),
+    ops.Multiply: lambda op, c: _elements(op, c, _MULTIPLY, other=c[op.y]),
+    ops.Clip: lambda op, c: _elements(op, c, _CLIP, low=op.low, high=op.high),
+    ops.WeightedSum: lambda op, c: _elements(op, c, _WEIGHTED_SUM, other=c[op.routes], chosen=op.routes.width // 2),
+    ops.Hadamard: lambda op, c: hadamard(op, c, 0),
     ops.Scale: lambda op, c: _elements(op, c, _SCALE, factor=op.factor),
     ops.Round: _round,
     ops.Norm: lambda op, c: norm(op, c, None, False),

@@ -1,5 +1,5 @@
-// One token's attention over a share of the cache: tiles split, split + 16, and so on. The shares never depend on the
-// batch, and they give a single token enough workgroups to fill a GPU. attention_join adds them up.
+// One token's attention over a share of the tiles that it sees: numbers split, split + 16, and so on. The shares never
+// depend on the batch, and they give a single token enough workgroups to fill a GPU. attention_join adds them up.
 // A workgroup has 4 neighbouring heads, which mostly read the same keys, and 32 threads for each: first one for each
 // key of a tile, then one for each quad of the result. The grid is (heads / 4, tokens, splits).
 #version 450
@@ -7,6 +7,7 @@
 #include "common.glsl"
 
 #include "rounding.glsl"
+#include "window.glsl"
 
 layout(local_size_x = 128) in;
 layout(constant_id = 1) const bool ALIGNED = true;
@@ -14,7 +15,7 @@ layout(constant_id = 3) const uint OWN_QUADS = 1;  // of the result, for each th
 layout(constant_id = 4) const bool SLOPED = false;
 layout(push_constant) uniform Arguments {
   RANGE;
-  uint head_dim, heads, kv_heads, tiles, first_track, tracks, splits;
+  uint head_dim, heads, kv_heads, tiles, first_track, tracks, splits, window;
   float factor;
 };
 #include "cache.glsl"
@@ -42,7 +43,8 @@ vec4 cached(uint tile, uint side, uint position, uint quad) {
 void main() {
   if (gl_WorkGroupID.y >= LIVE_ROWS) return;
   uint token = first + gl_WorkGroupID.y, position = tokens[token].position, split = gl_WorkGroupID.z;
-  if (split * TILE > position) return;
+  uint oldest = oldest_key(position, window), first_start = (oldest / TILE + split) * TILE;
+  if (first_start > position) return;
   uint team = THREAD / TILE, lane = THREAD % TILE, head = 4 * gl_WorkGroupID.x + team;
   uint track = track_of(token, head / (heads / kv_heads));
   bool works = head < heads && track < tracks;
@@ -50,10 +52,11 @@ void main() {
   float top = LOWEST, total = 0;
   vec4 sums[OWN_QUADS];
   EACH_OWN(i, quad) sums[i] = vec4(0);
-  for (uint start = split * TILE; start <= position; start += splits * TILE) {
+  for (uint start = first_start; start <= position; start += splits * TILE) {
     uint tile = tile_start(track, start), count = works ? min(TILE, position + 1 - start) : 0;
+    uint skipped = max(oldest, start) - start;  // the window has left these keys behind
     float score = LOWEST;
-    if (lane < count) {
+    if (lane >= skipped && lane < count) {
       score = 0;
       for (uint quad = 0; quad < QUADS; quad++) {
         vec4 query = queries_quad(token * heads + head, 4 * quad, head_dim);
@@ -64,13 +67,13 @@ void main() {
     scores[team][lane] = score;
     barrier();
     float old_top = top;
-    for (uint key = 0; key < count; key++) top = max(top, scores[team][key]);
+    for (uint key = skipped; key < count; key++) top = max(top, scores[team][key]);
     weights[team][lane] = exp(score - top);
     barrier();
     float shrink = exp(max(old_top - top, -200.0));
     total *= shrink;
     EACH_OWN(i, quad) sums[i] *= shrink;
-    for (uint key = 0; key < count; key++) {
+    for (uint key = skipped; key < count; key++) {
       float weight = weights[team][key];
       total += weight;
       EACH_OWN(i, quad) sums[i] += weight * cached(tile, VALUES, key, min(quad, QUADS - 1));

@@ -9,13 +9,14 @@
 
 layout(local_size_x = 32) in;
 #include "reduce.glsl"
+#include "window.glsl"
 
 const uint SUMS = 0, QUERIES = 1, KEYS = 2;
 layout(constant_id = 1) const bool ALIGNED = true;
 layout(constant_id = 2) const uint PASS = SUMS;
 layout(constant_id = 3) const uint OWN_QUADS = 1;
 layout(constant_id = 4) const bool SLOPED = false;
-layout(push_constant) uniform Arguments { RANGE; uint head_dim, heads, kv_heads; float factor; };
+layout(push_constant) uniform Arguments { RANGE; uint head_dim, heads, kv_heads, window; float factor; };
 
 READS_QUADS(1, queries)
 READS_QUADS(2, keys)
@@ -30,6 +31,9 @@ shared vec2 pairs[32];  // the gradient by the score, and the weight
 #define EACH_OWN(i, k) [[unroll]] for (uint i = 0, k = 4 * THREAD; i < OWN_QUADS; i++, k += 128)
 
 uint shared_head(uint token, uint head) { return token * kv_heads + head / (heads / kv_heads); }
+
+// The first token whose key a query sees.
+uint oldest_token(uint query) { return query - tokens[query].position + oldest_key(tokens[query].position, window); }
 
 // A pair's score, and dy . v.
 vec2 dots_of(uint query, uint head, uint key) {
@@ -59,7 +63,7 @@ void store(uint token, uint head, uint k, vec4 quad) {
 void find_sums(uint token, uint head) {
   float top = LOWEST;
   vec2 totals = vec2(0);
-  for (uint key = token - tokens[token].position + THREAD; key <= token; key += 32) {
+  for (uint key = oldest_token(token) + THREAD; key <= token; key += 32) {
     vec2 dots = dots_of(token, head, key);
     float higher = max(top, dots.x);
     totals = totals * exp(max(top - higher, -200.0)) + exp(dots.x - higher) * vec2(1, dots.y);
@@ -74,7 +78,7 @@ void find_sums(uint token, uint head) {
 void by_query(uint token, uint head) {
   vec4 totals[OWN_QUADS];
   EACH_OWN(i, k) totals[i] = vec4(0);
-  for (uint start = token - tokens[token].position; start <= token; start += 32) {
+  for (uint start = oldest_token(token); start <= token; start += 32) {
     uint count = min(32, token + 1 - start);
     share_pair(THREAD < count, token, head, start + THREAD);
     for (uint j = 0; j < count; j++)
@@ -84,8 +88,8 @@ void by_query(uint token, uint head) {
 }
 
 void by_key(uint token, uint kv_head) {
-  // Sequences lie whole, one after another, so this one's end can be bisected.
-  uint last = token, beyond = LIVE_ROWS, sharing = heads / kv_heads;
+  // Sequences lie whole, one after another, so the last query that sees this key can be bisected.
+  uint last = token, beyond = min(LIVE_ROWS, token + window), sharing = heads / kv_heads;
   while (last + 1 < beyond) {
     uint middle = (last + beyond) / 2;
     if (tokens[middle].position - tokens[token].position == middle - token) last = middle;

@@ -3,8 +3,10 @@
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
 
+#include "window.glsl"
+
 layout(local_size_x = 64) in;
-layout(push_constant) uniform Arguments { RANGE; uint head_dim, heads, splits; };
+layout(push_constant) uniform Arguments { RANGE; uint head_dim, heads, splits, window; };
 
 READS(1, vec4, shares);
 WRITES(2, float, y);
@@ -12,7 +14,8 @@ WRITES(2, float, y);
 void main() {
   uint quads = ceiling(head_dim, 4), head = gl_GlobalInvocationID.x / quads, quad = gl_GlobalInvocationID.x % quads;
   if (gl_WorkGroupID.y >= LIVE_ROWS || head >= heads) return;
-  uint token = first + gl_WorkGroupID.y, used = min(splits, tokens[token].position / 32 + 1);
+  uint token = first + gl_WorkGroupID.y, position = tokens[token].position;
+  uint used = min(splits, position / 32 - oldest_key(position, window) / 32 + 1);
   uint start = (gl_WorkGroupID.y * heads + head) * splits * (quads + 1);
   float top = LOWEST, total = 0;
   vec4 sum = vec4(0);

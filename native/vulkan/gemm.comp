@@ -17,18 +17,20 @@ READS_QUADS(3, x)
 
 shared vec4 staged[2][4][TILE];  // W or x, quad, line
 vec4 ahead[4];                   // this thread's line of the next unit, which loads while the present one is multiplied
+uint forward_line;               // FORWARD: which row of W or of x that is
 
 #define EACH_QUAD(quad) [[unroll]] for (uint quad = 0; quad < 4; quad++)
 
 // `size` is the number of results across and down, and of terms in each.
 void load(uint unit, uvec3 size) {
-  uint across = min(gl_WorkGroupID.x * TILE + LINE, size.x - 1), down = min(gl_WorkGroupID.y * TILE + LINE, size.y - 1);
   if (PRODUCT == FORWARD && SIDE == 0) {
-    float scale = scale_at(across, 16 * unit);
-    EACH_QUAD(quad) ahead[quad] = weight_quad(across, 16 * unit + 4 * quad, scale);
+    float scale = scale_at(forward_line, 16 * unit);
+    EACH_QUAD(quad) ahead[quad] = weight_quad(forward_line, 16 * unit + 4 * quad, scale);
   } else if (PRODUCT == FORWARD) {
-    EACH_QUAD(quad) ahead[quad] = x_quad(down, 16 * unit + 4 * quad, cols);
+    EACH_QUAD(quad) ahead[quad] = x_quad(forward_line, 16 * unit + 4 * quad, cols);
   } else {
+    uint across = min(gl_WorkGroupID.x * TILE + LINE, size.x - 1);
+    uint down = min(gl_WorkGroupID.y * TILE + LINE, size.y - 1);
     EACH_QUAD(quad) [[unroll]] for (uint i = 0; i < 4; i++) {
       uint term = 16 * unit + 4 * quad + i;
       uint at = first_row + (PRODUCT == TRANSPOSED ? down * all_rows + term : term * all_rows + down);
@@ -41,7 +43,8 @@ void main() {
   uint live = LIVE_ROWS;
   uvec3 size = uvec3(rows, live, cols);
   if (PRODUCT != FORWARD) size = PRODUCT == TRANSPOSED ? uvec3(cols, live, rows) : uvec3(cols, rows, live);
-  if (gl_WorkGroupID.y * TILE >= size.y || live == 0) return;
+  if (PRODUCT == FORWARD ? !find_share(TILE, TILE) : gl_WorkGroupID.y * TILE >= size.y || live == 0) return;
+  if (PRODUCT == FORWARD) forward_line = SIDE == 0 ? weight_row(LINE) : input_row(LINE);
   uint units = ceiling(size.z, 16);
   precise float sums[8][4], totals[8][4];
   EACH_RESULT(i, j) sums[i][j] = 0, totals[i][j] = 0;
@@ -66,7 +69,7 @@ void main() {
   EACH_RESULT_IN_TURN(i, j) {
     uint across = gl_WorkGroupID.x * TILE + ACROSS(i), down = gl_WorkGroupID.y * TILE + DOWN(j);
     uint at = down * cols + across;
-    if (PRODUCT == FORWARD) finish(down, across, results[i][j]);
+    if (PRODUCT == FORWARD) finish(DOWN(j), ACROSS(i), results[i][j]);
     else if (across < size.x && down < size.y) y[at] = (adds ? y[at] : 0) + results[i][j];
   }
 }

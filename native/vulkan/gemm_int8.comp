@@ -14,30 +14,29 @@ shared float factors[2][4][TILE];
 uvec4 ahead[4];
 float ahead_factors[4];
 
-void load(uint unit) {
+// `line` is this thread's row of the weights or of the inputs.
+void load(uint line, uint unit) {
   if (SIDE == 0) {
-    uint row = min(gl_WorkGroupID.x * TILE + LINE, rows - 1);
-    load_weights(row, unit, ahead);
-    EACH_RUN(run) if (ends_segment(run)) ahead_factors[run] = weight_scale(row, unit, run);
+    load_weights(line, unit, ahead);
+    EACH_RUN(run) if (ends_segment(run)) ahead_factors[run] = weight_scale(line, unit, run);
   } else {
-    uint token = min(gl_WorkGroupID.y * TILE + LINE, LIVE_ROWS - 1);
-    EACH_RUN(run) ahead[run] = input_run(token, unit, run);
-    EACH_RUN(run) if (ends_segment(run)) ahead_factors[run] = input_step(token, unit, run);
+    EACH_RUN(run) ahead[run] = input_run(line, unit, run);
+    EACH_RUN(run) if (ends_segment(run)) ahead_factors[run] = input_step(line, unit, run);
   }
 }
 
 void main() {
-  uint live = LIVE_ROWS, units = ceiling(cols, UNIT);
-  if (gl_WorkGroupID.y * TILE >= live) return;
+  if (!find_share(TILE, TILE)) return;
+  uint line = SIDE == 0 ? weight_row(LINE) : input_row(LINE), units = ceiling(cols, UNIT);
   int dots[8][4];
   precise float sums[8][4], totals[8][4];
   EACH_RESULT(i, j) dots[i][j] = 0, sums[i][j] = 0, totals[i][j] = 0;
-  load(0);
+  load(line, 0);
   for (uint done = 0, unit = 0; done < units; done++, unit = next_unit(unit, units)) {
     EACH_RUN(run) staged[SIDE][run][LINE] = ahead[run];
     EACH_RUN(run) if (ends_segment(run)) factors[SIDE][run][LINE] = ahead_factors[run];
     barrier();
-    load(min(next_unit(unit, units), units - 1));
+    load(line, min(next_unit(unit, units), units - 1));
     for (uint run = 0; run < 4; run++) {
       uvec4 inputs[4];
       EACH_DOWN(j) inputs[j] = staged[1][run][DOWN(j)];
@@ -59,9 +58,8 @@ void main() {
   float results[8][4];
   EACH_RESULT(i, j) results[i][j] = RUNS == 0 ? sum_of(dots[i][j]) : totals[i][j];
   EACH_RESULT_IN_TURN(i, j) {
-    uint row = gl_WorkGroupID.x * TILE + ACROSS(i), token = gl_WorkGroupID.y * TILE + DOWN(j);
     float sum = results[i][j];
-    if (RUNS == 0) sum = add_scaled(0, sum, scales[min(row, rows - 1)], steps[min(token, live - 1)]);
-    finish(token, row, sum);
+    if (RUNS == 0) sum = add_scaled(0, sum, scales[weight_row(ACROSS(i))], steps[input_row(DOWN(j))]);
+    finish(DOWN(j), ACROSS(i), sum);
   }
 }

@@ -11,22 +11,23 @@ layout(constant_id = 1) const bool ALIGNED = true;
 READS_QUADS(3, x)
 
 void main() {
-  uint live = LIVE_ROWS;
-  if (FIRST_TOKEN >= live) return;
+  if (!find_share(TEAMS * ROWS, TOKENS)) return;
+  uint input_rows[MOST_TOKENS];
+  EACH_TOKEN(n) input_rows[n] = input_row(n);
   float sums[MOST_TOKENS][ROWS];
   EACH_TOKEN(n) EACH_ROW(r) sums[n][r] = 0;
   for (uint start = 16 * LANE; start < cols; start += 16 * LANES) {
     float scale[ROWS];
-    EACH_ROW(r) scale[r] = scale_at(min(FIRST_ROW + r, rows - 1), start);
+    EACH_ROW(r) scale[r] = scale_at(weight_row(FIRST_ROW + r), start);
     [[unroll]] for (uint quad = 0; quad < 4; quad++) {
       vec4 weights[ROWS];
-      EACH_ROW(r) weights[r] = weight_quad(min(FIRST_ROW + r, rows - 1), start + 4 * quad, scale[r]);
+      EACH_ROW(r) weights[r] = weight_quad(weight_row(FIRST_ROW + r), start + 4 * quad, scale[r]);
       EACH_TOKEN(n) {
-        vec4 inputs = x_quad(min(FIRST_TOKEN + n, live - 1), start + 4 * quad, cols);
+        vec4 inputs = x_quad(input_rows[n], start + 4 * quad, cols);
         EACH_ROW(r) sums[n][r] = add_products(sums[n][r], weights[r], inputs);
       }
     }
   }
   float sum = team_sum(sums);
-  if (LANE < ROWS * TOKENS) finish(FIRST_TOKEN + LANE / ROWS, FIRST_ROW + LANE % ROWS, sum);
+  if (LANE < ROWS * TOKENS) finish(LANE / ROWS, FIRST_ROW + LANE % ROWS, sum);
 }

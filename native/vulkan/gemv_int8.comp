@@ -25,30 +25,30 @@ int team_dot(int dots[MOST_TOKENS][ROWS]) {
 }
 
 void main() {
-  uint live = LIVE_ROWS;
-  if (FIRST_TOKEN >= live) return;
+  if (!find_share(TEAMS * ROWS, TOKENS)) return;
+  uint input_rows[MOST_TOKENS];
+  EACH_TOKEN(n) input_rows[n] = input_row(n);
   int dots[MOST_TOKENS][ROWS];
   float sums[MOST_TOKENS][ROWS];
   EACH_TOKEN(n) EACH_ROW(r) dots[n][r] = 0, sums[n][r] = 0;
   for (uint unit = LANE; unit * UNIT < cols; unit += LANES) {
     uvec4 weights[ROWS][4];
-    EACH_ROW(r) load_weights(min(FIRST_ROW + r, rows - 1), unit, weights[r]);
+    EACH_ROW(r) load_weights(weight_row(FIRST_ROW + r), unit, weights[r]);
     EACH_TOKEN(n) EACH_RUN(run) {
-      uint token = min(FIRST_TOKEN + n, live - 1);
-      uvec4 inputs = input_run(token, unit, run);
+      uvec4 inputs = input_run(input_rows[n], unit, run);
       EACH_ROW(r) dots[n][r] += run_dot(weights[r][run], inputs);
       if (!ends_segment(run)) continue;
-      float step = input_step(token, unit, run);
+      float step = input_step(input_rows[n], unit, run);
       EACH_ROW(r) {
-        float scale = weight_scale(min(FIRST_ROW + r, rows - 1), unit, run);
+        float scale = weight_scale(weight_row(FIRST_ROW + r), unit, run);
         sums[n][r] = add_scaled(sums[n][r], sum_of(dots[n][r]), scale, step);
         dots[n][r] = 0;
       }
     }
   }
-  uint token = FIRST_TOKEN + LANE / ROWS, row = FIRST_ROW + LANE % ROWS;
+  uint token = LANE / ROWS, row = FIRST_ROW + LANE % ROWS;
   float sum;
   if (RUNS != 0) sum = team_sum(sums);
-  else sum = add_scaled(0, sum_of(team_dot(dots)), scales[min(row, rows - 1)], steps[min(token, live - 1)]);
+  else sum = add_scaled(0, sum_of(team_dot(dots)), scales[weight_row(row)], steps[input_row(token)]);
   if (LANE < ROWS * TOKENS) finish(token, row, sum);
 }

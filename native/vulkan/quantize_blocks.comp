@@ -1,4 +1,5 @@
 // Rounds x to int8 with one scale for each block, a multiple of 16 inputs. A thread makes 16 codes.
+// The grid is (codes / 512, rows, inputs): a row may hold several inputs, each `width` wide and rounded alone.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
@@ -14,8 +15,9 @@ WRITES(2, uvec4, codes);  // rows are padded with zeros to a multiple of 64
 WRITES(3, float, steps);
 
 void main() {
-  uint row = gl_WorkGroupID.y, start = 16 * gl_GlobalInvocationID.x, depth = ceiling(width, 64) * 64;
-  if (row >= LIVE_ROWS || start >= depth) return;
+  uint row = gl_WorkGroupID.y * gl_NumWorkGroups.z + gl_WorkGroupID.z;
+  uint start = 16 * gl_GlobalInvocationID.x, depth = ceiling(width, 64) * 64;
+  if (gl_WorkGroupID.y >= LIVE_ROWS || start >= depth) return;
   uint own = start / block, peak = 0;
   for (uint k = own * block; k < min((own + 1) * block, width); k += 4)
     peak = max(peak, peak_bits(x_quad(row, k, width)));

@@ -1,5 +1,6 @@
-"""Runs random programs while the validation layer checks each access of each shader: `python vulkan_bounds.py SEED...`.
+"""Runs programs while the validation layer checks each access of each shader: `python vulkan_bounds.py TRIAL...`.
 
+A trial is the seed of a random program, or the name of a conformance case.
 lavapipe ignores an access past a binding's end. A GPU makes it.
 """
 
@@ -11,7 +12,7 @@ os.environ |= {"TERNKIT_VULKAN_VALIDATE": "1", "VK_LAYER_ENABLES": "VK_VALIDATIO
 import pytest
 
 import random_programs
-from ternkit import TernkitError
+from ternkit import TernkitError, conformance
 from ternkit._plugins.backends import open_backend
 from ternkit_vulkan._memory import Arena, Block, Heap, Region, round_up
 from ternkit_vulkan._plan import Plan, Temporary
@@ -43,5 +44,8 @@ if __name__ == "__main__":
         patch.setattr(Heap, "take", OwnBuffers.take)
         patch.setattr("ternkit_vulkan._plan.Arena", lambda d, host: Arena(d, host) if host else OwnBuffers(d))
         expect_an_overrun_to_show()
-        for seed in sys.argv[1:]:
-            random_programs.check(int(seed), "vulkan")
+        for trial in sys.argv[1:]:
+            if trial.isdecimal():
+                random_programs.check(int(trial), "vulkan")
+            else:
+                conformance.check(trial, "vulkan")

@@ -2,6 +2,7 @@
 //
 // A track holds one key-value head of one slot, as tiles of 32 positions. A tile is its keys, its values and, for i8,
 // their scales. Keys are (quads, 32) and values (32, quads), so that neighbouring threads read neighbours in both.
+// A track is a ring, in which a tile replaces the one `tiles` before it. Only a windowed layer's ever gets that far.
 
 layout(constant_id = 2) const uint FORMAT = F16;
 const uint TILE = 32, KEYS = 0, VALUES = 1;
@@ -13,7 +14,7 @@ const uint QUAD_WORDS = FORMAT == F32 ? 4 : FORMAT == F16 ? 2 : 1;
 uint track_of(uint token, uint kv_head) { return tokens[token].slot * kv_heads + kv_head - first_track; }
 
 uint tile_start(uint track, uint position) {
-  return (track * tiles + position / TILE) * 2 * TILE * (QUADS * QUAD_WORDS + uint(FORMAT == I8));
+  return (track * tiles + position / TILE % tiles) * 2 * TILE * (QUADS * QUAD_WORDS + uint(FORMAT == I8));
 }
 
 // The next two give offsets in words.

@@ -5,8 +5,7 @@ const uint ROWS = 2, TEAMS = 8, MOST_TOKENS = 4;
 
 #define LANE (THREAD % LANES)
 #define TEAM (THREAD / LANES)
-#define FIRST_ROW ((gl_WorkGroupID.x * TEAMS + TEAM) * ROWS)
-#define FIRST_TOKEN (gl_WorkGroupID.y * TOKENS)
+#define FIRST_ROW (TEAM * ROWS)
 #define EACH_ROW(r) [[unroll]] for (uint r = 0; r < ROWS; r++)
 #define EACH_TOKEN(n) [[unroll]] for (uint n = 0; n < TOKENS; n++)
 

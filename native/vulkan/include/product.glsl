@@ -1,10 +1,14 @@
-// What the products share: their arguments, and the order of a sum.
+// What the products share: their arguments, a workgroup's share of the work, and the order of a sum.
 //
 // A sum is cut into units, which are dealt out in turn to 16 lanes. Each lane adds its own units in order, and then
 // the lanes are added in order. A GEMV gives each lane a thread and a GEMM walks them one after another, so a token's
 // result is the same in a batch of any size.
+//
+// In a product by experts, picks (see routes.glsl) take the place of tokens, and `all_rows` are those of one expert.
 
+const uint NO_EXPERTS = 0, BY_PICK = 1, BY_BATCH = 2;  // what the grid's second axis counts, if not runs of tokens
 layout(local_size_x = 128) in;
+layout(constant_id = 7) const uint ROUTING = NO_EXPERTS;
 layout(push_constant) uniform Arguments {
   RANGE;
   uint rows, cols, group;  // of the weights, or of this part of them
@@ -12,18 +16,60 @@ layout(push_constant) uniform Arguments {
   uint all_rows;
   uint block;  // inputs per int8 scale
   uint biased;
+  uint experts, chosen;
+  uint sharing;  // picks that read the same input
 };
+#include "routes.glsl"
 
 READS(5, float, bias);
 WRITES(6, float, y);
+READS(7, uint, batches);
 
 const uint LANES = 16;
 
 uint next_unit(uint unit, uint units) { return unit + LANES < units ? unit + LANES : unit % LANES + 1; }
 
+// A workgroup's share, which find_share sets. Below, `n` counts from its first token, and `r` from its first row.
+uint live_tokens;
+uint token_start;   // or, BY_BATCH, the word that holds its first pick
+uint row_start;     // in this part of the weights; an expert that begins in an earlier part makes it wrap around
+uint column_start;  // in y
+
+// For workgroups of `height` rows and `size` tokens. False if this one has nothing to do.
+bool find_share(uint height, uint size) {
+  token_start = gl_WorkGroupID.y * size;
+  if (ROUTING == NO_EXPERTS) {
+    live_tokens = min(size, LIVE_ROWS - min(LIVE_ROWS, token_start));
+    row_start = gl_WorkGroupID.x * height;
+    column_start = first_row + row_start;
+    return live_tokens != 0;
+  }
+  uint expert;
+  if (ROUTING == BY_PICK) {
+    if (token_start >= LIVE_ROWS * chosen) return false;
+    live_tokens = 1;
+    expert = expert_of(token_start);
+  } else {
+    uint batch = gl_WorkGroupID.y * (BATCH_PICKS + size);
+    live_tokens = batches[batch + BATCH_COUNT];
+    expert = batches[batch + BATCH_EXPERT];
+    token_start = batch + BATCH_PICKS;
+  }
+  column_start = gl_WorkGroupID.x * height;
+  row_start = expert * all_rows + column_start - first_row;
+  return live_tokens != 0 && row_start + height - 1 < rows + height - 1;
+}
+
+uint result_row(uint n) { return ROUTING == BY_BATCH ? batches[token_start + n] : token_start + n; }
+
+// Past the end of the share, these two give a row that exists. `finish` drops what is made of it.
+uint input_row(uint n) { return result_row(min(n, live_tokens - 1)) / (ROUTING == NO_EXPERTS ? 1 : sharing); }
+uint weight_row(uint r) { return min(row_start + r, rows - 1); }
+
 // y is (tokens, all_rows).
-void finish(uint token, uint row, float sum) {
-  if (token >= LIVE_ROWS || row >= rows) return;
-  precise float result = biased != 0 ? sum + bias[first_row + row] : sum;
-  y[token * all_rows + first_row + row] = result;
+void finish(uint n, uint r, float sum) {
+  uint column = column_start + r;
+  if (n >= live_tokens || row_start + r >= rows || column >= all_rows) return;
+  precise float result = biased != 0 ? sum + bias[column] : sum;
+  y[result_row(n) * all_rows + column] = result;
 }

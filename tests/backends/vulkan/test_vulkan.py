@@ -22,7 +22,10 @@ pytestmark = pytest.mark.usefixtures("vulkan")
 
 # Only these reach the byte dot product in ways that differ, and only these use subgroups.
 DOTTING = ["exact-sums-t1_58", "exact-sums-i4", "exact-sums-i8", "product-t1_58-groups-blocks", "model-bitnet"]
-SUMMING = ["exact-sums-t1_58", "round-i8", "layer-norm", "rescore", "updates-adamwquant"]
+SUMMING = ["route", "exact-sums-t1_58", "round-i8", "layer-norm", "rescore", "updates-adamwquant"]
+# These need the gradient of an op that Vulkan only runs forwards.
+UNTRAINED = ["gradients-hybrid", "gradients-experts", "gradients-experts-f32"]
+CASES = [case for case in conformance.cases(interface=3) if case not in UNTRAINED]
 CHECK = """
 import sys
 from ternkit import conformance
@@ -50,9 +53,16 @@ def used_memory(monkeypatch):
         monkeypatch.setattr(vk, "vkAllocateMemory", filled)
 
 
-@pytest.mark.parametrize("case", conformance.cases(interface=3))
+@pytest.mark.parametrize("case", CASES)
 def test_conforms(case, used_memory):
     conformance.check(case, "vulkan")
+
+
+@pytest.mark.parametrize("case", UNTRAINED)
+def test_a_gradient_that_it_lacks_is_refused_by_name(case):
+    lacking = "DeltaRuleGradient" if case == "gradients-hybrid" else "ExpertMatMulGradient"
+    with pytest.raises(ternkit.TernkitError, match=f"^backend vulkan lacks the op .*{lacking}.*; choose another$"):
+        conformance.check(case, "vulkan")
 
 
 @pytest.mark.parametrize("case", DOTTING)
@@ -75,10 +85,10 @@ def test_other_subgroup_sizes(size, kernel):
 @pytest.mark.parametrize("kernel", ["int8-dot", "plain"])
 @pytest.mark.parametrize("size", [4, 8, 16])
 def test_every_case_on_every_subgroup_size(size, kernel):
-    on_subgroups(size, kernel, conformance.cases(interface=3))
+    on_subgroups(size, kernel, CASES)
 
 
-@pytest.mark.parametrize("case", ["product-i4-blocks", "model-gemma-scaled", "rescore"])
+@pytest.mark.parametrize("case", ["product-i4-blocks", "model-gemma-scaled", "rescore", "route", "hadamard"])
 def test_the_least_that_vulkan_promises(case, vulkan):
     vulkan({"threads": 128, "groups": 65535, "int8_dot": False})
     conformance.check(case, "vulkan")
@@ -96,9 +106,15 @@ def test_random_programs(seeds, used_memory):
         random_programs.check(seed, "vulkan")
 
 
-@pytest.mark.parametrize("seeds", [[4], pytest.param(random_seeds(12), marks=pytest.mark.exhaustive)])
-def test_no_shader_reaches_past_a_binding(seeds):
-    subprocess.run([sys.executable, ROOT / "tests/helpers/vulkan_bounds.py", *map(str, seeds)], check=True)
+RAGGED = ["hadamard", "route", "weighted-sum", "causal-conv", "delta-rule", "window-i8", "experts-t1_58-blocks"]
+
+
+@pytest.mark.parametrize(
+    "trials",
+    [[4, "delta-rule"], pytest.param([*random_seeds(12), *RAGGED, "experts-bf16"], marks=pytest.mark.exhaustive)],
+)
+def test_no_shader_reaches_past_a_binding(trials):
+    subprocess.run([sys.executable, ROOT / "tests/helpers/vulkan_bounds.py", *map(str, trials)], check=True)
 
 
 def test_a_validation_message_is_an_error():
@@ -127,7 +143,7 @@ def test_split_weights_cache_and_logits_change_no_bit(vulkan):
     whole, _ = logits()
     vulkan({"binding_bytes": 16384})
     split, cache = logits()
-    assert len(cache.memory.storage.layers[0]) == 3 and np.array_equal(split, whole)
+    assert len(cache.memory.storage.whole.layers[0]) == 3 and np.array_equal(split, whole)
 
 
 def test_the_cache_grows():
@@ -138,7 +154,7 @@ def test_the_cache_grows():
     cache = runtime.new_cache(100_000_000)
     (actual,) = runtime.extend(cache, ids, 1)
     (expected,) = twin.extend(twin.new_cache(530), ids, 1)
-    assert cache.memory.storage.tiles == 32 and error(actual, expected) < 1e-4
+    assert cache.memory.storage.whole.tiles == 32 and error(actual, expected) < 1e-4
 
 
 @pytest.fixture

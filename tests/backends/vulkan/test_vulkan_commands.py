@@ -16,8 +16,10 @@ import ternkit
 from support import ROOT, VULKAN
 from ternkit._conformance.models import random_source
 from ternkit._plugins.backends import open_backend
-from ternkit._program.program import Step
+from ternkit._program import Builder, Step, ops
 from ternkit._runtime.runtime import Runtime
+from ternkit._tensors import Precision
+from ternkit._weights import random_matrix
 
 pytestmark = pytest.mark.usefixtures("vulkan")
 
@@ -92,6 +94,35 @@ def test_every_barrier_is_there_and_is_needed(recorded, bitnet_file, tmp_path):
     for runs in programs:
         assert not any(map(races, runs))
         assert all(races(runs[i] + runs[i + 1]) for i in range(len(runs) - 1))
+
+
+@pytest.mark.parametrize("name", ["hybrid", "windowed", "experts"])
+def test_states_rings_and_batches_of_picks_have_their_barriers(name, recorded):
+    runtime = Runtime(random_source(name), open_backend("vulkan"))
+    runtime.step(Step.of_sequence(np.arange(3), 0, 1), runtime.new_cache(3))
+    runs = recorded[-1]
+    assert len(runs) > 20 and not any(map(races, runs))
+    assert all(races(runs[i] + runs[i + 1]) for i in range(len(runs) - 1))
+
+
+@pytest.mark.parametrize(
+    ("width", "block", "fused"), [(1088, 128, True), (192, 48, True), (192, 192, True), (1088, 1088, False)]
+)
+def test_a_rotation_rounds_for_the_product_after_it(width, block, fused, recorded):
+    """Another op between the two keeps them apart, and must change no bit."""
+    random = np.random.default_rng(0)
+    weights = {"weight": random_matrix(random, (5, width), Precision.T1_58)}
+    signs = random.choice(np.float32([-1, 1]), width)
+    step = Step.of_rows(random.standard_normal((3, width)) * np.logspace(0, 3, width))
+
+    def product(apart):
+        b = Builder(weights)
+        x = b.rotated(b.input(width), signs, 64)
+        x = b.emit(ops.Scale, width, x, 1.0) if apart else x
+        return open_backend("vulkan").compile(b.finish(b.emit(ops.MatMul, 5, x, "weight", None, block))).run(step, None)
+
+    assert np.array_equal(product(apart=True), product(apart=False))
+    assert sum(hasattr(command, "shader") for run in recorded[-1] for command in run) == (2 if fused else 3)
 
 
 def one_block():

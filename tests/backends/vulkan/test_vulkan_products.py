@@ -84,3 +84,30 @@ def test_waves_far_into_a_context():
     step = Step(positions * 0, positions * 0, positions, positions[:0])
     ours, exact = (open_backend(name).compile(program).run(step, None) for name in ("vulkan", "reference"))
     assert np.abs(ours - exact).max() < 3e-7
+
+
+@pytest.mark.parametrize(("precision", "block"), [(Precision.F16, 0), (Precision.T1_58, 32), (Precision.T1_58, 72)])
+def test_experts_that_straddle_the_parts_of_a_weight(precision, block, vulkan):
+    """The counts of tokens take each way in turn: pick by pick, in batches for the GEMV, and in those for the GEMM."""
+    random = np.random.default_rng(0)
+    experts, rows, cols = (7, 70, 72)
+    b = Builder({"weight": random_matrix(random, (experts * rows, cols), precision)})
+    routes = b.emit(ops.Route, 4, b.input(experts), True)
+    program = b.finish(b.emit(ops.ExpertMatMul, 2 * rows, b.input(2 * cols), routes, "weight", experts, block))
+    logits = random.standard_normal((79, experts)) + np.array([0, 0, -9, 9, 0, 0, 0])  # none choose 2, and all 3
+    step = Step.of_rows(logits, random.standard_normal((79, 2 * cols)))
+    whole = open_backend("vulkan").compile(program).run(step, None)
+    assert error(whole, open_backend("reference").compile(program).run(step, None)) < 5e-6
+    vulkan({"binding_bytes": 4 * cols * 163})
+    split = open_backend("vulkan").compile(program)
+    for count in (1, 13, 79):
+        assert np.array_equal(split.run(step.part(0, count), None), whole[:count]), count
+
+
+def test_logits_that_are_not_finite_still_choose_experts_that_exist():
+    b = Builder({})
+    program = b.finish(b.emit(ops.Route, 10, b.input(5), False))
+    all_ones = np.full(5, -1, np.int32).view(np.float32)
+    logits = np.float32([[np.nan] * 5, all_ones, [-np.inf] * 5, [np.inf, np.nan, 0, -np.inf, np.inf]])
+    numbers = open_backend("vulkan").compile(program).run(Step.of_rows(logits), None)[:, :5]
+    assert (np.sort(numbers) == np.arange(5)).all()

@@ -1,0 +1,63 @@
+"""The recurrent ops, which carry a state from token to token."""
+
+from typing import Any
+
+import numpy as np
+
+from ternkit.plugin import ops
+from ternkit_vulkan._context import Context, Rule
+from ternkit_vulkan._plan import groups
+
+_COLUMNS = 16  # these two as in delta_rule.comp
+_LANES = 8
+
+
+def order_by_sequence(slots: np.ndarray, ordered: np.ndarray) -> None:
+    """Fills `ordered`, of sequences.glsl, for a step whose tokens are in `slots`."""
+    tokens = np.argsort(slots, kind="stable")
+    starts = np.flatnonzero(np.diff(slots[tokens], prepend=-1))
+    ordered[: len(tokens), 0] = tokens
+    ordered[: len(starts), 1] = starts
+    ordered[len(starts) :, 1] = len(tokens)
+
+
+def _states(op: ops.CausalConv | ops.DeltaRule, c: Context, floats: int) -> list[dict[str, Any]]:
+    """For each part of the op's state, of `floats` a slot, the values that give it to a shader."""
+    assert c.cache
+    return [
+        {"state": part.region, "first_slot": part.first, "slots": part.count, "ordered": c.ordered}
+        for part in c.cache.recurrent(op.state, 4 * floats)
+    ]
+
+
+def _causal_conv(op: ops.CausalConv, c: Context) -> None:
+    width = op.x.width
+    values: dict[str, Any] = {"x": c[op.x], "width": width, "taps": op.taps}
+    states = _states(op, c, (op.taps - 1) * width)
+    y = c.result(op)
+    for state in states:
+        c.plan.run("causal_conv", c.columns(width), weight=c.vector(op.weight), y=y, **values, **state)
+    for state in states:
+        c.plan.run("causal_conv", c.columns(width), STORES=True, **values, **state)
+
+
+def _delta_rule(op: ops.DeltaRule, c: Context) -> None:
+    assert c.cache
+    heads = op.heads
+    quads = groups(heads.key_dim, 4)
+    values: dict[str, Any] = {
+        "x": c[op.x],
+        "decay": c[op.decay],
+        "beta": c[op.beta],
+        "log_rate": c.vector(op.log_rate),
+        "y": c.result(op),
+        "factor": heads.key_dim**-0.5,
+        "ALIGNED": heads.key_dim % 4 == 0 and op.x.width % 4 == 0,
+        "OWN_QUADS": groups(quads, _LANES),
+    }
+    grid = (groups(heads.value_dim, _COLUMNS), heads.value_heads, min(c.rows, c.cache.shape.slots))
+    for state in _states(op, c, heads.value_heads * 4 * quads * heads.value_dim):
+        c.plan.run("delta_rule", grid, **vars(heads), **values, **state)
+
+
+RULES: dict[type[ops.Op], Rule] = {ops.CausalConv: _causal_conv, ops.DeltaRule: _delta_rule}
