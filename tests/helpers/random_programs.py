@@ -36,6 +36,7 @@ from ternkit._weights.synthetic import random_matrix, random_weights
 EDGES = [4, 8, 10, 12, 16, 20, 24, 28, 32, 48, 64, 80, 128, 192, 256, 384, 512, 1792, 3456, 4096]  # of kernels' tiles
 FLOATS = [Precision.F32, Precision.F16, Precision.BF16]
 INTEGERS = [Precision.T1_58, Precision.T1_58, Precision.I4, Precision.I8]
+CACHES = [Precision.F32, Precision.F16, Precision.I8]
 FUNCTIONS = get_args(ops.Function)
 ELEMENTWISE = get_args(ops.ElementwiseFunction)
 OPTIMIZERS = get_args(ops.Optimizer) + get_args(ops.BlockOptimizer)
@@ -185,6 +186,11 @@ def row_ops(rng, backend):
         b.emit(ops.Waves, width, frequencies, rng.random(width) < 0.5, 1.5),
         b.emit(ops.Slice, rng.between(1, width - start), x, start),
         b.emit(ops.Scale, width, x, 0.3),
+        b.emit(ops.Multiply, width, x, y),
+        b.emit(ops.Clip, width, x, rng.pick([-math.inf, -0.5]), 0.7),
+        b.emit(
+            ops.Hadamard, width, x, np.sign(rng.floats(width)), math.gcd(width, 1 << rng.between(0, 12)), rng.coin()
+        ),
         b.emit(ops.Round, width, x, rng.pick([Precision.F16, Precision.I8]), rng.pick([0, 16, 32, 128])),
         b.emit(ops.RoundToWidth, width, x, "bits", 1),
         b.emit(ops.Norm, width, x, "gain", rng.pick([None, "shift"]), EPSILON),
@@ -238,37 +244,135 @@ def attention_inputs(rng, b):
     return *(b.input(heads * size) for heads in (kv_heads * sharing, kv_heads, kv_heads)), size, slopes
 
 
-def attention(rng, backend):
-    """Sequences that share steps in any order, and are cut short and copied in between."""
-    b = Builder({})
-    layers = rng.size(3)
-    slots = rng.size(4)
-    capacity = rng.size(260)
-    q, k, v, size, slopes = attention_inputs(rng, b)
-    executable = backend.compile(b.finish(b.emit(ops.Attention, q.width, q, k, v, layers - 1, size, slopes)))
-    precision = rng.pick([Precision.F32, Precision.F16, Precision.I8])
-    cache = backend.allocate_cache(CacheShape(layers, k.width // size, size, slots, capacity, precision))
+def run_sequences(rng, backend, b, result, shape):
+    """Sequences that share steps in any order, and are cut short, started anew and copied in between."""
+    executable = backend.compile(b.finish(result))
+    cache = backend.allocate_cache(shape)
+    slots, capacity = shape.slots, shape.capacity
+    most = shape.ring - shape.window + 1 if shape.ring else capacity  # tokens of a sequence in a step
     lengths = np.zeros(slots, np.int32)
-    for _ in range(3):
-        counts = [rng.pick([1, rng.size(capacity - length), capacity - length]) for length in lengths.tolist()]
+    for _ in range(6 if shape.snapshots else 3):
+        counts = [rng.pick([1, rng.size(room), room]) for room in np.minimum(capacity - lengths, most).tolist()]
         owners = np.repeat(np.arange(slots, dtype=np.int32), counts)
         owners = rng.permutation(owners) if rng.coin() else owners
         positions = np.empty_like(owners)
         positions[np.argsort(owners, kind="stable")] = np.concatenate(list(map(np.arange, lengths, lengths + counts)))
         step = Step.of_rows(*(rng.floats(len(owners), x.width) for x in b.inputs))
         yield executable.run(replace(step, slots=owners, positions=positions), cache), TIGHT
-        lengths = np.minimum(lengths + counts, rng.between(capacity // 2, capacity - 1)).astype(np.int32)
         source, target = rng.integers(slots, size=2)
+        if shape.snapshots:
+            lengths = ((lengths + counts) % capacity).astype(np.int32)
+            cache.copy_state(source, slots, lengths[source])
+            cache.copy_state(slots, target, lengths[source])
+        else:
+            lengths = np.minimum(lengths + counts, rng.between(capacity // 2, capacity - 1)).astype(np.int32)
+            cache.copy(source, target, lengths[source])
         lengths[target] = lengths[source]
-        cache.copy(source, target, lengths[target])
+
+
+def run_in_training(rng, backend, b, results):
+    step = Step.of_sequences([np.zeros(rng.size(130), np.int32) for _ in range(rng.size(3))])
+    return run(rng, backend, b, results, len(step.ids), slots=step.slots, positions=step.positions)
+
+
+def attention(rng, backend):
+    b = Builder({})
+    layers = rng.size(3)
+    q, k, v, size, slopes = attention_inputs(rng, b)
+    result = b.emit(ops.Attention, q.width, q, k, v, layers - 1, size, slopes)
+    shape = CacheShape(layers, k.width // size, size, rng.size(4), rng.size(260), rng.pick(CACHES))
+    return run_sequences(rng, backend, b, result, shape)
 
 
 def attention_gradient(rng, backend):
     b = Builder({})
     q, k, v, size, slopes = attention_inputs(rng, b)
     result = b.emit(ops.AttentionGradient, q.width + 2 * k.width, q, k, v, b.input(q.width), size, slopes)
-    step = Step.of_sequences([np.zeros(rng.size(130), np.int32) for _ in range(rng.size(3))])
-    yield run(rng, backend, b, [result], len(step.ids), slots=step.slots, positions=step.positions), TIGHT
+    yield run_in_training(rng, backend, b, [result]), TIGHT
+
+
+def window_attention(rng, backend):
+    b = Builder({})
+    layers = rng.size(3)
+    window = rng.size(70)
+    q, k, v, size, slopes = attention_inputs(rng, b)
+    result = b.emit(ops.WindowAttention, q.width, q, k, v, layers - 1, size, slopes, window)
+    rings = {"window_layers": layers, "window": window, "ring": (window // 16 + rng.size(4)) * 16, "snapshots": 1}
+    shape = CacheShape(0, k.width // size, size, rng.size(3), 260, rng.pick(CACHES), **rings)
+    return run_sequences(rng, backend, b, result, shape)
+
+
+def delta_inputs(rng):
+    key_heads, sharing, key_dim, value_dim = rng.sizes(6000, 3, 3, 130, 130)
+    heads = ops.DeltaHeads(key_heads, key_heads * sharing, key_dim + 2, value_dim)  # shorter keys can be near zero
+    taps = 1 + rng.size(5)
+    width = sum(heads.widths)
+    b = Builder({"taps": Tensor.from_floats(rng.floats(taps, width)), "rate": rng.vector(heads.value_heads)})
+    return b, heads, taps, *map(b.input, (width, heads.value_heads, heads.value_heads))
+
+
+def recurrent(rng, backend):
+    b, heads, taps, x, decay, beta = delta_inputs(rng)
+    second = -(-(taps - 1) * x.width // 16) * 16
+    x = b.emit(ops.CausalConv, x.width, x, "taps", taps, 0)
+    result = b.emit(ops.DeltaRule, heads.widths[2], x, decay, beta, "rate", heads, second)
+    state = -(-(second + heads.state_size) // 16) * 16
+    shape = CacheShape(0, 1, 1, rng.size(3), rng.size(140), Precision.F32, recurrent=state, snapshots=1)
+    return run_sequences(rng, backend, b, result, shape)
+
+
+def mixer_gradients(rng, backend):
+    b, heads, taps, x, decay, beta = delta_inputs(rng)
+    gradient = rng.floats(taps, x.width)
+    b.weights["gradient"] = Tensor.from_floats(gradient)
+    b.emit(ops.CausalConvGradient, 0, b.input(x.width), x, "gradient", taps)
+    q, k, v, size, slopes = attention_inputs(rng, b)
+    dy = b.input(heads.widths[2])
+    decay = b.scaled(decay, rng.pick([1, 5]))
+    results = [
+        b.emit(ops.CausalConvTransposed, x.width, x, "taps", taps),
+        b.emit(ops.DeltaRuleGradient, x.width + 3 * heads.value_heads, x, decay, beta, dy, "rate", heads),
+        b.emit(
+            ops.WindowAttentionGradient, q.width + 2 * k.width, q, k, v, b.input(q.width), size, slopes, rng.size(70)
+        ),
+        b.emit(ops.ClipGradient, x.width, x, b.input(x.width), -0.5, 0.7),
+    ]
+    yield run_in_training(rng, backend, b, results), TIGHT
+    yield gradient, TIGHT
+
+
+def expert_inputs(rng):
+    """The builder has one weight. Its last input is that of a product: for all of a token's choices, or for each."""
+    count, rows, cols, tokens = rng.sizes(1_000_000, 40, 300, 300, 300)
+    chosen = rng.size(min(count, 8))
+    b = Builder({"weight": rng.weight((count * rows, cols), rng.pick(FLOATS + 2 * INTEGERS))})
+    routes = b.emit(ops.Route, 2 * chosen, b.input(count), rng.coin())
+    block = 0 if b.weights["weight"].effective.is_float else rng.pick([0, cols, 32, 128])
+    return b, b.input(rng.pick([1, chosen]) * cols), routes, count, chosen * rows, block, tokens
+
+
+def experts(rng, backend):
+    b, x, routes, count, width, block, tokens = expert_inputs(rng)
+    first, second = (b.emit(ops.ExpertMatMul, width, x, routes, "weight", count, block) for _ in range(2))
+    total = b.emit(ops.WeightedSum, 2 * width // routes.width, second, routes)
+    yield run(rng, backend, b, [routes, first, total], tokens), TIGHT
+
+
+def expert_gradients(rng, backend):
+    b, x, routes, count, width, block, tokens = expert_inputs(rng)
+    (route,) = b.ops
+    coarse = rng.coin()
+    gradient = rng.floats(*b.weights["weight"].shape)
+    b.weights["gradient"] = Tensor.from_floats(gradient)
+    dy = b.input(width)
+    b.emit(ops.ExpertMatMulGradient, 0, dy, routes, x, "gradient", count, block, coarse)
+    results = [
+        b.emit(ops.ExpertMatMulTransposed, x.width, dy, routes, "weight", count, coarse),
+        b.emit(ops.RouteGradient, count, route.logits, routes, b.input(routes.width), route.renormalize),
+        b.emit(ops.WeightedSumGradient, width + routes.width, dy, routes, b.input(2 * width // routes.width)),
+    ]
+    yield run(rng, backend, b, results, tokens), COARSE if coarse else TIGHT
+    yield gradient, COARSE if coarse else TIGHT
 
 
 def windows(rng, backend):
@@ -422,6 +526,7 @@ def updates(rng, backend):
 
 TRIALS = [products, lookups, backward_products, row_ops, rescoring, attention, attention_gradient, windows]
 TRIALS += [products, losses, models, training, updates]
+TRIALS += [window_attention, recurrent, experts, mixer_gradients, expert_gradients]
 
 
 def check(seed, backend):

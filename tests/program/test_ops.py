@@ -31,10 +31,22 @@ def test_an_unknown_op_is_refused_by_name(backend):
         compile_on(open_backend(backend), program)
 
 
+# It runs the models that have these ops, and does not train them.
+NOT_ON_VULKAN = {"WindowAttentionGradient", "CausalConvTransposed", "CausalConvGradient", "DeltaRuleGradient"}
+NOT_ON_VULKAN |= {
+    "ClipGradient",
+    "RouteGradient",
+    "ExpertMatMulTransposed",
+    "ExpertMatMulGradient",
+    "WeightedSumGradient",
+}
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_bundled_backends_list_every_op(backend):
     declared = {kind for kind in vars(ops).values() if isinstance(kind, type) and ops.Op in kind.__bases__}
-    assert open_backend(backend).ops == declared
+    lacking = {kind.__name__ for kind in declared ^ open_backend(backend).ops}
+    assert lacking == (NOT_ON_VULKAN if backend == "vulkan" else set())
 
 
 @pytest.mark.parametrize("kind", sorted(ReferenceBackend.ops, key=str), ids=lambda kind: kind.__name__)

@@ -108,7 +108,7 @@ def test_a_fork_in_the_middle_of_a_step_or_of_a_first_use():
             return all(result == expected for result in pool.map(use, [model] * 6))
 
     expected = use(small())
-    for owner, name in [(_executable.CpuExecutable, "_room_for"), (_executable, "Lowering")]:
+    for owner, name in [(_executable.CpuExecutable, "_room_for"), (_executable, "lower")]:
         model, parent, real = small(), os.getpid(), getattr(owner, name)
         inside, go = threading.Event(), threading.Event()
         def paused(*arguments):
