@@ -30,7 +30,7 @@ class Chat:
         language.runtime.require_head()
         require(context is None or 1 <= context <= longest, f"the context must be between 1 and the model's {longest}")
         require(is_unicode(system or ""), "the system message is not UTF-8")
-        self._language = language
+        self._language = language.for_chat(template)
         self._template = language.template(template)
         self._sampler = Sampler(sampling)
         self._ending = ending

@@ -29,6 +29,9 @@ class Exporter:
     variants: tuple[str, ...] = ()  # for `--to NAME:VARIANT`
     # The files beside an existing one that it reads from. Those named after it are removed when it is replaced.
     side_files: Callable[[Path], list[Path]] = field(default=lambda path: [], kw_only=True)
+    # For a format whose runtime may not use the tokenizer as it is: from a written path to a tokenizer.json that
+    # splits as the runtime will, or to b"" for none.
+    runtime_tokenizer: Callable[[Path], bytes] | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,7 +31,7 @@ class Served:
     """The model behind the server, with its name, its context and its chat template."""
 
     def __init__(self, language: Language, name: str, context: int, template: str | None) -> None:
-        self.language = language
+        self.language = language.for_chat(template)
         self.name = name
         self.context = context
         self.runtime = language.runtime

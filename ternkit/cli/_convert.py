@@ -45,9 +45,13 @@ def command(src: str, dst: str, embedding: str | None, to: str | None, **calibra
         print_table([("tensor", "precision", "blocks"), *_plan_rows(report.plan)])
     kind = "held-out KL" if calibration["calibrate"] else "KL"
     outcome = "lossless" if report.lossless else f"lossy, {kind} divergence {report.kl_divergence:.3g} nats a token"
+    if report.token_changes and not report.errors:
+        outcome = "the weights are exact, but token ids differ"
     click.echo(f"Wrote {click.format_filename(dst)} ({file_size(_bytes(Path(dst), to))}): {outcome}")
     for name, error in islice(report.errors.items(), _WORST_SHOWN):
         click.echo(f"  {error:.2%} error in {name}")
+    for change in report.token_changes:
+        click.echo(f"  {change}")
 
 
 def _plan_rows(plan: dict[str, str]) -> list[tuple[str, str, str]]:
