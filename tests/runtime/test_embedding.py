@@ -86,11 +86,15 @@ def test_bad_requests(pair, refused, tmp_path):
         ternkit.load(model).logits([1])
 
 
-def test_other_pooling_is_refused(tmp_path_factory, refused, run):
+def test_a_folder_chooses_its_pooling(tmp_path_factory, refused, tmp_path):
     folder = families.copy_of("embedding-0.6b", tmp_path_factory)
     (folder / "1_Pooling").mkdir()
     settings = folder / "1_Pooling" / "config.json"
-    settings.write_text('{"pooling_mode_mean_tokens": false, "pooling_mode_lasttoken": true, "include_prompt": true}')
-    run("embed", folder, "a")
-    checkpoints.edit_json(settings, pooling_mode_mean_tokens=True, pooling_mode_lasttoken=False)
-    assert "pooling by mean_tokens is not supported" in refused("embed", folder, "a")
+    settings.write_text('{"pooling_mode_mean_tokens": true, "pooling_mode_lasttoken": false, "include_prompt": true}')
+    ternkit.convert(folder, tmp_path / "mean.nnmodel")
+    own, mean, last = (
+        ternkit.load(tmp_path / "mean.nnmodel", pooling=how).embed(TEXTS) for how in (None, "mean", "last")
+    )
+    assert np.array_equal(own, mean) and error(own, last) > 0.1
+    checkpoints.edit_json(settings, pooling_mode_mean_tokens=False, pooling_mode_max_tokens=True)
+    assert "max_tokens" in refused("embed", folder, "a")
