@@ -1,5 +1,6 @@
 """The backward program, from one rule per op. Gradients pass straight through all rounding."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -25,8 +26,17 @@ def gradient_of(parameter: str) -> str:
 class Backward:
     """Appends to `b` the ops that add each trained parameter's gradient to the weight `gradient_of` it."""
 
-    def __init__(self, b: Builder, trained: Collection[str], cache: Precision, recompute: bool = False) -> None:
+    def __init__(
+        self,
+        b: Builder,
+        trained: Collection[str],
+        cache: Precision,
+        recompute: bool = False,
+        context: int | None = None,
+    ) -> None:
+        """`context` is the most tokens in a sequence, if that is known."""
         self.b = b
+        self.context = context or math.inf
         self._trained = trained
         self.cache = cache
         self._recompute = recompute
@@ -181,7 +191,8 @@ def _attention(op: ops.Attention | ops.WindowAttention, dy: Buffer, g: Backward)
     k = g.saved(op.keys, g.cache)
     v = g.saved(op.values, g.cache)
     width = q.width + 2 * k.width
-    if isinstance(op, ops.WindowAttention):
+    # A window that holds whole sequences needs no op of its own, which a backend may lack.
+    if isinstance(op, ops.WindowAttention) and op.window < g.context:
         joined = g.b.emit(ops.WindowAttentionGradient, width, q, k, v, dy, op.head_dim, op.slopes, op.window)
     else:
         joined = g.b.emit(ops.AttentionGradient, width, q, k, v, dy, op.head_dim, op.slopes)

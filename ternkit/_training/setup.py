@@ -9,7 +9,7 @@ import msgspec
 from ternkit._base import about, as_path, notes, require, require_memory, thread_count
 from ternkit._files.reader import ModelFile, is_model_file
 from ternkit._model import Model, load, runtime_of
-from ternkit._networks import parameters_of
+from ternkit._networks import Network, parameters_of
 from ternkit._plugins.backends import open_backend
 from ternkit._plugins.importing import open_source, read_file
 from ternkit._runtime.runtime import Runtime
@@ -59,13 +59,13 @@ def prepare(request: Request) -> Run:
     if not source:
         context = options.context or _DEFAULT_CONTEXT
         source = scratch.new_source(data, request.shape, context, options.seed, teaching.source if teaching else None)
-    options = _with_context(options, source)
     if isinstance(request.resume, Model):
         model = request.resume
         options = _for_loaded(model, request, options)
     else:
         model = _trainable_model(source, request, options, earlier)
     runtime = runtime_of(model)
+    options = _with_context(options, runtime.network)
     source = runtime.source
 
     validation = open_data(request.validation, runtime.network) if request.validation else None
@@ -120,8 +120,7 @@ def _teacher_runtime(request: Request) -> Runtime | None:
     return runtime_of(load(request.teacher, request.backend, request.threads, exact_head=True, device=request.device))
 
 
-def _with_context(options: Options, source: Source) -> Options:
-    network = source.spec.network()
+def _with_context(options: Options, network: Network) -> Options:
     if not network.takes_tokens:
         neither = options.context is None and not options.recompute
         require(neither, "a classifier has no --context, and no blocks to --recompute")
@@ -163,8 +162,19 @@ def _trainable_model(source: Source, request: Request, options: Options, earlier
     require_memory(state_bytes(replace(source, profile=conversion.profile), options, latent), _MEMORY_ADVICE)
     frozen = {p.name for p in parameters} - {p.name for p in options.trained(source.spec)}
     activations = request.activations or (earlier.activations if earlier else None)
-    runtime = Runtime(trainable(conversion, frozen, Precision(options.latents)), backend, activations)
+    context = _extended_context(source.spec.network(), options.context)
+    runtime = Runtime(trainable(conversion, frozen, Precision(options.latents)), backend, activations, context=context)
     return Model(runtime, trainable=True)
+
+
+def _extended_context(network: Network, asked: int | None) -> int | None:
+    """`asked`, if the model takes that many tokens only on request, as it does with LongRoPE's long factors."""
+    if not (asked and network.takes_tokens):
+        return None
+    model = network.as_language_model()
+    longest = model.longest_context
+    require(asked <= longest, f"--context {asked} is longer than the model's {longest}")
+    return asked if asked > model.context else None
 
 
 def _with_template(source: Source, path: Path) -> Source:

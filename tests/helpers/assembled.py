@@ -8,7 +8,7 @@ import numpy as np
 from ternkit._conformance.models import MODELS
 from ternkit._files.writer import write_file
 from ternkit._plugins.importing import open_source
-from ternkit._weights import random_matrix, random_weights
+from ternkit._weights import Conversion, random_matrix, random_weights
 from ternkit.plugin import Precision, Profile, Source, parameters_of
 
 NAMES = ["hybrid", "windowed", "experts"]  # the hybrid is rotated, and its embedding is its head
@@ -28,6 +28,6 @@ def write_model(path, name, tokenizer_from, precision=Precision.T1_58, **fields)
 
 def rewrite(path, destination, **fields):
     """Copies a model's file, with these fields of its spec changed."""
-    source = open_source(path)
+    source = Conversion(open_source(path)).after()
     write_file(destination, replace(source, spec=msgspec.structs.replace(source.spec, **fields)))
     return destination

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import checkpoints
 import families
 import ternkit
+from assembled import rewrite
 from support import BACKENDS, error
 from ternkit._text.input import Input
 from ternkit._training.contrastive import PairTrainer
@@ -37,18 +38,20 @@ def data(tmp_path):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_loss_and_gradients_match_autograd(backend, pair, tmp_path):
+@pytest.mark.parametrize("pooling", ["last", "mean"])
+def test_loss_and_gradients_match_autograd(pooling, backend, pair, tmp_path):
     lines = [
         {"query": "cat", "positive": "meow", "negative": ["bark", "a long silence"]},
         {"query": "a dog", "positive": "bark", "negative": "moo"},
         {"query": "kitten", "positive": "meow"},
     ]
-    model = ternkit.load(pair.published, backend, intent="trainable", activations="f32")
+    model = ternkit.load(pair.published, backend, intent="trainable", activations="f32", pooling=pooling)
     options = Options(context=32)
     oracle = pair.open_twin().model.requires_grad_()
 
     def vectors(*texts):
-        return F.normalize(torch.stack([oracle(torch.tensor([model.tokenizer.encode(t)]))[0][0, -1] for t in texts]))
+        states = (oracle(torch.tensor([model.tokenizer.encode(text)]))[0][0] for text in texts)
+        return F.normalize(torch.stack([x.mean(0) if pooling == "mean" else x[-1] for x in states]))
 
     with checkpoints.unrounded():
         scores = vectors("cat", "a dog", "kitten") @ vectors("meow", "bark", "a long silence", "moo").T
@@ -74,6 +77,18 @@ def test_queries_learn_to_find_their_answers(options, pair, data, tmp_path):
 
     ternkit.train(data, 40, resume=pair.published, save=tmp_path / "m.nnmodel", batch=6, lr=3e-3, **options)
     assert found(pair.published) < 4 and found(tmp_path / "m.nnmodel") == 6
+
+
+def test_a_model_that_pools_by_the_mean_trains_so(pair, data, tmp_path):
+    path = rewrite(pair.published, tmp_path / "mean.nnmodel", pooling="mean")
+    ternkit.train(data, 40, resume=path, save=path, batch=6, lr=3e-3)
+
+    def loss(**options):
+        model = ternkit.load(path, **options)
+        scores = torch.tensor(model.embed(ANIMALS) @ model.embed(ANIMALS.values()).T)
+        return F.cross_entropy(20 * scores, torch.arange(6))
+
+    assert loss() == loss(pooling="mean") < min(0.1, loss(pooling="last") / 3)
 
 
 def test_a_resumed_run_equals_an_unbroken_one(pair, data, tmp_path):

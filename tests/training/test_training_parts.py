@@ -11,10 +11,11 @@ import ternkit
 import ternkit_torch
 from assembled import NAMES, write_model
 from gradients import our_gradients
+from ternkit._networks.blocks import BlockSpec
 from ternkit._plugins.importing import open_source
 from ternkit._program import ReferenceBackend, ops
 from ternkit._training.data.examples import sequences
-from ternkit.plugin import Precision
+from ternkit.plugin import Precision, validated
 
 BACKENDS = ["reference", "cpu"]
 IDS = np.random.default_rng(0).integers(331, size=100, dtype=np.int32)
@@ -137,3 +138,27 @@ def test_a_backend_without_a_gradient_refuses_by_name(path, train, monkeypatch):
     monkeypatch.setattr(ReferenceBackend, "ops", ReferenceBackend.ops - {op})
     with pytest.raises(ternkit.TernkitError, match=re.escape(f"backend reference lacks the op {op.__name__};")):
         train(path, 1, "a.nnmodel", backend="reference")
+
+
+def test_a_window_that_holds_whole_sequences_needs_no_gradient_of_its_own(bitnet_file, train, tmp_path, monkeypatch):
+    """Its windows are of 21 keys and of 5."""
+    path = write_model(tmp_path / "w.nnmodel", "windowed", bitnet_file)
+    monkeypatch.setattr(ReferenceBackend, "ops", ReferenceBackend.ops - {ops.WindowAttentionGradient})
+    assert len(train(path, 1, "a.nnmodel", backend="reference", context=5)) == 1
+    with pytest.raises(ternkit.TernkitError, match="lacks the op WindowAttentionGradient"):
+        train(path, 1, "a.nnmodel", backend="reference", context=6)
+
+
+def test_a_context_beyond_the_original_trains_with_the_long_factors(bitnet_file, train, tmp_path):
+    def loss(context, **scaling):
+        rope = {"columns": 4, "scaling": {"type": "divided", **scaling}}
+        mixer = {"type": "attention", "heads": 2, "kv_heads": 2, "head_dim": 4, "rope": rope}
+        blocks = (validated({"mixer": mixer, "ffn": {"width": 32}}, BlockSpec),)
+        path = write_model(tmp_path / "m.nnmodel", "windowed", bitnet_file, blocks=blocks)
+        return train(path, 1, "a.nnmodel", context=context)
+
+    both = {"divisors": [1, 2], "long_divisors": [5, 9], "original_context": 16}
+    assert loss(16, **both) == loss(16, divisors=[1, 2]) != loss(16, divisors=[5, 9])
+    assert loss(17, **both) == loss(17, divisors=[5, 9])
+    with pytest.raises(ternkit.TernkitError, match="--context 201 is longer than the model's 200"):
+        loss(201, **both)
