@@ -28,6 +28,7 @@ from ternkit._tensors import (
     knapsack,
     log_softmax,
     quantize,
+    row_blocks,
     row_bytes,
 )
 from ternkit._weights import Source
@@ -115,12 +116,14 @@ def _losses(source: Source, sizes: Sizes, windows: np.ndarray, backend: Backend)
         lossy = [p for p in sizes[name] if p is not own.precision and len(sizes[name]) > 1]
         if roles[name] == "table" or not lossy:
             return {p: divergence(start, name, quantize(own, p)) for p in lossy}
-        assert isinstance(op, ops.MatMul)
+        assert isinstance(op, ops.MatMul | ops.ExpertMatMul)
         values = own.floats()
-        moments = fitting.buffers[op.x].T @ fitting.buffers[op.x]
+        # The experts of a layer share a precision, so for this estimate they share their inputs too.
+        fitted_on, judged_on = (stream.buffers[op.x].reshape(-1, own.shape[1]) for stream in (fitting, probe))
+        moments = fitted_on.T @ fitted_on
         moments += damping(moments)
         trials = {p: compensated(values, moments, p) if p in CALIBRATED else quantize(own, p) for p in lossy}
-        errors = {p: float(np.square(probe.buffers[op.x] @ (t.floats() - values).T).sum()) for p, t in trials.items()}
+        errors = {p: _output_error(judged_on, trial, values) for p, trial in trials.items()}
         measured = Precision.I4 if Precision.I4 in lossy else lossy[0]
         rate = divergence(start, name, trials[measured]) / max(errors[measured], 1e-30)
         return {p: rate * error for p, error in errors.items()}
@@ -137,3 +140,8 @@ def _losses(source: Source, sizes: Sizes, windows: np.ndarray, backend: Backend)
             fitting.advance(op, weights)
             probe.advance(op, weights)
     return losses
+
+
+def _output_error(x: np.ndarray, trial: Tensor, values: np.ndarray) -> float:
+    """The summed squared difference between the products of `x` with `trial` and with `values`."""
+    return sum(float(np.square(x @ (trial.floats(rows) - values[rows]).T).sum()) for rows in row_blocks(*trial.shape))

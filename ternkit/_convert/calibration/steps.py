@@ -17,7 +17,8 @@ from ternkit._convert.calibration.request import DEFAULT_TOKENS, Calibration
 from ternkit._convert.calibration.sample import Sample
 from ternkit._networks import parameters_of
 from ternkit._plugins.backends import open_backend
-from ternkit._program import Backend
+from ternkit._plugins.exporting import program_of
+from ternkit._program import Backend, ops
 from ternkit._runtime.runtime import Runtime
 from ternkit._tensors import CALIBRATED, Precision, check_result, mean_kl
 from ternkit._weights import Conversion, Source
@@ -51,8 +52,7 @@ def calibrate(conversion: Conversion, request: Calibration) -> tuple[Conversion,
             "--calibrate has nothing to round here: add --budget, or a --precision of i4 or t1_58 below the model's",
         )
     windows = sample.windows(request.calibrate_tokens or DEFAULT_TOKENS)
-    widest = max(p.shape[1] for p in network.parameters() if p.role == "linear")
-    token_bytes = _TOKEN_BYTES * (network.as_language_model().width + widest)
+    token_bytes = _TOKEN_BYTES * (network.as_language_model().width + _widest_product(source))
     require_memory(windows.size * token_bytes, "lower --calibrate-tokens")
     notes.info(f"Calibrating on {windows.size:,} tokens of {request.calibrate}; {sample.held_out.size:,} are held out.")
     measure = partial(_divergence, source, sample.held_out, backend)
@@ -65,6 +65,12 @@ def calibrate(conversion: Conversion, request: Calibration) -> tuple[Conversion,
         if request.distils:
             _distil(conversion, request, sample, backend, measure)
     return conversion, measure
+
+
+def _widest_product(source: Source) -> int:
+    """The most inputs of a linear layer, or the most results that a token's experts have together."""
+    inputs = [p.shape[1] for p in parameters_of(source.spec) if p.role == "linear"]
+    return max(inputs + [op.out.width for op in program_of(source).ops if isinstance(op, ops.ExpertMatMul)])
 
 
 def _ternary_weights(conversion: Conversion) -> int:
