@@ -27,6 +27,21 @@ def summarize(source: Source) -> dict[str, Any]:
     }
 
 
+def spec_rows(spec: dict[str, Any]) -> list[tuple[str, object]]:
+    """A summary's spec for a table: a row for each block, and a rotation without its thousands of signs."""
+    if spec["type"] != "transformer":
+        return list(spec.items())
+    rows: list[tuple[str, object]] = []
+    for name, value in spec.items():
+        if name == "blocks":
+            rows += [(f"blocks.{index}", block) for index, block in enumerate(value)]
+        elif name == "rotation" and value:
+            rows.append((name, f"{len(value['layers'])} layers, in blocks of {value['block']}"))
+        else:
+            rows.append((name, value))
+    return rows
+
+
 def _describe(name: str, tensor: Tensor) -> dict[str, Any]:
     return {
         "name": name,

@@ -12,8 +12,10 @@ from ternkit._plugins.registry import registry
 from ternkit._program import Backend
 from ternkit._verify.findings import Finding
 from ternkit._verify.outputs import Outputs
+from ternkit._verify.rotation import in_one_basis
+from ternkit._verify.specs import compare_architectures
 from ternkit._verify.text import Reading, compare_ids, compare_stops, compare_templates
-from ternkit._verify.weights import compare_architectures, compare_weights
+from ternkit._verify.weights import compare_weights
 from ternkit._weights import Conversion, Source
 
 _SAMPLED_TOKENS = 2000  # of the vocabulary, for another runtime's tokenizer
@@ -25,8 +27,9 @@ def verify(
     """Yields each check's finding, with the pair that it is about."""
     ours = Conversion(open_source(model, threads)).before()
     theirs = Conversion(open_source(src, threads)).before()
-    outputs = Outputs(theirs, backend)
-    for finding in _against_source(ours, theirs, outputs):
+    compared, original = in_one_basis(ours, theirs)
+    outputs = Outputs(original, backend)
+    for finding in _against_source(compared, original, outputs):
         yield f"{model} against {src}", finding
     for location, source in {src: theirs, model: ours}.items():
         for oracle in registry().oracles:
@@ -36,13 +39,13 @@ def verify(
             if not runtimes:
                 yield pair, Finding("runtime", "not checked", "--no-runtime was given")
                 continue
-            own = outputs if source is theirs else Outputs(source, backend)
+            own = outputs if source is original else Outputs(source, backend)
             for finding in _against_runtime(source, own, oracle, location, thread_count(threads)):
                 yield pair, finding
 
 
 def _against_source(model: Source, source: Source, outputs: Outputs) -> Iterator[Finding]:
-    yield compare_architectures(model, source)
+    yield compare_architectures(model.spec, source.spec)
     finding, changes = compare_weights(model, source)
     yield finding
     if model.spec.network().takes_tokens and source.spec.network().takes_tokens:

@@ -1,19 +1,15 @@
-"""Compares two models' architectures and tensors."""
+"""Compares two models' tensors."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from ternkit._networks import Parameter, parameters_of, spec_fields
-from ternkit._plugins.exporting import program_of
-from ternkit._program import ops
+from ternkit._networks import Parameter, parameters_of
 from ternkit._tensors import CALIBRATED, PACKED, Precision, Tensor, quantize, relative_error, row_blocks
 from ternkit._verify.findings import Finding, and_more
 from ternkit._weights import Source
 
-_INPUT_ROUNDING = {"int8_inputs", "float_inputs"}  # most other runtimes round in a way of their own
 _FLOAT_STEP = 2.0**-8  # half of bf16's relative step
 _SMALLEST_F16 = 2.0**-24  # f16's step near zero
 _WORSE_QUANTISER = 1.3  # another program's error, over ours at the same precision
@@ -21,32 +17,6 @@ _LARGEST_BIAS = 0.02  # by which 4-bit rounding shrinks a tensor
 _SAMPLE_VALUES = 1 << 20
 _MOVED_CODES = 0.02  # the share that calibration takes past their nearest value, at least
 _LEAST_COSINE = 0.15  # to the source. Calibrated trits have 0.5 to 0.8 in early layers, and reordered rows or bits 0
-
-
-def compare_architectures(model: Source, source: Source) -> Finding:
-    ours = spec_fields(model.spec)
-    theirs = spec_fields(source.spec)
-    names = [name for name in ours if name in theirs and not _equal(ours[name], theirs[name])]
-    if "rope_scaling" in names and _equal(_rope_frequencies(model), _rope_frequencies(source)):
-        names.remove("rope_scaling")  # two ways to say one thing
-    if not names:
-        return Finding("architecture", "same", "")
-    names.sort(key=lambda name: name in _INPUT_ROUNDING)  # the graver ones first
-    detail = and_more(f"{names[0]} is {ours[names[0]]}, but {theirs[names[0]]} in the source", len(names))
-    return Finding("architecture", "close" if names[0] in _INPUT_ROUNDING else "differs", detail)
-
-
-def _rope_frequencies(source: Source) -> list[list[float]]:
-    return [[op.amplitude, *op.frequencies.tolist()] for op in program_of(source).ops if isinstance(op, ops.Waves)]
-
-
-def _equal(a: Any, b: Any) -> bool:
-    """Equality that allows for numbers having passed through f32."""
-    if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
-    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
-        return len(a) == len(b) and all(map(_equal, a, b))
-    return math.isclose(a, b, rel_tol=1e-6) if isinstance(a, float) and isinstance(b, float) else a == b
 
 
 @dataclass(frozen=True)
