@@ -11,6 +11,7 @@ MASK = "attention_mask"
 POSITIONS = "position_ids"
 PAST = "past_key_values"
 PRESENT = "present"
+AnyAttention = ops.Attention | ops.WindowAttention
 _MASKED = -1e30  # with -inf, a row of padding would give NaN
 
 
@@ -33,20 +34,21 @@ def _distances(g: Graph) -> str:
     return g("Cast", g("Sub", queries, g("Range", zero, total, one)), to=TensorProto.FLOAT)
 
 
-def _append_to_cache(g: Graph, op: ops.Attention, new: str, kind: str) -> str:
+def _append_to_cache(g: Graph, op: AnyAttention, layer: int, new: str, kind: str) -> str:
     """The cached keys or values followed by the new ones: (batch, kv_heads, 1, total, head_dim)."""
     heads = op.keys.width // op.head_dim
-    past = g.input(f"{PAST}.{op.layer}.{kind}", TensorProto.FLOAT, "batch", heads, "past", op.head_dim)
-    present = g.output(f"{PRESENT}.{op.layer}.{kind}", "batch", heads, "total", op.head_dim)
+    past = g.input(f"{PAST}.{layer}.{kind}", TensorProto.FLOAT, "batch", heads, "past", op.head_dim)
+    present = g.output(f"{PRESENT}.{layer}.{kind}", "batch", heads, "total", op.head_dim)
     by_head = g("Transpose", in_sequences(g, new, heads, op.head_dim), perm=[0, 2, 1, 3])
     return g("Unsqueeze", g("Concat", past, by_head, axis=2, out=present), [2])
 
 
-def attend(g: Graph, op: ops.Attention, queries: str, keys: str, values: str) -> str:
+def attend(g: Graph, op: AnyAttention, layer: int, queries: str, keys: str, values: str) -> str:
+    """Attention in the graph's `layer`. A window only masks keys: the cache keeps them all, so one mask fits all."""
     heads = op.keys.width // op.head_dim
     group = op.queries.width // op.keys.width  # query heads for each key-value head
-    keys = _append_to_cache(g, op, keys, "key")
-    values = _append_to_cache(g, op, values, "value")
+    keys = _append_to_cache(g, op, layer, keys, "key")
+    values = _append_to_cache(g, op, layer, values, "value")
     queries = in_sequences(g, g("Mul", queries, op.head_dim**-0.5), heads, group, op.head_dim)
     queries = g("Transpose", queries, perm=[0, 2, 3, 1, 4])  # (batch, kv_heads, group, sequence, head_dim)
     scores = g("MatMul", queries, g("Transpose", keys, perm=[0, 1, 2, 4, 3]))  # (..., sequence, total)
@@ -54,5 +56,7 @@ def attend(g: Graph, op: ops.Attention, queries: str, keys: str, values: str) ->
         scores = g("Sub", scores, g("Mul", _distances(g), op.slopes.reshape(heads, group, 1, 1)))
     real = g("Unsqueeze", g("Cast", MASK, to=TensorProto.BOOL), [1, 2, 3])
     visible = g("And", real, g("GreaterOrEqual", _distances(g), 0.0))
+    if isinstance(op, ops.WindowAttention):
+        visible = g("And", visible, g("Less", _distances(g), float(op.window)))
     weights = g("Softmax", g("Add", scores, g("Where", visible, 0.0, _MASKED)), axis=-1)
     return g("Reshape", g("Transpose", g("MatMul", weights, values), perm=[0, 3, 1, 2, 4]), [-1, op.out.width])

@@ -1,5 +1,6 @@
 """Translates each op of a model's program into nodes. Buffers stay (tokens, width), over the whole batch."""
 
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ _WIDENED_VALUES = 1 << 27  # onnxruntime widens up to 1 GiB once at load, but mo
 _CHANNELS_FIRST = (0, 3, 1, 2)
 _CHANNELS_LAST = (0, 2, 3, 1)
 _SMALLEST_PEAK = 1e-5  # BitNet's floor
+_WITHOUT_FORM = {ops.DeltaRule: "delta-net layers", ops.ExpertMatMul: "mixtures of experts"}
 
 
 def write_model(source: Source, path: Path, activations: str | None) -> None:
@@ -25,6 +27,8 @@ def write_model(source: Source, path: Path, activations: str | None) -> None:
     rounding = activations != "f32"
     side_file = path.with_name(f"{path.name}.data")
     program = program_of(source, rounding)
+    for kind, layers in _WITHOUT_FORM.items():
+        require(not any(isinstance(op, kind) for op in program.ops), f"{layers} cannot be written as ONNX")
     with side_file.open("w+b") as data:
         g = Graph(data)
         translator = _Translator(g, source, rounding)
@@ -52,6 +56,13 @@ def write_model(source: Source, path: Path, activations: str | None) -> None:
         side_file.unlink()
     if Precision.F16 in (source.profile.compute, source.profile.stable):
         notes.info("The graph computes in f32 where the model's profile rounds results to f16.")
+    if network.takes_tokens and (model := network.as_language_model()).context < model.longest_context:
+        notes.info(f"The graph has LongRoPE's short factors, so it is for up to {model.context} tokens.")
+
+
+def _hadamard_matrix(size: int) -> np.ndarray:
+    index = np.arange(size)
+    return ((-1.0) ** np.bitwise_count(index[:, None] & index) / size**0.5).astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -69,6 +80,7 @@ class _Translator:
         self._weights = source.weights
         self._rounding = rounding
         self._matrices: dict[str, _Matrix] = {}  # a tied table is stored once
+        self._layers = itertools.count()  # of the cache; ternkit's own numbers windowed layers apart
         self.names: dict[ops.Buffer, str] = {}
         self.integers: dict[str, Precision] = {}
 
@@ -90,6 +102,12 @@ class _Translator:
                 return g("Slice", x, [op.start], [op.start + op.out.width], [1])
             case ops.Add():
                 return g("Add", *reads)
+            case ops.Multiply():
+                return g("Mul", *reads)
+            case ops.Clip():
+                return g("Clip", x, op.low, op.high)
+            case ops.Hadamard():
+                return self._hadamard(op, x)
             case ops.Scale():
                 return g("Mul", x, op.factor)
             case ops.Round(precision=Precision.I8, block=0):
@@ -116,8 +134,8 @@ class _Translator:
                 return self._rope(x, reads[1], op.x.width, op.waves.width)
             case ops.PartialRope(backwards=False):
                 return self._partial_rope(op, *reads)
-            case ops.Attention():
-                return _attention.attend(g, op, *reads)
+            case ops.Attention() | ops.WindowAttention():
+                return _attention.attend(g, op, next(self._layers), *reads)
             case ops.MatMul():
                 return self._matmul(op, x)
             case ops.Conv():
@@ -204,6 +222,16 @@ class _Translator:
         if function == "relu2":
             return g("Mul", g("Relu", x), g("Relu", x))
         return g("Mul", x, g("Sigmoid", g("Mul", x, 1.702) if function == "gelu" else x))
+
+    def _hadamard(self, op: ops.Hadamard, x: str) -> str:
+        """H is the Kronecker product of two small ones, so a block laid out as a matrix is multiplied on both sides."""
+        g = self._g
+        cols = 1 << op.block.bit_length() // 2
+        rows = op.block // cols
+        blocks = g("Reshape", x if op.inverse else g("Mul", x, op.signs), [-1, rows, cols])
+        y = g("MatMul", _hadamard_matrix(rows), g("MatMul", blocks, _hadamard_matrix(cols)))
+        y = g("Reshape", y, [-1, op.out.width])
+        return g("Mul", y, op.signs) if op.inverse else y
 
     def _rope(self, x: str, table: str, width: int, head_dim: int) -> str:
         g = self._g

@@ -20,8 +20,8 @@ from support import ROOT, error
 from ternkit._conformance.models import MODELS, random_source
 from ternkit._files.writer import write_file
 from ternkit._plugins.importing import open_source
-from ternkit._weights.synthetic import random_matrix
-from ternkit.plugin import MlpSpec, Precision, Source, Tensor
+from ternkit._weights.synthetic import random_matrix, random_weights
+from ternkit.plugin import MlpSpec, Precision, Profile, Source, Tensor, TransformerSpec, parameters_of, validated
 from ternkit_onnx import _exporter, _graph
 
 
@@ -32,7 +32,50 @@ def export(source, folder, to="onnx"):
     return folder / "m.onnx"
 
 
-@pytest.mark.parametrize("name", MODELS)
+REFUSED = {"hybrid": "delta-net layers", "experts": "mixtures of experts", "experts-f32": "mixtures of experts"}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_layers_without_a_form_are_refused_by_name(name, refused, tmp_path):
+    write_file(tmp_path / "m.nnmodel", random_source(name))
+    assert f"{REFUSED[name]} cannot be written as ONNX" in refused(
+        "convert", tmp_path / "m.nnmodel", tmp_path / "m.onnx"
+    )
+
+
+@pytest.mark.parametrize("block", [1, 8, 16])
+def test_gates_windows_limits_and_rotation(block, run, tmp_path):
+    """With and without the cache. The layers have LongRoPE, a window, and no positions at all."""
+    random = np.random.default_rng(0)
+    attention = {"type": "attention", "heads": 4, "kv_heads": 2, "head_dim": 12}
+    scaling = {"type": "divided", "divisors": [1, 3], "long_divisors": [7, 9], "original_context": 30}
+    mixers = [
+        attention | {"gated": True, "bias": "qkv", "rope": {"columns": 4, "scaling": scaling | {"amplitude": 1.2}}},
+        attention | {"window": 5, "rope": {"columns": 12}},
+        attention,
+    ]
+    rotated = ["embedding", "blocks.0.attention.gate", "blocks.1.attention.o", "blocks.2.ffn.down"]
+    signs = ["".join(random.choice(["+", "-"], width)) for width in (48, 64)]
+    fields = {
+        "blocks": [{"mixer": mixer, "ffn": {"width": 64, "limit": 0.5}} for mixer in mixers],
+        "rotation": {"block": block, "layers": rotated, "signs": signs},
+    }
+    spec = validated(
+        {"vocabulary": 101, "context": 80, "width": 48, "layers": 3, "head": "tied"} | fields, TransformerSpec
+    )
+    weights = random_weights(random, parameters_of(spec), Precision.T1_58)
+    weights["embedding"] = random_matrix(random, (101, 48), Precision.T1_58)
+    write_file(source := tmp_path / "m.nnmodel", Source(spec, weights, Profile(Precision.T1_58), converted=True))
+
+    assert "for up to 30 tokens" in run("convert", source, path := tmp_path / "m.onnx", "--to", "onnx:f32").err
+    onnx.checker.check_model(path, full_check=True)
+    ids = random.integers(101, size=30)
+    expected = ternkit.load(source, activations="f32").logits(ids)
+    assert error(Decoder(path)(ids)[0], expected) < 1e-4 and error(decode(path, ids), expected) < 1e-4
+    assert run("verify", path, source).out.count("logits         same") == 2
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in REFUSED])
 @pytest.mark.parametrize(("to", "activations", "tolerance"), [("onnx:f32", "f32", 1e-4), ("onnx", None, 0.05)])
 def test_every_model_matches_ternkit(name, to, activations, tolerance, tmp_path):
     source = random_source(name)
@@ -96,7 +139,7 @@ def test_inputs_are_rounded_as_bitnet_rounds_them(bitnet_folder, tmp_path):
     assert error(Decoder(tmp_path / "m.onnx")([7])[0], rounded) < 1e-4 < error(plain, rounded) / 10
 
 
-@pytest.mark.parametrize("name", ["gpt-alibi", "llama-groups"])
+@pytest.mark.parametrize("name", ["gpt-alibi", "llama-groups", "windowed"])
 def test_a_padded_batch_equals_its_sequences(name, tmp_path):
     path = export(random_source(name), tmp_path, "onnx:f32")
     ids = np.arange(20).reshape(2, 10)
