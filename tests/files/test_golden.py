@@ -39,6 +39,17 @@ def test_later_families_open_whole(name, tmp_path):
     assert error(model.embed(expected["text"])[0], np.array(expected["vector"])) < 1e-4
 
 
+def test_a_transformer_with_every_part_opens_whole(tmp_path):
+    """A delta-net, a gate, a window, experts, a rotation, LongRoPE and mean pooling. The values are ternkit_torch's."""
+    path, expected = unpack("v1-hybrid.nnmodel", tmp_path)
+    ids = expected["ids"]
+    model = ternkit.load(path, activations="f32")
+    assert error(model.logits(ids)[-1], np.array(expected["last_logits"])) < 1e-4
+    assert error(model.embed([ids])[0], np.array(expected["vector"])) < 1e-4
+    extended = ternkit.load(path, activations="f32", context=64)
+    assert error(extended.logits(ids)[-1], np.array(expected["last_logits_with_long_factors"])) < 1e-4
+
+
 @pytest.mark.parametrize("name", ["v1-run", "plain-run", "v1-adamw8bit-run", "v1-hc8-levels-run"])
 def test_checkpoints_continue(name, tmp_path):
     path, expected = unpack(f"{name}.nnckpt", tmp_path)
