@@ -1,67 +1,17 @@
-"""config.json: which network it is, how its projections are stored, and what its tensors are called."""
+"""config.json: which network it is, and how its projections are stored."""
 
-import re
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 
 import msgspec
-import numpy as np
 
-from ternkit.plugin import DecoderSpec, HfFamily, Spec, parameters_of, require, validated
-from ternkit_hf._families import Family, family_of, plugin_family
+from ternkit.plugin import DecoderSpec, HfFamily, TransformerSpec, parameters_of, require, validated
+from ternkit_hf._families import family_of, plugin_family, text_settings
 from ternkit_hf._families.embedding import is_bitnet_embedding
-from ternkit_hf._families.llama import Renames
+from ternkit_hf._families.llama import Shapes
 from ternkit_hf._folder import Fields
-from ternkit_hf._quantization import LATENT, Quantization, Storage
-
-# For these keys null does not mean the default, but as many as there are heads, and no window.
-_NULLABLE = ("num_key_value_heads", "sliding_window")
-
-# Applied in order to a parameter's name.
-_RENAMES = [
-    (r"(?<=\w)\.norm\.", ".rms_norm."),
-    (r"^embedding$", "embed_tokens.weight"),
-    (r"^blocks\.", "layers."),
-    (r"\.attention_norm\.", ".input_layernorm."),
-    (r"\.ffn_norm\.", ".post_attention_layernorm."),
-    (r"\.attention\.([qkvo])\b", r".self_attn.\1_proj"),
-    (r"\.attention\.", ".self_attn."),
-    (r"\.ffn\.(gate|up|down)\b", r".mlp.\1_proj"),
-    (r"\.gain$", ".weight"),
-]
-
-
-def _renamed(renames: Renames, name: str) -> str:
-    for pattern, replacement in renames:
-        name = re.sub(pattern, replacement, name)
-    return name
-
-
-@dataclass(frozen=True)
-class Names:
-    family: Family
-    prefix: str = "model."  # a checkpoint without a head may lack it
-    input_norm: str = "rms_norm"
-
-    def __call__(self, name: str) -> str:
-        """The checkpoint's name for a parameter or a layer."""
-        name = _renamed([*self.family.renames, *_RENAMES], name)
-        name = name.replace(".rms_norm.", f".{self.input_norm}.")
-        return f"lm_{name}" if name.startswith("head") else self.prefix + name
-
-
-@dataclass(frozen=True)
-class Layout:
-    """Where a checkpoint keeps each parameter of its spec, and in what form."""
-
-    spec: Spec
-    stored: Callable[[str], str]  # from a parameter's name to its tensor's
-    rows: Callable[[str], np.ndarray | None] = lambda name: None  # a parameter's rows, if it shares a tensor
-    is_offset: Callable[[str], bool] = lambda name: False  # whether a parameter is stored as its value minus 1
-    unused: str | None = r"\.rotary_emb\.inv_freq$"  # old checkpoints store RoPE's frequencies
-    quantization: Quantization | None = None
-    quantized: frozenset[str] = frozenset()  # the layers that `quantization` covers
+from ternkit_hf._layout import Layout, Names, Place, as_parts, renamed
+from ternkit_hf._quantization import LATENT, Storage
 
 
 def read_config(fields: Fields) -> "Config | PluginConfig":
@@ -79,55 +29,78 @@ class PluginConfig:
         storage = validated(fields, Storage)
         is_packed = storage.quantization or storage.as_bitnet() or storage.ternkit_int8_inputs
         require(not is_packed, f"{family.architecture} is read only from floats, and this checkpoint is quantised")
+        self.settings = fields
         self._family = family
         self._spec = family.read(fields)
 
-    def layout(self, tensors: Collection[str]) -> Layout:
-        rows = partial(self._family.rows, self._spec)
-        return Layout(self._spec, partial(_renamed, self._family.renames), rows, unused=self._family.unused)
+    def layout(self, tensors: Shapes) -> Layout:
+        return Layout(self._spec, self._place, self._family.unused)
+
+    def _place(self, name: str) -> Place:
+        return Place((renamed(self._family.renames, name),), self._family.rows(self._spec, name))
 
 
 class Config:
-    """The config of a built-in family, all of which are decoders."""
+    """The config of a built-in family."""
 
     def __init__(self, fields: Fields) -> None:
-        fields = {key: value for key, value in fields.items() if value is not None or key in _NULLABLE}
         self.family, has_head = family_of(fields)
         self.eos_id = self.family.eos_id
         self.text_end = self.family.text_end
-        fields = {**self.family.defaults, **fields}
-        self.spec = validated(self.family.read(fields) | ({} if has_head else {"head": "none"}), DecoderSpec)
-        storage = validated(fields, Storage)
+        self.settings = text_settings(self.family, fields)
+        self._decoder = self.family.read(self.settings) | ({} if has_head else {"head": "none"})
+        self._decoder |= self.family.windows(self.settings, validated(self._decoder, DecoderSpec))
+        self.spec = self._spec({})
+        storage = validated(self.settings, Storage)
         self._quantization = storage.as_bitnet()
         self._int8_inputs = storage.ternkit_int8_inputs
+        plain = not self._quantization and not self._int8_inputs
+        require(plain or self.family.bitnet_layers, f"{self.family.name} is not supported with BitNet's layers")
 
-    def layout(self, tensors: Collection[str]) -> Layout:
-        """The checkpoint's layout, with the spec completed by what only the names of the tensors tell."""
+    def _spec(self, changes: Fields) -> DecoderSpec | TransformerSpec:
+        """The spec, with `changes` to a DecoderSpec's fields. It is a DecoderSpec if one describes the model."""
+        decoder = validated(self._decoder | changes, DecoderSpec)
+        parts = decoder.as_parts()
+        blocks = msgspec.to_builtins(parts.each_block())
+        self.family.adjust(self.settings, blocks)
+        spec = validated(msgspec.to_builtins(parts) | {"blocks": _shortest_period(blocks)}, TransformerSpec)
+        return decoder if spec.each_block() == parts.each_block() else spec
+
+    def layout(self, tensors: Shapes) -> Layout:
+        """The checkpoint's layout, with the spec completed by what only the tensors' names and shapes tell."""
         spec = self.spec
         quantization = self._quantization
-        own_norms = is_bitnet_embedding(tensors)
+        changes: Fields = {}
+        own_norms = self.family.bitnet_layers and is_bitnet_embedding(tensors)
         if own_norms:
-            spec = msgspec.structs.replace(spec, head="none")
-            quantization = msgspec.structs.replace(LATENT, use_rms_norm=True, rms_norm_eps=spec.epsilon)
-        bare = spec.head == "none" and not any(name.startswith("model.") for name in tensors)
-        names = Names(self.family.naming(tensors), "" if bare else "model.", "norm" if own_norms else "rms_norm")
-        rule = quantization or self._int8_inputs
-        if not rule:
-            return Layout(spec, names, is_offset=names.family.is_offset)
-        skipped = rule.skips()
-        covered = {layer for layer in projections(spec) if not skipped(names(layer))}
-        require(spec.head != "tied" or "head" not in covered, "modules_to_not_convert must list the tied lm_head")
-        inputs = {
-            "int8_inputs": True,
-            "float_inputs": [layer for layer in dict.fromkeys([*projections(spec), "head"]) if layer not in covered],
-            "input_norm_epsilon": rule.rms_norm_eps if rule.use_rms_norm else None,
-        }
-        spec = validated(msgspec.to_builtins(spec) | inputs, DecoderSpec)
+            changes = {"head": "none"}
+            spec = self._spec(changes)
+            epsilon = as_parts(spec).norm.epsilon
+            quantization = msgspec.structs.replace(LATENT, use_rms_norm=True, rms_norm_eps=epsilon)
+        names = Names.of(tensors, self.family, spec.head != "none")
+        if own_norms:
+            names = replace(names, input_norm="norm")
+        covered: set[str] = set()
+        if rule := quantization or self._int8_inputs:
+            skipped = rule.skips()
+            covered = {layer for layer in projections(spec) if not skipped(names(layer))}
+            require(spec.head != "tied" or "head" not in covered, "modules_to_not_convert must list the tied lm_head")
+            changes["int8_inputs"] = True
+            layers = dict.fromkeys([*projections(spec), "head"])
+            changes["float_inputs"] = [layer for layer in layers if layer not in covered]
+            changes["input_norm_epsilon"] = rule.rms_norm_eps if rule.use_rms_norm else None
+            spec = self._spec(changes)
+        place = partial(names.place, as_parts(spec))
         quantized = frozenset(covered if quantization else ())
-        return Layout(spec, names, is_offset=names.family.is_offset, quantization=quantization, quantized=quantized)
+        return Layout(spec, place, self.family.unused, self.family.left_out, quantization, quantized)
 
 
-def projections(spec: DecoderSpec) -> list[str]:
+def _shortest_period(blocks: list[Fields]) -> list[Fields]:
+    """The fewest first blocks that give all of them when they are repeated."""
+    return next(blocks[:count] for count in range(1, len(blocks) + 1) if blocks[count:] == blocks[:-count])
+
+
+def projections(spec: DecoderSpec | TransformerSpec) -> list[str]:
     """The layers that are linear modules in transformers."""
     inner = [p.name.removesuffix(".weight") for p in parameters_of(spec) if p.role == "linear"]
     return inner if spec.head == "none" else [*inner, "head"]

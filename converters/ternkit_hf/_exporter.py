@@ -1,7 +1,8 @@
 """Writes a folder that transformers loads without any code of ours: float weights, or BitNet's packed ones."""
 
 import json
-import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from ternkit.plugin import (
     Tensor,
     TernkitError,
     Text,
+    TransformerSpec,
     about,
     notes,
     parameters_of,
@@ -24,28 +26,38 @@ from ternkit.plugin import (
     row_blocks,
 )
 from ternkit_hf import _ternary
-from ternkit_hf._config import Config, Names, projections
-from ternkit_hf._families import WRITTEN, Family
-from ternkit_hf._folder import CONFIG, GENERATION, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS, Fields
+from ternkit_hf._config import projections
+from ternkit_hf._families.embedding import mean_pooling
+from ternkit_hf._folder import CONFIG, GENERATION, POOLING, TEMPLATE, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS, Fields
+from ternkit_hf._layout import Names, Place, as_parts
+from ternkit_hf._matching import REMEDY, config_for
 from ternkit_hf._quantization import INT8_INPUTS, Quantization
+from ternkit_hf._rotation import folded
+from ternkit_hf._stacking import concatenated
 from ternkit_hf._text import parse_tokenizer
 
-_HEADER_ROOM = 384  # bytes for each parameter, with its scale
-_STORAGE_FIELDS = ("int8_inputs", "float_inputs", "input_norm_epsilon")
-_REMEDY = "use --to safetensors or --to onnx"
+_HEADER_ROOM = 384  # bytes for each tensor, with its scale
+_FOLDED = "transformers has no rotation, so it is folded into the weights, which become f32 and are no longer ternary."
 
 
 def write_checkpoint(source: Source, folder: Path, packed: bool) -> dict[str, Tensor]:
-    spec = source.spec
-    if type(spec) is not DecoderSpec:
-        kind = f"a model of architecture {spec.architecture}" if spec.network().takes_tokens else "a classifier"
-        raise TernkitError(f"ternkit cannot write {kind} for transformers; {_REMEDY}")
-    family = _family_for(spec)
+    own = source.spec
+    if not (type(own) is DecoderSpec or type(own) is TransformerSpec):
+        kind = f"a model of architecture {own.architecture}" if own.network().takes_tokens else "a classifier"
+        raise TernkitError(f"ternkit cannot write {kind} for transformers; {REMEDY}")
+    family, config = config_for(own)
+    spec = as_parts(own)
+    if spec.rotation or not family.bitnet_layers:
+        kind = "a rotated model" if spec.rotation else family.name
+        require(not spec.int8_inputs, f"transformers cannot round the inputs of {kind} to int8; {REMEDY}")
+        require(not packed, f"hf-packed cannot hold {kind}; use --to hf")
+    names = Names(family, "" if spec.head == "none" else family.prefix)
     parameters = parameters_of(spec)
     folder.mkdir()
     with (folder / WEIGHTS).open("wb") as stream:
-        out = ShardWriter(stream, room=_HEADER_ROOM * len(parameters))
-        weights = _WeightWriter(spec, Names(family, "" if spec.head == "none" else "model."), out, packed)
+        tensors = Counter(stored for parameter in parameters for stored in names.place(spec, parameter.name).tensors)
+        out = ShardWriter(stream, room=_HEADER_ROOM * len(tensors))
+        weights = _WeightWriter(spec, names, tensors, out, packed)
         for parameter in parameters:
             tensor = source.weights[parameter.name]
             with about(f"tensor {parameter.name}"):
@@ -54,7 +66,12 @@ def write_checkpoint(source: Source, folder: Path, packed: bool) -> dict[str, Te
     # transformers loads every tensor in the config's type.
     dtype = "float32" if len(out.float_types) > 1 else out.float_types.pop()
     text = _write_text_parts(folder, source.text, spec)
-    _write_json(folder / CONFIG, family.write(spec) | weights.config() | text | {"dtype": dtype, "torch_dtype": dtype})
+    _write_json(folder / CONFIG, config | weights.config() | text | {"dtype": dtype, "torch_dtype": dtype})
+    if spec.pooling == "mean":
+        (folder / POOLING).parent.mkdir()
+        _write_json(folder / POOLING, mean_pooling(spec.width))
+    if spec.rotation:
+        notes.info(_FOLDED)
     return weights.changed
 
 
@@ -62,7 +79,7 @@ def _write_json(path: Path, content: Fields) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")
 
 
-def _write_text_parts(folder: Path, text: Text, spec: DecoderSpec) -> Fields:
+def _write_text_parts(folder: Path, text: Text, spec: TransformerSpec) -> Fields:
     """Writes the tokenizer, chat template and generation config. Returns the keys that config.json repeats."""
     stops = list(text.stop_ids)
     ids = {"bos_token_id": None, "eos_token_id": stops[0] if len(stops) == 1 else (stops or None), "pad_token_id": None}
@@ -84,67 +101,91 @@ def _write_text_parts(folder: Path, text: Text, spec: DecoderSpec) -> Fields:
     return ids
 
 
-def _family_for(spec: DecoderSpec) -> Family:
-    """The first family whose config reads back as this spec."""
-
-    def lost_fields(family: Family) -> list[str]:
-        back = Config(family.write(spec)).spec
-        names = [name for name in spec.__struct_fields__ if name not in _STORAGE_FIELDS]
-        return [name for name in names if not _same(getattr(spec, name), getattr(back, name))]
-
-    missing = ["positions"]  # without RoPE, a head's size may be one that no config allows
-    if spec.positions == "rope":
-        family, missing = min(((family, lost_fields(family)) for family in WRITTEN), key=lambda pair: len(pair[1]))
-    if missing:
-        features = ", ".join(f"{name} {getattr(spec, name)}" for name in missing)
-        raise TernkitError(f"transformers has no architecture for this model, with its {features}; {_REMEDY}")
-    return family
-
-
-def _same(ours: Any, theirs: Any) -> bool:
-    return math.isclose(ours, theirs, rel_tol=1e-7) if isinstance(ours, float) else ours == theirs  # as f32
-
-
 class _WeightWriter:
     """Writes the parameters. It takes them in order, so a layer's weight comes before its bias."""
 
-    def __init__(self, spec: DecoderSpec, names: Names, out: ShardWriter, packed: bool) -> None:
+    def __init__(
+        self, spec: TransformerSpec, names: Names, tensors: Counter[str], out: ShardWriter, packed: bool
+    ) -> None:
+        """`tensors` counts the parameters in each tensor."""
         self._spec = spec
         self._names = names
+        self._tensors = tensors
         self._out = out
         self._packed = packed
-        self._int8_layers = set(projections(spec)) - set(spec.float_inputs) if spec.int8_inputs else set()
+        inputs = spec.int8_inputs
+        self._int8_layers = set(projections(spec)) - set(inputs.float_layers) if inputs else set()
+        self._input_norm_epsilon = inputs.norm_epsilon if inputs else None
         rounds_tied_head = spec.head == "tied" and "head" in self._int8_layers
-        require(not rounds_tied_head, f"transformers cannot round the inputs of a tied head; {_REMEDY}")
+        require(not rounds_tied_head, f"transformers cannot round the inputs of a tied head; {REMEDY}")
         self._scales: dict[str, np.ndarray] = {}  # by layer, for those that transformers makes BitNet layers
         self._divides: bool | None = None
+        # By tensor, the rows and the values of its parameters so far.
+        self._gathered = defaultdict[str, list[tuple[np.ndarray, np.ndarray]]](list)
         self.changed: dict[str, Tensor] = {}  # the vectors that transformers will not get back exactly
 
     def add(self, parameter: Parameter, tensor: Tensor) -> None:
         name = parameter.name
-        stored = self._names(name)
+        place = self._names.place(self._spec, name)
+        stored = place.tensors[0]
         layer, _, part = name.rpartition(".")
         rounds = part == "weight" and layer in self._int8_layers
         ternary = parameter.role == "linear" and tensor.precision is Precision.T1_58
         if self._packed and (rounds if self._spec.int8_inputs else ternary):
             self._add_packed(layer, stored, tensor)
-        elif parameter.is_matrix:
-            dtype = _exact_type(tensor)
-            blocks = (
-                tensor.floats(rows).astype(dtype) if tensor.scales else tensor.data[rows]
-                for rows in row_blocks(*tensor.shape)
-            )
-            self._out.add_rows(stored, dtype, tensor.shape, blocks)
-            if rounds and self._spec.input_norm_epsilon:  # only BitNet's layers have these norms; they take floats too
+        elif place.rows is not None or place.is_transposed:
+            self._gather(parameter, tensor, place)
+        elif parameter.is_matrix or parameter.role == "dense":
+            rows = tensor.shape[0] // len(place.tensors)
+            dtype = self._type_of(name, tensor)
+            for index, piece in enumerate(place.tensors):
+                self._out.add_rows(
+                    piece, dtype, (rows, tensor.shape[1]), self._blocks(name, tensor, index * rows, rows)
+                )
+            if rounds and self._input_norm_epsilon:  # only BitNet's layers have these norms; they take floats too
                 self._add_scale(layer, np.ones(1, dtype))
         elif part == "bias" and layer in self._scales and not self._divides and self._scales[layer].item() != 1:
             scale = self._scales[layer]  # the layer will multiply the bias by it
             require(scale.item(), "its layer's scale is 0, and transformers would multiply it by that; use --to hf")
             self._add_vector(name, tensor, np.divide, np.multiply, scale)
-        elif self._names.family.is_offset(name):
+        elif place.is_offset:
             self._add_vector(name, tensor, np.subtract, np.add, np.ones(1, Precision.BF16.dtype))
         else:
             self._out.add(stored, tensor.data.ravel())
+
+    def _is_rotated(self, name: str) -> bool:
+        rotation = self._spec.rotation
+        return bool(rotation and not name.endswith(".bias") and name.removesuffix(".weight") in rotation.layers)
+
+    def _type_of(self, name: str, tensor: Tensor) -> np.dtype[Any]:
+        return Precision.F32.dtype if self._is_rotated(name) else _exact_type(tensor)
+
+    def _blocks(self, name: str, tensor: Tensor, first: int, count: int) -> Iterator[np.ndarray]:
+        """The floats of `count` rows from the `first` on, in the plain basis, a few rows at a time."""
+        rotation = self._spec.rotation if self._is_rotated(name) else None
+        signs = rotation.signs_for(tensor.shape[1]) if rotation else None
+        for block in row_blocks(count, tensor.shape[1]):
+            rows = slice(first + block.start, first + block.stop)
+            if rotation and signs is not None:
+                yield folded(tensor.floats(rows), signs, rotation.block)
+            else:
+                yield tensor.floats(rows).astype(_exact_type(tensor)) if tensor.scales else tensor.data[rows]
+
+    def _gather(self, parameter: Parameter, tensor: Tensor, place: Place) -> None:
+        """Keeps a parameter until all that share its tensor have come, and then writes that."""
+        stored = place.tensors[0]
+        height = tensor.shape[0]
+        own = np.concatenate(list(self._blocks(parameter.name, tensor, 0, height)))
+        self._gathered[stored].append((np.arange(height) if place.rows is None else place.rows, own))
+        if len(self._gathered[stored]) < self._tensors[stored]:
+            return
+        rows, parts = zip(*self._gathered.pop(stored), strict=True)
+        values = concatenated(parts)[np.argsort(np.concatenate(rows))]
+        if parameter.role == "bias":
+            values = values.ravel()
+        elif place.is_transposed:
+            values = values.T[:, None] if parameter.role == "dense" else values.T  # a convolution: (channels, 1, taps)
+        self._out.add(stored, values)
 
     def _add_packed(self, layer: str, stored: str, tensor: Tensor) -> None:
         packed, scale, divides = _ternary.to_packed(tensor)
@@ -178,7 +219,8 @@ class _WeightWriter:
             if not spec.int8_inputs:
                 notes.info("transformers rounds the inputs of packed layers to int8, which the source does not.")
             kind = Quantization("bitnet", "bitlinear" if self._divides else "autobitlinear", "offline")
-            norms = {"use_rms_norm": bool(spec.input_norm_epsilon), "rms_norm_eps": spec.input_norm_epsilon or 1e-6}
+            epsilon = self._input_norm_epsilon
+            norms = {"use_rms_norm": bool(epsilon), "rms_norm_eps": epsilon or 1e-6}
             return {"quantization_config": msgspec.to_builtins(kind) | norms | {"modules_to_not_convert": others}}
         if self._int8_layers:
             notes.info("transformers will not round this model's inputs to int8, as it does with --to hf-packed.")

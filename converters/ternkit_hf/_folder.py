@@ -19,19 +19,24 @@ WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 TOKENIZER = "tokenizer.json"
 SENTENCEPIECE = "tokenizer.model"
+VOCABULARY = "vocab.json"
+MERGES = "merges.txt"
 TEMPLATE = "chat_template.jinja"
+TEMPLATE_JSON = "chat_template.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
 POOLING = "1_Pooling/config.json"  # as sentence-transformers saves it
-_TEXT_FILES = (TOKENIZER, SENTENCEPIECE, TEMPLATE, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS)
-_SMALL_FILES = (CONFIG, GENERATION, *_TEXT_FILES, POOLING)
+ROTATION = "hadamard_packing.json"
+PACK_ROTATION = "hadamard.json"  # beside MLX's packs
+_TEXT_FILES = (TOKENIZER, SENTENCEPIECE, TEMPLATE, TEMPLATE_JSON, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS)
+_SMALL_FILES = (CONFIG, GENERATION, *_TEXT_FILES, POOLING, ROTATION, PACK_ROTATION)
 
 # Keys whose value is one of a few names.
 _CHOICES = {"model_type", "hidden_act", "hidden_activation", "layer_types", "rope_type", "type", "pooling_mode"}
-_CHOICES |= {"quant_method", "linear_class", "quantization_mode", "mode"}
+_CHOICES |= {"quant_method", "linear_class", "quantization_mode", "mode", "activation_function"}
 
-Fields = dict[str, Any]  # of a JSON object, or of a DecoderSpec
+Fields = dict[str, Any]  # of a JSON object, or of a spec
 _T = TypeVar("_T")
 
 
@@ -95,7 +100,7 @@ class Folder:
         """Opens the weights. The small files are fetched first, so a cached copy that has its weights is whole."""
         names = self._shard_names()
         require(len(names) <= MAX_SHARDS, f"it has {len(names):,} shards; ternkit reads {MAX_SHARDS:,} at most")
-        for name in _SMALL_FILES:
+        for name in (*_SMALL_FILES, *(() if TOKENIZER in self else (VOCABULARY, MERGES))):
             if name in self:
                 self.path(name)
         return Shards(map(self.path, names))

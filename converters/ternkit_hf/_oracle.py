@@ -15,11 +15,14 @@ import torch
 import transformers
 from transformers.integrations import bitnet
 
-from ternkit.plugin import OwnRuntime, TernkitError, Trace, notes, require
-from ternkit_hf._folder import CONFIG, SENTENCEPIECE, TOKENIZER, Folder
+from ternkit.plugin import OwnRuntime, TernkitError, Trace, notes, require, row_blocks
+from ternkit_hf._folder import CONFIG, SENTENCEPIECE, TOKENIZER, VOCABULARY, Folder
+from ternkit_hf._rotation import folded, read_manifest, without_prefix
 
-_PROJECTION = re.compile(r"layers\.(\d+)\.(self_attn|mlp)\.(\w+)_proj$")
-_PARTS = {"self_attn": "attention", "mlp": "ffn"}
+_PROJECTION = re.compile(r"layers\.(\d+)\.(self_attn|linear_attn|mlp)\.(\w*proj\w*)$")
+_PARTS = {"self_attn": "attention", "linear_attn": "delta", "mlp": "ffn"}
+_DELTA_LAYERS = {"in_proj_qkv": "qkv", "in_proj_z": "gate", "in_proj_b": "beta", "out_proj": "o"}
+_GATED = "qwen3_5_text"  # the model_type whose q_proj holds the attention's gate too
 _SAFE_OPTIONS = {"trust_remote_code": False, "local_files_only": True}
 
 
@@ -35,6 +38,17 @@ def _quietly() -> Iterator[None]:
         raise TernkitError(str(error).strip().partition("\n")[0] or type(error).__name__) from None
 
 
+def _with_gates_apart(layers: dict[str, np.ndarray], head_dim: int) -> dict[str, np.ndarray]:
+    """Splits each result of `q_proj`, in which a head's query is followed by its gate."""
+    apart = dict(layers)
+    for layer, values in layers.items():
+        if layer.endswith(".attention.q"):
+            heads = values.reshape(len(values), -1, 2, head_dim)
+            apart[layer] = heads[:, :, 0].reshape(len(values), -1)
+            apart[layer.removesuffix("q") + "gate"] = heads[:, :, 1].reshape(len(values), -1)
+    return apart
+
+
 class Transformers(OwnRuntime):
     def __init__(self, location: str, threads: int) -> None:
         self._files = Folder(location)
@@ -46,7 +60,7 @@ class Transformers(OwnRuntime):
     @cached_property
     def _tokenizer(self) -> Any:
         # Without its files, transformers makes up an empty one.
-        require(TOKENIZER in self._files or SENTENCEPIECE in self._files, "it has no tokenizer")
+        require(any(name in self._files for name in (TOKENIZER, SENTENCEPIECE, VOCABULARY)), "it has no tokenizer")
         return transformers.AutoTokenizer.from_pretrained(self._folder, **_SAFE_OPTIONS)
 
     @cached_property
@@ -81,16 +95,33 @@ class Transformers(OwnRuntime):
             mock.patch.object(bitnet.ActQuant, "apply", lambda x: x),
         ):
             model = self._open_model()
+            self._fold_rotation(model)
             for name, module in model.named_modules():
                 if found := _PROJECTION.search(name):
-                    layer = f"blocks.{found[1]}.{_PARTS[found[2]]}.{found[3]}"
+                    projection = _DELTA_LAYERS.get(found[3], found[3].removesuffix("_proj"))
+                    layer = f"blocks.{found[1]}.{_PARTS[found[2]]}.{projection}"
                     module.register_forward_hook(lambda _, x, y, layer=layer: layers.update({layer: y[0].numpy()}))
-            return Trace(model(torch.tensor(inputs)[None], use_cache=False)[0][0].numpy(), layers)
+            output = model(torch.tensor(inputs)[None], use_cache=False)[0][0].numpy()
+        config = model.config.get_text_config()
+        return Trace(output, _with_gates_apart(layers, config.head_dim) if config.model_type == _GATED else layers)
+
+    def _fold_rotation(self, model: Any) -> None:
+        """transformers ignores hadamard_packing.json, so it gets the plain weights that the rotated ones stand for."""
+        rotation = read_manifest(self._files)
+        if not rotation:
+            return
+        notes.info("transformers has no rotation, so it computes with the rotation folded into its weights.")
+        for name, parameter in model.named_parameters():  # a tied head is not among them
+            if without_prefix(name) in rotation.tensors:
+                weight = parameter.detach().numpy()
+                signs = rotation.signs.get(weight.shape[1], np.ones(1, np.float32))
+                for rows in row_blocks(*weight.shape):
+                    weight[rows] = folded(weight[rows], signs, rotation.block)
 
     def _open_model(self) -> Any:
         config = transformers.AutoConfig.from_pretrained(self._folder, **_SAFE_OPTIONS)
         self._check_memory()
-        headless = any(name.endswith("Model") for name in config.architectures or ())
+        headless = any(name.endswith("Model") and "LMHead" not in name for name in config.architectures or ())
         loader = transformers.AutoModel if headless else transformers.AutoModelForCausalLM
         model, loading = loader.from_pretrained(
             self._folder, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **_SAFE_OPTIONS

@@ -1,15 +1,16 @@
-"""RoPE's keys in config.json, to a spec's fields and back."""
+"""RoPE's keys in config.json, to the fields of a RopeSpec and back."""
 
 import math
 from typing import Annotated
 
 import msgspec
 
-from ternkit.plugin import DecoderSpec, notes, require, validated
+from ternkit.plugin import AttentionSpec, require, validated
 from ternkit_hf._folder import Fields
 
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
 _Weight = Annotated[float, msgspec.Meta(ge=0)]  # 0 stands for none
+_Share = Annotated[float, msgspec.Meta(gt=0, le=1)]
 _Context = Annotated[int, msgspec.Meta(gt=0, lt=1 << 31)]
 _KINDS = ("default", "dynamic", "linear", "llama3", "longrope", "yarn")
 # A scaling's fields, by their names in the config.
@@ -19,6 +20,8 @@ _KEYS = {
     "low_frequency_factor": "low_freq_factor",
     "high_frequency_factor": "high_freq_factor",
     "amplitude": "attention_factor",
+    "divisors": "short_factor",
+    "long_divisors": "long_factor",
 }
 
 
@@ -26,7 +29,7 @@ class _Rope(msgspec.Struct):
     rope_type: str | None = None
     type: str = "default"
     rope_theta: _Positive | None = None
-    partial_rotary_factor: float = 1.0
+    partial_rotary_factor: _Share | None = None
     factor: _Positive | None = None
     original_max_position_embeddings: _Context | None = None
     low_freq_factor: float | None = None
@@ -47,16 +50,18 @@ class _Config(msgspec.Struct):
     rope_parameters: Fields = {}
     original_max_position_embeddings: _Context | None = None  # overrules the key in `_Rope`
     rope_interleaved: bool = False
-    partial_rotary_factor: float = 1.0
+    partial_rotary_factor: _Share = 1.0
 
 
-def read(fields: Fields, context: int) -> Fields:
+def read(fields: Fields, context: int, head_dim: int, partial: bool = False) -> Fields:
+    """A RopeSpec's fields. Only a family that is `partial` may leave some of a head's columns unturned."""
     config = validated(fields, _Config)
     keys = config.rope_scaling or config.rope_parameters
     require(not any(isinstance(value, dict) for value in keys.values()), "RoPE by type of layer is not supported here")
     rope = validated(keys, _Rope)
-    whole = rope.partial_rotary_factor == config.partial_rotary_factor == 1
-    require(whole and not config.rope_interleaved, "partial and interleaved RoPE are not supported")
+    share = rope.partial_rotary_factor or config.partial_rotary_factor
+    fits = partial or share == config.partial_rotary_factor == 1
+    require(fits and not config.rope_interleaved, "partial and interleaved RoPE are not supported here")
     kind = rope.rope_type or rope.type
     require(kind in _KINDS, f"RoPE type {kind!r} is not supported, only {', '.join(_KINDS)}")
     original = config.original_max_position_embeddings or rope.original_max_position_embeddings or context
@@ -74,9 +79,9 @@ def read(fields: Fields, context: int) -> Fields:
         require(rope.short_factor and rope.long_factor, "RoPE type 'longrope' is not supported without its factors")
         amplitude = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
         scaling = {"type": "divided", "divisors": rope.short_factor, "amplitude": rope.attention_factor or amplitude}
-        if rope.short_factor != rope.long_factor:  # a token's result would depend on how many follow it
-            context = shortened(context, original, "LongRoPE changes its factors")
-    return {"context": context, "rope_base": rope.rope_theta or config.rope_theta, "rope_scaling": scaling}
+        if rope.short_factor != rope.long_factor and original < context:
+            scaling |= {"long_divisors": rope.long_factor, "original_context": original}
+    return {"columns": int(head_dim * share), "base": rope.rope_theta or config.rope_theta, "scaling": scaling}
 
 
 def _yarn(rope: _Rope, factor: float) -> Fields:
@@ -92,18 +97,18 @@ def _yarn(rope: _Rope, factor: float) -> Fields:
     }
 
 
-def shortened(context: int, limit: int, reason: str) -> int:
-    """The context, cut with a note to the `limit` up to which ternkit computes the model exactly."""
-    if limit < context:
-        notes.info(f"The context is cut from {context} to {limit} tokens: beyond them {reason}, which ternkit lacks.")
-    return min(context, limit)
-
-
-def write(spec: DecoderSpec) -> Fields:
-    if not spec.rope_scaling:
-        return {"rope_theta": spec.rope_base}
-    fields = msgspec.to_builtins(spec.rope_scaling)
-    if divisors := list(fields.pop("divisors", ())):
-        factors = {"short_factor": divisors, "long_factor": divisors, "factor": 1.0}
-        fields |= {"type": "longrope", "original_context": spec.context, **factors}
-    return {"rope_theta": spec.rope_base, "rope_scaling": {_KEYS.get(key, key): fields[key] for key in fields}}
+def write(attention: AttentionSpec, context: int) -> Fields:
+    """The keys for an attention's RoPE; none if it has no RoPE."""
+    rope = attention.rope
+    if not rope:
+        return {}
+    config: Fields = {"rope_theta": rope.base}
+    if rope.columns < attention.head_dim:
+        config["partial_rotary_factor"] = rope.columns / attention.head_dim
+    if rope.scaling:
+        fields = msgspec.to_builtins(rope.scaling)
+        if "divisors" in fields:
+            unchanging = {"original_context": context, "long_divisors": fields["divisors"], "factor": 1.0}
+            fields = unchanging | fields | {"type": "longrope"}
+        config["rope_scaling"] = {_KEYS.get(key, key): fields[key] for key in fields}
+    return config

@@ -52,7 +52,7 @@ def tokenizer_model(unigram=False):
 
 def _tensors(config, storage, marker):
     """`marker` is a tensor's name that tells the variant, where the config does not."""
-    layout = Config(config).layout([marker])
+    layout = Config(config).layout({marker: (1,)})
     random = np.random.default_rng(0)
     tensors = {}
     for parameter in parameters_of(layout.spec):

@@ -1,9 +1,9 @@
 """BitNet 2B4T, and 1bitLLM's earlier reproduction: Llamas with a norm before o_proj and down_proj."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from ternkit_hf._families.llama import Llama, Renames
+from ternkit_hf._families.llama import Llama, Renames, Shapes
 from ternkit_hf._folder import Fields
 
 
@@ -22,7 +22,7 @@ class BitNet(Llama):
     def read(self, config: Fields) -> Fields:
         return super().read(config) | {"sub_norms": True, "ffn_bias": False}
 
-    def naming(self, tensors: Collection[str]) -> Llama:
+    def naming(self, tensors: Shapes) -> Llama:
         return OneBitLlm() if any("inner_attn_ln" in name for name in tensors) else BitNet()
 
 

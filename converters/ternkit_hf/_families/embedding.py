@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 
-from ternkit.plugin import about, require
-from ternkit_hf._folder import POOLING, Folder
+from ternkit.plugin import notes, require
+from ternkit_hf._folder import POOLING, Fields, Folder
 
 _DENSE = "2_Dense/config.json"
+_POOLINGS = {"lasttoken": "last", "mean": "mean", "mean_tokens": "mean"}
 
 
 def is_bitnet_embedding(tensors: Iterable[str]) -> bool:
@@ -13,10 +14,22 @@ def is_bitnet_embedding(tensors: Iterable[str]) -> bool:
     return any(name.endswith("_proj.norm.weight") for name in tensors)
 
 
-def check_pooling(folder: Folder) -> None:
-    require(_DENSE not in folder, f"layers after the pooling ({_DENSE}) are not supported")
-    if settings := folder.settings(POOLING):
-        modes = [str(settings["pooling_mode"])] if "pooling_mode" in settings else []
-        modes += [key.removeprefix("pooling_mode_") for key, on in settings.items() if "_mode_" in key and on]
-        with about(POOLING):
-            require(set(modes) == {"lasttoken"}, f"pooling by {' and '.join(modes)} is not supported, only lasttoken")
+def read_pooling(folder: Folder, has_head: bool) -> str:
+    """The spec's `pooling`. A model with a head is read for its logits, so there no setting is a reason to refuse."""
+    require(has_head or _DENSE not in folder, f"layers after the pooling ({_DENSE}) are not supported")
+    settings = folder.settings(POOLING)
+    modes = [str(settings["pooling_mode"])] if "pooling_mode" in settings else []
+    modes += [key.removeprefix("pooling_mode_") for key, on in settings.items() if "_mode_" in key and on]
+    poolings = {_POOLINGS.get(mode) for mode in modes}
+    if poolings in ({"last"}, {"mean"}):
+        return str(poolings.pop())
+    if settings:
+        refusal = f"{POOLING}: pooling by {' and '.join(modes)} is not supported, only lasttoken or mean"
+        require(has_head, refusal)
+        notes.info(f"{refusal}. Embeddings will be those of the last token.")
+    return "last"
+
+
+def mean_pooling(width: int) -> Fields:
+    """The settings with which sentence-transformers takes the mean."""
+    return {"word_embedding_dimension": width, "pooling_mode_mean_tokens": True}

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import msgspec
 
-from ternkit.plugin import DecoderSpec, require, validated
-from ternkit_hf._families.llama import Llama
+from ternkit.plugin import DecoderSpec, TransformerSpec, require, validated
+from ternkit_hf._families.llama import Llama, attention_of
 from ternkit_hf._folder import Fields
 
 _Factor = Annotated[float, msgspec.Meta(gt=0)]
@@ -59,10 +59,11 @@ class Granite(Llama):
             "query_scale": own.attention_multiplier / validated(fields, DecoderSpec).head_dim ** -0.5,
         }
 
-    def write(self, spec: DecoderSpec) -> Fields:
+    def write(self, spec: TransformerSpec) -> Fields:
+        attention = attention_of(spec)
         return super().write(spec) | {
             "embedding_multiplier": spec.embedding_scale,
-            "residual_multiplier": spec.branch_scale,
+            "residual_multiplier": spec.blocks[0].branch_scale,
             "logits_scaling": 1 / spec.head_scale,
-            "attention_multiplier": spec.query_scale * spec.head_dim**-0.5,
+            "attention_multiplier": attention.query_scale * attention.head_dim**-0.5,
         }

@@ -16,7 +16,7 @@ from small_checkpoints import INDEX, WEIGHTS, as_json
 from support import error
 from ternkit._files.safetensors import MAX_HEADERS
 from ternkit._plugins.importing import open_source
-from ternkit_hf import _folder, _quantization
+from ternkit_hf import _families, _folder, _quantization
 
 PACKED = {"quant_method": "bitnet", "linear_class": "autobitlinear"}
 CONFIG = {"model_type": "llama", "hidden_act": "relu2", "rope_scaling": {"rope_type": "linear", "factor": 2}}
@@ -205,11 +205,11 @@ def test_keys_are_read_as_in_transformers(family, keys, tmp_path):
     assert ours.text.stop_ids == tuple(filter(None, [config.eos_token_id]))
 
 
-@pytest.mark.parametrize("family", ["llama", "bitnet", "qwen3", "granite", "gemma3_text"])
+@pytest.mark.parametrize("family", [family.model_type for family in _families.WRITTEN])
 def test_defaults_are_those_of_transformers(family):
     from ternkit_hf._config import Config
 
-    sizes = {"vocab_size": 8, "hidden_size": 320, "intermediate_size": 8, "num_hidden_layers": 7}
+    sizes = {"vocab_size": 8, "hidden_size": 1280, "intermediate_size": 8, "num_hidden_layers": 7}
     sizes |= {"num_attention_heads": 160}
     spelled_out = transformers.AutoConfig.for_model(family, **sizes).to_dict()
     assert Config({"model_type": family, **sizes}).spec == Config(spelled_out).spec

@@ -84,7 +84,8 @@ def test_gradients_match_autograd(name, tmp_path_factory):
         expected = oracle(ids, labels=ids).loss
     expected.backward()
     theirs = dict(oracle.named_parameters())
-    stored = Config(json.loads((pair.twin / "config.json").read_text())).layout(theirs).stored
+    shapes = {key: tuple(parameter.shape) for key, parameter in theirs.items()}
+    stored = Config(json.loads((pair.twin / "config.json").read_text())).layout(shapes).stored
     for backend in BACKENDS:
         model = ternkit.load(pair.published, backend, intent="trainable", activations="f32")
         loss, gradients = our_gradients(model, text_batch(ids))
@@ -113,13 +114,10 @@ def test_trains(name, tmp_path_factory, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"architectures": ["Qwen3_5ForConditionalGeneration"], "model_type": "qwen3_5"}, "hybrid models"),
-        ({"layer_types": ["linear_attention", "full_attention"]}, "hybrid models"),
-        ({"text_config": {"full_attention_interval": 4}}, "hybrid models"),
-        ({"architectures": ["MapleForCausalLM"], "model_type": "maple"}, "mixtures of experts"),
-        ({"architectures": ["Qwen3MoeForCausalLM"]}, "mixtures of experts"),
-        ({"num_experts": 256}, "mixtures of experts"),
-        ({"model_type": "prism_hadamard_qwen35"}, "rotated basis"),
+        ({"architectures": ["Qwen3_5MoeForCausalLM"], "model_type": None}, "Qwen3_5MoeForCausalLM is not supported"),
+        ({"layer_types": ["linear_attention", "full_attention"]}, "layer type 'linear_attention'"),
+        ({"text_config": {"full_attention_interval": 4}}, "full_attention_interval, a setting of a hybrid model"),
+        ({"num_experts": 256}, "num_experts, a setting of a mixture of experts"),
         ({"prism.hadamard.block_size": 1024}, "rotated basis"),
         ({"quantization": {"mode": "mxfp4"}}, "mode 'mxfp4'"),
         ({"hidden_act": "gelu"}, "activation 'gelu' is not supported"),
@@ -150,30 +148,6 @@ def test_a_rotation_declared_beside_mlx_weights_is_refused(tmp_path_factory, ref
     folder = families.copy_of("bonsai-ternary-mlx", tmp_path_factory)
     (folder / "hadamard.json").write_text('{"prism.hadamard.block_size": 1024}')
     assert "rotated basis" in refused("convert", folder / "model.safetensors", folder / "m.nnmodel")
-
-
-@pytest.mark.parametrize(
-    ("name", "changes", "context"),
-    [
-        ("embedding-sliding", {}, 96),
-        ("bonsai-ternary", {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1}, 50),
-        (
-            "bitcpm-8b",
-            {
-                "rope_scaling": {
-                    "type": "longrope",
-                    "short_factor": [1] * 6,
-                    "long_factor": [2] * 6,
-                    "original_max_position_embeddings": 80,
-                }
-            },
-            80,
-        ),
-    ],
-)
-def test_the_context_ends_where_results_would_differ(name, changes, context, tmp_path_factory, run):
-    outcome = run("inspect", families.copy_of(name, tmp_path_factory, **changes), "--json")
-    assert json.loads(outcome.out)["spec"]["context"] == context and f"cut from 160 to {context}" in outcome.err
 
 
 def test_undeclared_latents_are_not_made_ternary_unasked(tmp_path, run):

@@ -113,7 +113,7 @@ def test_what_a_folder_cannot_hold_is_refused(tmp_path_factory, tmp_path, refuse
     checkpoints.save(tmp_path / "odd", "llama", "baked", intermediate_size=202)
     checkpoints.add_tokenizer(tmp_path / "odd")
     assert "a multiple of 4" in reason(tmp_path / "odd", "hf-packed")
-    for name, cause in [("mlp-rmsnorm", "a classifier"), ("gpt-alibi", "positions alibi"), ("gpt-rope", "gate fused")]:
+    for name, cause in [("mlp-rmsnorm", "a classifier"), ("gpt-alibi", "alibi True"), ("gpt-rope", "gate fused")]:
         with pytest.raises(ternkit.TernkitError, match=f"{cause}.* --to safetensors"):
             ternkit.convert(plain_file(name, tmp_path), tmp_path / "out", to="hf")
 
