@@ -1,7 +1,7 @@
 """All that a plugin may import. docs/plugins.md says how to write one."""
 
 from ternkit._base import TernkitError, about, notes, require, validated
-from ternkit._files.hub import HubModel
+from ternkit._files.hub import HubModel, is_hub_id
 from ternkit._files.safetensors import Shards
 from ternkit._files.safetensors_writer import ShardWriter
 from ternkit._files.writer import write_trained
@@ -17,10 +17,11 @@ from ternkit._plugins.exporting import program_of
 from ternkit._plugins.formats import Exporter, HfFamily, Oracle, OwnRuntime, Trace, require_extra
 from ternkit._plugins.hooks import INTERFACE_VERSION, BackendFinder, BackendOffer, Importer, hookimpl
 from ternkit._plugins.registry import hf_families, spec_from
-from ternkit._program import Backend, Builder, CacheMemory, CacheShape, Executable, Program, ReferenceBackend, Step, ops
+from ternkit._program import Backend, Builder, CacheMemory, CacheShape, Cost, Executable, Program, ReferenceBackend, Step, ops
 from ternkit._tensors import LazyWeights, Precision, Profile, Scales, Tensor, find_ternary, quantize, row_blocks
 from ternkit._text import Tokenizer, open_tokenizer
 from ternkit._text.pieces import frame_tokenizer, sentencepiece_tokenizer
+from ternkit._text.turns import turn_end_ids
 from ternkit._training.exchange import read_trainable, rescaled
 from ternkit._weights import Source, Text
 
@@ -35,6 +36,7 @@ __all__ = [
     "CacheMemory",
     "CacheShape",
     "CnnSpec",
+    "Cost",
     "DecoderSpec",
     "DeltaNetSpec",
     "Executable",
@@ -69,6 +71,7 @@ __all__ = [
     "frame_tokenizer",
     "hf_families",
     "hookimpl",
+    "is_hub_id",
     "notes",
     "open_tokenizer",
     "ops",
@@ -82,6 +85,7 @@ __all__ = [
     "row_blocks",
     "sentencepiece_tokenizer",
     "spec_from",
+    "turn_end_ids",
     "validated",
     "write_trained",
 ]

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from urllib.parse import unquote
 
-from ternkit.plugin import HubModel, require
+from ternkit.plugin import HubModel, TernkitError, is_hub_id, require
 
 MAGIC = b"GGUF"
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(\.gguf)$", re.IGNORECASE)  # in the names of a split file
@@ -15,7 +15,7 @@ _HUB_FORMS = [
     rf"https://(huggingface|hf)\.co/{_REPOSITORY}/(blob|resolve)/(?P<revision>[^/]+)/(?P<file>[^?]+\.gguf)(\?.*)?",
     rf"{_REPOSITORY}/(?P<file>.+\.gguf)",
     rf"{_REPOSITORY}:(?P<tag>[\w.-]+)",  # as llama.cpp's -hf
-    rf"{_REPOSITORY}(?<=[-_]gguf)",
+    rf"{_REPOSITORY}(@(?P<revision>[\w./-]+))?",
 ]
 
 
@@ -25,8 +25,12 @@ def accepts(location: str) -> bool:
         return bool(_models(_files_in(path))) and not any(path.glob("*.safetensors"))
     if path.is_file():
         return path.suffix.lower() == ".gguf" or _has_magic(path)
-    # A mistyped path is no hub id: it should not cause a request.
-    return bool(_parse_hub_id(location)) and not Path(path.parts[0]).is_dir()
+    wanted = _parse_hub_id(location)
+    if not wanted or Path(path.parts[0]).is_dir():  # a mistyped path is no hub id: it should not cause a request
+        return False
+    if "file" in wanted or "tag" in wanted or wanted["repository"].lower().endswith(("-gguf", "_gguf")):
+        return True
+    return is_hub_id(location) and _holds_only_gguf(wanted)
 
 
 def locate(location: str) -> Path:
@@ -50,6 +54,19 @@ def _has_magic(path: Path) -> bool:
             return stream.read(len(MAGIC)) == MAGIC
     except OSError:
         return False
+
+
+def _holds_only_gguf(wanted: dict[str, str]) -> bool:
+    """Whether a repository has a GGUF model and no safetensors. Many have a config.json too, which says nothing."""
+    try:
+        names = _hub_model(wanted).files
+    except TernkitError:  # which the importer of other hub ids reports
+        return False
+    return bool(_models(names)) and not any(name.lower().endswith(".safetensors") and "/" not in name for name in names)
+
+
+def _hub_model(wanted: dict[str, str]) -> HubModel:
+    return HubModel(wanted["repository"], unquote(wanted.get("revision") or "main"))
 
 
 def _files_in(folder: Path) -> list[str]:
@@ -84,8 +101,7 @@ def _choose(names: list[str], repository: str, tag: str | None) -> str:
 
 def _download(wanted: dict[str, str]) -> Path:
     """Downloads the chosen model alone into the hub's cache, and returns its first file."""
-    repository = wanted["repository"]
-    model = HubModel(repository, unquote(wanted.get("revision", "main")))
-    name = unquote(wanted.get("file", "")) or _choose(_models(model.files), repository, wanted.get("tag"))
+    model = _hub_model(wanted)
+    name = unquote(wanted.get("file", "")) or _choose(_models(model.files), wanted["repository"], wanted.get("tag"))
     first, *_ = map(model.fetch, part_names(name))
     return first

@@ -1,10 +1,13 @@
 """Files from the Hugging Face hub, by way of its cache."""
 
 import logging
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
+from typing import Any
 
 from ternkit._base import TernkitError, notes, require
 
@@ -16,6 +19,46 @@ _BY_STATUS = {
     404: _NOT_FOUND,
     429: "the hub has had too many requests (429); wait a few minutes and try again",
 }
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", re.ASCII)  # owner/name, and a revision
+_FILE_SUFFIXES = (".safetensors", ".json", ".gguf", ".onnx", ".bin", ".pt", ".pth")
+# Inside `listing_once`: the hub's answer, or its failure, for each repository and revision.
+_answers: ContextVar[dict[tuple[str, str], Any]] = ContextVar("answers")
+
+
+def is_hub_id(location: str) -> bool:
+    """Whether `location` is OWNER/NAME or OWNER/NAME@REVISION, and not a path. A mistyped path causes no request."""
+    path = Path(location)
+    return bool(_HUB_ID.fullmatch(location)) and path.suffix.lower() not in _FILE_SUFFIXES and not path.parent.is_dir()
+
+
+@contextmanager
+def listing_once() -> Iterator[None]:
+    """Within it the hub is asked once for a model's files, however many importers look at them."""
+    before = _answers.set({})
+    try:
+        yield
+    finally:
+        _answers.reset(before)
+
+
+def _listing(repository: str, revision: str) -> tuple[list[str], str | None]:
+    """The names of a model's files, and its commit."""
+    import huggingface_hub as hub
+
+    answers = _answers.get({})
+    key = (repository, revision)
+    if key not in answers:
+        try:
+            # Of the library's ways to list files, only this one has a timeout.
+            with _hub_errors():
+                timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
+                info = hub.HfApi().model_info(repository, revision=revision, timeout=timeout)
+                answers[key] = ([file.rfilename for file in info.siblings or ()], info.sha)
+        except TernkitError as failure:
+            answers[key] = failure
+    if isinstance(answers[key], TernkitError):
+        raise TernkitError(str(answers[key]))
+    return answers[key]
 
 
 class HubModel:
@@ -28,12 +71,7 @@ class HubModel:
         self._revision = revision
         self._cached: Path | None = None  # the folder that stands in for the hub
         try:
-            # Of the library's ways to list files, only this one has a timeout.
-            with _hub_errors():
-                timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
-                info = hub.HfApi().model_info(repository, revision=revision, timeout=timeout)
-                self.files = [file.rfilename for file in info.siblings or ()]
-                self._commit = info.sha
+            self.files, self._commit = _listing(repository, revision)
         except TernkitError as failure:
             with suppress(OSError, ValueError):  # it is not in the cache, or no valid name
                 found = hub.snapshot_download(repository, revision=revision, local_files_only=True, allow_patterns=[])
@@ -43,14 +81,16 @@ class HubModel:
             self._failure = failure
             paths = filter(Path.is_file, self._cached.rglob("*"))
             self.files = [path.relative_to(self._cached).as_posix() for path in paths]
-            if not hub.constants.HF_HUB_OFFLINE:
-                notes.info(f"Using the cached copy of {repository}: {str(failure).partition(';')[0]}.")
+            self._owes_note = not hub.constants.HF_HUB_OFFLINE
 
     def fetch(self, name: str) -> Path:
         """Downloads a file if need be, and returns its place in the cache, where it appears whole or not at all."""
         import huggingface_hub as hub
 
         if self._cached:
+            if self._owes_note:
+                notes.info(f"Using the cached copy of {self._repository}: {str(self._failure).partition(';')[0]}.")
+                self._owes_note = False
             require(name in self.files, f"the cached copy lacks {name}, and {self._failure}")
             return self._cached / name
         require(name in self.files, f"the hub's model has no {name}")

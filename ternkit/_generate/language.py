@@ -1,5 +1,6 @@
 """The text side of a model: from texts and conversations to checked ids, and which ids end a reply."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -32,6 +33,15 @@ class Language:
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self._text = runtime.source.text
+        self._chat_template: str | None = None  # in a chat: the template whose ends of turns also stop a reply
+
+    def for_chat(self, override: str | None) -> "Language":
+        """A copy that also stops where a turn ends, in the template `override` or else in the model's own."""
+        language = copy.copy(self)
+        for derived in ("stop_ids", "vocabulary"):
+            vars(language).pop(derived, None)
+        language._chat_template = override or self._text.chat_template
+        return language
 
     @lazy
     def tokenizer(self) -> Tokenizer:
@@ -53,7 +63,9 @@ class Language:
 
     @lazy
     def stop_ids(self) -> list[int]:
-        return [*self._text.stop_ids, *self._conventions.stop_ids]
+        known = [*self._text.stop_ids, *self._conventions.stop_ids]
+        ends = self.tokenizer._turn_ends(self._chat_template, self._text.special_tokens)
+        return known + [token for token in ends if token not in known]
 
     @lazy
     def vocabulary(self) -> "Vocabulary":

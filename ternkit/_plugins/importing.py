@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ternkit._base import TernkitError, about, require, thread_count
 from ternkit._files.header import SUFFIXES
+from ternkit._files.hub import listing_once
 from ternkit._files.reader import ModelFile, is_model_file, read_container
 from ternkit._plugins.registry import registry, spec_from
 from ternkit._weights import Source
@@ -31,9 +32,10 @@ def open_source(location: PathLike, threads: int | None = None) -> Source:
         is_ours = is_model_file(path) or (path.suffix.lower() in SUFFIXES and not path.is_dir())
     if is_ours:
         return read_file(path, thread_count(threads)).source
-    for importer in found.importers:
-        if importer.accepts(name):
-            return importer.read(name)
+    with listing_once():
+        for importer in found.importers:
+            if importer.accepts(name):
+                return importer.read(name)
     require(path.exists(), f"{name}: no such file or folder{found.failure_note()}")
     formats = ", ".join([*SUFFIXES, *(importer.description for importer in found.importers)])
     raise TernkitError(f"{name}: not a format that ternkit reads: {formats}{found.failure_note()}")

@@ -1,10 +1,11 @@
 """The tokenizer interface, Hugging Face's tokenizers behind it, and streaming in whole characters."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from ternkit._base import TernkitError, require
+from ternkit._text.turns import turn_end_ids
 from ternkit._weights import Text
 
 _UNFINISHED = "\ufffd"  # what bytes decode to that are no whole character
@@ -52,6 +53,14 @@ class Tokenizer(ABC):
         """The chat template and stop ids that go with this kind of tokenizer, whatever the file says."""
         return Text()
 
+    def _turn_ends(self, template: str | None, special_tokens: Mapping[str, str]) -> list[int]:
+        """The special tokens with which a chat template ends the assistant's turns."""
+        return []
+
+    def _added_tokens(self) -> dict[int, str]:
+        """By id, the tokens that are found in a text before it is split."""
+        return {}
+
 
 def from_library(complaint: str, call: Callable[[], _T]) -> _T:
     """Calls `tokenizers`, and makes a TernkitError of its plain Exception or of a Rust panic, whose class it hides."""
@@ -79,6 +88,12 @@ class HuggingFaceTokenizer(Tokenizer):
     def _decode(self, ids: list[int], special_tokens: bool) -> str:
         complaint = "the model's tokenizer fails on these ids"
         return from_library(complaint, lambda: self._inner.decode(ids, skip_special_tokens=not special_tokens))
+
+    def _turn_ends(self, template: str | None, special_tokens: Mapping[str, str]) -> list[int]:
+        return turn_end_ids(self._inner, template, special_tokens)
+
+    def _added_tokens(self) -> dict[int, str]:
+        return {number: token.content for number, token in sorted(self._inner.get_added_tokens_decoder().items())}
 
 
 class TextStream:
