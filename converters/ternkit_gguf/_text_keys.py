@@ -1,4 +1,4 @@
-"""A model's tokenizer, chat template and stop ids as keys. A tokenizer that would not survive is refused."""
+"""A model's tokenizer, chat template and stop ids as keys. A tokenizer that GGUF cannot describe is refused."""
 
 import json
 import re
@@ -9,21 +9,35 @@ from tokenizers import Tokenizer
 
 from ternkit.plugin import TernkitError, Text, require
 from ternkit_gguf._architectures import LLAMA
-from ternkit_gguf._pretokenizers import WRITTEN
-from ternkit_gguf._text import BYTE_LEVEL, NO_TOKENIZER, PREFIX, ROLES, SENTENCEPIECE, STOP_IDS, TEMPLATE, TextReader
+from ternkit_gguf._pretokenizers import WRITTEN, in_llama_cpp
+from ternkit_gguf._text import (
+    ADDED_SCORE,
+    BYTE_LEVEL,
+    NAME,
+    NO_TOKENIZER,
+    PHI3_UNSTRIPPED,
+    PREFIX,
+    ROLES,
+    SENTENCEPIECE,
+    SPACE,
+    STOP_IDS,
+    TEMPLATE,
+    TextReader,
+)
 
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
 _NEVER_MERGED = -1e9
 _SAMPLED_TOKENS = 4096
 _PROBE = (
     "It's 1234567 o'clock, I'LL say: 3.14159 (or 22/7)...\n\n\tdef f(x):\r\n    return x**2  # `ok`?!\n"
-    "   Größe café 東京で2026年 🙂👍🏽 $5+6=11 e-mail_1@x.org'these'days  \n \nend "
+    "   Größe café 東京で2026年 🙂👍🏽 $5+6=11 e-mail_1@x.org'these'days camelCase a.\n/b नमस्ते  \n \nend "
 )
 _REMEDY = "--to hf and --to onnx keep any tokenizer"
 
 
 def text_keys(text: Text, vocabulary: int) -> dict[str, Any]:
     keys: dict[str, Any] = {"model": NO_TOKENIZER}
+    name = None
     if text.tokenizer:
         try:
             tokenizer = Tokenizer.from_buffer(text.tokenizer)
@@ -33,10 +47,12 @@ def text_keys(text: Text, vocabulary: int) -> dict[str, Any]:
         tokenizer.no_padding()
         keys = _vocabulary_keys(tokenizer, vocabulary) | _special_keys(tokenizer, text, vocabulary)
         keys |= _splitting_keys(tokenizer, keys, vocabulary)
+        keys |= _respelled(tokenizer, keys)
+        name = _name(tokenizer)
     stops = [token for token in text.stop_ids if token < vocabulary]
     roles = [f"{role}_token_id" for role in ("eos", "eot", "eom") if f"{role}_token_id" not in keys]
     keys |= zip(roles, [token for token in stops if token != keys.get("eos_token_id")], strict=False)
-    return _prefixed(keys) | {TEMPLATE: text.chat_template, STOP_IDS: stops}
+    return _prefixed(keys) | {TEMPLATE: text.chat_template, STOP_IDS: stops} | ({NAME: name} if name else {})
 
 
 def _prefixed(keys: dict[str, Any]) -> dict[str, Any]:
@@ -74,7 +90,41 @@ def _vocabulary_keys(tokenizer: Tokenizer, vocabulary: int) -> dict[str, Any]:
         unmade = kinds[index] == TokenType.NORMAL and len(token) > 1 and token not in scores
         if unmade and index in tokenizer.encode(f"a{token}a").ids:
             kinds[index] = int(TokenType.USER_DEFINED)
+        if index in added and kinds[index] == TokenType.USER_DEFINED:
+            scores[token] = ADDED_SCORE
     return keys | {"scores": [scores.get(token, _NEVER_MERGED) for token in tokens]}
+
+
+def _respelled(tokenizer: Tokenizer, keys: dict[str, Any]) -> dict[str, Any]:
+    """llama.cpp finds and prints a user-defined token as it is spelled, so each is spelled as it decodes."""
+    tokens = list(keys["tokens"])
+    kinds = list(keys["token_type"])
+    user_defined = [index for index, kind in enumerate(kinds) if kind == TokenType.USER_DEFINED]
+    if keys["model"] == BYTE_LEVEL:
+        for index in user_defined:  # as Falcon3's Ċ, which is the ordinary token of a newline
+            if tokenizer.model.token_to_id(tokens[index]) is not None and tokenizer.decode([index]) != tokens[index]:
+                kinds[index] = int(TokenType.NORMAL)
+        return {"token_type": kinds}
+    scores = list(keys["scores"])
+    known = set(tokens)
+    for index in user_defined:
+        plain = tokens[index].replace(SPACE, " ")
+        if plain == tokens[index]:
+            continue
+        if keys["add_space_prefix"] or plain in known:  # a dummy prefix would follow it, so merges have to make it
+            kinds[index] = int(TokenType.NORMAL)
+            scores[index] = float(len(plain))  # before all others, whose scores are not positive
+        else:
+            tokens[index] = plain
+    return {"tokens": tokens, "token_type": kinds, "scores": scores}
+
+
+def _name(tokenizer: Tokenizer) -> str | None:
+    """A name for the model, if it needs one: only for a Phi-3 does llama.cpp drop white space after added tokens."""
+    added = tokenizer.get_added_tokens_decoder().values()
+    strips = [token.rstrip for token in added if token.content not in PHI3_UNSTRIPPED]
+    is_whole = all(tokenizer.token_to_id(token) is not None for token in ("</s>", *PHI3_UNSTRIPPED))  # or it fails
+    return "Phi-3" if is_whole and 2 * sum(strips) > len(strips) else None
 
 
 def _special_keys(tokenizer: Tokenizer, text: Text, vocabulary: int) -> dict[str, Any]:
@@ -105,17 +155,21 @@ def _splitting_keys(tokenizer: Tokenizer, keys: dict[str, Any], vocabulary: int)
         return found
 
     if keys["model"] == SENTENCEPIECE:
-        prefixes = tokenizer.encode("a", add_special_tokens=False).tokens[0].startswith("▁")
+        prefixes = tokenizer.encode("a", add_special_tokens=False).tokens[0].startswith(SPACE)
         settings = {"pre": "default", "add_space_prefix": prefixes}
         if rebuilt(settings).encode(probe).ids == expected:
             return settings
     else:
         copy = rebuilt({"pre": "gpt-2"})
+        composed = tokenizer.normalizer.normalize_str(probe) if tokenizer.normalizer else probe
         agreeing = {}
         for name, rules in WRITTEN.items():
             rules.apply_to(copy)
             if copy.encode(probe).ids == expected:
-                agreeing[name] = _distance(copy, tokenizer)
+                distance = _distance(copy, tokenizer)
+                in_llama_cpp(rules).apply_to(copy)
+                # Where the vocabulary makes two names equal, one that llama.cpp runs rightly goes first.
+                agreeing[name] = (copy.encode(composed).ids != expected, distance)
         if agreeing:
             return {"pre": min(agreeing, key=agreeing.__getitem__)}
     raise TernkitError(f"llama.cpp would split text otherwise than this tokenizer does; {_REMEDY}")

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ternkit._base import as_path, checks_arguments, notes, progress_bar, require
 from ternkit._convert.calibration.request import Calibration
+from ternkit._convert.tokens import token_changes
 from ternkit._files.atomic import check_destination, staging
 from ternkit._files.writer import write_file
 from ternkit._measure.probe import divergence
@@ -33,6 +34,8 @@ class Report:
     kl_divergence: float  # nats a token from the source's output to the file's, on a short probe or held-out text
     errors: dict[str, float]  # relative RMS error of each tensor that changed, worst first
     plan: dict[str, str] = field(default_factory=dict)  # the precision that a budget gave each matrix
+    # A sentence for each kind of text on which the format's own runtime gets other ids than the source's tokenizer.
+    token_changes: list[str] = field(default_factory=list)
 
 
 @checks_arguments
@@ -118,7 +121,12 @@ def _export(conversion: Conversion, path: Path, exporter: Exporter, variant: str
                 conversion.errors[name] = error
             original.release()
         exported = LazyWeights(before.weights, lambda name: changed[name] if name in changed else result.weights[name])
-        return _report(conversion, lambda: measure(replace(result, weights=exported)))
+        report = _report(conversion, lambda: measure(replace(result, weights=exported)))
+        if exporter.runtime_tokenizer and result.text.tokenizer:
+            vocabulary = result.spec.network().as_language_model().vocabulary
+            changes = token_changes(result.text.tokenizer, exporter.runtime_tokenizer(staged), vocabulary)
+            report = replace(report, lossless=report.lossless and not changes, token_changes=changes)
+        return report
 
 
 def _is_part(path: Path, exporter: Exporter | None, src: Path, source: Source) -> bool:
