@@ -33,8 +33,9 @@ class Backward:
         cache: Precision,
         recompute: bool = False,
         context: int | None = None,
+        inputs: Collection[Buffer] = (),
     ) -> None:
-        """`context` is the most tokens in a sequence, if that is known."""
+        """`context` is the most tokens in a sequence, if that is known. The `inputs` get a gradient too."""
         self.b = b
         self.context = context or math.inf
         self._trained = trained
@@ -44,7 +45,7 @@ class Backward:
         self._producers = {op.out: op for op in b.ops}
         self._gradients: dict[Buffer, Buffer] = {}
         self._saved: dict[tuple[Buffer, Precision, int], Buffer] = {}
-        self._needs_gradient: set[Buffer] = set()  # what depends on a trained parameter
+        self._needs_gradient = set(inputs)  # and what depends on them, or on a trained parameter
         for op in b.ops:
             if self._parameters(op) or self._needs_gradient.intersection(op.reads):
                 self._needs_gradient.add(op.out)
@@ -64,6 +65,10 @@ class Backward:
             ready += [name for name in self._parameters(op) if not uses[name]]
             while ready and (isinstance(op, ops.Select) or not op.out.selected):  # selected rows come a chunk at a time
                 finished(ready.pop())
+
+    def of_input(self, x: Buffer) -> Buffer:
+        """The gradient of one of the `inputs`, after `emit`."""
+        return self._gradients[x]
 
     def add_to(self, to: Buffer | None, make: Callable[[], Buffer]) -> None:
         """Adds `make()` to the gradient of `to`. If `to` needs none, `make` is not called."""
