@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from ternkit.plugin import ops
+from ternkit.plugin import ops, require
 from ternkit_vulkan._context import Context, Rule
 from ternkit_vulkan._plan import groups
 
 _COLUMNS = 16  # these two as in delta_rule.comp
 _LANES = 8
+_LONGEST_RUN = 4096  # tokens of a sequence in one step, where loops are cut short: lavapipe counts 9 turns for each
 
 
 def order_by_sequence(slots: np.ndarray, ordered: np.ndarray) -> None:
@@ -43,6 +44,10 @@ def _causal_conv(op: ops.CausalConv, c: Context) -> None:
 
 def _delta_rule(op: ops.DeltaRule, c: Context) -> None:
     assert c.cache
+    require(
+        not c.gpu.cuts_loops or min(c.rows, c.cache.shape.capacity) <= _LONGEST_RUN,
+        f"{c.gpu.name} cuts long loops short, so a step of a delta net takes up to {_LONGEST_RUN} tokens",
+    )
     heads = op.heads
     quads = groups(heads.key_dim, 4)
     values: dict[str, Any] = {
