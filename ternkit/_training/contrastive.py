@@ -12,6 +12,7 @@ from ternkit._runtime.runtime import Runtime
 from ternkit._tensors import log_softmax
 from ternkit._training.data.examples import Batch
 from ternkit._training.data.pairs import PairBatch
+from ternkit._training.gradients import Backward
 from ternkit._training.levels import Scheduler
 from ternkit._training.optimizer import Optimizer
 from ternkit._training.options import Options
@@ -50,7 +51,7 @@ class PairTrainer(Trainer):
         states = self._runtime.language_model.states(b)
         output = b.emit(ops.Unselect, states.width, states)
         if backward:
-            rules = self._backward(b)
+            rules = Backward(b, self._optimizer.parameters, self._runtime.cache_precision, self._options.recompute)
             gradient = b.selected(b.input(states.width))
             rules.emit(states, gradient, lambda name: self._update_if_eager(b, name))
         return b.finish(output)

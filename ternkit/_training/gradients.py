@@ -1,6 +1,5 @@
 """The backward program, from one rule per op. Gradients pass straight through all rounding."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -32,12 +31,10 @@ class Backward:
         trained: Collection[str],
         cache: Precision,
         recompute: bool = False,
-        context: int | None = None,
         inputs: Collection[Buffer] = (),
     ) -> None:
-        """`context` is the most tokens in a sequence, if that is known. The `inputs` get a gradient too."""
+        """The `inputs` get a gradient too."""
         self.b = b
-        self.context = context or math.inf
         self._trained = trained
         self.cache = cache
         self._recompute = recompute
@@ -196,8 +193,7 @@ def _attention(op: ops.Attention | ops.WindowAttention, dy: Buffer, g: Backward)
     k = g.saved(op.keys, g.cache)
     v = g.saved(op.values, g.cache)
     width = q.width + 2 * k.width
-    # A window that holds whole sequences needs no op of its own, which a backend may lack.
-    if isinstance(op, ops.WindowAttention) and op.window < g.context:
+    if isinstance(op, ops.WindowAttention):
         joined = g.b.emit(ops.WindowAttentionGradient, width, q, k, v, dy, op.head_dim, op.slopes, op.window)
     else:
         joined = g.b.emit(ops.AttentionGradient, width, q, k, v, dy, op.head_dim, op.slopes)

@@ -52,16 +52,10 @@ class Trainer:
         b = self._runtime.builder(training=True)
         return replace(b, weights={**b.weights, **self._optimizer.state})
 
-    def _backward(self, b: Builder) -> Backward:
-        options = self._options
-        return Backward(
-            b, self._optimizer.parameters, self._runtime.cache_precision, options.recompute, options.context
-        )
-
     def _loss_program(self, targets: int, backward: bool) -> Program:
         b = self._builder()
         logits = self._runtime.network(b)
-        rules = self._backward(b)
+        rules = Backward(b, self._optimizer.parameters, self._runtime.cache_precision, self._options.recompute)
         labels = b.input(2 * targets)  # each row's classes, then their weights
         labels = b.selected(labels) if logits.selected else labels
         loss = b.emit(ops.CrossEntropy, 2, logits, labels)

@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 import torch
 
+import checkpoints
+import hf_models
 import ternkit
 import ternkit_torch
 from assembled import NAMES, write_model
-from gradients import our_gradients
+from gradients import our_gradients, text_batch
+from support import error
 from ternkit._networks.blocks import BlockSpec
 from ternkit._plugins.importing import open_source
 from ternkit._program import ReferenceBackend, ops
@@ -44,6 +47,14 @@ def train(tmp_path):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_gradients_match_autograd(path, backend):
+    assert_gradients_match_autograd(path, backend)
+
+
+def test_windows_train_on_vulkan_too(bitnet_file, tmp_path, vulkan):
+    assert_gradients_match_autograd(write_model(tmp_path / "m.nnmodel", "windowed", bitnet_file), "vulkan")
+
+
+def assert_gradients_match_autograd(path, backend):
     """In a batch whose sequences are longer than a window and a chunk of the delta rule, and shorter than a filter."""
     rows = np.split(IDS, [72, 75])
     module = ternkit_torch.load(path, activations="f32")
@@ -64,6 +75,34 @@ def test_gradients_match_autograd(path, backend):
             wanted = wanted * weight.scales.spread(slice(None), weight.shape[1])
         assert wanted.any() and np.linalg.norm(ours - wanted) < 1e-4 * np.linalg.norm(wanted) + 1e-8, name
     assert not gradients
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_5_text", hf_models.HYBRID),
+        ("qwen3_moe", hf_models.EXPERTS | {"norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 9}),
+    ],
+    ids=["hybrid", "windowed experts"],
+)
+def test_gradients_match_transformers(family, options, tmp_path):
+    """Its gradients come over as the change that a step makes to its checkpoint, so no tensor needs renaming here."""
+    oracle = checkpoints.open_model(hf_models.save(tmp_path / "before", family, **options))
+    ids = torch.tensor(IDS).long().reshape(2, 50)
+    expected = oracle(ids, labels=ids).loss
+    expected.backward()
+    rate = 1000  # so that the change is far above the weights' last bit
+    torch.optim.SGD(oracle.parameters(), rate).step()
+    oracle.save_pretrained(tmp_path / "after")
+    before, after = (open_source(tmp_path / name).weights for name in ("before", "after"))
+
+    ternkit.convert(tmp_path / "before", path := tmp_path / "m.nnmodel", precision="f32")
+    for backend in BACKENDS:
+        model = ternkit.load(path, backend, intent="trainable", activations="f32")
+        loss, gradients = our_gradients(model, text_batch(ids))
+        assert loss == pytest.approx(expected.item(), rel=1e-5) and list(gradients) == list(before)
+        for name, ours in gradients.items():
+            assert error(ours, (before[name].floats() - after[name].floats()) / rate) < 1e-4, (backend, name)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -138,15 +177,6 @@ def test_a_backend_without_a_gradient_refuses_by_name(path, train, monkeypatch):
     monkeypatch.setattr(ReferenceBackend, "ops", ReferenceBackend.ops - {op})
     with pytest.raises(ternkit.TernkitError, match=re.escape(f"backend reference lacks the op {op.__name__};")):
         train(path, 1, "a.nnmodel", backend="reference")
-
-
-def test_a_window_that_holds_whole_sequences_needs_no_gradient_of_its_own(bitnet_file, train, tmp_path, monkeypatch):
-    """Its windows are of 21 keys and of 5."""
-    path = write_model(tmp_path / "w.nnmodel", "windowed", bitnet_file)
-    monkeypatch.setattr(ReferenceBackend, "ops", ReferenceBackend.ops - {ops.WindowAttentionGradient})
-    assert len(train(path, 1, "a.nnmodel", backend="reference", context=5)) == 1
-    with pytest.raises(ternkit.TernkitError, match="lacks the op WindowAttentionGradient"):
-        train(path, 1, "a.nnmodel", backend="reference", context=6)
 
 
 def test_a_context_beyond_the_original_trains_with_the_long_factors(bitnet_file, train, tmp_path):
