@@ -17,7 +17,7 @@ from ternkit._weights import Source
 _Product = ops.MatMul | ops.ExpertMatMul
 _DAMPING = 0.01  # of the inputs' mean square: how much a weight's own change counts
 _FIRST_TOKEN = 4.0  # every later token attends to it, so its error counts this much more
-_SCARCITY = 0.5  # an expert's damping when it sees as many tokens as it has inputs
+_SCARCITY = 2.0  # an expert's damping when it sees as many tokens as it has inputs
 
 
 @dataclass(frozen=True)
