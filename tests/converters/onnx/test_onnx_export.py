@@ -67,7 +67,8 @@ def test_gates_windows_limits_and_rotation(block, run, tmp_path):
     weights["embedding"] = random_matrix(random, (101, 48), Precision.T1_58)
     write_file(source := tmp_path / "m.nnmodel", Source(spec, weights, Profile(Precision.T1_58), converted=True))
 
-    assert "for up to 30 tokens" in run("convert", source, path := tmp_path / "m.onnx", "--to", "onnx:f32").err
+    path = tmp_path / "m.onnx"
+    assert "for up to 30 tokens" in run("convert", source, path, "--to", "onnx:f32").err
     onnx.checker.check_model(path, full_check=True)
     ids = random.integers(101, size=30)
     expected = ternkit.load(source, activations="f32").logits(ids)
