@@ -17,7 +17,18 @@ from ternkit._plugins.exporting import program_of
 from ternkit._plugins.formats import Exporter, HfFamily, Oracle, OwnRuntime, Trace, require_extra
 from ternkit._plugins.hooks import INTERFACE_VERSION, BackendFinder, BackendOffer, Importer, hookimpl
 from ternkit._plugins.registry import hf_families, spec_from
-from ternkit._program import Backend, Builder, CacheMemory, CacheShape, Cost, Executable, Program, ReferenceBackend, Step, ops
+from ternkit._program import (
+    Backend,
+    Builder,
+    CacheMemory,
+    CacheShape,
+    Cost,
+    Executable,
+    Program,
+    ReferenceBackend,
+    Step,
+    ops,
+)
 from ternkit._tensors import LazyWeights, Precision, Profile, Scales, Tensor, find_ternary, quantize, row_blocks
 from ternkit._text import Tokenizer, open_tokenizer
 from ternkit._text.pieces import frame_tokenizer, sentencepiece_tokenizer

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import count
+from typing import Any
 
 import numpy as np
 
-from ternkit.plugin import CacheMemory, Executable, Program, Step, ops, require
+from ternkit.plugin import CacheMemory, Cost, Executable, Program, Step, ops, require
 from ternkit_cpu._cache import Cache
 from ternkit_cpu._engine import Engine
 from ternkit_cpu._lowering import Instruction
@@ -77,6 +78,23 @@ class CpuExecutable(Executable):
         return self._room
 
     def run(self, step: Step, cache: CacheMemory | None) -> np.ndarray:
+        return self._run(step, cache, ffi.NULL)
+
+    def profile(self, step: Step, cache: CacheMemory | None) -> tuple[np.ndarray, list[Cost]]:
+        measured = ffi.new("tk_cost[]", len(self._ops))
+        result = self._run(step, cache, measured)
+        costs = []
+        together: list[ops.Op] = []
+        for instruction, cost in zip(self._lowering.instructions, measured, strict=True):
+            together += instruction.sources
+            if cost.nanoseconds or instruction.kind >= lib.TK_ATTEND:
+                seconds = cost.nanoseconds / 1e9
+                serial = seconds - cost.shared_nanoseconds / 1e9
+                costs.append(Cost(ops=tuple(together), seconds=seconds, serial_seconds=serial, barriers=cost.barriers))
+                together = []
+        return result, costs
+
+    def _run(self, step: Step, cache: CacheMemory | None, costs: Any) -> np.ndarray:
         assert cache is None or isinstance(cache, Cache)
         tokens = len(step.ids)
         outputs = len(step.rows)
@@ -87,7 +105,7 @@ class CpuExecutable(Executable):
             buffers = self._room_for(tokens, min(outputs, self._chunk or outputs)).pointers
             for number, array in enumerate((*step.inputs, result)):
                 buffers[number] = ffi.from_buffer("float[]", array)
-            fields = [tokens, outputs, self._chunk, *indices, buffers, cache.pointer if cache else ffi.NULL]
+            fields = [tokens, outputs, self._chunk, *indices, buffers, cache.pointer if cache else ffi.NULL, costs]
             status = lib.tk_run(pool.handle, self._ops, len(self._ops), ffi.new("tk_step *", fields))
         require(status != lib.TK_NO_MEMORY, "out of memory while running the model")
         require(status != lib.TK_READ_FAILED, "the model file can no longer be read; was it changed while in use?")

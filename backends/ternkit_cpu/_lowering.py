@@ -25,6 +25,7 @@ class Instruction:
     outs: list[ops.Buffer]
     ins: list[ops.Buffer]
     fields: dict[str, Any]
+    sources: list[ops.Op]  # those of the program that it stands for
     targets: list[dict[str, Any]] = field(default_factory=list)  # one for each of `outs`
 
     @property
@@ -59,7 +60,7 @@ class Lowering:
         store.add(tensor for tensor in products if not tensor.effective.is_float)
 
     def emit(self, kind: int, op: ops.Op, **fields: Any) -> Instruction:
-        self.instructions.append(Instruction(kind, [op.out], op.reads, fields))
+        self.instructions.append(Instruction(kind, [op.out], op.reads, fields, [op]))
         return self.instructions[-1]
 
     def _hold(self, held: Held) -> Any:
@@ -161,6 +162,7 @@ class Lowering:
             alike = (last.kind, last.ins, last.fields) == (kind, op.reads, fields)
             if alike and len(last.targets) < lib.TK_MOST_TARGETS:
                 last.outs.append(op.out)
+                last.sources.append(op)
                 return last
         return self.emit(kind, op, **fields)
 

@@ -100,6 +100,7 @@ void tk_parallel(tk_engine *e, int tasks, tk_task *task, const void *context) {
         for (int i = 0; i < tasks; i++) task(context, i, 0);
         return;
     }
+    const int64_t start = e->cost ? nanoseconds() : 0;
     atomic_store(&e->unfinished, tasks);
     for (int thread = e->threads - 1, end = tasks; thread >= 0; thread--) {
         int first = tasks - tk_share(tasks, e->threads - thread, e->threads);
@@ -112,6 +113,7 @@ void tk_parallel(tk_engine *e, int tasks, tk_task *task, const void *context) {
     wake_sleepers(e);
     drain(e, 0);
     for (unsigned spins = 1; atomic_load(&e->unfinished); spins++) relax(spins);
+    if (e->cost) e->cost->shared_nanoseconds += nanoseconds() - start, e->cost->barriers++;
 }
 
 typedef struct {

@@ -31,6 +31,7 @@ struct tk_engine {
     const tk_tier *tier;
     int threads;
     atomic_int status;
+    tk_cost *cost; /* that of the running op, if the step is profiled */
     tk_memory shared, scratch;
     size_t scratch_stride; /* bytes from one thread's scratch to the next one's */
 

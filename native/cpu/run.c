@@ -1,6 +1,8 @@
 /* Replays a program. */
 #include "engine.h"
 
+#include "system.h"
+
 static tk_driver *const drivers[] = {
     [TK_ATTEND] = tk_attend,
     [TK_ATTEND_GRADIENT] = tk_attend_gradient,
@@ -31,15 +33,27 @@ static tk_driver *const drivers[] = {
     [TK_REQUANTIZE] = tk_requantize,
 };
 
+/* Calls a driver and, if the step is profiled, charges its time to the op of that number. */
+static void drive(tk_driver *driver, const tk_call *call, ptrdiff_t number) {
+    tk_cost *cost = call->engine->cost = call->step->costs ? call->step->costs + number : NULL;
+    const int64_t start = cost ? nanoseconds() : 0;
+    driver(call);
+    if (cost) cost->nanoseconds += nanoseconds() - start;
+    call->engine->cost = NULL;
+}
+
 /* Row ops are deferred, and run together: in one pass, or in the pass that rounds a product's inputs. */
-static void run_ops(tk_engine *engine, const tk_op *op, const tk_op *end, const tk_step *step, int rows) {
+static void run_ops(tk_engine *engine, const tk_op *program, const tk_op *op, const tk_op *end, const tk_step *step,
+                    int rows) {
     while (op < end && tk_ok(engine)) {
         int pending = 0;
         for (; op < end && op->kind < TK_ATTEND; op++, pending++)
             if (op->kind == TK_GATHER && !tk_reserve_scratch(engine, op->matrix->row_bytes)) return;
         tk_call call = {engine, op, step, rows, pending};
-        if (pending && (op == end || op->kind != TK_MATMUL_INT8)) tk_run_pending(&call);
-        if (op < end && tk_ok(engine)) drivers[op++->kind](&call);
+        if (pending && (op == end || op->kind != TK_MATMUL_INT8)) drive(tk_run_pending, &call, op - 1 - program);
+        if (op == end || !tk_ok(engine)) return;
+        drive(drivers[op->kind], &call, op - program);
+        op++;
     }
 }
 
@@ -49,13 +63,13 @@ EXPORT int tk_run(tk_engine *engine, const tk_op *ops, int count, const tk_step 
     for (const tk_op *op = ops, *end = ops; op < ops + count; op = end) {
         while (end < ops + count && end->selected == op->selected) end++;
         if (!op->selected) {
-            run_ops(engine, op, end, step, step->tokens);
+            run_ops(engine, ops, op, end, step, step->tokens);
             continue;
         }
         tk_step part = *step;
         for (int left = step->outputs; left; left -= part.outputs, part.rows += part.outputs) {
             part.outputs = step->chunk ? min_int(step->chunk, left) : left;
-            run_ops(engine, op, end, &part, part.outputs);
+            run_ops(engine, ops, op, end, &part, part.outputs);
         }
     }
     return atomic_load(&engine->status);

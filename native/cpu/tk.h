@@ -183,6 +183,13 @@ typedef struct {
     tk_target targets[TK_MOST_TARGETS];
 } tk_op;
 
+/* What an op has cost. Row ops that run together are charged to the last of them, or to the product that runs them. */
+typedef struct {
+    int64_t nanoseconds;
+    int64_t shared_nanoseconds; /* the part in which all threads had tasks to take */
+    int64_t barriers;           /* times that the threads waited for each other */
+} tk_cost;
+
 typedef struct {
     int32_t tokens, outputs;
     int32_t chunk;                          /* if not 0, each run of selected ops takes this many outputs at a time */
@@ -190,6 +197,7 @@ typedef struct {
     const int32_t *rows;                    /* (outputs) */
     float **buffers;
     const tk_cache *cache;
+    tk_cost *costs; /* one for each op, to add to; or NULL */
 } tk_step;
 
 enum { TK_OK, TK_NO_MEMORY, TK_READ_FAILED };

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ternkit._base import require
+from ternkit._base import TernkitError, require
 from ternkit._program.ops import Op
 from ternkit._program.program import Program, Step
 from ternkit._tensors import Precision, Tensor
@@ -50,12 +50,26 @@ class CacheMemory(ABC):
         raise NotImplementedError
 
 
+@dataclass(frozen=True, kw_only=True)
+class Cost:
+    """What some ops that a backend runs as one have cost in a step."""
+
+    ops: tuple[Op, ...]
+    seconds: float
+    serial_seconds: float  # the part in which only one thread had work
+    barriers: int  # times that the threads waited for each other
+
+
 class Executable(ABC):
     """A program, compiled for one backend."""
 
     @abstractmethod
     def run(self, step: Step, cache: CacheMemory | None) -> np.ndarray:
         """Runs one step, whose indices the core has checked, and returns the output as a new f32 array."""
+
+    def profile(self, step: Step, cache: CacheMemory | None) -> tuple[np.ndarray, list[Cost]]:
+        """Like `run`, and also says where the time went. A backend need not have it."""
+        raise TernkitError("this backend cannot say where a step's time goes; choose cpu")
 
 
 class Backend(ABC):

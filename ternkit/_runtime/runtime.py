@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from ternkit._base import TernkitError, lazy, notes, require
 from ternkit._networks import LanguageModel, shortlist
 from ternkit._networks.cnn import describe_image
-from ternkit._program import Backend, Buffer, Builder, CacheShape, Executable, Step, compile_on, ops
+from ternkit._program import Backend, Buffer, Builder, CacheShape, Cost, Executable, Step, compile_on, ops
 from ternkit._runtime.cache import KVCache
 from ternkit._tensors import Precision, check_result
 from ternkit._weights import Source
@@ -116,6 +116,13 @@ class Runtime:
         """Runs checked ids, and returns logits (rows, vocabulary). Unless `exact`, low ones may be approximate."""
         self.require_head()
         return _run(self._exact if exact else self._sampling, step, cache)
+
+    def profile(self, step: Step, cache: KVCache) -> list[Cost]:
+        """Runs a step as generation does, and says where its time went."""
+        cache.begin(step)
+        _, costs = self._sampling.profile(step, cache.memory)
+        cache.record(step)
+        return costs
 
     def require_head(self) -> None:
         require(self.language_model.has_head, "this is an embedding model: it has no output head; use `ternkit embed`")

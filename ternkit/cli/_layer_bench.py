@@ -33,6 +33,7 @@ _sizes = [
 @click.option("--all", "everything", is_flag=True, help="Every op and layer.")
 @_options.together(*_sizes)
 @click.option("--f16", is_flag=True, help="f16 weights: in matmul in place of f32, in layers in place of ternary.")
+@click.option("--backward", is_flag=True, help="Layers: time the backward pass too, as training runs it.")
 @_options.default("--iter", "rounds", default=10, type=POSITIVE, help="Timings.")
 @_options.default("--warmup", default=2, type=NON_NEGATIVE, help="Untimed runs before them.")
 @_options.default("--inner", default=1, type=click.IntRange(1, 10000), help="Runs in each timing.")
@@ -48,6 +49,7 @@ def command(
     layer: str | None,
     everything: bool,
     f16: bool,
+    backward: bool,
     rounds: int,
     warmup: int,
     inner: int,
@@ -69,7 +71,8 @@ def command(
     require(everything != bool(op or layer), "give either --all, or --op, --layer or both")
     names = [*OPS, *LAYERS] if everything else _chosen(op, list(OPS), "op") + _chosen(layer, list(LAYERS), "layer")
     require(against_op in (None, *OPS, *LAYERS), f"no op or layer {against_op!r}; see --help")
-    sizes = Sizes({name: value for name, value in given.items() if value is not None} | ({"f16": 1} if f16 else {}))
+    given |= {"f16": f16 or None, "backward": backward or None}
+    sizes = Sizes({name: value for name, value in given.items() if value is not None})
     workloads = {name: Workload.named(name, sizes) for name in [*names, *filter(None, [against_op])]}
     sizes.check_all_used()
     require(not cold or any(w.has_products for w in workloads.values()), "--cold needs an op or layer with weights")

@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from ternkit._base import require
+from ternkit._measure.bench.figures import resident_bytes, speedups
 from ternkit._measure.bench.workloads import Workload
 from ternkit._program import Backend, Builder, CacheMemory, ReferenceBackend, Step, compile_on, ops
-from ternkit._tensors import Precision, Tensor
+from ternkit._tensors import Tensor
+from ternkit._training.gradients import gradient_of
 from ternkit._weights import random_weights, relative_difference
 
 _COLD_BYTES = 512 << 20  # beyond any cache
@@ -47,6 +49,7 @@ def measure(method: Method, first: Contender, rival: Contender | None) -> dict[s
     rate = trial.bytes / best
     row = {
         "name": workload.name,
+        "backward": workload.backward,
         "shape": workload.shape,
         "backend": device["name"],
         **{key: device[key] for key in ("device", "kernel", "threads")},
@@ -60,10 +63,9 @@ def measure(method: Method, first: Contender, rival: Contender | None) -> dict[s
         "hash": trial.hash,
     }
     if rival:
-        ratios = np.divide(times[1], times[0])
         row["against"] = f"{rival.workload.name} on {rival.backend.describe()['kernel']}"
         row["against_ms"] = min(times[1]) * 1e3
-        row["speedup_low"], row["speedup"], row["speedup_high"] = np.quantile(ratios, [0.1, 0.5, 0.9]).tolist()
+        row |= speedups(times[1], times[0])
     return row
 
 
@@ -75,15 +77,21 @@ class _Trial:
         backend = contender.backend
         random = np.random.default_rng(0)
         weights = random_weights(random, workload.parameters, workload.precision, workload.group)
+        if workload.backward:
+            weights |= {
+                gradient_of(p.name): Tensor.from_floats(np.zeros(p.shape, np.float32)) for p in workload.parameters
+            }
         order = np.arange(workload.tokens, dtype=np.int32)
         length = workload.tokens // workload.sequences
         x = random.standard_normal((workload.tokens, workload.width), np.float32)
-        self._step = Step(np.zeros_like(order), order // length, order % length + workload.depth, order, (x, x))
+        self._step = Step(np.zeros_like(order), order // length, order % length + workload.depth, order)
         self.seconds: list[float] = []
 
         self._cache = _filled_cache(workload, backend)
         once = workload.program([weights], 1)
         reference = ReferenceBackend(backend.describe()["threads"])
+        shapes = [(workload.tokens, x.width) for x in once.inputs[2:]]
+        self._step = replace(self._step, inputs=(x, x, *(random.standard_normal(s, np.float32) for s in shapes)))
         result = compile_on(backend, once).run(self._step, self._cache)
         expected = reference.compile(once).run(self._step, _filled_cache(workload, reference))
         self.error = relative_difference(result, expected)
@@ -91,7 +99,7 @@ class _Trial:
         is_right = self.error <= workload.tolerance
         require(is_right, f"{workload.name} differs from the reference by {self.error:.2g}: not timing it")
 
-        weight_bytes = sum(map(_resident_bytes, weights.values()))
+        weight_bytes = sum(map(resident_bytes, weights.values()))
         self.bytes = weight_bytes + workload.cache_bytes + x.nbytes + result.nbytes
         copies = [weights]
         if method.cold and workload.has_products:
@@ -126,9 +134,3 @@ def _filled_cache(workload: Workload, backend: Backend) -> CacheMemory | None:
 
 def _copy(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: replace(tensor, data=tensor.data.copy()) for name, tensor in weights.items()}
-
-
-def _resident_bytes(tensor: Tensor) -> int:
-    """The bytes that kernels read: two bits a trit, unlike in the file."""
-    rows, cols = tensor.shape
-    return tensor.nbytes + (rows * cols // 4 - tensor.data.nbytes if tensor.precision is Precision.T1_58 else 0)

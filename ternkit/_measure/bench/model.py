@@ -4,60 +4,79 @@ import re
 import statistics
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ternkit._base import require
+from ternkit._measure.bench.figures import speedups
 from ternkit._runtime.runtime import Runtime
 
 _CHECKED_TOKENS = 33  # enough for the kernels of long prompts
 
 
-def benchmark(runtime: Runtime, prompt: int, decode: int, depth: int, repeats: int) -> dict[str, Any]:
-    """Times prefill and decode, each after `depth` tokens. Speeds are medians; a spread is (max - min) / median."""
-    model = runtime.language_model
-    longest = depth + max(prompt, decode)
-    require(prompt or decode, "there is nothing to measure: -p and -n are both 0")
-    require(
-        longest <= model.context,
-        f"{longest} tokens do not fit the model's context of {model.context}; lower -p, -n or --depth",
-    )
-    ids = np.random.default_rng(0).integers(model.vocabulary, size=max(longest, _CHECKED_TOKENS), dtype=np.int32)
-    _check_output(runtime, ids[: min(_CHECKED_TOKENS, model.context)])
-    cache = runtime.new_cache(longest)
+class Phases:
+    """A checked model that can prefill `prompt` tokens or decode `decode`, again and again, after `depth` others."""
 
-    def feed(tokens: np.ndarray) -> np.ndarray:
-        return np.concatenate([*runtime.extend(cache, tokens, 1, exact=False)]).argmax(axis=1)
+    def __init__(self, runtime: Runtime, prompt: int, decode: int, depth: int) -> None:
+        model = runtime.language_model
+        longest = depth + max(prompt, decode)
+        require(prompt or decode, "there is nothing to measure: -p and -n are both 0")
+        require(
+            longest <= model.context,
+            f"{longest} tokens do not fit the model's context of {model.context}; lower -p, -n or --depth",
+        )
+        ids = np.random.default_rng(0).integers(model.vocabulary, size=max(longest, _CHECKED_TOKENS), dtype=np.int32)
+        _check_output(runtime, ids[: min(_CHECKED_TOKENS, model.context)])
+        self.runtime = runtime
+        self.depth = depth
+        self.tokens = {"prefill": prompt, "decode": decode}
+        self.ids = ids[depth:]
+        self.cache = runtime.new_cache(longest)
+        if depth:
+            self.cache.mark(depth)
+            self._feed(ids[:depth])
 
-    def decode_greedily() -> None:
-        token = ids[depth : depth + 1]
-        for _ in range(decode):
-            token = feed(token)
+    def _feed(self, tokens: np.ndarray) -> np.ndarray:
+        return np.concatenate([*self.runtime.extend(self.cache, tokens, 1, exact=False)]).argmax(axis=1)
 
-    def speeds(name: str, tokens: int, work: Callable[[], object]) -> dict[str, float | None]:
-        rates = []
-        for _ in range(repeats if tokens else 0):
-            cache.truncate(depth)
-            start = time.perf_counter()
-            work()
-            rates.append(tokens / (time.perf_counter() - start))
-        median = statistics.median(rates) if rates else None
-        return {f"{name}_tok_s": median, f"{name}_spread": (max(rates) - min(rates)) / median if median else None}
+    def speed(self, phase: str) -> float:
+        """Runs a phase once, and returns its tokens a second. Decoding is greedy."""
+        count = self.tokens[phase]
+        self.cache.truncate(self.depth)
+        start = time.perf_counter()
+        token = self._feed(self.ids[: count if phase == "prefill" else 1])
+        for _ in range(count - 1 if phase == "decode" else 0):
+            token = self._feed(token)
+        return count / (time.perf_counter() - start)
 
-    if depth:
-        cache.mark(depth)
-        feed(ids[:depth])
+
+def benchmark(phases: Phases, repeats: int, rival: Phases | None = None) -> dict[str, Any]:
+    """Times both phases, in turns with any `rival`. Speeds are medians; a spread is (max - min) / median."""
+    figures: dict[str, float | None] = {}
+    contenders = [phases, rival] if rival else [phases]
+    for phase, count in phases.tokens.items():
+        figures |= {f"{phase}_tok_s": None, f"{phase}_spread": None}
+        if not count:
+            continue
+        rates: dict[Phases, list[float]] = {each: [] for each in contenders}
+        for number in range(repeats):
+            for each in reversed(contenders) if number % 2 else contenders:
+                rates[each].append(each.speed(phase))
+        median = statistics.median(rates[phases])
+        figures |= {f"{phase}_tok_s": median, f"{phase}_spread": float(np.ptp(rates[phases])) / median}
+        if rival:
+            figures[f"{phase}_against_tok_s"] = statistics.median(rates[rival])
+            figures |= {f"{phase}_{name}": value for name, value in speedups(rates[phases], rates[rival]).items()}
+    runtime = phases.runtime
     device = runtime.backend.describe()
     return {
-        **speeds("prefill", prompt, lambda: feed(ids[depth : depth + prompt])),
-        **speeds("decode", decode, decode_greedily),
+        **figures,
         "peak_rss_mb": peak_resident_bytes() / 1e6,
-        "prompt_tokens": prompt,
-        "decode_tokens": decode,
-        "depth": depth,
+        "prompt_tokens": phases.tokens["prefill"],
+        "decode_tokens": phases.tokens["decode"],
+        "depth": phases.depth,
         "repeats": repeats,
         "batch": runtime.backend.chunk,
         "backend": device["name"],

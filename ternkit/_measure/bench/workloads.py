@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
 
@@ -17,8 +17,9 @@ from ternkit._networks.feed_forward import FeedForward, FeedForwardSpec
 from ternkit._networks.layers import BatchNorm, Layer, Linear, Norm, Parameter, input_block
 from ternkit._networks.parts import Int8Inputs, NormSpec
 from ternkit._networks.positions import RopeSpec, rope_table
-from ternkit._program import Buffer, Builder, CacheShape, Program, ops, with_weights
-from ternkit._tensors import Precision, Tensor
+from ternkit._program import Buffer, Builder, CacheShape, Program, ops, with_buffers, with_weights
+from ternkit._tensors import Precision, Profile, Tensor
+from ternkit._training.gradients import Backward
 
 DEFAULT_SIZES = {
     "m": (1024, "Ops: outputs of a product."),
@@ -80,6 +81,7 @@ class Workload:
     counts_flops: bool = True
     tolerance: float = 1e-4  # int8 rounding of computed values makes whole layers noisier
     name: str = ""
+    backward: bool = False  # the backward pass follows, and the result is the gradient of the input
 
     @property
     def has_products(self) -> bool:
@@ -95,23 +97,40 @@ class Workload:
         products = sum(math.prod(p.shape) for p in self.parameters if p.role == "linear")
         seen = 2 * self.depth + self.tokens // self.sequences + 1  # twice the keys that a token sees, on average
         attention = self.width * seen if self.cache else 0
-        return 2 * self.tokens * (products * self.positions + attention)
+        passes = 3 if self.backward else 1  # a product has two more for its gradients
+        return passes * 2 * self.tokens * (products * self.positions + attention)
 
     def program(self, copies: list[dict[str, Tensor]], runs: int) -> Program:
         """Repeats it over `copies` of the weights. Runs alternate between two inputs, or a backend would fuse them."""
-        b = Builder(copies[0])
-        inputs = [b.input(self.width) for _ in range(2)]
+        once = Builder(copies[0], profile=Profile(self.precision), training=self.backward)
+        x = once.input(self.width)
+        other = once.input(self.width)
+        result = self._with_backward(once, x) if self.backward else self.emit(once, x)
+        repeated: list[ops.Op] = []
         for run in range(runs):
-            first = len(b.ops)
-            output = self.emit(b, inputs[run % 2])
-            b.ops[first:] = [_on_copy(op, run % len(copies)) for op in b.ops[first:]]
-        b.weights = {f"{name}#{i}": tensor for i, copy in enumerate(copies) for name, tensor in copy.items()}
-        return b.finish(output)
+            buffers = {op.out: replace(op.out, name=f"{op.out.name}#{run}") for op in once.ops}
+            buffers |= {each: each for each in once.inputs} | {x: other if run % 2 else x}
+            repeated += [_repeated(op, buffers, run % len(copies)) for op in once.ops]
+        copies = [{**once.weights, **copy} for copy in copies]  # with any constants of the backward pass
+        weights = {f"{name}#{i}": tensor for i, copy in enumerate(copies) for name, tensor in copy.items()}
+        return Program(tuple(repeated), weights, tuple(once.inputs), buffers[result])
+
+    def _with_backward(self, b: Builder, x: Buffer) -> Buffer:
+        """Emits both passes, from a gradient that is one more input. Returns the gradient of x."""
+        y = self.emit(b, x)
+        trained = [parameter.name for parameter in self.parameters if parameter.role not in ("mean", "variance")]
+        backward = Backward(b, trained, Precision.F16, inputs=[x])
+        backward.emit(y, b.input(y.width))
+        return backward.of_input(x)
 
     @staticmethod
     def named(name: str, sizes: Sizes) -> "Workload":
         workload = (OPS | LAYERS)[name](sizes)
         workload.name = name
+        if name in LAYERS and sizes["backward"]:
+            require(not workload.depth, "the backward pass takes whole sequences; leave out --depth")
+            workload.backward = True
+            workload.tolerance = max(workload.tolerance, 1e-3)
         widest = max([workload.width, *(size for parameter in workload.parameters for size in parameter.shape)])
         values = [
             widest * (workload.tokens + workload.depth * workload.sequences),
@@ -125,8 +144,11 @@ class Workload:
         return workload
 
 
-def _on_copy(op: ops.Op, number: int) -> ops.Op:
-    return with_weights(op, lambda name: f"{name}#{number}")
+def _repeated(op: ops.Op, buffers: dict[Buffer, Buffer], copy: int) -> ops.Op:
+    """`op` on other buffers, and on one copy of the weights."""
+    written = {field: f"{name}#{copy}" for field in op._writes if (name := getattr(op, field))}
+    op = with_buffers(with_weights(op, lambda name: f"{name}#{copy}"), buffers.__getitem__)
+    return replace(op, out=buffers[op.out], **written)
 
 
 def _product(precision: Precision, block: int, sizes: Sizes, transposed: bool = False, flops: bool = True) -> Workload:
