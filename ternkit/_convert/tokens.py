@@ -11,7 +11,7 @@ from ternkit._text import Tokenizer, open_tokenizer
 _SAMPLED_TOKENS = 4096
 _SHOWN = 4  # tokens
 _PLAIN = "It's 2026, and I'LL pay $1234567.89 (or 22/7) for camelCase/path.txt: return (w * h)  # 2048\r\n\nend "
-_SCRIPTS = "Größe ÉtéÉTÉ приветМир 東京で2026年 한국어 مرحبا नमस्ते 🙂👍🏽 ①²"
+_SCRIPTS = "Größe GRÖSSE ÉCOLE приветМир 東京で2026年 한국어 مرحبا नमस्ते 🙂👍🏽 ①²"
 _INDENTED = "".join(f"if x:\n{' ' * width}y\n{chr(9) * (width // 8)}z" for width in range(1, 41))
 
 

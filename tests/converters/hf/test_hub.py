@@ -100,8 +100,33 @@ def test_only_what_is_read_is_downloaded_and_the_weights_last(case, expected):
 
 
 def test_an_unsupported_model_costs_only_its_config(case):
-    case.hub.models[case.model] = FILES | {"config.json": b'{"model_type": "gpt2"}'}
-    assert "gpt2 is not supported" in case.refusal() and case.downloads() == ["config.json"]
+    case.hub.models[case.model] = FILES | {"config.json": b'{"model_type": "mamba"}'}
+    assert "mamba is not supported" in case.refusal() and case.downloads() == ["config.json"]
+
+
+@pytest.fixture(scope="module")
+def gguf_file(tmp_path_factory):
+    """A GGUF's bytes, and those of its conversion."""
+    folder = small.write(small.checkpoint(), tmp_path_factory.mktemp("gguf"))
+    ternkit.convert(folder, folder / "m.gguf")
+    ternkit.convert(folder / "m.gguf", folder / "m.nnmodel")
+    return (folder / "m.gguf").read_bytes(), (folder / "m.nnmodel").read_bytes()
+
+
+@pytest.mark.parametrize("others", [{}, {"config.json": FILES["config.json"], "mmproj-F16.gguf": b"unwanted"}])
+def test_a_repository_of_gguf_files_may_have_any_name(others, case, gguf_file):
+    data, expected = gguf_file
+    case.hub.models[case.model] = {"README.md": b"", "m-Q2_0.gguf": data} | others
+    case.hub.models[f"{case.model}@two"] = {"a.gguf": data, "b.gguf": data}
+    assert "2 models (a.gguf, b.gguf)" in case.refusal(model=f"{case.model}@two")
+    assert "hub" not in case.notes() and case.target.read_bytes() == expected and case.downloads() == ["m-Q2_0.gguf"]
+    case.hub.faults[case.model] = (500, {})
+    assert case.notes().count("Using the cached copy") == 1 and case.target.read_bytes() == expected
+
+
+def test_safetensors_go_before_a_gguf_beside_them(case, expected):
+    case.hub.models[case.model] = FILES | {"m.gguf": b"unwanted"}
+    assert not case.notes() and case.target.read_bytes() == expected
 
 
 def test_revisions(case, expected):
