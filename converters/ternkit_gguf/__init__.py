@@ -8,7 +8,7 @@ from ternkit_gguf._location import accepts
 
 INTERFACE_VERSION = 2
 
-_VARIANTS = ("TQ1_0", "TQ2_0", "Q2_0", "I2_S", "Q4_0", "Q8_0", "F16", "F32")
+_VARIANTS = ("TQ1_0", "TQ2_0", "Q2_0", "PQ2_0", "PTQ1_0", "I2_S", "Q4_0", "Q8_0", "F16", "F32")
 
 
 def _read(location: str) -> Source:
@@ -21,6 +21,12 @@ def _write(source: Source, path: Path, variant: str | None) -> Mapping[str, Tens
     from ternkit_gguf._exporter import write_model
 
     return write_model(source, path, variant)
+
+
+def _runtime_tokenizer(path: Path) -> bytes:
+    from ternkit_gguf._text import llama_cpp_tokenizer
+
+    return llama_cpp_tokenizer(path)
 
 
 def _open_runtime(location: str, threads: int) -> OwnRuntime:
@@ -36,7 +42,7 @@ def ternkit_importers() -> list[Importer]:
 
 @hookimpl
 def ternkit_exporters() -> list[Exporter]:
-    return [Exporter("gguf", _write, ".gguf", _VARIANTS)]
+    return [Exporter("gguf", _write, ".gguf", _VARIANTS, runtime_tokenizer=_runtime_tokenizer)]
 
 
 @hookimpl

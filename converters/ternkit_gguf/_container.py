@@ -50,6 +50,14 @@ class Container:
     entries: dict[str, Entry]
 
 
+def trimmed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A shape in as few dimensions as it needs, but at least two. To ggml, those left out in front have length 1."""
+    shape = (1, 1, *shape)
+    while len(shape) > 2 and shape[0] == 1:
+        shape = shape[1:]
+    return shape
+
+
 def _stamp(stream: BinaryIO) -> tuple[int, int, int]:
     status = os.fstat(stream.fileno())
     return status.st_ino, status.st_size, status.st_mtime_ns
@@ -104,14 +112,12 @@ class Header:
         return name
 
     def _shape(self, name: str) -> tuple[int, ...]:
-        """Reads a shape, rows first. To ggml, a dimension that is left out is one of length 1."""
+        """Reads a shape, rows first."""
         rank = self._number("I")
         require(rank <= 4, f"damaged: tensor {name} has {rank} dimensions")
-        lengths = [*self._numbers("Q", rank), 1, 1]
+        lengths = self._numbers("Q", rank)
         require(all(lengths), f"damaged: tensor {name} is empty")
-        while len(lengths) > 2 and lengths[-1] == 1:
-            lengths.pop()
-        return tuple(reversed(lengths))
+        return trimmed(tuple(reversed(lengths)))
 
     def _value(self) -> Any:
         kind = self._number("I")

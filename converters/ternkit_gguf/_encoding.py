@@ -6,10 +6,10 @@ import gguf
 import numpy as np
 
 from ternkit.plugin import Precision, Tensor, quantize, require, row_blocks
-from ternkit_gguf._codecs import FLOATS, I2_S, I2_S_PUBLISHED, I2_S_TAIL, Q2_0, Q4_0, Q8_0, TQ1_0, TQ2_0, Codec
+from ternkit_gguf._codecs import CODECS, FLOATS, I2_S, I2_S_PUBLISHED, I2_S_TAIL, Codec
 
-TERNARY_TYPES = ("TQ1_0", "TQ2_0", "Q2_0", "I2_S")
-_CODECS = {codec.name: codec for codec in (TQ1_0, TQ2_0, Q2_0, Q4_0, Q8_0)}
+TERNARY_TYPES = ("TQ1_0", "TQ2_0", "Q2_0", "PQ2_0", "PTQ1_0", "I2_S")
+_CODECS = {codec.name: codec for codec in CODECS.values() if codec.pack}
 _FLOATS = {precision.upper(): (kind, precision) for kind, precision in FLOATS.items()}
 # The types that hold each precision's codes, smallest first. TQ1_0 is smaller still, but slower.
 _HOLDERS = {Precision.T1_58: ["TQ2_0", "Q2_0", "Q4_0"], Precision.I4: ["Q4_0"], Precision.I8: ["Q8_0"]}

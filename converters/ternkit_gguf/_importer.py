@@ -1,4 +1,4 @@
-"""Maps a file's tensors to a decoder's parameters, and accounts for every one of them."""
+"""Maps a file's tensors to a model's parameters, and accounts for every one of them."""
 
 import re
 from collections import Counter
@@ -11,25 +11,31 @@ from ternkit.plugin import (
     LazyWeights,
     Precision,
     Profile,
+    Scales,
     Source,
     Tensor,
     TernkitError,
     about,
     find_ternary,
     notes,
-    parameters_of,
     require,
+    row_blocks,
 )
-from ternkit_gguf._architectures import reordered, stored_name
-from ternkit_gguf._codecs import I2_S
-from ternkit_gguf._container import open_container
+from ternkit_gguf._codecs import BITNET_TYPES, FLOATS, I2_S
+from ternkit_gguf._container import open_container, trimmed
+from ternkit_gguf._keys import Keys, architecture_of, keys_under
+from ternkit_gguf._layout import EMBEDDING, Layout
 from ternkit_gguf._location import locate
-from ternkit_gguf._spec import ROPE_TENSORS, SpecReader, architecture_of
+from ternkit_gguf._rope import ROPE_TENSORS
+from ternkit_gguf._spec import INT8_INPUTS, SpecReader, parts_of
 from ternkit_gguf._tensors import Tensors
 from ternkit_gguf._text import TextReader
 
-_EMBEDDING = stored_name("embedding")
-_PROJECTION = re.compile(r"blk\.\d+\.(attn_(q|k|v|output)|ffn_(gate|up|down))\.weight")
+_PROJECTION = re.compile(
+    r"blk\.\d+\.(attn_(q|k|v|output|qkv|gate|qkv_gate)|ssm_out|ffn_(gate|up|down)(_exps)?)\.weight"
+)
+_BLOCK = re.compile(r"blk\.(\d{1,9})\.")
+_SMALLEST_SCALE = np.float32(1e-5)  # BitNet's floor
 _PROBED_PROJECTIONS = 15
 _PROBED_ROWS = 64
 
@@ -60,26 +66,44 @@ class ModelFile:
         entries = container.entries
         self.architecture = architecture_of(self.metadata)
         self.tensors = Tensors(entries)
-        self.projections = [name for name in entries if _PROJECTION.fullmatch(name)]
-        if _EMBEDDING not in entries or not self.projections:
-            raise TernkitError(f"it holds no model: tensor {_EMBEDDING} or the layers are missing")
+        drafting = self._drafting_tensors()
+        self._names = dict.fromkeys(name for name in entries if name not in drafting)
+        self.projections = [name for name in self._names if _PROJECTION.fullmatch(name)]
+        if EMBEDDING not in entries or not self.projections:
+            raise TernkitError(f"it holds no model: tensor {EMBEDDING} or the layers are missing")
         self.precision = self._usual_precision()
 
-        # bitnet.cpp rounds inputs per token for every I2_S tensor.
-        rounds = self.architecture.sub_norms or any(entry.type == I2_S for entry in entries.values())
+        rounds = self.architecture.sub_norms or any(entry.type in BITNET_TYPES for entry in entries.values())
         rope = {name: self.tensors.vector(name).tolist() for name in ROPE_TENSORS if name in entries}
-        vocabulary = entries[_EMBEDDING].shape[0]
+        vocabulary = entries[EMBEDDING].shape[0]
         reader = SpecReader(self.metadata, entries, rope, vocabulary, rounds and self.precision is Precision.T1_58)
         self.spec = reader.spec()
         self.remarks = reader.remarks
-        self.parameters = {parameter.name: parameter for parameter in parameters_of(self.spec)}
+        self._layout = Layout(parts_of(self.spec), self.architecture, self._names)
+        self.parameters = self._layout.parameters
         self._check_names()
+        if drafting:
+            self.remarks.append("Its drafting block (nextn) is skipped, since ternkit does not use it.")
+        if any(map(self._may_hold_latents, self.projections)):
+            self.remarks.append("Its projections are floats, and are rounded to trits as BitNet's were in training.")
+
+    def _drafting_tensors(self) -> set[str]:
+        """The tensors of the last blocks, if those only guess the token after the next."""
+        keys = keys_under(self.metadata, f"{self.architecture.name}.", Keys)
+        drafts = range(keys.block_count - keys.nextn_predict_layers, keys.block_count)
+        return {name for name in self.tensors.entries if (block := _BLOCK.match(name)) and int(block[1]) in drafts}
+
+    def _may_hold_latents(self, stored: str) -> bool:
+        """Whether it is a BitNet embedding model's projection in floats, which Microsoft's converter leaves unrounded."""
+        entries = self.tensors.entries
+        has_norm = stored.removesuffix(".weight") + "_norm_in.weight" in entries
+        return has_norm and entries[stored].type in FLOATS and INT8_INPUTS not in self.metadata
 
     def _usual_precision(self) -> Precision:
         """The precision of most projections. Floats may be trits times scales, so a sample decides, not the types."""
 
         def precision_of(name: str) -> Precision:
-            if self.tensors.entries[name].type == I2_S:  # which can only be read whole
+            if self.tensors.entries[name].type == I2_S or self._may_hold_latents(name):  # these are only read whole
                 return Precision.T1_58
             return _as_ternary(self.tensors.read(name, _PROBED_ROWS)).precision
 
@@ -89,32 +113,39 @@ class ModelFile:
         return usual if usual is Precision.T1_58 or not any(found.is_float for found in sample) else Precision.F32
 
     def _check_names(self) -> None:
-        entries = self.tensors.entries
-        shapes = {
-            stored_name(name): parameter.shape if parameter.is_matrix else parameter.shape[::-1]
-            for name, parameter in self.parameters.items()
-        }
+        wanted = self._layout.members
         optional = {*ROPE_TENSORS, *map(_multiplier_name, self.projections)}
-        missing = [name for name in shapes if name not in entries]
-        unused = [name for name in entries if name not in shapes and name not in optional]
+        missing = [name for name in wanted if name not in self._names]
+        unused = [name for name in self._names if name not in wanted and name not in optional]
         for names, complaint in ((missing, "is missing"), (unused, "would be left unused")):
             if names:
                 others = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
                 raise TernkitError(f"tensor {names[0]}{others} {complaint}")
-        for name, shape in shapes.items():
-            found = entries[name].shape
+        for name in wanted:
+            found = self.tensors.entries[name].shape
+            shape = trimmed(self._layout.shape(name))
             require(found == shape, f"tensor {name} has shape {found}, but the metadata implies {shape}")
 
     def tensor(self, name: str) -> Tensor:
-        stored = stored_name(name)
-        is_matrix = self.parameters[name].is_matrix
-        tensor = self._matrix(stored) if is_matrix else Tensor.from_floats(self.tensors.vector(stored))
-        return reordered(tensor, name, self.architecture, self.spec.head_dim, to_file=False)
+        parameter = self.parameters[name]
+        stored = self._layout.stored_names[name]
+        if parameter.is_matrix:
+            tensor = self.tensors.read(stored)
+        elif parameter.role == "dense":
+            tensor = self.tensors.read(stored)
+            tensor = Tensor.from_floats(tensor.floats()) if tensor.scales else tensor
+        else:
+            tensor = Tensor.from_floats(self.tensors.vector(stored))
+        with about(f"tensor {stored}"):
+            tensor = self._layout.from_file(name, tensor)
+        return self._finished(tensor, stored) if parameter.is_matrix else tensor
 
-    def _matrix(self, stored: str) -> Tensor:
-        tensor = self.tensors.read(stored)
+    def _finished(self, tensor: Tensor, stored: str) -> Tensor:
+        """A matrix as trits if it stands for them, and times the file's multiplier if it has one."""
         if self.precision is Precision.T1_58:
             tensor = _as_ternary(tensor)
+        if tensor.precision.is_float and self._may_hold_latents(stored):
+            tensor = _from_latents(tensor)
         multiplier = _multiplier_name(stored)
         if multiplier not in self.tensors.entries:
             return tensor
@@ -131,6 +162,15 @@ def _multiplier_name(weight: str) -> str:
 def _as_ternary(tensor: Tensor) -> Tensor:
     ternary = find_ternary(tensor.data) if tensor.precision.is_float else None
     return ternary or tensor
+
+
+def _from_latents(latents: Tensor) -> Tensor:
+    """Rounds floats to trits in the f32 steps of BitNet's own quantiser. The one scale is their mean magnitude."""
+    blocks = list(row_blocks(*latents.shape))
+    total = sum(np.abs(latents.floats(rows)).sum(dtype=np.float64) for rows in blocks)
+    inverse = 1 / np.maximum(np.float32(total / latents.data.size), _SMALLEST_SCALE)
+    trits = np.concatenate([np.rint(latents.floats(rows) * inverse).clip(-1, 1).astype(np.int8) for rows in blocks])
+    return Tensor.from_codes(Precision.T1_58, trits, Scales(np.full((1, 1), 1 / inverse), latents.shape[1]))
 
 
 def _multiplied(tensor: Tensor, factor: np.float32) -> Tensor:

@@ -13,6 +13,8 @@ from ternkit_gguf._codecs import FLOATS, I2_S, I2_S_TAIL, Q2_0, Q2_0_G128, Codec
 from ternkit_gguf._container import Entry
 
 MAX_VECTOR = 1 << 17  # values, as many as the widest layer has
+_SAMPLE = 8  # rows that are tried first, since they rule out most grids of scales
+_BAD_SCALE = "a scale is NaN or infinity"
 _LAYOUT_VARIABLE = "TERNKIT_I2_S_LAYOUT"
 _LIBRARY_TYPES = {kind.value: kind for kind in gguf.GGMLQuantizationType}
 
@@ -36,14 +38,12 @@ class Tensors:
         if entry.type == I2_S:
             require(count % 128 == 0, f"I2_S cannot hold {count} weights, only multiples of 128")
             return count // 4 + I2_S_TAIL
-        if codec := self._codecs.get(entry.type):
-            block = codec.block
-            size = codec.size
-        else:
-            require(entry.type in _LIBRARY_TYPES, f"its type {entry.type} is unknown")
-            block, size = gguf.GGML_QUANT_SIZES[_LIBRARY_TYPES[entry.type]]
-        require(entry.shape[-1] % block == 0, f"damaged: its rows of {entry.shape[-1]} are no whole blocks of {block}")
-        return count // block * size
+        codec = self._codecs.get(entry.type)
+        require(codec or entry.type in _LIBRARY_TYPES, f"its type {entry.type} is unknown")
+        block, size = (codec.block, codec.size) if codec else gguf.GGML_QUANT_SIZES[_LIBRARY_TYPES[entry.type]]
+        cols = entry.shape[-1]
+        require(cols % block == 0, f"damaged: its rows of {cols} are no whole blocks of {block}")
+        return count // cols * (codec.row_size(cols) if codec else cols // block * size)
 
     def read(self, name: str, limit: int | None = None) -> Tensor:
         """Reads a tensor. With `limit`, it may read only that many rows."""
@@ -57,7 +57,7 @@ class Tensors:
             rows = min(rows, limit or rows)
             data = entry.read(rows * stride).reshape(rows, stride)
             codec = self._codecs.get(entry.type)
-            return _from_blocks(data, codec, cols) if codec else _from_floats(data, entry.type, cols)
+            return _from_blocks(codec.in_rows(data), codec, cols) if codec else _from_floats(data, entry.type, cols)
 
     def vector(self, name: str) -> np.ndarray:
         """Floats (n,), of the stored type if that is a float."""
@@ -116,40 +116,67 @@ def _from_i2_s(entry: Entry, rows: int, cols: int) -> Tensor:
 
 def _from_blocks(data: np.ndarray, codec: Codec, cols: int) -> Tensor:
     """Decodes blocks to the narrowest precision that holds their codes: trits stay trits in any type."""
-    codes = np.empty((len(data), cols), np.int8)
-    grids = []
-    for rows in row_blocks(*codes.shape):
-        values, scales = codec.decode(data[rows].reshape(-1, codec.size))
-        codes[rows] = values.reshape(-1, cols)
-        grids.append(scales.reshape(-1, cols // codec.group))
-    grid = np.concatenate(grids)
-    require(np.isfinite(grid).all(), "a scale is NaN or infinity")
-    lowest = codes.min()
-    lowest_trit, highest_trit = Precision.T1_58.code_range
-    if lowest_trit <= lowest and codes.max() <= highest_trit:
-        return _ternary(codes, grid)
+    if ternary := _packed(data, codec, cols, Precision.T1_58):
+        return ternary
     require(codec.precision is not Precision.T1_58, "it holds the code 3, which is no trit")
-    if lowest < Precision.I8.code_range[0]:  # -128, which no quantiser writes
-        return Tensor.from_floats(codes * grid.astype(np.float32).repeat(codec.group, axis=1))
-    return Tensor.from_codes(codec.precision, codes, Scales(grid, codec.group))
+    if packed := _packed(data, codec, cols, codec.precision):
+        return packed
+    codes, scales = codec.decode_rows(data)  # with the code -128, which no quantiser writes
+    require(np.isfinite(scales).all(), _BAD_SCALE)
+    return Tensor.from_floats(codes * scales.astype(np.float32).repeat(cols // scales.shape[1], axis=1))
 
 
-def _ternary(trits: np.ndarray, grid: np.ndarray) -> Tensor:
-    """Trits on the coarsest grid of scales: blocks repeat the scale of a wider group, a row or the tensor."""
-    rows, cols = trits.shape
+def _packed(data: np.ndarray, codec: Codec, cols: int, precision: Precision) -> Tensor | None:
+    """Repacks a few rows at a time, so that the codes are never all unpacked. None if one is out of range."""
+    lowest, highest = precision.code_range
+    ternary = precision is Precision.T1_58
+    packed = grid = np.empty(0)
+    for rows in row_blocks(len(data), cols):
+        codes, scales = codec.decode_rows(data[rows])
+        if codes.min() < lowest or codes.max() > highest:
+            return None
+        group = cols // scales.shape[1]
+        if ternary:
+            scales = _without_signs(codes, scales)
+        part = Tensor.from_codes(precision, codes, Scales(scales, group))
+        if not rows.start:
+            packed = np.empty((len(data), part.data.shape[1]), np.uint8)
+            grid = np.empty((len(data), scales.shape[1]), scales.dtype)
+        packed[rows] = part.data
+        grid[rows] = scales
+    require(np.isfinite(grid).all(), _BAD_SCALE)
+    grid = _coarsest(grid) if ternary else grid
+    return Tensor(precision, (len(data), cols), packed, Scales(grid, cols // grid.shape[1]))
+
+
+def _without_signs(trits: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """Moves the scales' signs into `trits`, and returns their magnitudes: 0 for a group whose trits are all 0."""
+    groups = trits.reshape(*scales.shape, -1)
+    bits = scales.view(f"i{scales.itemsize}")  # these have the scales' signs, and compare faster than f16
+    if bits.min() <= 0:
+        groups *= (scales > 0).view(np.int8)[..., None] - (scales < 0).view(np.int8)[..., None]
+    eights = groups.view(np.uint64)
+    if eights[..., 0].all():  # nearly always, no group starts with eight zeros
+        return np.abs(scales)
+    with np.errstate(invalid="ignore"):  # a scale that is not finite stays so
+        return np.abs(scales) * eights.any(axis=2)
+
+
+def _coarsest(magnitudes: np.ndarray) -> np.ndarray:
+    """The coarsest grid of scales: blocks repeat the scale of a wider group, a row or the tensor. 0 agrees with any."""
+    grid = magnitudes.view(f"u{magnitudes.itemsize}")  # magnitudes order as their bits do
     count = grid.shape[1]
-    blocks = trits.reshape(rows, count, -1)
-    if not (grid > 0).all():
-        blocks *= np.sign(grid).astype(np.int8)[..., None]
-    magnitudes = np.where(blocks.any(axis=2), np.abs(grid), 0).astype(np.float32)  # zeros agree with any scale
 
-    def merged(cells: np.ndarray) -> np.ndarray | None:
-        """The one magnitude along the last axis, or None if there are two."""
-        peaks = cells.max(axis=-1)
-        return peaks if ((cells == peaks[..., None]) | (cells == 0)).all() else None
+    def merged(cells: np.ndarray, axis: int) -> np.ndarray | None:
+        """The one magnitude along `axis`, or None if there are two."""
+        peaks = cells.max(axis=axis, keepdims=True)
+        return peaks if ((cells == peaks) | (cells == 0)).all() else None
 
-    grids = (merged(magnitudes.reshape(rows, -1, width)) for width in range(count, 0, -1) if count % width == 0)
-    peaks = next(found for found in grids if found is not None)
-    if (shared := merged(peaks.T)) is not None:
-        peaks = shared[None]
-    return Tensor.from_codes(Precision.T1_58, trits, Scales(peaks.astype(grid.dtype), cols // peaks.shape[1]))
+    for width in (width for width in range(count, 1, -1) if count % width == 0):
+        cells = grid.reshape(len(grid), -1, width)
+        if merged(cells[:_SAMPLE], 2) is not None and (peaks := merged(cells, 2)) is not None:
+            grid = peaks[..., 0]
+            break
+    if merged(grid[:_SAMPLE], 0) is not None and (shared := merged(grid, 0)) is not None:
+        grid = shared
+    return np.ascontiguousarray(grid).view(magnitudes.dtype)

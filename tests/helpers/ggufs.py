@@ -1,5 +1,6 @@
 """GGUF files written from transformers' checkpoints with the `gguf` library, and llama.cpp's answers about them."""
 
+import importlib.util
 import io
 import json
 import platform
@@ -13,7 +14,7 @@ import sentencepiece
 import tokenizers
 from safetensors.numpy import load_file
 
-from support import need_program
+from support import need, need_program
 
 # Whole blocks of every type, with two blocks in the rows of the down projection.
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -48,6 +49,29 @@ def llama_logits(path, *options, text=TEXT):
     llama("results", "-m", path, "-p", text, "-o", results, "-c", 256, "-t", 1, "-fa", "off", "-dev", "none", *options)
     tensors = {tensor.name: np.array(tensor.data) for tensor in gguf.GGUFReader(results).tensors}
     return tensors["tokens"], tensors["logits"].reshape(len(tensors["tokens"]), -1)
+
+
+def need_library():
+    """llama-cpp-python is compiled when it is installed, so it is in no extra. `.ci/run` installs it."""
+    need(importlib.util.find_spec("llama_cpp"), "llama-cpp-python 0.3.38 or later")
+
+
+def hide_library(monkeypatch):
+    """Makes `verify` ask llama.cpp's programs."""
+    monkeypatch.setattr("ternkit_gguf._oracle._library_version", lambda: ())
+
+
+def library_logits(path, ids, context=None):
+    """The logits after each id, from llama-cpp-python with a cache of f32."""
+    need_library()
+    import llama_cpp
+
+    options = {"n_threads": 1, "n_threads_batch": 1, "type_k": Type.F32, "type_v": Type.F32, "verbose": False}
+    model = llama_cpp.Llama(str(path), n_ctx=context or len(ids), logits_all=True, **options)
+    model.eval([int(token) for token in ids])
+    logits = model.scores[: len(ids)].copy()
+    model.close()
+    return logits
 
 
 def contents(folder, architecture):
@@ -199,3 +223,32 @@ def ptq1_0(values):
     columns += [[*range(j, 128, 2)] for j in (120, 121)]
     numbers = np.transpose([codes[:, digits] @ [81, 27, 9, 3, 1][: len(digits)] for digits in columns])
     return 143, np.hstack([np.ceil(numbers * 256 / 243), scales]).astype(np.uint8).tobytes()
+
+
+PRISM = {"Q2_0": two_bit(42, 64), "Q2_0 (128)": two_bit(42, 128), "PQ2_0": two_bit(142, 128), "PTQ1_0": ptq1_0}
+
+
+def _scaled_rows(values, scale_type):
+    """Codes (rows, blocks, 64), and the bytes of each row's scale."""
+    codes = (np.sign(values) + 1).astype(int).reshape(len(values), -1, 64)
+    return codes, np.abs(values).max(1, keepdims=True).astype(scale_type).view(np.uint8)
+
+
+def iq1_bn(values):
+    codes, scales = _scaled_rows(values, np.float16)
+    columns = [[*range(16 * i + 5 * k, 16 * i + 5 * k + 5)] for i in range(4) for k in range(3)] + [[15, 31, 47, 63]]
+    numbers = np.stack([codes[..., digits] @ [1, 3, 9, 27, 81][: len(digits)] for digits in columns], -1)
+    return 134, np.hstack([scales, np.ceil(numbers * 256 / 243).reshape(len(values), -1)]).astype(np.uint8).tobytes()
+
+
+def iq2_bn(values):
+    codes, scales = _scaled_rows(values, np.float32)
+    data = np.einsum("rbpj,p->rbj", codes.reshape(len(values), -1, 4, 16), [1, 4, 16, 64])
+    return 135, np.hstack([scales, data.reshape(len(values), -1)]).astype(np.uint8).tobytes()
+
+
+def iq2_bn_r4(values):
+    codes, scales = _scaled_rows(values, np.float32)
+    groups = len(values) // 4
+    data = np.einsum("grblpi,p->gblri", codes.reshape(groups, 4, -1, 4, 4, 4), [1, 4, 16, 64])
+    return 335, np.hstack([scales.reshape(groups, -1), data.reshape(groups, -1)]).astype(np.uint8).tobytes()

@@ -111,12 +111,13 @@ def test_no_key_that_changes_the_result_is_ignored(written, refused, key, neutra
     assert f"llama.{key} is {other}" in refused("inspect", written({f"llama.{key}": other}))
 
 
-def test_a_sliding_window_ends_the_context(written, refused):
-    assert open_source(written({"llama.attention.sliding_window": 5})).spec.context == 5
+def test_a_sliding_window_leaves_the_context_whole(written, refused):
+    spec = open_source(written({"llama.attention.sliding_window": 5})).spec
+    assert (spec.context, spec.local_layers, spec.local_window) == (16, (0,), 5)
     pattern = "gemma3.attention.sliding_window_pattern"
-    for slides, expected in (([1], (8, (0,))), ([0], (16, ()))):
+    for slides, expected in (([1], (16, (0,), 8)), ([0], (16, (), None))):
         spec = open_source(written({pattern: slides}, family=FAMILIES[3])).spec
-        assert (spec.context, spec.local_layers) == expected
+        assert (spec.context, spec.local_layers, spec.local_window) == expected
     assert "one entry for each layer" in refused("inspect", written({pattern: [True] * 2}, family=FAMILIES[3]))
 
 

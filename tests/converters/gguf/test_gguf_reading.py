@@ -1,23 +1,27 @@
 """GGUF files that ternkit did not write, against transformers, llama.cpp and the `gguf` library."""
 
+import dataclasses
 import hashlib
 import json
 import shutil
 
 import gguf
+import msgspec
 import numpy as np
 import pytest
 import tokenizers
 import torch
+from transformers.integrations import bitnet
 
 import checkpoints
 import ggufs
 import ternkit
-from ggufs import HARD_TEXT, SIZES, Type, llama
+from ggufs import HARD_TEXT, PRISM, SIZES, Type, llama
 from support import error
 from ternkit._model import language_of
 from ternkit._plugins.importing import open_source
 from ternkit_gguf import _codecs
+from ternkit_gguf._exporter import write_model
 
 IDS = checkpoints.IDS[:24]
 TRITS = (np.frombuffer(hashlib.shake_128(b"trits").digest(2048), np.uint8) % 3).astype(np.int8).reshape(8, 256) - 1
@@ -29,6 +33,8 @@ UPSTREAM = {
     "arm": "b1d23b5cfb0e8d86",
     "rows": "d521a00da703ce63",
 }
+# The same for TRITS with a scale of (row + 1) / 8, from ik_llama.cpp's quantisers (8337e4c).
+IK_LLAMA = {"IQ1_BN": "e8da45b7804556eb", "IQ2_BN": "c663992a1ac36a71", "IQ2_BN_R4": "fa5a8449c5d6887f"}
 
 
 def digest(data):
@@ -145,18 +151,24 @@ def test_i2_s_layouts(made, tmp_path, monkeypatch, layout):
     assert same_trits(path, made()) and open_source(path).spec.int8_inputs
 
 
+@pytest.mark.parametrize("kind", IK_LLAMA)
+def test_ik_llama_types(made, tmp_path, refused, kind):
+    encode = getattr(ggufs, kind.lower())
+    assert digest(encode(TRITS * np.arange(1, 9, dtype="f")[:, None] / 8)[1]) == IK_LLAMA[kind]
+    keys, tensors = ggufs.contents(made(group=512), "llama")  # a scale for each row
+    path = ggufs.write(tmp_path / "model.gguf", keys, ggufs.stored(tensors, encode))
+    source = open_source(path)
+    assert same_trits(path, made(group=512)) and source.origin["weights"] == kind and source.spec.int8_inputs
+
+    number, data = encode(tensors[UP])
+    ggufs.write(path, keys, tensors | {UP: (number, (512, 256), data[:-512])})  # as if its rows had no scales
+    assert f"overlaps tensor {UP}" in refused("inspect", path)
+
+
 def test_i2_s_runs_may_cross_rows(tmp_path):
     checkpoints.save(tmp_path, "llama", "baked", hidden_size=96, intermediate_size=200)
     keys, tensors = ggufs.contents(tmp_path, "llama")
     assert same_trits(ggufs.write(tmp_path / "model.gguf", keys, ggufs.stored(tensors, ggufs.i2_s)), tmp_path)
-
-
-PRISM = {
-    "Q2_0": ggufs.two_bit(42, 64),
-    "Q2_0 (128)": ggufs.two_bit(42, 128),
-    "PQ2_0": ggufs.two_bit(142, 128),
-    "PTQ1_0": ggufs.ptq1_0,
-}
 
 
 @pytest.mark.parametrize("kind", PRISM)
@@ -249,16 +261,18 @@ def test_bitnet_activation(edited, architecture, rows, key, activation):
     assert open_source(path).spec.activation == activation
 
 
+@pytest.mark.parametrize("storage", ["I2_S", "latents"])
 @pytest.mark.parametrize("architecture", ["qwen3", "gemma3"])
-def test_bitnet_embedding(tmp_path, architecture):
+def test_bitnet_embedding(tmp_path, architecture, storage):
     """Named as Microsoft's converter names them: a norm in each projection, no head, and an EOS after the text."""
     options = {"hidden_size": 96, "intermediate_size": 128, "head_dim": 16, "tie_word_embeddings": True}
     if architecture == "gemma3":
         options |= {"query_pre_attn_scalar": 16, "layer_types": ["full_attention"] * 3}
-    checkpoints.save(tmp_path, FAMILIES[architecture][0], "baked", **options)
+    form = "baked" if storage == "I2_S" else "float"
+    checkpoints.save(tmp_path, FAMILIES[architecture][0], form, dtype=torch.float16, **options)
     checkpoints.add_tokenizer(tmp_path)
     keys, tensors = ggufs.contents(tmp_path, architecture)
-    keys |= {f"{architecture}.pooling_type": 3, "tokenizer.ggml.add_eos_token": True}
+    keys |= {f"{architecture}.pooling_type": 1, "tokenizer.ggml.add_eos_token": True}  # the wrong pooling
     model = checkpoints.open_model(tmp_path).model
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 3)
     for name, layer in list(model.named_modules()):
@@ -266,12 +280,33 @@ def test_bitnet_embedding(tmp_path, architecture):
             gain = torch.rand(layer.in_features) + 0.5
             tensors[f"{names.get_name(f'model.{name}')}_norm_in.weight"] = gain.numpy()
             layer.register_forward_pre_hook(lambda _, x, gain=gain: torch.rms_norm(x[0], gain.shape, gain, 1e-6))
-    path = ggufs.write(tmp_path / "model.gguf", keys, ggufs.stored(tensors, ggufs.i2_s))
+            if storage == "latents":
+                layer.weight.data = bitnet.WeightQuant.apply(layer.weight.data)
+    encode = ggufs.i2_s if storage == "I2_S" else lambda values: (Type.F16, values.astype(np.float16).tobytes())
+    path = ggufs.write(tmp_path / "model.gguf", keys, ggufs.stored(tensors, encode))
     ids = [*tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode("a JSON object").ids, 1]
-    state = model(torch.tensor([ids])).last_hidden_state[0, -1].detach().numpy()
-    assert (
-        error(ternkit.load(path, activations="f32").embed(["a JSON object"])[0], state / np.linalg.norm(state)) < 1e-4
-    )
+    states = model(torch.tensor([ids])).last_hidden_state[0].detach().numpy()
+
+    def embeds_as(file, state):
+        return error(ternkit.load(file, activations="f32").embed(["a JSON object"])[0], state / np.linalg.norm(state))
+
+    source = open_source(path)
+    assert embeds_as(path, states[-1]) < 1e-4 and source.profile.param == "t1_58" and source.spec.int8_inputs
+    # In a file of ternkit's own, the key is meant.
+    mean = dataclasses.replace(source, spec=msgspec.structs.replace(source.spec, pooling="mean"))
+    write_model(mean, tmp_path / "mean.gguf", None)
+    assert embeds_as(tmp_path / "mean.gguf", states.mean(0)) < 1e-4
+
+
+def test_mean_pooling_is_read_and_written(made, tmp_path):
+    keys, tensors = ggufs.contents(made("qwen3"), "qwen3")
+    path = ggufs.write(tmp_path / "model.gguf", keys | {"qwen3.pooling_type": 1}, tensors | {"output.weight": None})
+    model = ternkit.load(path, activations="f32")
+    ids = torch.tensor([model.tokenizer.encode("a JSON object")])
+    mean = checkpoints.open_model(made("qwen3")).model(ids).last_hidden_state[0].mean(0).detach().numpy()
+    assert error(model.embed(["a JSON object"])[0], mean / np.linalg.norm(mean)) < 1e-4
+    ternkit.convert(path, tmp_path / "again.gguf")
+    assert gguf.GGUFReader(tmp_path / "again.gguf").fields["qwen3.pooling_type"].contents() == gguf.PoolingType.MEAN
 
 
 def test_published_bitnet_file_is_repaired(edited, tmp_path):
@@ -289,7 +324,7 @@ def test_published_bitnet_file_is_repaired(edited, tmp_path):
     assert open_source(path).text.stop_ids == (1, 2)
 
 
-@pytest.mark.parametrize("pre", ["llama-bpe", "falcon3", "qwen2", "olmo", "smollm", "falcon", "dbrx", "default"])
+@pytest.mark.parametrize("pre", ["llama-bpe", "qwen2", "olmo", "smollm", "falcon", "dbrx", "default"])
 def test_pre_tokenizers_match_llama_cpp(edited, pre):
     """The vocabulary was trained without any splitting, so its merges cross every boundary that a rule may set."""
     keys = ggufs.tokenizer_keys(json.loads(ggufs.trained_tokenizer(None).to_str()), 331)
@@ -359,9 +394,9 @@ NAN_BLOCK = bytes(64) + np.float16("nan").tobytes()
 @pytest.mark.parametrize(
     ("keys", "tensors", "words"),
     [
-        ({"prism.hadamard.block_size": 1024}, {}, "rotated basis (prism.hadamard.block_size)"),
-        ({"general.architecture": "qwen35", "qwen35.ssm.state_size": 128}, {}, "'qwen35' is a hybrid"),
-        ({"general.architecture": "maple", "maple.expert_count": 256}, {}, "'maple' is a mixture of experts"),
+        ({"general.architecture": "qwen35moe"}, {}, "architecture 'qwen35moe' is not supported"),
+        ({"llama.ssm.state_size": 128}, {}, "llama.ssm.state_size is not supported in architecture llama"),
+        ({"llama.expert_count": 8}, {}, "llama.expert_count is not supported in architecture llama"),
         ({"general.architecture": "gpt2\n"}, {}, "architecture 'gpt2\\n' is not supported"),
         ({"llama.hidden_activation": "mish"}, {}, "activation 'mish'"),
         ({"llama.block_count": None}, {}, "block_count"),
@@ -373,9 +408,9 @@ NAN_BLOCK = bytes(64) + np.float16("nan").tobytes()
         ({"llama.feed_forward_length": 256}, {}, "has shape (512, 256), but the metadata implies (256, 256)"),
         ({"llama.rope.dimension_count": 32}, {}, "llama.rope.dimension_count is 32, and only 64"),
         ({"llama.rope.freq_base": float("nan")}, {}, "rope_base"),
-        ({"llama.pooling_type": 1}, {}, "pooling_type 1"),
+        ({"llama.pooling_type": 2}, {}, "pooling_type 2"),
         ({"tokenizer.ggml.model": "bert"}, {}, "tokenizer 'bert'"),
-        ({"tokenizer.ggml.pre": "tekken"}, {}, "pre-tokenizer 'tekken'"),
+        ({"tokenizer.ggml.pre": "command-r"}, {}, "pre-tokenizer 'command-r'"),
         ({"tokenizer.ggml.tokens": ["a"] * 331}, {}, "a token twice"),
         ({"tokenizer.ggml.tokens": ["a"]}, {}, "1 tokens, but an embedding of 331"),
         ({"tokenizer.ggml.merges": ["<|eot_id|> <|eot_id|>"]}, {}, "a merge"),

@@ -84,13 +84,13 @@ def test_trained_model_has_the_same_top_tokens_in_llama_cpp(tmp_path, kind):
     assert len(ids) > 100 and np.mean(logits.argmax(1) == ternkit.load("default").logits(ids).argmax(1)) >= 0.95
 
 
-@pytest.mark.parametrize("kind", ["Q2_0", "Q4_0", "Q8_0", "F16", "F32"])
+@pytest.mark.parametrize("kind", ["Q2_0", "PQ2_0", "PTQ1_0", "Q4_0", "Q8_0", "F16", "F32"])
 def test_other_types_hold_trits_exactly(ternary, tmp_path, kind):
     path = tmp_path / "model.gguf"
     assert ternkit.convert(ternary, path, to=f"gguf:{kind}").lossless and same_model(path, ternary)
     values = ggufs.contents(ternary, "llama")[1]["blk.1.attn_k.weight"]
-    if kind == "Q2_0":
-        assert ggufs.two_bit(42, 64)(values)[1] in path.read_bytes()
+    if kind in ggufs.PRISM:
+        assert ggufs.PRISM[kind](values)[1] in path.read_bytes()
     else:
         tensor = tensors_of(path)["blk.1.attn_k.weight"]
         assert tensor.tensor_type.name == kind
@@ -207,7 +207,7 @@ def shrink(tensors):
             "llama",
             {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "beta_fast": 8} | ORIGINAL},
             "F32",
-            "rope_sc",
+            "has beta_fast 32.0, not 8.0",
         ),
     ],
 )
@@ -302,6 +302,7 @@ def test_real_model(smol_file, tmp_path):
 
 def test_verify_asks_llama_cpp(ternary, tmp_path, run, monkeypatch):
     ggufs.need_llama("results")
+    ggufs.hide_library(monkeypatch)
     keys, tensors = ggufs.contents(ternary, "llama")
     path = tmp_path / "model.gguf"
 
@@ -319,14 +320,15 @@ def test_verify_asks_llama_cpp(ternary, tmp_path, run, monkeypatch):
         found = findings(0)
         assert f"token ids {ids}" in found and "logits close" in found
     ggufs.write(path, keys, tensors)
-    monkeypatch.setattr("ternkit_gguf._importer.reordered", lambda tensor, *_, **__: tensor)  # a faulty importer
+    monkeypatch.setattr("ternkit_gguf._layout.Layout.rows", lambda *_: None)  # a faulty importer
     assert "logits differs" in findings(1)
     monkeypatch.setenv("PATH", "")
     assert "not checked llama-tokenize is not on PATH" in findings(0)
 
 
-def test_verify_says_what_llama_cpp_cannot_check(tmp_path, run):
+def test_verify_says_what_llama_cpp_cannot_check(tmp_path, run, monkeypatch):
     ggufs.need_llama("tokenize")
+    ggufs.hide_library(monkeypatch)
     folder = checkpoint(tmp_path, "bitnet", "multiplying", tie_word_embeddings=True)
     ternkit.convert(folder, tmp_path / "model.gguf")
     found = run("verify", tmp_path / "model.gguf", tmp_path / "model.gguf").out

@@ -9,13 +9,14 @@ import numpy as np
 
 import ternkit
 from mutations import EDGES, changed, damaged
-from ternkit.plugin import TernkitError, parameters_of
-from ternkit_gguf._architectures import ARCHITECTURES, stored_name
+from ternkit.plugin import TernkitError
+from ternkit_gguf._architectures import ARCHITECTURES
 from ternkit_gguf._codecs import CODECS, I2_S, Q2_0_G128
 from ternkit_gguf._container import Header
 from ternkit_gguf._exporter import write_model
+from ternkit_gguf._layout import Layout
 from ternkit_gguf._pretokenizers import KNOWN
-from ternkit_gguf._spec import SpecReader
+from ternkit_gguf._spec import SpecReader, parts_of
 
 BETWEEN_PARTS = b"\nPART\n"
 SIZES = {"block_count": 1, "context_length": 16, "feed_forward_length": 256, "attention.head_count": 2}
@@ -94,8 +95,9 @@ def model(architecture, more, tokenizer, extra, width=8):
     keys = {"general.architecture": architecture} | {f"{architecture}.{key}": value for key, value in sizes.items()}
     keys |= {f"tokenizer.ggml.{key}": value for key, value in tokenizer.items()}
     keys["tokenizer.chat_template"] = "{{ messages[0].content }}<|im_end|>"
-    parameters = parameters_of(SpecReader(keys, extra, {}, len(TOKENS), False).spec())
-    shapes = {stored_name(p.name): p.shape if p.is_matrix else p.shape[:1] for p in parameters} | extra
+    spec = SpecReader(keys, extra, {}, len(TOKENS), False).spec()
+    layout = Layout(parts_of(spec), ARCHITECTURES[architecture])
+    shapes = {name: layout.shape(name) for name in layout.members} | extra
     large = {name for name, shape in shapes.items() if len(shape) == 2 and 256 in shape}
     return keys, {name: filled(shape, I2_S if name in large else 1) for name, shape in shapes.items()}
 
