@@ -15,10 +15,11 @@ from ternkit_cpu._weights import PanelStore
 
 _TIERS = {
     "cpu-avx2": ("avx2", "avx-vnni", "avx512", "avx512-vnni", "avx512-zen", "amx"),
-    "cpu-neon": ("neon", "neon-dot"),
+    "cpu-neon": ("neon", "neon-dot", "neon-i8mm"),
     "cpu-portable": ("portable",),
 }
-_FUSED_DOT = ("avx-vnni", "avx512-vnni", "avx512-zen", "amx", "neon-dot")  # one instruction for a byte dot product
+# These have one instruction for a byte dot product.
+_FUSED_DOT = ("avx-vnni", "avx512-vnni", "avx512-zen", "amx", "neon-dot", "neon-i8mm")
 _STREAM_BYTES = 512 << 20  # beyond any cache
 
 

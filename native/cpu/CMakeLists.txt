@@ -17,7 +17,7 @@ set(DRIVERS attention.c attention_gradient.c bitfields.c causal_conv.c convoluti
             engine.c experts.c gemm.c latents.c matmul_int8.c memory.c optimizers.c probe.c rescore.c routing.c rows.c
             run.c stored.c sums.c)
 set(X86_TIERS tiers/avx2.c tiers/avx_vnni.c tiers/avx512.c tiers/avx512_vnni.c tiers/avx512_zen.c tiers/amx.c)
-set(ARM_TIERS tiers/neon.c tiers/neon_dot.c)
+set(ARM_TIERS tiers/neon.c tiers/neon_dot.c tiers/neon_i8mm.c)
 
 add_library(tk SHARED ${DRIVERS} tiers/portable.c)
 set_target_properties(tk PROPERTIES C_STANDARD 11 C_VISIBILITY_PRESET hidden PREFIX "")
@@ -58,6 +58,7 @@ elseif(TK_ARM AND NOT TK_PORTABLE_ONLY)
   if(NOT APPLE) # whose baseline has them
     set_property(SOURCE tiers/neon_dot.c PROPERTY COMPILE_OPTIONS -march=armv8.2-a+dotprod)
   endif()
+  set_property(SOURCE tiers/neon_i8mm.c PROPERTY COMPILE_OPTIONS -march=armv8.2-a+dotprod+i8mm)
 endif()
 
 if(TK_SANITIZE)

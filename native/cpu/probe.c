@@ -2,7 +2,7 @@
 #include "engine.h"
 
 extern const tk_tier tk_portable, tk_avx2, tk_avx_vnni, tk_avx512, tk_avx512_vnni, tk_avx512_zen, tk_amx;
-extern const tk_tier tk_neon, tk_neon_dot;
+extern const tk_tier tk_neon, tk_neon_dot, tk_neon_i8mm;
 
 /* CMakeLists.txt says which are built. */
 const tk_tier *const tk_tiers[] = {
@@ -11,7 +11,7 @@ const tk_tier *const tk_tiers[] = {
     &tk_avx2,     &tk_avx_vnni, &tk_avx512, &tk_avx512_vnni, &tk_avx512_zen, &tk_amx,
 #endif
 #ifdef TK_ARM_TIERS
-    &tk_neon,     &tk_neon_dot,
+    &tk_neon,     &tk_neon_dot, &tk_neon_i8mm,
 #endif
 };
 
@@ -52,12 +52,21 @@ static int runs(const tk_tier *tier) {
 #elif defined(TK_ARM_TIERS) && !defined(TK_EMULATE) && defined(__linux__)
 #include <sys/auxv.h>
 
-static int runs(const tk_tier *tier) { return tier != &tk_neon_dot || (getauxval(AT_HWCAP) & HWCAP_ASIMDDP); }
+static int runs(const tk_tier *tier) {
+    enum { I8MM = 1 << 13 }; /* HWCAP2_I8MM, which older headers lack */
+    if (tier == &tk_neon_i8mm && !(getauxval(AT_HWCAP2) & I8MM)) return 0;
+    return tier == &tk_portable || tier == &tk_neon || (getauxval(AT_HWCAP) & HWCAP_ASIMDDP);
+}
 
-#elif defined(TK_ARM_TIERS) && !defined(TK_EMULATE) && !defined(__ARM_FEATURE_DOTPROD)
-static int runs(const tk_tier *tier) { return tier != &tk_neon_dot; }
+#elif defined(TK_ARM_TIERS) && !defined(TK_EMULATE) /* only what the baseline has */
+static int runs(const tk_tier *tier) {
+#ifndef __ARM_FEATURE_DOTPROD
+    if (tier == &tk_neon_dot) return 0;
+#endif
+    return tier != &tk_neon_i8mm;
+}
 
-#else /* emulated tiers, the portable one alone, or an Arm system whose baseline has them all */
+#else /* emulated tiers, or the portable one alone */
 static int runs(const tk_tier *tier) { return 1; }
 #endif
 

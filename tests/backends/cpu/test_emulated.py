@@ -9,7 +9,7 @@ import pytest
 from support import ROOT, need, need_program, python
 from ternkit_cpu._native import tiers
 
-TIERS = ["portable", "avx2", "avx-vnni", "avx512", "avx512-vnni", "avx512-zen", "amx", "neon", "neon-dot"]
+TIERS = ["portable", "avx2", "avx-vnni", "avx512", "avx512-vnni", "avx512-zen", "amx", "neon", "neon-dot", "neon-i8mm"]
 CHECK = """
 import sys
 from ternkit import conformance
@@ -21,7 +21,7 @@ for case in conformance.cases(interface=3):
 # Processors, and the fastest tier that each runs.
 OLDER = {
     "x86_64": {"Nehalem": "portable", "Haswell": "avx2"},
-    "aarch64": {"cortex-a53": "neon", "neoverse-n1": "neon-dot"},
+    "aarch64": {"cortex-a53": "neon", "neoverse-n1": "neon-dot", "max": "neon-i8mm"},
 }
 
 
@@ -44,11 +44,22 @@ def test_every_tier_conforms(tier, every_tier):
     assert "exact-sums-t1_58" in python(CHECK, f"cpu:{tier}", "", env={"TERNKIT_CPU_LIBRARY": str(every_tier)})
 
 
-def test_the_tile_unit_gives_the_bits_of_the_vector_unit(request):
+@pytest.mark.parametrize("tier", ["amx", "neon-i8mm"])
+def test_tiles_give_the_bits_of_vectors(tier, request):
     env = {"PYTHONPATH": str(ROOT / "tests/helpers")}
-    if "amx" not in tiers():
+    if tier not in tiers():
         env["TERNKIT_CPU_LIBRARY"] = str(request.getfixturevalue("every_tier"))
-    python("import whole_tiles; whole_tiles.check('cpu:amx')", env=env)
+    python(f"import whole_tiles; whole_tiles.check('cpu:{tier}')", env=env)
+
+
+def test_the_real_smmla_gives_the_bits_of_sdot(tmp_path):
+    """The other tests of `neon-i8mm` stand in for the instruction. This one has QEMU run it."""
+    need_program("qemu-aarch64")
+    need_program("aarch64-linux-gnu-gcc")
+    compiler = ["aarch64-linux-gnu-gcc", "-march=armv8.2-a+dotprod+i8mm", "-static"]
+    flags = ["-O1", "-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-I", ROOT / "native/cpu"]
+    subprocess.run([*compiler, *flags, Path(__file__).with_name("smmla.c"), "-o", tmp_path / "smmla"], check=True)
+    assert subprocess.check_output(["qemu-aarch64", "-cpu", "max", tmp_path / "smmla"], text=True) == "same\n" * 3
 
 
 @pytest.mark.parametrize(("processor", "tier"), OLDER.get(platform.machine(), {}).items())
