@@ -106,13 +106,6 @@ class TextReader:
             token = {"unknown": 0, "bos": 1, "eos": 2}.get(role)
         return token if token is not None and 0 <= token < self._vocabulary else None
 
-    def spaced_pieces(self) -> list[str]:
-        """The user-defined pieces, if llama.cpp would start a new word after each."""
-        keys = self._keys
-        pieces = zip(keys.tokens, keys.token_type, strict=False)
-        spaced = keys.model == SENTENCEPIECE and keys.add_space_prefix
-        return [piece for piece, kind in pieces if spaced and kind == TokenType.USER_DEFINED]
-
     def llama_cpp_departure(self, text: str) -> str | None:
         """Why llama.cpp is known to split `text` otherwise than the original tokenizer, NFC apart; or None."""
         ours, theirs = self._both_tokenizers
