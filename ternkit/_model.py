@@ -1,33 +1,50 @@
 """The Python API: `load` and the model that it returns."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ternkit._base import as_path, checks_arguments, notes, require
+from ternkit._base import about, as_path, checks_arguments, lazy, notes, require
 from ternkit._files.header import MODEL
 from ternkit._files.writer import role_of, write_file, write_trained
-from ternkit._generate.continuation import Continuation, Ending, check_draft, generate
+from ternkit._generate.calls import Offer, Tool, ToolChoice
+from ternkit._generate.chat import Chat, Effort, Terms, template_variables
+from ternkit._generate.guesses import check_draft
+from ternkit._generate.jobs import Piece, Writing
 from ternkit._generate.language import Language
-from ternkit._generate.sampling import Sampler, Sampling, check_integer
+from ternkit._generate.messages import Message, checked_messages
+from ternkit._generate.reply import Reply
+from ternkit._generate.runner import DEFAULT_CACHE_MB, Runner
+from ternkit._generate.sampling import Sampling, check_integer
+from ternkit._generate.writer import Writer
 from ternkit._plugins.backends import open_backend
 from ternkit._plugins.importing import PathLike, open_source
 from ternkit._runtime.runtime import Runtime
 from ternkit._text import Tokenizer
-from ternkit._weights import Conversion, trainable
+from ternkit._weights import Conversion, Source, trainable
 
 DEFAULT_TOKENS = 256
+DEFAULT_REPLY_TOKENS = 1024
+_Input = TypeVar("_Input")
 
 
 class Model:
     """A model ready to run; `ternkit.load` makes one. Several threads may use it, taking turns step by step."""
 
-    def __init__(self, runtime: Runtime, trainable: bool = False) -> None:
+    def __init__(
+        self, runtime: Runtime, trainable: bool = False, draft: Runtime | None = None, cache_mb: int = DEFAULT_CACHE_MB
+    ) -> None:
         self._runtime = runtime
         self._language = Language(runtime)
         self._trainable = trainable
+        # Training changes the weights, and with them all that a cache holds.
+        self._runner = Runner(runtime, draft, cache_mb, keeps=bool(cache_mb) and not trainable)
+
+    @lazy
+    def _chat(self) -> Chat:
+        return Chat(self._language)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -77,18 +94,116 @@ class Model:
         `speculate` tokens a step are guessed from the text so far, which changes the speed and never the result.
         With a `json_schema`, the text is one value that follows it; running out of tokens first is an error.
         """
-        runtime = self._runtime
-        language = self._language
         sampling = Sampling(repetition_penalty, temperature, top_k, top_p, min_p, seed)
-        ending = Ending(max_tokens, [stop] if isinstance(stop, str) else list(stop))
-        check_draft(speculate)
-        require(json_schema is None or not ending.stops, "a stop string could cut the JSON short; give it or a schema")
-        runtime.require_head()
-        ids = language.checked(prompt, language.prompt_ids)
-        grammar = None if json_schema is None else language.vocabulary.grammar(json_schema)
-        cache = runtime.new_cache(len(ids) + int(max_tokens))
-        sequence = Continuation(language, ids, Sampler(sampling, grammar), ending, cache.shape.capacity)
-        return generate(runtime, cache, sequence, speculate)
+        writer = Writer(self._language, sampling, max_tokens, stop, speculate, json_schema)
+        return self._continuation(writer.continuing(prompt))
+
+    def _continuation(self, job: Writing) -> Iterator[str]:
+        yield from self._runner.text(job)
+        if job.sequence.ended_at_once and self._runtime.source.text.chat_template:
+            notes.info("The model ended the text at once. It is a chat model, so ask it with `chat`.")
+
+    def generate_many(
+        self,
+        prompts: Iterable[str | Sequence[int]],
+        *,
+        max_tokens: int = DEFAULT_TOKENS,
+        temperature: float = Sampling.temperature,
+        top_k: int = Sampling.top_k,
+        top_p: float = Sampling.top_p,
+        min_p: float = Sampling.min_p,
+        repetition_penalty: float = Sampling.repetition_penalty,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        speculate: int = 0,
+        json_schema: Mapping[str, Any] | None = None,
+        logprobs: bool = False,
+        top_logprobs: int = 0,
+    ) -> list[Reply]:
+        """The continuations of several prompts, in order. They run in shared steps, and each is what it is alone."""
+        sampling = Sampling(repetition_penalty, temperature, top_k, top_p, min_p, seed)
+        writer = Writer(self._language, sampling, max_tokens, stop, speculate, json_schema, logprobs, top_logprobs)
+        return self._replies(writer.continuing, prompts, "prompt")
+
+    def chat(
+        self,
+        messages: str | Sequence[Message],
+        *,
+        max_tokens: int = DEFAULT_REPLY_TOKENS,
+        temperature: float = Sampling.temperature,
+        top_k: int = Sampling.top_k,
+        top_p: float = Sampling.top_p,
+        min_p: float = Sampling.min_p,
+        repetition_penalty: float = Sampling.repetition_penalty,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        speculate: int = 0,
+        json_schema: Mapping[str, Any] | None = None,
+        logprobs: bool = False,
+        top_logprobs: int = 0,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        reasoning_effort: Effort | None = None,
+        inline_reasoning: bool = False,
+    ) -> Reply:
+        """The assistant's reply to a conversation, or to one string. It is computed as it is read.
+
+        Messages, `tools` and `tool_choice` are as in OpenAI's API, and sampling is as in `generate`.
+        `chat_template_kwargs`, such as `enable_thinking`, and `reasoning_effort` go to the chat template.
+        With `inline_reasoning`, a thinking model's reasoning stays in the text.
+        """
+        sampling = Sampling(repetition_penalty, temperature, top_k, top_p, min_p, seed)
+        writer = Writer(self._language, sampling, max_tokens, stop, speculate, json_schema, logprobs, top_logprobs)
+        offer = Offer.of(() if tools is None else tools, tool_choice, parallel_tool_calls)
+        terms = Terms(offer, json_schema, template_variables(chat_template_kwargs, reasoning_effort), inline_reasoning)
+        job = writer.replying(self._chat, checked_messages(messages), terms)
+        return Reply(job, (piece for _, piece in self._runner.run([job])))
+
+    def chat_many(
+        self,
+        conversations: Iterable[str | Sequence[Message]],
+        *,
+        max_tokens: int = DEFAULT_REPLY_TOKENS,
+        temperature: float = Sampling.temperature,
+        top_k: int = Sampling.top_k,
+        top_p: float = Sampling.top_p,
+        min_p: float = Sampling.min_p,
+        repetition_penalty: float = Sampling.repetition_penalty,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        speculate: int = 0,
+        json_schema: Mapping[str, Any] | None = None,
+        logprobs: bool = False,
+        top_logprobs: int = 0,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        reasoning_effort: Effort | None = None,
+        inline_reasoning: bool = False,
+    ) -> list[Reply]:
+        """The replies to several conversations, in order. They run in shared steps, and each is what `chat` gives."""
+        sampling = Sampling(repetition_penalty, temperature, top_k, top_p, min_p, seed)
+        writer = Writer(self._language, sampling, max_tokens, stop, speculate, json_schema, logprobs, top_logprobs)
+        offer = Offer.of(() if tools is None else tools, tool_choice, parallel_tool_calls)
+        terms = Terms(offer, json_schema, template_variables(chat_template_kwargs, reasoning_effort), inline_reasoning)
+        chat = self._chat
+        return self._replies(lambda x: writer.replying(chat, checked_messages(x), terms), conversations, "conversation")
+
+    def _replies(self, job_of: Callable[[_Input], Writing], inputs: Iterable[_Input], noun: str) -> list[Reply]:
+        """Checks all inputs, and then runs them."""
+        if isinstance(inputs, str | bytes | Mapping):
+            raise TypeError(f"give a list of {noun}s, not one")
+        jobs = []
+        for number, given in enumerate(inputs, 1):
+            with about(f"{noun} {number}"):
+                jobs.append(job_of(given))
+        pieces: list[list[Piece]] = [[] for _ in jobs]
+        for number, piece in self._runner.run(jobs) if jobs else ():
+            pieces[number].append(piece)
+        return [Reply(job, own) for job, own in zip(jobs, pieces, strict=True)]
 
     def save(self, path: PathLike) -> None:
         """Writes a packed `.nnmodel` or, from a trainable model, a `.nnckpt` of its latents."""
@@ -102,7 +217,7 @@ class Model:
             write_file(target, source)
 
 
-# Any public name on `Model` is a promise to users, so the rest of ternkit reaches its two parts through these.
+# Any public name on `Model` is a promise to users, so the rest of ternkit reaches its parts through these.
 def runtime_of(model: Model) -> Runtime:
     return model._runtime
 
@@ -111,19 +226,25 @@ def language_of(model: Model) -> Language:
     return model._language
 
 
+def runner_of(model: Model) -> Runner:
+    return model._runner
+
+
 @checks_arguments
 def load(
     path: PathLike,
     backend: str = "auto",
     threads: int | None = None,
-    intent: str = "inference",
-    activations: str | None = None,
+    intent: Literal["inference", "trainable"] = "inference",
+    activations: Literal["int8", "f32"] | None = None,
     *,
-    kv_cache: str | None = None,
+    kv_cache: Literal["f16", "i8", "f32"] | None = None,
     exact_head: bool = False,
     device: int | str | None = None,
     context: int | None = None,
-    pooling: str | None = None,
+    pooling: Literal["last", "mean"] | None = None,
+    draft: PathLike | None = None,
+    cache_mb: int = DEFAULT_CACHE_MB,
 ) -> Model:
     """Opens a model file, or a folder or hub id, which is converted in memory with `convert`'s defaults.
 
@@ -133,17 +254,32 @@ def load(
     `device` chooses a GPU, by its number or by part of its name. `context` is the most tokens in a sequence. It
     defaults to all that the model takes or, with LongRoPE, to the original context; more chooses the long factors.
     `pooling` makes an embedding of the `last` token's state or of the `mean` of all; it defaults to the model's own.
+    `draft` is a smaller model with the same tokenizer, whose guesses change the speed and never the text.
+    `cache_mb` bounds the cache in which calls find the prefixes of earlier ones; with 0, nothing is kept.
     """
     if not all(isinstance(name, str) for name in (backend, intent, activations or "", kv_cache or "", pooling or "")):
         raise TypeError("backend, intent, activations, kv_cache and pooling must be strings")
     require(intent in ("inference", "trainable"), f"intent must be 'inference' or 'trainable', not {intent!r}")
     if context is not None:
         check_integer("the context", context)
+    check_integer("cache_mb", cache_mb)
     opened = open_backend(backend, threads, device)
+    source = _in_memory(path, threads, intent == "trainable")
+    runtime = Runtime(source, opened, activations, kv_cache, exact_head, context, pooling)
+    guessing = None
+    if draft is not None:
+        draft_source = _in_memory(draft, threads)
+        with about(f"the draft model {draft}"):
+            guessing = Runtime(draft_source, opened)
+            check_draft(Language(guessing), Language(runtime))
+    return Model(runtime, intent == "trainable", guessing, cache_mb)
+
+
+def _in_memory(path: PathLike, threads: int | None, with_latents: bool = False) -> Source:
     conversion = Conversion(open_source(path, threads))
-    source = trainable(conversion) if intent == "trainable" else conversion.in_memory()
+    source = trainable(conversion) if with_latents else conversion.in_memory()
     if conversion.errors:
         notes.info(
             f"Rounded {path} to {source.profile.param} in memory; `ternkit convert` saves that, or another precision."
         )
-    return Model(Runtime(source, opened, activations, kv_cache, exact_head, context, pooling), intent == "trainable")
+    return source

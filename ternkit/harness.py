@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from ternkit._base import TernkitError, checks_arguments, progress_bar, require
-from ternkit._generate.continuation import Continuation, Ending, generate
+from ternkit._generate.continuation import Continuation, Ending
+from ternkit._generate.jobs import Writing
 from ternkit._generate.sampling import Sampler, Sampling
-from ternkit._model import Model, language_of, load
+from ternkit._model import Model, language_of, load, runner_of
 from ternkit._plugins.formats import require_extra
 from ternkit._plugins.importing import PathLike
 from ternkit._tensors import log_softmax
@@ -52,6 +53,7 @@ class TernkitLM(TemplateLM):
             model = load(model, **options, exact_head=True, context=max_length)
         self._language = language_of(model)
         self._runtime = self._language.runtime
+        self._runner = runner_of(model)
         self._tokenizer = model.tokenizer
         longest = self._runtime.language_model.context
         self._runtime.require_head()
@@ -151,9 +153,8 @@ class TernkitLM(TemplateLM):
         # The harness seeds numpy's global generator.
         sampler = Sampler(Sampling(**{"temperature": 0.0, "seed": np.random.randint(1 << 31), **settings}))
         ids = (self.tok_encode(prompt) or [self.prefix_token_id])[limit - self.max_length :]
-        self._make_room(len(ids) + limit)
         sequence = Continuation(self._language, self._runtime.checked_ids(ids), sampler, ending, self.max_length)
-        return "".join(generate(self._runtime, self._cache, sequence))
+        return "".join(self._runner.text(Writing(sequence)))
 
     @property
     def tokenizer_name(self) -> str:

@@ -1,19 +1,15 @@
-"""From logits to text. A `Continuation` does that for one sequence; `generate` and the engine feed it logits."""
+"""From logits to text, for one sequence. The engine feeds it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from ternkit._base import notes, require
+from ternkit._base import require
 from ternkit._generate.language import Language
 from ternkit._generate.sampling import Sampler, check_integer
-from ternkit._runtime.cache import KVCache
-from ternkit._runtime.runtime import Runtime
 from ternkit._text.tokenizer import TextStream
-
-MAX_DRAFT = 64
 
 
 @dataclass(frozen=True)
@@ -36,11 +32,6 @@ def is_unicode(text: str) -> bool:
     return text.encode(errors="ignore").decode() == text
 
 
-def check_draft(speculate: int) -> None:
-    check_integer("speculate", speculate)
-    require(speculate <= MAX_DRAFT, f"speculate must be between 0 and {MAX_DRAFT}")
-
-
 class StopStrings:
     """Passes text on up to the first stop string, holding back what may begin one."""
 
@@ -48,14 +39,19 @@ class StopStrings:
         self._stops = stops
         self.held = ""
         self.found = False
+        self.rest = ""  # what came after the stop string
 
     def push(self, piece: str) -> str:
         """Takes more text, and returns what can no longer be part of a stop string."""
+        if not self._stops:
+            return piece
         text = self.held + piece
-        if starts := [text.index(stop) for stop in self._stops if stop in text]:
+        if found := [(text.index(stop), len(stop)) for stop in self._stops if stop in text]:
+            start, length = min(found)
             self.held = ""
             self.found = True
-            return text[: min(starts)]
+            self.rest = text[start + length :]
+            return text[:start]
         ready = 0
         while ready < len(text) and not any(stop.startswith(text[ready:]) for stop in self._stops):
             ready += 1
@@ -66,7 +62,8 @@ class StopStrings:
 class Continuation:
     """A checked prompt and what follows it, within `context` tokens. `finish` says why it has ended, once it has.
 
-    A `new_turn` is a text of its own, so it has no leading space to join it to the prompt.
+    A `new_turn` is a text of its own, so it has no leading space to join it to the prompt. `markers` are the special
+    tokens that are spelled out in it; others leave no text.
     """
 
     def __init__(
@@ -77,11 +74,14 @@ class Continuation:
         ending: Ending,
         context: int,
         new_turn: bool = False,
+        markers: Mapping[int, str] | None = None,
     ) -> None:
         self.prompt = prompt
         self.sampler = sampler
         self.ending = ending
+        self.context = context
         self._stop_ids = language.stop_ids
+        self._markers = markers or {}
         self._text = TextStream(language.tokenizer, [] if new_turn else prompt.tolist())
         self._stops = StopStrings(ending.stops)
         end = min(len(prompt) + int(ending.max_tokens), context + 1)  # the last token is never fed
@@ -99,6 +99,11 @@ class Continuation:
         """How many more tokens may be generated."""
         return len(self._ids) - len(self.prompt) - self.generated
 
+    @property
+    def ended_at_once(self) -> bool:
+        """Whether its first token was a stop token."""
+        return self.generated == 1 and self.ids[-1] in self._stop_ids
+
     def advance(self, logits: np.ndarray) -> tuple[int | None, str]:
         """Samples a token. Returns it (None for a stop token) and the text that is now certain. Overwrites `logits`."""
         token = self.sampler(logits, self.ids)
@@ -109,7 +114,7 @@ class Continuation:
             self.finish = "stop"
         elif not self.room:
             self.finish = "length"
-        text = self._text.push(token) if is_text else ""
+        text = (self._markers.get(token) or self._text.push(token)) if is_text else ""
         if self.finish:
             text += self._text.rest()
         text = self._stops.push(text)
@@ -118,46 +123,3 @@ class Continuation:
         if self._stops.found:
             self.finish = "stop"
         return token if is_text else None, text
-
-
-def generate(runtime: Runtime, cache: KVCache, sequence: Continuation, speculate: int = 0) -> Iterator[str]:
-    """Runs a sequence to its end. The cache holds nothing, or the start of its prompt.
-
-    Each step also runs up to `speculate` guessed tokens. A guess only saves a step when the sampler
-    picks it anyway, and logits do not depend on the batch, so the result is the same.
-    """
-    while not sequence.finish:
-        new = sequence.ids[len(cache.ids()) :]
-        # A recurrent state returns to where the last guesses began, and catches up before it guesses again.
-        may_guess = len(new) == 1 or not cache.takes_snapshots
-        draft = _guess(sequence.ids, min(int(speculate), sequence.room - 1)) if may_guess else []
-        if draft:
-            cache.before_guesses()
-        fed = np.append(new, np.array(draft, np.int32))
-        rows = [row for part in runtime.extend(cache, fed, 1 + len(draft), exact=False) for row in part]
-        for row, guessed in zip(rows, [*draft, None], strict=True):
-            token, text = sequence.advance(row)
-            if text:
-                yield text
-            if sequence.finish or token != guessed:
-                break
-        cache.truncate(len(sequence.ids) - 1)  # without the wrong guesses
-    if sequence.finish == "length":
-        full = sequence.generated < sequence.ending.max_tokens
-        cause = f"the context of {cache.shape.capacity} tokens is full" if full else "allow more tokens"
-        require(not sequence.sampler.grammar, f"the JSON is unfinished after {sequence.generated} tokens: {cause}")
-        if full:
-            notes.info(f"Stopped: {cause}.")
-
-
-def _guess(history: np.ndarray, count: int) -> list[int]:
-    """Guesses `count` tokens by prompt lookup: what came after the last 2 to 4 tokens when they last occurred."""
-    if not count:
-        return []
-    ends = np.flatnonzero(history[:-1] == history[-1])
-    found = None
-    for back in range(1, min(4, len(history))):  # the longest match wins
-        ends = ends[ends >= back]
-        ends = ends[history[ends - back] == history[-1 - back]]
-        found = ends[-1] if len(ends) else found
-    return [] if found is None else np.resize(history[found + 1 :], count).tolist()

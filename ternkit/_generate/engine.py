@@ -1,33 +1,32 @@
-"""Continuous batching: one thread runs the model, and each step carries tokens of every running sequence."""
+"""Continuous batching: each step carries tokens of every running sequence. All generation goes through here.
 
-import threading
+The engine has no thread. `Runner` steps it on its caller's, and the server on one of its own.
+"""
+
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
-from ternkit._base import TernkitError, shared_length
+from ternkit._base import shared_length
+from ternkit._generate.guesses import Guesser
 from ternkit._generate.jobs import Job, Output, Piece
 from ternkit._generate.slots import Slots
 from ternkit._program import Step
-from ternkit._runtime.cache import KVCache
-from ternkit._runtime.runtime import Runtime
 
-_BESIDE_REPLIES = 64  # the most tokens of prompts in a step that also decodes, which they slow
 _WORTH_WAITING = 16  # a prompt that shares this many more tokens with one in prefill waits to reuse them
+_PACE_UNIT = 32  # tokens of prompts; kernels lose much of their speed on fewer
+_MOST_PASSED_OVER = 4  # steps in which shorter prompts go first, before a long one has its turn
 
 Figure = Literal["prompt_tokens", "cached_tokens", "generated_tokens", "step_sequences"]
 Event = tuple[int, Piece] | Exception  # a job's number and its piece, or what ended the whole order
 
 
-class ShutdownError(TernkitError):
-    """The server is stopping."""
-
-
 class Order:
-    """The jobs of one request. `tell` is called on the engine's thread; any thread may set `cancelled`."""
+    """The jobs of one request. `tell` is called on the thread that steps; any thread may set `cancelled`."""
 
     def __init__(self, jobs: Sequence[Job], tell: Callable[[Event], object]) -> None:
         self.waiting = deque(enumerate(jobs))
@@ -46,28 +45,38 @@ class _Running:
     number: int
     job: Job
     slot: int
+    wanted: int  # the position whose row it needs next
+    guesser: Guesser | None
+    guesses: list[int] = field(default_factory=list)  # in the next step
+    passed_over: int = 0  # steps since any of its prompt was read
     done: bool = False
 
 
-class Engine:
-    """Runs the jobs of all orders on a thread of its own, one sequence in each slot of `cache`."""
+_Shares = dict[_Running, int]  # how many of each sequence's own tokens are in a step
 
-    def __init__(self, runtime: Runtime, cache: KVCache, count: Callable[[Figure, int], None]) -> None:
-        """`count` is told of the work as it is done, on the engine's thread."""
-        self._runtime = runtime
-        self._cache = cache
-        self._count = count
-        self._slots = Slots(cache)
-        self._orders: deque[Order] = deque()  # those with waiting jobs; they take turns at a free slot
+
+class Engine:
+    """Runs the jobs of all orders, one sequence in each of `slots`. One thread steps it, and any may `submit`.
+
+    `count` is told of the work as it is done. With `step_seconds`, prompts are read in steps of about that long, so
+    that a new request waits little. Without, they are read in the steps that are fastest in all.
+    """
+
+    def __init__(
+        self, slots: Slots, count: Callable[[Figure, int], None] | None = None, step_seconds: float | None = None
+    ) -> None:
+        self._slots = slots
+        self._runtime = slots.runtime
+        self._cache = slots.cache
+        self._count = count or (lambda figure, amount: None)
+        self._step_seconds = step_seconds
+        self._pace = _PACE_UNIT if step_seconds else slots.runtime.backend.chunk  # tokens of prompts in a step
+        self._orders: list[Order] = []  # those with waiting jobs; they take turns at a free slot
         self._running: list[_Running] = []
-        self._changed = threading.Condition()  # it guards `_orders`
-        self._closed = False
-        self._thread = threading.Thread(target=self._run, name="ternkit-engine", daemon=True)
-        self._thread.start()
 
     @property
-    def healthy(self) -> bool:
-        return self._thread.is_alive()
+    def busy(self) -> bool:
+        return bool(self._running or self._orders)
 
     def running_jobs(self) -> int:
         return len(self._running)
@@ -76,76 +85,59 @@ class Engine:
         return sum(len(order.waiting) for order in self._orders.copy())
 
     def submit(self, order: Order) -> None:
-        with self._changed:
-            if self._closed:
-                raise ShutdownError("the server is shutting down")
-            self._orders.append(order)
-            self._changed.notify()
+        self._orders.append(order)
 
-    def close(self) -> None:
-        """Waits for the step in progress, and fails every unfinished order."""
-        with self._changed:
-            self._closed = True
-            self._changed.notify()
-        self._thread.join()
+    def fail_all(self, error: Exception) -> None:
         for order in [*self._orders, *(entry.order for entry in self._running)]:
-            order.fail(ShutdownError("the server is shutting down"))
+            order.fail(error)
 
-    def _run(self) -> None:
-        while True:
-            with self._changed:
-                self._drop_ended()
-                if self._closed:
-                    return
-                if not self._orders and not self._running:
-                    self._changed.wait()
-                    continue
-            while self._slots.free and self._admit():
-                pass
-            for output, shares in self._plan().items():
-                try:
-                    self._step(output, shares)
-                except Exception as error:  # the requests in this step end, and the server goes on
-                    for entry in shares:
-                        entry.order.fail(error)
+    def step(self) -> None:
+        """Starts the jobs that can start, and runs one step of each program that is needed."""
+        for entry in self._running.copy():
+            if entry.done or entry.order.cancelled:
+                self._running.remove(entry)
+                self._slots.give_back(entry.slot)
+        while self._orders and any(self._admit(order) for order in self._orders.copy()):
+            pass
+        for output, shares in self._plan().items():
+            try:
+                self._run(output, shares)
+            except Exception as error:  # the requests in this step end, and the others go on
+                for entry in shares:
+                    entry.order.fail(error)
 
-    def _drop_ended(self) -> None:
-        for entry in [entry for entry in self._running if entry.done or entry.order.cancelled]:
-            self._running.remove(entry)
-            self._slots.give_back(entry.slot)
-        self._orders = deque(order for order in self._orders if not order.cancelled)
-
-    def _admit(self) -> bool:
-        """Starts the next job, unless there is none or its prefix is about to be in the cache."""
-        with self._changed:
-            if not self._orders:
-                return False
-            order = self._orders[0]
-            number, job = order.waiting[0]
-            prefix = job.prompt[: job.wanted]
-            if self._is_coming(prefix):
-                return False
-            order.waiting.popleft()
-            self._orders.popleft()
-            if order.waiting:
-                self._orders.append(order)
+    def _admit(self, order: Order) -> bool:
+        """Starts an order's next job, unless no slot is free for it or its prefix is about to be in the cache."""
+        if order.cancelled:
+            self._orders.remove(order)
+            return False
+        number, job = order.waiting[0]
+        prefix = job.prompt[: job.wanted]
+        writes = job.output != "states"
+        if not self._slots.free(writes) or self._is_coming(prefix):
+            return False
+        order.waiting.popleft()
+        self._orders.remove(order)
+        if order.waiting:
+            self._orders.append(order)
         try:
-            slot = self._slots.take(prefix)
+            slot = self._slots.take(prefix, writes)
         except Exception as error:  # a device can fail to copy
             order.fail(error)
             return False
         job.cached = self._held(slot)
         self._count("prompt_tokens", len(job.prompt))
         self._count("cached_tokens", job.cached)
-        self._running.append(_Running(order, number, job, slot))
+        draft = self._slots.drafts[slot] if writes else None
+        guesser = Guesser(job.speculate, draft) if job.speculate or draft else None
+        self._running.append(_Running(order, number, job, slot, job.wanted, guesser))
         return True
 
     def _is_coming(self, prefix: np.ndarray) -> bool:
         """Whether a running job is about to cache much more of `prefix` than any slot holds now."""
-        enough = self._slots.longest_match(prefix)[1] + _WORTH_WAITING
         for entry in self._running:
             shared = shared_length(entry.job.prompt, prefix)
-            if shared >= max(enough, self._held(entry.slot) + 1):
+            if shared > self._held(entry.slot) and shared >= self._slots.longest_match(prefix)[1] + _WORTH_WAITING:
                 self._cache.mark(shared, entry.slot)
                 return True
         return False
@@ -154,47 +146,109 @@ class Engine:
         """How many tokens a slot has cached."""
         return len(self._cache.ids(slot))
 
-    def _plan(self) -> dict[Output, dict[_Running, int]]:
-        """For each program, how many tokens each sequence feeds it next. Replies go first, then prompts in order."""
-        todo = {entry: len(entry.job.ids) - self._held(entry.slot) for entry in self._running}
-        replying = [entry for entry in self._running if len(entry.job.ids) > len(entry.job.prompt)]
-        room = min(self._runtime.backend.chunk, len(replying) + _BESIDE_REPLIES if replying else sum(todo.values()))
-        plan: dict[Output, dict[_Running, int]] = {}
-        for entry in sorted(todo, key=lambda entry: entry not in replying):
-            if count := min(todo[entry], room, self._cache.until_mark(entry.slot)):
-                output = entry.job.output
-                if output == "sampling" and not self._runtime.shortlists:
-                    output = "exact"  # the same program, so they can share a step
-                plan.setdefault(output, {})[entry] = count
+    def _plan(self) -> dict[Output, _Shares]:
+        """For each program, what its next step takes. Replies go first, then their guesses, and then prompts."""
+        room = self._runtime.backend.chunk
+        shares: _Shares = {}
+        unread: _Shares = {}
+        for entry in self._running:
+            todo = len(entry.job.ids) - self._held(entry.slot)
+            if entry.wanted < len(entry.job.prompt):
+                unread[entry] = todo
+            elif count := min(todo, room):
+                shares[entry] = count
                 room -= count
+        for entry, count in shares.items():
+            if entry.guesser:
+                entry.guesses = self._guesses(entry, entry.guesser, count, room, len(shares))
+                room -= len(entry.guesses)
+        if unread:
+            shares |= self._prompt_shares(unread, min(room, self._pace))
+        plan: dict[Output, _Shares] = {}
+        for entry, count in shares.items():
+            # Without a shortlist, both kinds of logits come from one program, and can share a step.
+            same = entry.job.output == "sampling" and not self._runtime.shortlists
+            plan.setdefault("exact" if same else entry.job.output, {})[entry] = count
         return plan
 
-    def _step(self, output: Output, shares: dict[_Running, int]) -> None:
-        """Runs one step with so many tokens of each sequence, and hands each job its rows."""
-        held = {entry: self._held(entry.slot) for entry in shares}
-        tokens = [(entry, held[entry] + offset) for entry, count in shares.items() for offset in range(count)]
-        rows = [index for index, (entry, position) in enumerate(tokens) if position >= entry.job.wanted]
-        columns = np.array([(entry.job.ids[position], entry.slot, position) for entry, position in tokens], np.int32)
-        ids, slots, positions = np.ascontiguousarray(columns.T)
-        step = Step(ids, slots, positions, np.array(rows, np.int32))
+    def _guesses(self, entry: _Running, guesser: Guesser, count: int, room: int, sequences: int) -> list[int]:
+        # A recurrent state returns to where the last guesses began, and catches up before it guesses again.
+        if count > 1:
+            return []
+        try:
+            guesses = guesser.guess(entry.job.ids, min(room, entry.job.room - 1), sequences)
+            if guesses:
+                self._cache.before_guesses(entry.slot)
+        except Exception as error:  # of the draft model's step
+            entry.order.fail(error)
+            return []
+        return guesses
+
+    def _prompt_shares(self, unread: _Shares, room: int) -> _Shares:
+        """Divides `room` among prompts, the shortest first."""
+        shares: _Shares = {}
+        for entry in sorted(unread, key=lambda entry: (entry.passed_over < _MOST_PASSED_OVER, unread[entry])):
+            count = min(unread[entry], room, self._cache.until_mark(entry.slot))
+            if self._step_seconds and shares and unread[entry] > self._pace:
+                count = 0  # a part of a long prompt would only delay the first tokens of those before it
+            entry.passed_over = 0 if count else entry.passed_over + 1
+            if count:
+                shares[entry] = count
+                room -= count
+        return shares
+
+    def _run(self, output: Output, shares: _Shares) -> None:
+        """Runs one step, and hands each job its rows."""
+        ids: list[int] = []
+        slots: list[int] = []
+        positions: list[int] = []
+        rows: list[int] = []
+        spans = []  # of each sequence's rows in the results
+        for entry, count in shares.items():
+            held = self._held(entry.slot)
+            fed = entry.job.ids[held : held + count].tolist() + entry.guesses
+            first = len(rows)
+            rows += range(len(ids) + entry.wanted - held, len(ids) + len(fed))
+            spans.append((entry, first, len(rows)))
+            ids += fed
+            slots += [entry.slot] * len(fed)
+            positions += range(held, held + len(fed))
+        step = Step(*(np.array(column, np.int32) for column in (ids, slots, positions, rows)))  # type: ignore[arg-type]
+        start = time.perf_counter()
         if output == "states":
             results = self._runtime.states(step, self._cache)
         else:
             results = self._runtime.step(step, self._cache, exact=output == "exact")
+        if self._step_seconds and len(ids) >= self._pace:
+            fitting = len(ids) * self._step_seconds / (time.perf_counter() - start)
+            self._pace = min(max(1, int(fitting / _PACE_UNIT)) * _PACE_UNIT, self._runtime.backend.chunk)
         self._count("step_sequences", len(shares))
         # Pieces go out together: sending one wakes the thread that would then hold the GIL against the next sampler.
-        pieces = [(tokens[index][0], self._take(*tokens[index], row)) for index, row in zip(rows, results, strict=True)]
-        for entry, piece in pieces:
-            if piece and not entry.order.cancelled:
-                entry.done = piece.finish is not None
-                entry.order.tell((entry.number, piece))
+        taken = [(entry, self._take(entry, results[first:end])) for entry, first, end in spans]
+        for entry, pieces in taken:
+            for piece in pieces:
+                if not entry.order.cancelled:
+                    entry.order.tell((entry.number, piece))
 
-    def _take(self, entry: _Running, position: int, row: np.ndarray) -> Piece | None:
-        before = len(entry.job.ids)
+    def _take(self, entry: _Running, rows: np.ndarray) -> list[Piece]:
+        """Gives a job its rows, up to its end or to the first wrong guess, and returns what it says."""
+        job = entry.job
+        before = len(job.ids)
+        pieces = []
+        hits = 0
         try:
-            piece = entry.job.take(position, row)
+            for row in rows:
+                if piece := job.take(entry.wanted, row):
+                    pieces.append(piece)
+                    entry.done = piece.finish is not None
+                entry.wanted += 1
+                if entry.done or (hits < len(entry.guesses) and job.ids[-1] != entry.guesses[hits]):
+                    break
+                hits += hits < len(entry.guesses)
+            if entry.guesser and entry.guesses:
+                entry.guesser.learn(hits)
+                self._cache.truncate(len(job.ids) - 1, entry.slot)  # without the wrong guesses
         except Exception as error:  # of its grammar, its numbers or its text, which concern no other request
             entry.order.fail(error)
-            return None
-        self._count("generated_tokens", len(entry.job.ids) - before)
-        return piece
+        self._count("generated_tokens", len(job.ids) - before)
+        return pieces

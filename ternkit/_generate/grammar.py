@@ -3,7 +3,7 @@
 import copy
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import llguidance
@@ -99,7 +99,9 @@ class Vocabulary:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, data: bytes, size: int, stop_ids: Sequence[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, data: bytes, size: int, stop_ids: Sequence[int], markers: Collection[int] = ()
+    ) -> None:
         self._tokenizer = tokenizer
         pieces = _pieces(tokenizer, data)[:size]
         # llguidance needs an end token, so one without a logit follows, for a model that has none.
@@ -109,7 +111,7 @@ class Vocabulary:
         # llguidance's own reading would also bar every added token that looks like a tag, such as <tool_call>.
         # Each is decoded twice over, since a decoder may drop a text's first space.
         silent = [token for token in range(size) if self.tokens[token] and not tokenizer.decode([token] * 2, False)]
-        self.special_token_ids = [*silent, size]
+        self.special_token_ids = [*(token for token in silent if token not in markers), size]
         self.tree = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=ends)
 
     def __call__(self, text: str) -> list[int]:
@@ -134,15 +136,19 @@ def _pieces(tokenizer: Tokenizer, data: bytes) -> list[bytes]:
 
 
 class Grammar:
-    """The state of one text in a Lark grammar, which holds the rules of these `schemas`."""
+    """The state of one text in a Lark grammar, which holds the rules of these `schemas`.
 
-    def __init__(self, vocabulary: Vocabulary, lark: str, schemas: Sequence[object]) -> None:
+    One that is not `binding` lets the text go on freely if llguidance fails in the middle of it.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, lark: str, schemas: Sequence[object], binding: bool = True) -> None:
         if _can_force_much(schemas):  # the model then chooses how that text is cut into tokens
             lark = f'%llguidance {{"no_forcing": true}}\n{lark}'
         ask("try_grammar", "the schema", lark=lark)  # a few lines of one can take any time and memory
         self._matcher = llguidance.LLMatcher(vocabulary.tree, lark, log_level=0, limits=_LIMITS)
         self._matcher.compute_bitmask()  # some faults show only now
         self._check()
+        self._binding = binding
 
     def copy(self) -> "Grammar":
         other = copy.copy(self)
@@ -151,17 +157,20 @@ class Grammar:
 
     @property
     def complete(self) -> bool:
-        return self._matcher.is_stopped()
+        return self._matcher.is_stopped() and not self._matcher.is_error()
 
     def apply(self, logits: np.ndarray) -> None:
         """Rules out every token that the grammar does not allow next."""
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8, len(logits))
-        self._check()
-        np.putmask(logits, allowed == 0, -np.inf)
+        if self._binding:
+            self._check()
+        if not self._matcher.is_error():
+            np.putmask(logits, allowed == 0, -np.inf)
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
-        self._check()
+        if self._binding:
+            self._check()
 
     def _check(self) -> None:
         if self._matcher.is_error():

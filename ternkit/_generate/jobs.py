@@ -8,10 +8,12 @@ from typing import Literal
 import numpy as np
 
 from ternkit._generate.continuation import Continuation
+from ternkit._generate.reading import CallPart, ReplyReader, joined_calls
 from ternkit._runtime.runtime import unit_length
 from ternkit._tensors import check_result, log_softmax
 
 Output = Literal["sampling", "exact", "states"]  # logits by the fast head or by the exact one, or the last norm's rows
+Finish = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True)
@@ -36,16 +38,25 @@ class Piece:
 
     text: str = ""
     scores: list[Score] = field(default_factory=list)
-    finish: str | None = None
+    finish: Finish | None = None
+    reasoning: str = ""
+    calls: Sequence[CallPart] = ()
 
     @classmethod
     def joined(cls, pieces: Sequence["Piece"]) -> "Piece":
-        scores = [score for piece in pieces for score in piece.scores]
-        return cls("".join(piece.text for piece in pieces), scores, pieces[-1].finish)
+        return cls(
+            "".join(piece.text for piece in pieces),
+            [score for piece in pieces for score in piece.scores],
+            pieces[-1].finish,
+            "".join(piece.reasoning for piece in pieces),
+            joined_calls([part for piece in pieces for part in piece.calls]),
+        )
 
 
 class Job(ABC):
     """One sequence for the engine to run, and what becomes of its rows of results."""
+
+    speculate = 0  # tokens a step that may be guessed from its text
 
     def __init__(self, prompt: np.ndarray, output: Output, wanted: int) -> None:
         self.prompt = prompt
@@ -57,6 +68,11 @@ class Job(ABC):
     def ids(self) -> np.ndarray:
         """The prompt, and what has been generated."""
         return self.prompt
+
+    @property
+    def room(self) -> int:
+        """How many more tokens may be generated."""
+        return 0
 
     @abstractmethod
     def take(self, position: int, row: np.ndarray) -> Piece | None:
@@ -80,14 +96,28 @@ class Embedding(Job):
         return Piece(finish="stop")
 
 
-class Reply(Job):
-    """Generates text. With `alternatives`, even 0, pieces have scores; with `echo` too, the prompt's come first."""
+class Writing(Job):
+    """Generates text. With `alternatives`, even 0, pieces have scores; with `echo` too, the prompt's come first.
 
-    def __init__(self, sequence: Continuation, alternatives: int | None, echo: bool = False) -> None:
+    A `reader` takes the reasoning and the tool calls out of a chat's reply.
+    """
+
+    def __init__(
+        self,
+        sequence: Continuation,
+        *,
+        alternatives: int | None = None,
+        echo: bool = False,
+        reader: ReplyReader | None = None,
+        speculate: int = 0,
+    ) -> None:
         prompt = sequence.prompt
         scored = alternatives is not None
         super().__init__(prompt, "exact" if scored else "sampling", 0 if scored and echo else len(prompt) - 1)
-        self._sequence = sequence
+        self.sequence = sequence
+        self.speculate = speculate
+        self.reasoning_tokens = 0
+        self._reader = reader
         self._alternatives = alternatives
         tokens = len(prompt) - 1 - self.wanted + sequence.room
         self.most_logprobs = 0 if alternatives is None else tokens * (1 + alternatives)
@@ -95,10 +125,14 @@ class Reply(Job):
 
     @property
     def ids(self) -> np.ndarray:
-        return self._sequence.ids
+        return self.sequence.ids
+
+    @property
+    def room(self) -> int:
+        return self.sequence.room
 
     def take(self, position: int, row: np.ndarray) -> Piece | None:
-        sequence = self._sequence
+        sequence = self.sequence
         text = ""
         logprobs = None
         if self._alternatives is not None:
@@ -110,11 +144,21 @@ class Reply(Job):
         if not sequence.finish:  # as it has if no tokens are asked for
             token, text = sequence.advance(row)
             self._score(token, logprobs)
-        if not text and not sequence.finish:
+        finish: Finish | None = sequence.finish
+        reasoning = ""
+        calls: Sequence[CallPart] = ()
+        if reader := self._reader:
+            was_thinking = reader.thought.thinking
+            reasoning, text, calls = reader.push(text, last=finish is not None)
+            if was_thinking or reader.thought.thinking:
+                self.reasoning_tokens = sequence.generated
+            if finish == "stop" and reader.calls and reader.calls.whole:
+                finish = "tool_calls"
+        if not (text or reasoning or calls or finish):
             return None
         scores = self._scores
         self._scores = []
-        return Piece(text, scores, sequence.finish)
+        return Piece(text, scores, finish, reasoning, calls)
 
     def _score(self, token: int | None, logprobs: np.ndarray | None) -> None:
         if token is not None and logprobs is not None:

@@ -1,7 +1,7 @@
 """The text side of a model: from texts and conversations to checked ids, and which ids end a reply."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -37,6 +37,8 @@ class Language:
 
     def for_chat(self, override: str | None) -> "Language":
         """A copy that also stops where a turn ends, in the template `override` or else in the model's own."""
+        if (override or self._text.chat_template) == self._chat_template:
+            return self
         language = copy.copy(self)
         for derived in ("stop_ids", "vocabulary"):
             vars(language).pop(derived, None)
@@ -69,10 +71,15 @@ class Language:
 
     @lazy
     def vocabulary(self) -> "Vocabulary":
-        require_extra("serve", "a JSON schema", "llguidance")
+        return self.spelling(())
+
+    def spelling(self, markers: Collection[int]) -> "Vocabulary":
+        """A vocabulary in which a grammar may also spell its text with these special tokens."""
+        require_extra("serve", "a JSON schema or a tool", "llguidance")
         from ternkit._generate.grammar import Vocabulary
 
-        return Vocabulary(self.tokenizer, self._text.tokenizer, self.runtime.language_model.vocabulary, self.stop_ids)
+        size = self.runtime.language_model.vocabulary
+        return Vocabulary(self.tokenizer, self._text.tokenizer, size, self.stop_ids, markers)
 
     def template(self, override: str | None = None) -> "ChatTemplate":
         from ternkit._text.template import ChatTemplate  # psutil would slow every start

@@ -4,38 +4,32 @@ import asyncio
 import re
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
-from importlib.resources import files
 from typing import Annotated
 
 import prometheus_client
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.responses import Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ternkit._generate.engine import Engine
 from ternkit._serve.answers import Json
 from ternkit._serve.chat import ChatCompletion
+from ternkit._serve.chat_page import Renderer, page_file
 from ternkit._serve.completions import Completion
 from ternkit._serve.embeddings import Embeddings
+from ternkit._serve.engine_thread import EngineThread
 from ternkit._serve.exchange import Exchange, error_response
 from ternkit._serve.metrics import Metrics
 from ternkit._serve.requests import ApiError, ChatRequest, CompletionRequest, EmbeddingRequest
+from ternkit._serve.responses import ResponsesAnswer
+from ternkit._serve.responses_input import ResponsesRequest
 from ternkit._serve.served import Served
 
 READ_SECONDS = 60  # a client that has stopped reading must not keep its place in the queue
-_PAGE = {
-    "": ("index.html", "text/html"),
-    "chat.css": ("chat.css", "text/css"),
-    "chat.js": ("chat.js", "text/javascript"),
-}
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
-}
 
 
 def _host(http: Request) -> str:
@@ -44,11 +38,21 @@ def _host(http: Request) -> str:
 
 
 def make_app(
-    served: Served, engine: Engine, metrics: Metrics, api_key: str | None, local_names: set[str], max_open: int
+    served: Served,
+    engine: EngineThread,
+    metrics: Metrics,
+    api_key: str | None,
+    local_names: set[str],
+    max_open: int,
+    origins: Sequence[str] = (),
 ) -> ASGIApp:
-    """The application. Without a key, requests must be addressed to one of `local_names`, if there are any."""
+    """The application. Without a key, requests must be addressed to one of `local_names`, if there are any.
+
+    Browsers let the pages of `origins` call it.
+    """
     app = FastAPI(openapi_url=None)  # its pages load scripts from the network
-    card = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "ternkit"}
+    card = {"object": "model", "created": int(time.time()), "owned_by": "ternkit"}
+    renderer = Renderer()
     open_requests = asyncio.Semaphore(max_open)
 
     async def guard(http: Request) -> None:
@@ -76,6 +80,10 @@ def make_app(
     async def chat(exchange: Annotated[Exchange, Depends(admit)]) -> Response:
         return await exchange.respond(ChatRequest, ChatCompletion)
 
+    @api.post("/v1/responses")
+    async def respond(exchange: Annotated[Exchange, Depends(admit)]) -> Response:
+        return await exchange.respond(ResponsesRequest, ResponsesAnswer)
+
     @api.post("/v1/completions")
     async def complete(exchange: Annotated[Exchange, Depends(admit)]) -> Response:
         return await exchange.respond(CompletionRequest, Completion)
@@ -86,16 +94,20 @@ def make_app(
 
     @api.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": [{"id": name} | card for name in served.names]}
 
     @api.get("/v1/models/{name:path}")
     async def model(name: str) -> Json:
         served.check_name(name)
-        return card
+        return {"id": name} | card
 
     @api.get("/metrics")
     async def report() -> Response:
         return Response(prometheus_client.generate_latest(metrics.registry), media_type="text/plain; version=0.0.4")
+
+    @api.post("/page/markdown")
+    async def markdown(http: Request) -> Json:
+        return await renderer.render(http)
 
     app.include_router(api)
 
@@ -108,15 +120,18 @@ def make_app(
     @app.get("/")
     @app.get("/chat.css")
     @app.get("/chat.js")
+    @app.get("/page/{name}")
     async def page(http: Request) -> Response:
-        name, kind = _PAGE[http.scope["path"].rpartition("/")[2]]
-        return Response((files(__package__) / "page" / name).read_bytes(), media_type=kind, headers=_PAGE_HEADERS)
+        return page_file(http.scope["path"].rpartition("/")[2] or "index.html")
 
     @app.exception_handler(ApiError)
     @app.exception_handler(HTTPException)
     async def refuse(http: Request, error: Exception) -> Response:
         return error_response(error)
 
+    if origins:
+        methods = ["GET", "POST"]
+        app.add_middleware(CORSMiddleware, origins, methods, allow_headers=["*"], expose_headers=["Retry-After"])
     return _without_stragglers(app)
 
 
@@ -128,7 +143,7 @@ def _without_stragglers(app: ASGIApp) -> ASGIApp:
             async with asyncio.timeout(READ_SECONDS):
                 await send(message)
 
-        with suppress(TimeoutError, asyncio.CancelledError):  # uvicorn then closes the connection
+        with suppress(TimeoutError, ClientDisconnect, asyncio.CancelledError):  # uvicorn then closes the connection
             await app(scope, receive, send_in_time)
 
     return run

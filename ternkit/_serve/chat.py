@@ -1,14 +1,15 @@
 """/v1/chat/completions"""
 
-import pydantic_core
+from dataclasses import replace
 
-from ternkit._generate.grammar import Grammar, json_rule
-from ternkit._generate.jobs import Piece, Reply, Score
-from ternkit._serve import requests, tools
+from ternkit._generate.calls import Offer, functions_of, with_instruction
+from ternkit._generate.chat import Terms, template_variables
+from ternkit._generate.jobs import Piece, Score, Writing
+from ternkit._generate.messages import Message, for_template
+from ternkit._serve import requests
 from ternkit._serve.answers import Generation, Json, token_text
-from ternkit._serve.requests import ApiError, ChatRequest, Function, NamedTool, check
+from ternkit._serve.requests import ChatRequest, NamedTool, check
 from ternkit._serve.served import Decoding, Served, blaming
-from ternkit._text.template import Message
 
 
 class ChatCompletion(Generation):
@@ -17,44 +18,31 @@ class ChatCompletion(Generation):
     chunk_kind = "chat.completion.chunk"
 
     def __init__(self, served: Served, request: ChatRequest) -> None:
-        limits = {request.max_tokens, request.max_completion_tokens} - {None}
-        check(len(limits) <= 1, "max_tokens", "it differs from max_completion_tokens; give one")
-        check(request.logprobs or not request.top_logprobs, "top_logprobs", "it needs logprobs to be true")
-        decoding = Decoding(served, request, next(iter(limits), None) or served.context)
-        functions = _callable_functions(request)
-        schema = _schema(request)
-        with blaming("messages"):
-            text = _prompt_text(served, request, bool(functions))
-        prompt = served.checked(text, served.language.chat_ids, "messages")
-        grammar = _grammar(served, request, functions, schema)
+        jobs, dropped = chat_jobs(served, request)
+        super().__init__(served, jobs, request)
         self._token_bytes = served.token_bytes() if request.logprobs else None
-        alternatives = (request.top_logprobs or 0) if request.logprobs else None
-        replies = [Reply(sequence, alternatives) for sequence in decoding.sequences(prompt, grammar, new_turn=True)]
-        super().__init__(served, replies, request.n)
         if request.service_tier:
             self.heading["service_tier"] = "default"
-        self._readers = [tools.CallReader(after_text=schema is None) for _ in self.jobs if functions]
+        if request.truncation == "auto":
+            self.heading["dropped_messages"] = dropped
         self._begun: set[int] = set()
 
     def choice(self, number: int, piece: Piece, streamed: bool) -> Json:
-        content = piece.text
-        calls = list[Json]()
-        finish = piece.finish
-        if self._readers:
-            reader = self._readers[number]
-            content, calls = reader.push(piece.text, last=finish is not None)
-            finish = "tool_calls" if finish == "stop" and reader.whole else finish
         message: Json = {} if number in self._begun else {"role": "assistant", "content": None, "refusal": None}
         self._begun.add(number)
-        if content or not (streamed or calls):
-            message["content"] = content
-        if calls:
-            message["tool_calls"] = calls if streamed else [_without_index(call) for call in calls]
+        if piece.reasoning:
+            message["reasoning_content"] = piece.reasoning
+        if piece.text or not (streamed or piece.calls):
+            message["content"] = piece.text
+        if piece.calls:
+            message["tool_calls"] = [
+                call.as_json() | ({"index": call.index} if streamed else {}) for call in piece.calls
+            ]
         logprobs = None
         if self._token_bytes:
             logprobs = {"content": [_scored(score, self._token_bytes) for score in piece.scores], "refusal": None}
         key = "delta" if streamed else "message"
-        return {"index": number, key: message, "logprobs": logprobs, "finish_reason": finish}
+        return {"index": number, key: message, "logprobs": logprobs, "finish_reason": piece.finish}
 
 
 def _scored(score: Score, token_bytes: list[bytes]) -> Json:
@@ -64,18 +52,48 @@ def _scored(score: Score, token_bytes: list[bytes]) -> Json:
     return entry(score.token, score.logprob) | {"top_logprobs": [entry(*pair) for pair in score.best.items()]}
 
 
-def _without_index(call: Json) -> Json:
-    return {name: value for name, value in call.items() if name != "index"}
+def chat_jobs(served: Served, request: ChatRequest) -> tuple[list[Writing], int]:
+    """The `n` replies to a request, and how many of its messages were dropped to make room."""
+    limits = {request.max_tokens, request.max_completion_tokens} - {None}
+    check(len(limits) <= 1, "max_tokens", "it differs from max_completion_tokens; give one")
+    check(request.logprobs or not request.top_logprobs, "top_logprobs", "it needs logprobs to be true")
+    max_tokens = next(iter(limits), None) or served.context
+    decoding = Decoding(served, request, max_tokens)
+    terms = _terms(served, request)
+    messages = [_for_template(message, f"messages[{number}]") for number, message in enumerate(request.messages)]
+    layout = request.response_format.json_schema
+    if layout and layout.description:
+        messages = with_instruction(messages, layout.description)
+    with blaming("messages"):
+        chat = served.chat
+        if request.truncation == "auto":
+            prompt = chat.fitted_prompt(messages, terms, served.context, max_tokens)
+        else:
+            prompt = chat.prompt(messages, terms, served.context)
+    with blaming("response_format"):
+        grammar = chat.grammar(prompt.thinking, replace(terms, offer=Offer()))
+    if terms.offer.functions:
+        with blaming("tools"):
+            grammar = chat.grammar(prompt.thinking, terms)
+    alternatives = (request.top_logprobs or 0) if request.logprobs else None
+    samplers = decoding.samplers(grammar)
+    jobs = [chat.job(prompt, terms, sampler, decoding.ending, alternatives, served.speculate) for sampler in samplers]
+    return jobs, prompt.dropped
 
 
-def _callable_functions(request: ChatRequest) -> list[Function]:
-    functions = [tool.function for tool in request.tools]
+def _terms(served: Served, request: ChatRequest) -> Terms:
+    tools = [tool.model_dump(exclude_none=True) for tool in request.tools]
+    with blaming("tools"):
+        functions_of(tools)
     choice = request.tool_choice
-    check(len({function.name for function in functions}) == len(functions), "tools", "two have the same name")
-    if isinstance(choice, NamedTool):
-        functions = [function for function in functions if function.name == choice.function.name]
-    check(functions or choice in ("auto", "none"), "tool_choice", "it asks for a function that is not among the tools")
-    return [] if choice == "none" else functions
+    with blaming("tool_choice"):
+        offer = Offer.of(
+            tools, choice.model_dump() if isinstance(choice, NamedTool) else choice, request.parallel_tool_calls
+        )
+    with blaming("chat_template_kwargs"):
+        variables = template_variables(request.chat_template_kwargs, request.reasoning_effort)
+    inline = served.inline_reasoning if request.reasoning_format is None else request.reasoning_format == "none"
+    return Terms(offer, _schema(request), variables, inline)
 
 
 def _schema(request: ChatRequest) -> Json | None:
@@ -87,41 +105,9 @@ def _schema(request: ChatRequest) -> Json | None:
     return {"type": "object"} if kind == "json_object" else None
 
 
-def _grammar(served: Served, request: ChatRequest, functions: list[Function], schema: Json | None) -> Grammar | None:
-    with blaming("response_format"):
-        grammar = None if schema is None else served.language.vocabulary.grammar(schema)
-    if not functions:
-        return grammar
-    several = request.parallel_tool_calls and not isinstance(request.tool_choice, NamedTool)
-    with blaming("tools"):
-        content = None if schema is None else json_rule(schema)
-        lark = tools.lark(functions, request.tool_choice != "auto", several, content)
-        return Grammar(served.language.vocabulary, lark, [schema, *(function.parameters for function in functions)])
-
-
-def _prompt_text(served: Served, request: ChatRequest, offer: bool) -> str:
-    messages = [_for_template(message, f"messages[{number}]") for number, message in enumerate(request.messages)]
-    schema = request.response_format.json_schema
-    if schema and schema.description:
-        messages = tools.with_instruction(messages, schema.description)
-    offered = [tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in request.tools if offer]
-    if served.knows_tools:
-        return served.template.render(messages, tools=offered or None)
-    return served.template.render(tools.as_plain_text(messages, offered))
-
-
 def _for_template(message: requests.Message, param: str) -> Message:
-    """A message as transformers passes it: the content is a string, and a call's arguments are an object."""
-    check(message.content is not None or message.tool_calls, f"{param}.content", "it is missing")
-    check(message.role == "assistant" or not message.tool_calls, f"{param}.tool_calls", "only the assistant calls")
-    result = message.model_dump(include={"role", "name", "tool_call_id"}, exclude_none=True)
-    result["role"] = message.role.replace("developer", "system")
-    result["content"] = "\n".join(part.text for part in message.content or [])
-    for call in message.tool_calls:
-        try:
-            arguments = pydantic_core.from_json(call.function.arguments or "{}")  # it limits nesting
-        except ValueError as error:
-            raise ApiError(f"{param}.tool_calls: the arguments are not JSON: {error}", f"{param}.tool_calls") from None
-        function = {"name": call.function.name, "arguments": arguments}
-        result.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
-    return result
+    reasoning = message.reasoning_content or message.reasoning
+    check(message.content is not None or message.tool_calls or reasoning, f"{param}.content", "it is missing")
+    given = message.model_dump(include={"role", "name", "tool_call_id", "content", "tool_calls"})
+    with blaming(f"{param}.tool_calls"):
+        return for_template(given | {"reasoning_content": reasoning})

@@ -3,7 +3,8 @@
 import codecs
 from collections.abc import Sequence
 
-from ternkit._generate.jobs import Piece, Reply, Score
+from ternkit._generate.continuation import Continuation
+from ternkit._generate.jobs import Piece, Score, Writing
 from ternkit._serve.answers import Generation, Json, token_text
 from ternkit._serve.requests import MAX_REPLIES, CompletionRequest, check
 from ternkit._serve.served import Decoding, Served
@@ -25,10 +26,12 @@ class Completion(Generation):
             ids = served.checked(prompt, served.language.prompt_ids, "prompt")
             text = prompt if isinstance(prompt, str) else served.tokenizer.decode(ids)
             added = len(served.language.opening) if isinstance(prompt, str) else 0
-            for sequence in decoding.sequences(ids):
-                replies.append(Reply(sequence, request.logprobs, request.echo))
+            for sampler in decoding.samplers():
+                sequence = Continuation(served.language, ids, sampler, decoding.ending, served.context)
+                job = Writing(sequence, alternatives=request.logprobs, echo=request.echo, speculate=served.speculate)
+                replies.append(job)
                 self._choices.append(_Choice(text, added, request.echo))
-        super().__init__(served, replies, request.n)
+        super().__init__(served, replies, request)
 
     def choice(self, number: int, piece: Piece, streamed: bool) -> Json:
         choice = self._choices[number]

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from fastapi import Request
 from fastapi.responses import JSONResponse, Response, StreamingResponse
@@ -11,12 +11,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from ternkit._base import TernkitError, notes
-from ternkit._generate.engine import Engine, Event, Order, ShutdownError
+from ternkit._base.isolated import SlowError, hurried
+from ternkit._generate.engine import Event, Order
 from ternkit._generate.grammar import SchemaError
 from ternkit._generate.jobs import Piece
-from ternkit._serve.answers import Answer, Generation, Json
+from ternkit._serve.answers import Answer, Json, Streamable
+from ternkit._serve.engine_thread import EngineThread, ShutdownError
 from ternkit._serve.metrics import Metrics
-from ternkit._serve.requests import AnyRequest, ApiError, GenerationRequest, parse
+from ternkit._serve.requests import AnyRequest, ApiError, SamplingRequest, parse
 from ternkit._serve.served import Served
 
 MAX_BODY = 8 << 20  # bytes
@@ -53,7 +55,7 @@ def error_response(error: Exception) -> Response:
 class Exchange:
     """One request, from reading its body to the last byte of its answer."""
 
-    def __init__(self, http: Request, served: Served, engine: Engine, metrics: Metrics) -> None:
+    def __init__(self, http: Request, served: Served, engine: EngineThread, metrics: Metrics) -> None:
         self._http = http
         self._served = served
         self._engine = engine
@@ -66,17 +68,17 @@ class Exchange:
 
     async def respond(self, kind: type[AnyRequest], make: Callable[[Served, AnyRequest], Answer]) -> Response:
         try:
-            request = await asyncio.to_thread(parse, kind, await self._body())
+            request = await asyncio.to_thread(parse, kind, await read_body(self._http, MAX_BODY))
             self._served.check_name(request.model)
             self._user = f", for {request.user!r}" if request.user else ""
-            answer = await asyncio.to_thread(make, self._served, request)
+            answer = await self._prepare(request, make)
             loop = asyncio.get_running_loop()
             put = self._events.put_nowait  # `self` in the lambda would make a cycle
             order = Order(answer.jobs, lambda event: loop.call_soon_threadsafe(put, event))
             self._engine.submit(order)
             self._begun = (answer, order, asyncio.create_task(self._await_disconnect()))
-            if isinstance(request, GenerationRequest) and isinstance(answer, Generation) and request.stream:
-                chunks = self._stream(answer, bool(request.stream_options and request.stream_options.include_usage))
+            if isinstance(request, SamplingRequest) and isinstance(answer, Streamable) and request.stream:
+                chunks = self._stream(answer)
                 return StreamingResponse(chunks, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
             return await self._whole(answer)
         except ClientDisconnect:
@@ -85,6 +87,17 @@ class Exchange:
             response = error_response(error)
             self._outcome = str(response.status_code)
             return response
+
+    async def _prepare(self, request: AnyRequest, make: Callable[[Served, AnyRequest], Answer]) -> Answer:
+        """Makes the jobs on another thread. A schema that is slow to compile then waits only behind its like."""
+        served = self._served
+        run = asyncio.get_running_loop().run_in_executor
+        if not request.has_grammar:
+            return await run(None, make, served, request)
+        try:
+            return await run(served.grammar_thread, hurried()(make), served, request)
+        except SlowError:
+            return await run(served.slow_grammar_thread, make, served, request)
 
     def close(self) -> None:
         """Counts and logs the request, however it has ended. Any job that is left stops before its next step."""
@@ -101,22 +114,6 @@ class Exchange:
         self._metrics.requests.labels(route, self._outcome).inc()
         self._metrics.duration.observe(seconds)
         notes.info(f"{route} {self._outcome} in {seconds:.2f} s{counts}{self._user}")
-
-    async def _body(self) -> bytes:
-        headers = self._http.headers
-        # A page of another site can post forms and plain text here, but no JSON.
-        if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-            raise ApiError("the body must be sent with Content-Type: application/json", status=415)
-        _check_size(int(headers.get("content-length", 0)))
-        body = bytearray()
-        try:
-            async with asyncio.timeout(BODY_SECONDS):
-                async for part in self._http.stream():
-                    body += part
-                    _check_size(len(body))
-        except TimeoutError:
-            raise ApiError(f"the body did not arrive within {BODY_SECONDS} s", status=408) from None
-        return bytes(body)
 
     async def _await_disconnect(self) -> None:
         await self._http.receive()  # after the body, only a disconnect can come
@@ -142,28 +139,51 @@ class Exchange:
             parts[number].append(piece)
         return await asyncio.to_thread(lambda: JSONResponse(answer.whole([Piece.joined(pieces) for pieces in parts])))
 
-    async def _stream(self, answer: Generation, with_usage: bool) -> AsyncIterator[str]:
+    async def _stream(self, answer: Streamable) -> AsyncIterator[str]:
         try:
+            if opening := answer.opening():
+                yield _encoded(opening)
             async for number, piece in self._pieces(len(answer.jobs)):
-                chunk = answer.chunk([answer.choice(number, piece, streamed=True)])
-                yield _event(chunk | {"usage": None} if with_usage else chunk)
+                yield _encoded(answer.events(number, piece))
                 await asyncio.sleep(0)  # with pieces waiting, nothing else would run, nor a disconnect be seen
         except ClientDisconnect:
             return
-        except Exception as error:  # the status has gone out, so clients look for the error here
+        except Exception as error:
             status, body = error_object(error)
             self._outcome = str(status)
-            yield _event(body)
+            yield _encoded(answer.failure(body))
             return
-        if with_usage:
-            yield _event(answer.chunk([]) | {"usage": answer.usage()})
-        yield "data: [DONE]\n\n"
+        yield _encoded(answer.closing())
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY:
-        raise ApiError(f"the body is over the limit of {MAX_BODY >> 20} MiB", None, "request_too_large", 413)
+async def read_body(http: Request, limit: int) -> bytes:
+    """A request's JSON, of up to `limit` bytes."""
+    headers = http.headers
+    # A page of another site can post forms and plain text here, but no JSON.
+    if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise ApiError("the body must be sent with Content-Type: application/json", status=415)
+    _check_size(int(headers.get("content-length", 0)), limit)
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for part in http.stream():
+                body += part
+                _check_size(len(body), limit)
+    except TimeoutError:
+        raise ApiError(f"the body did not arrive within {BODY_SECONDS} s", status=408) from None
+    return bytes(body)
 
 
-def _event(data: Json) -> str:
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"  # ASCII, so no client finds a line break in it
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ApiError(f"the body is over the limit of {limit >> 20} MiB", None, "request_too_large", 413)
+
+
+def _encoded(events: Sequence[Json | str]) -> str:
+    """Server-sent events. Their JSON is ASCII, so no client finds a line break in it."""
+    lines = []
+    for event in events:
+        if not isinstance(event, str) and "type" in event:
+            lines.append(f"event: {event['type']}\n")
+        lines.append(f"data: {event if isinstance(event, str) else json.dumps(event, separators=(',', ':'))}\n\n")
+    return "".join(lines)

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from ternkit._base import TernkitError
+from ternkit._generate.calls import NAME
+from ternkit._generate.chat import Effort
 
 MAX_REPLIES = 128  # prompts times n
 MAX_TEXTS = 2048  # to embed
@@ -65,6 +67,10 @@ class Request(Body):
     model: str | None = None
     user: str | None = Field(None, max_length=256)  # for the log
 
+    @property
+    def has_grammar(self) -> bool:
+        return False
+
 
 class EmbeddingRequest(Request):
     input: Texts
@@ -77,21 +83,33 @@ class StreamOptions(Body):
     include_obfuscation: Literal[False] = False
 
 
-class GenerationRequest(Request):
+class SamplingRequest(Request):
+    """What every route that writes text takes."""
+
     temperature: float = Field(1, ge=0, le=2)
     top_p: float = Field(1, ge=0, le=1)
+    seed: int | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    # `generate` has these, and OpenAI has not. Other servers write -1 for no top-k.
+    top_k: int = Field(0, ge=-1)
+    min_p: float = Field(0, ge=0, le=1)
+    repetition_penalty: float = Field(1, ge=0.01, le=100)
+    repeat_penalty: float | None = Field(None, ge=0.01, le=100)  # llama.cpp's name for it
+    # These cannot change a reply.
+    metadata: dict[str, Any] | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: Literal["in_memory", "24h"] | None = None
+    cache_prompt: Literal[True] = True
+
+
+class GenerationRequest(SamplingRequest):
     frequency_penalty: Penalty = 0
     presence_penalty: Penalty = 0
     logit_bias: dict[TokenId, Annotated[float, Field(ge=-100, le=100)]] = Field({}, fail_fast=True)
-    seed: int | None = None
     stop: Stops = Field([], max_length=MAX_STOPS)
     n: int = Field(1, ge=1, le=MAX_REPLIES)
-    stream: bool = False
-    stream_options: StreamOptions | None = None
-    # `generate` has these, and OpenAI has not.
-    top_k: int = Field(0, ge=0)
-    min_p: float = Field(0, ge=0, le=1)
-    repetition_penalty: float = Field(1, ge=0.01, le=100)
 
 
 class CompletionRequest(GenerationRequest):
@@ -126,13 +144,15 @@ class Message(Body):
     name: str | None = None
     tool_calls: Items[ToolCall] = []
     tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None  # vLLM's name for it
     # Clients send a reply back as they hold it.
     annotations: list[Any] = Field([], max_length=0)
     parsed: Any = None
 
 
 class Function(Body):
-    name: str = Field(pattern="^[A-Za-z0-9_-]{1,64}$")
+    name: str = Field(pattern=f"^{NAME}$")
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
@@ -164,7 +184,19 @@ class ResponseFormat(Body):
     json_schema: JsonSchema | None = None
 
 
-class ChatRequest(GenerationRequest):
+class ConversationRequest(SamplingRequest):
+    """What the routes that use the chat template share."""
+
+    parallel_tool_calls: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_format: Literal["auto", "deepseek", "none"] | None = None  # llama.cpp's: none leaves reasoning inline
+    # Only the values that ask for nothing.
+    store: Literal[False] = False
+    service_tier: Literal["auto", "default"] | None = None
+
+
+class ChatRequest(ConversationRequest, GenerationRequest):
     messages: Items[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
@@ -173,22 +205,26 @@ class ChatRequest(GenerationRequest):
     response_format: ResponseFormat = ResponseFormat()
     tools: Items[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
-    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
     # Only the values that ask for nothing.
-    store: Literal[False] = False
     modalities: Items[Literal["text"]] = ["text"]
-    service_tier: Literal["auto", "default"] | None = None
+    verbosity: Literal["medium"] = "medium"
+
+    @property
+    def has_grammar(self) -> bool:
+        return bool(self.tools) or self.response_format.type != "text"
 
 
 AnyRequest = TypeVar("AnyRequest", bound=Request)
+_AnyBody = TypeVar("_AnyBody", bound=Body)
 
 
 def _is_union_member(part: int | str) -> bool:
     """Whether a part of a fault's path is not a field, but a type that Pydantic has tried."""
-    return isinstance(part, str) and ("[" in part or part in ("str", "NamedTool"))
+    return isinstance(part, str) and ("[" in part or part in ("str", "NamedTool", "NamedFunction"))
 
 
-def parse(kind: type[AnyRequest], body: bytes) -> AnyRequest:
+def parse(kind: type[_AnyBody], body: bytes) -> _AnyBody:
     try:
         return kind.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
     except ValidationError as error:

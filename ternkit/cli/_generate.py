@@ -5,7 +5,8 @@ from typing import Any
 import click
 
 from ternkit._base import TernkitError, require
-from ternkit._generate.continuation import Ending, check_draft
+from ternkit._generate.continuation import Ending
+from ternkit._generate.guesses import check_speculate
 from ternkit._generate.sampling import Sampling
 from ternkit._model import DEFAULT_TOKENS, load
 from ternkit._plugins.formats import require_extra
@@ -36,9 +37,9 @@ def command(
     sampling = _options.take_sampling(options)
     Sampling(**sampling)  # bad options are refused before a download
     Ending(max_tokens, stop)
-    check_draft(speculate)
+    check_speculate(speculate)
     schema = None if json_schema is None else _read_schema(json_schema)
-    opened = load(model, **options)
+    opened = load(model, **options, cache_mb=0)
     print_stream(opened.generate(prompt, max_tokens, **sampling, stop=stop, speculate=speculate, json_schema=schema))
 
 

@@ -45,6 +45,11 @@ exact_head = click.option("--exact-head", is_flag=True, help="Score every token 
 pooling = click.option(
     "--pooling", type=click.Choice(POOLINGS), help="Embed the last token's state, or the mean.  [default: the model's]"
 )
+guessing = together(
+    default("--speculate", default=0, help="Guess this many tokens a step from the text so far; same result."),
+    click.option("--draft", metavar="MODEL", help="A smaller model that guesses tokens; same result."),
+)
+inline_reasoning = click.option("--inline-reasoning", is_flag=True, help="Leave a model's reasoning in its answer.")
 decoding = together(
     default("--temperature", default=Sampling.temperature, help="0 always takes the likeliest token."),
     default("--top-k", default=Sampling.top_k, help="Keep this many tokens; 0 keeps all."),
@@ -53,7 +58,7 @@ decoding = together(
     default("--repetition-penalty", default=Sampling.repetition_penalty, help="Above 1 discourages seen tokens."),
     click.option("--seed", type=int, help="Makes sampling repeatable."),
     click.option("--stop", multiple=True, help="End before this text. May be repeated."),
-    default("--speculate", default=0, help="Guess this many tokens a step from the text so far; same result."),
+    guessing,
     exact_head,
 )
 

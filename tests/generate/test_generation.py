@@ -22,11 +22,13 @@ from hypothesis import strategies as st
 import checkpoints
 import ternkit
 from support import COMMAND, python
-from ternkit._generate.chat import Chat
-from ternkit._generate.continuation import Continuation, Ending, generate
+from ternkit._generate.chat import Terms
+from ternkit._generate.continuation import Continuation, Ending
+from ternkit._generate.jobs import Writing
 from ternkit._generate.language import MAX_PROMPT
 from ternkit._generate.sampling import Sampler, Sampling
-from ternkit._model import language_of
+from ternkit._model import runner_of, runtime_of
+from ternkit._runtime.runtime import Runtime
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +98,8 @@ def test_every_stop_id_stops(bitnet_folder, tmp_path):
 @pytest.mark.parametrize("temperature", [0, 0.15])
 def test_speculation_gives_the_same_tokens_in_fewer_steps(temperature, tmp_path):
     checkpoints.save(tmp_path, "llama", "float", tie_word_embeddings=True, num_hidden_layers=1, vocab_size=12)
-    runtime = ternkit.load(tmp_path)._runtime
+    model = ternkit.load(tmp_path)
+    runtime = runtime_of(model)
     results = []
     language = mock.Mock(stop_ids=[], **{"tokenizer.decode.return_value": ""})
     for speculate in (0, 1, 5):
@@ -104,7 +107,7 @@ def test_speculation_gives_the_same_tokens_in_fewer_steps(temperature, tmp_path)
             sampler = Sampler(Sampling(temperature=temperature, seed=3))
             prompt = np.array([5, 6, 7], np.int32)
             sequence = Continuation(language, prompt, sampler, Ending(200), 160)
-            list(generate(runtime, runtime.new_cache(160), sequence, speculate))
+            list(runner_of(model).run([Writing(sequence, speculate=speculate)]))
         results.append((sequence.ids[3:].tolist(), step.call_count))
     assert results[0][0] == results[1][0] == results[2][0] and len(results[0][0]) == 158
     assert results[0][1] > results[1][1] >= results[2][1]
@@ -123,28 +126,31 @@ def test_the_shortlist_is_exact_where_it_matters(tmp_path):
     assert np.array_equal(exact, ternkit.load(tmp_path / "m.nnmodel", exact_head=True).logits(ids))
 
 
-def test_chat_reuses_its_cache_and_survives_a_full_context(model):
-    chat = Chat(language_of(model), Sampling(temperature=0), Ending(6), system="Hi")
-    runtime = model._runtime
+def test_chat_reuses_its_cache_and_survives_a_full_context(bitnet_file, run):
+    alone = ternkit.load(bitnet_file, cache_mb=0)
+    messages = [{"role": "system", "content": "Hi"}]
+    said = ""
+    read = 0
     for turn in range(30):
-        fresh = Chat(language_of(model), Sampling(temperature=0), Ending(6), system="Hi")
-        fresh.turns = list(chat.turns)
-        fed = []
-        replies = []
-        for conversation in (chat, fresh):
-            with mock.patch.object(runtime, "step", wraps=runtime.step) as step:
-                replies.append("".join(conversation.reply(f"turn {turn}")))
-            fed.append(sum(len(call.args[0].ids) for call in step.call_args_list))
-        assert replies[0] == replies[1] and (fed[0] < fed[1] or not turn)
-    assert len(chat.turns) < 20
+        messages.append({"role": "user", "content": f"turn {turn}"})
+        del messages[1 : 1 + alone._chat.fitted_prompt(messages, Terms(), 160, 6).dropped]
+        reply = alone.chat(messages, max_tokens=6, temperature=0)
+        messages.append(reply.message)
+        said += reply.text + "\n"
+        read += reply.usage.prompt_tokens
+    lines = "".join(f"turn {turn}\n" for turn in range(30)).encode()
+    with mock.patch.object(Runtime, "step", autospec=True, side_effect=Runtime.step) as step:
+        outcome = run("chat", bitnet_file, "--system", "Hi", "-n", 6, "--temperature", 0, stdin=lines)
+    assert outcome.out == said and "forgetting the oldest" in outcome.err and len(messages) < 20
+    assert sum(len(call.args[1].ids) for call in step.call_args_list) < 0.7 * read
 
 
 def test_forgetting_takes_few_renderings(model):
-    chat = Chat(language_of(model), Sampling(temperature=0), Ending(1))
-    chat.turns = [{"role": role, "content": ""} for role in ("user", "assistant") * 500]
-    with mock.patch.object(chat._template, "render", wraps=chat._template.render) as render:
-        list(chat.reply("Hi"))
-    assert render.call_count <= 12 and 2 < len(chat.turns) < 20
+    messages = [{"role": role, "content": ""} for role in ("user", "assistant") * 500 + ("user",)]
+    chat = model._chat
+    with mock.patch.object(chat.template, "render", wraps=chat.template.render) as render:
+        kept = len(messages) - chat.fitted_prompt(messages, Terms(), 160, 1).dropped
+    assert render.call_count <= 12 and 1 < kept < 19 and kept % 2
 
 
 def test_chat_command(bitnet_file, tmp_path, run, refused):

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from ternkit._model import language_of
+from ternkit._model import language_of, runner_of
 from ternkit._serve.server import Server, listen
 
 
@@ -56,7 +56,7 @@ def until(condition):
 @contextmanager
 def serving(model, api_key=None, **options):
     with listen("127.0.0.1", 0) as listener:
-        server = Server(language_of(model), listener, "m", api_key, **options)
+        server = Server(language_of(model), listener, "m", api_key, draft=runner_of(model).draft, **options)
         thread = threading.Thread(target=server.serve_forever)
         live = Live(server, api_key)
         thread.start()

@@ -15,11 +15,8 @@ from serving import serving
 from support import BACKENDS
 from ternkit._conformance.models import random_source
 from ternkit._files.writer import write_file
-from ternkit._generate import continuation
-from ternkit._generate.chat import Chat
-from ternkit._generate.continuation import Ending
-from ternkit._generate.sampling import Sampling
-from ternkit._model import Model, language_of, runtime_of
+from ternkit._generate import guesses
+from ternkit._model import Model, runtime_of
 from ternkit._networks import parameters_of
 from ternkit._plugins.backends import open_backend
 from ternkit._program import Step
@@ -165,30 +162,39 @@ def counted(model):
 
 def test_speculation_gives_the_same_text(talker, monkeypatch):
     model = load(talker)
+    (plain,) = model.generate_many([[5, 6, 7]], max_tokens=150, temperature=0, logprobs=True)
+    ids = [5, 6, 7, *(score.token for score in plain.logprobs)]
+    faulty = [0 if position % 7 == 0 else token for position, token in enumerate(ids)]
+    monkeypatch.setattr(guesses, "look_up", lambda history, count, shortest: faulty[len(history) :][:count])
     counts = counted(model)
-    histories = []
-    monkeypatch.setattr(continuation, "_guess", lambda history, count: histories.append(history.tolist()) or [])
-    plain = "".join(model.generate([5, 6, 7], 150, 0))
-    guesses = [0 if position % 7 == 0 else token for position, token in enumerate(histories[-1])]
-    monkeypatch.setattr(continuation, "_guess", lambda history, count: guesses[len(history) :][:count])
-    counts.clear()
-    assert "".join(model.generate([5, 6, 7], 150, 0, speculate=4)) == plain
+    assert "".join(model.generate([5, 6, 7], 150, 0, speculate=4)) == plain.text
     assert len(counts) < 100 and sum(counts) > 160  # some guesses were right, and some wrong
+    with serving(model, speculate=4) as live:
+        counts.clear()
+        assert [choice.text for choice in live.complete([5, 6, 7], max_tokens=150, n=2).choices] == [plain.text] * 2
+    assert len(counts) < 120
+
+
+def test_a_draft_with_a_state_guesses_for_a_model_with_one(talker):
+    model = ternkit.load(talker, threads=1, draft=talker)
+    runtime_of(model).backend.chunk = CHUNK
+    prompt = list(range(3, 200))
+    counts = counted(model)
+    for temperature in (0.3, 0):
+        counts.clear()
+        expected = "".join(load(talker).generate(prompt, 80, temperature, seed=1))
+        assert "".join(model.generate(prompt, 80, temperature, seed=1)) == expected
+    assert len(counts) < 50  # as a draft that is always right allows
 
 
 def test_a_chat_feeds_little_more_than_its_new_turn(talker):
-    def chat(model):
-        return Chat(language_of(model), Sampling(temperature=0), Ending(12))
-
     model = load(talker)
+    messages = [{"role": "user", "content": "tell me a story " * 20}]
+    first = model.chat(messages, max_tokens=12, temperature=0)
+    messages += [first.message, {"role": "user", "content": "go on"}]
     counts = counted(model)
-    ongoing = chat(model)
-    "".join(ongoing.reply("tell me a story " * 20))
-    first = sum(counts)
-    fresh = chat(load(talker))
-    fresh.turns = list(ongoing.turns)
-    assert "".join(ongoing.reply("go on")) == "".join(fresh.reply("go on"))
-    assert sum(counts) - first < first / 2
+    second, fresh = (each.chat(messages, max_tokens=12, temperature=0) for each in (model, load(talker)))
+    assert second.text == fresh.text and sum(counts) < first.usage.prompt_tokens / 2
 
 
 def test_the_server_reuses_prefixes_and_forks(talker):

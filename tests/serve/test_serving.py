@@ -29,6 +29,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says 
 ENDLESS = {"0": -100, "1": -100, "2": -100}  # a bias against the special tokens
 USER = [{"role": "user", "content": "Hi"}]
 VALID = {"chat/completions": {"messages": USER}, "completions": {"prompt": "a"}, "embeddings": {"input": "a"}}
+VALID["responses"] = {"input": "a"}
 
 
 @pytest.fixture(scope="module")
@@ -293,6 +294,7 @@ def test_a_stalled_sender_does_not_spoil_the_exit(model, caplog):
     [
         ("chat/completions", openai.types.chat.completion_create_params.CompletionCreateParamsStreaming),
         ("completions", openai.types.completion_create_params.CompletionCreateParamsStreaming),
+        ("responses", openai.types.responses.response_create_params.ResponseCreateParamsStreaming),
         ("embeddings", openai.types.EmbeddingCreateParams),
     ],
 )
@@ -321,7 +323,19 @@ def schema(**definition):
 @pytest.mark.parametrize(
     ("route", "fields", "param", "cause"),
     [
-        ("chat/completions", {"reasoning_effort": "low"}, "reasoning_effort", "not supported"),
+        ("chat/completions", {"reasoning_effort": "some"}, "reasoning_effort", "'low'"),
+        ("chat/completions", {"verbosity": "low"}, "verbosity", "'medium'"),
+        ("chat/completions", {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs", "cannot be set"),
+        ("chat/completions", {"repeat_penalty": 2, "repetition_penalty": 3}, "repeat_penalty", "differs"),
+        ("completions", {"top_k": -2}, "top_k", "-1"),
+        ("responses", {"previous_response_id": "resp_1"}, "previous_response_id", "not supported"),
+        ("responses", {"input": "x" * 6000}, "input", "characters do not"),
+        ("responses", {"input": [{"type": "function_call", "name": "f"}]}, "input[0].call_id", "missing"),
+        ("responses", {"input": [{"type": "item_reference", "id": "1"}]}, "input[0].type", "'message'"),
+        ("responses", {"tools": [{"type": "web_search"}]}, "tools[0].type", "'function'"),
+        ("responses", {"tool_choice": {"type": "function", "name": "f"}}, "tool_choice", "not among"),
+        ("responses", {"text": {"format": {"type": "json_schema"}}}, "text.format", "go together"),
+        ("responses", {"text": {"format": {"type": "json_schema", "schema": {"type": 1}}}}, "text.format", "type"),
         ("chat/completions", {"store": True}, "store", "False"),
         ("chat/completions", {"temperature": "1"}, "temperature", "number"),
         ("chat/completions", {"temperature": float("nan")}, "temperature", "finite"),

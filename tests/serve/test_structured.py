@@ -9,15 +9,12 @@ import numpy as np
 import openai
 import pytest
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 
 import checkpoints
 import ternkit
 from serving import serving
 from ternkit._generate.grammar import Vocabulary
 from ternkit._generate.sampling import Sampler, Sampling
-from ternkit._serve.tools import CallReader
 from ternkit._text import nnvocab, open_tokenizer
 from ternkit._text.pieces import sentencepiece_tokenizer
 
@@ -225,21 +222,6 @@ def test_the_model_chooses_whether_to_call(text, options, content, calls, live, 
         assert (choice.message.content, made) == (content, [("now", "{}")] * calls)
         assert choice.finish_reason == ("tool_calls" if calls else "stop")
     assert live.chat([*HISTORY, whole.message, streamed.message.model_dump()], max_tokens=1).choices
-
-
-@given(st.lists(st.dictionaries(st.sampled_from(["a", "}"]), st.just(CALL) | st.just({})), max_size=3), st.randoms())
-def test_calls_are_read_alike_however_the_text_is_cut(values, rng):
-    text = "a <t" + "\n".join(CALL.replace("{}", json.dumps(value)) for value in values)
-    cuts = sorted(rng.choices(range(len(text)), k=9))
-    reader = CallReader(True)
-    content = ""
-    arguments = [""] * len(values)
-    for start, end in zip([0, *cuts], [*cuts, None], strict=True):
-        said, deltas = reader.push(text[start:end], last=end is None)
-        content += said
-        for delta in deltas:
-            arguments[delta["index"]] += delta["function"]["arguments"]
-    assert (content, [json.loads(text) for text in arguments]) == ("a <t", values)
 
 
 def test_tools_reach_the_prompt(live, model, folder):

@@ -11,7 +11,9 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Literal
 
@@ -20,21 +22,43 @@ import psutil
 from ternkit._base.errors import TernkitError, require
 
 MAX_SECONDS = 10
+HURRIED_SECONDS = 0.25
 MAX_MEMORY = 512 << 20  # bytes
 _WATCH_SECONDS = 0.01  # in which a process can fill some tens of megabytes
 
-Job = Literal["render", "try_grammar"]  # the modules beside this one
+Job = Literal["render", "try_grammar", "markdown"]  # the modules beside this one
+_hurried = ContextVar("hurried", default=False)
 
 
 class LimitError(TernkitError):
     """A template or a schema has passed a limit, so it must not be given to a library that has none."""
 
 
+class SlowError(Exception):
+    """A schema needs more time than `hurried` allows. Its work can be asked for again, outside that."""
+
+
+@contextmanager
+def hurried() -> Iterator[None]:
+    """Inside this, a schema gets `HURRIED_SECONDS`, in a process of its own that slow schemas never hold for longer."""
+    token = _hurried.set(True)
+    try:
+        yield
+    finally:
+        _hurried.reset(token)
+
+
 def ask(job: Job, subject: str, **arguments: object) -> dict[str, str]:
     """Runs the job's `answer` in its child process. The arguments travel as JSON; a refusal begins with `subject`."""
-    result = _worker(job, os.getpid()).ask(json.dumps([MAX_SECONDS, arguments]))
+    hurry = job == "try_grammar" and _hurried.get()
+    worker = _worker(job, os.getpid(), hurry=True) if hurry else _worker(job, os.getpid())
+    try:
+        request = json.dumps([HURRIED_SECONDS if hurry else MAX_SECONDS, arguments])
+    except (TypeError, ValueError, RecursionError) as error:
+        raise TernkitError(f"{subject} takes only what JSON can hold: {error}") from None
+    result = worker.ask(request)
     if "limit" in result:
-        raise LimitError(f"{subject} {result['limit']}")
+        raise SlowError if hurry else LimitError(f"{subject} {result['limit']}")
     return result
 
 
@@ -72,8 +96,8 @@ class _Worker:
 
 
 @functools.cache
-def _worker(job: Job, owner: int) -> _Worker:
-    """The job's one worker. `owner` is the id of the process that asks, so that a fork gets its own."""
+def _worker(job: Job, owner: int, hurry: bool = False) -> _Worker:
+    """The job's worker, or that for those in a `hurry`. `owner` is the asker's process id, so a fork gets its own."""
     return _Worker(job)
 
 

@@ -14,14 +14,15 @@ import numpy as np
 from mutations import changed
 from ternkit import TernkitError
 from ternkit._base import isolated
-from ternkit._generate.engine import Engine
+from ternkit._generate import calls, reading
 from ternkit._generate.language import Language
+from ternkit._generate.slots import Slots
 from ternkit._networks.architecture import parameters_of
 from ternkit._networks.decoder import DecoderSpec
 from ternkit._plugins.backends import open_backend
 from ternkit._runtime.runtime import Runtime
-from ternkit._serve import tools
 from ternkit._serve.app import make_app
+from ternkit._serve.engine_thread import EngineThread
 from ternkit._serve.metrics import Metrics
 from ternkit._serve.served import Served
 from ternkit._tensors.precision import Precision
@@ -29,10 +30,10 @@ from ternkit._text import nnvocab, template
 from ternkit._weights.source import Source, Text
 from ternkit._weights.synthetic import random_weights
 
-ROUTES = ["/v1/chat/completions", "/v1/completions", "/v1/embeddings"]
-CALLS = 3
-TEMPLATE = 4
-KINDS = 5
+ROUTES = ["/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses"]
+CALLS = 4
+TEMPLATE = 5
+KINDS = 6
 CONTEXT = 1536
 PATIENCE = 0.25  # seconds, after which the client goes away
 
@@ -76,6 +77,13 @@ SAMPLING |= {"frequency_penalty": 0.5, "presence_penalty": -1, "logit_bias": {"6
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 FORMAT = {"type": "json_schema", "json_schema": {"name": "s", "description": "d", "schema": SCHEMA}}
 NAMED = {"type": "function", "function": {"name": "f"}}
+FLAT_TOOLS = [{"type": "function", **tool["function"]} for tool in TOOLS]
+ITEMS = [
+    {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+    {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm"}]},
+    {"type": "function_call", "call_id": "1", "name": "g", "arguments": "{}"},
+    {"type": "function_call_output", "call_id": "1", "output": "noon"},
+]
 BODIES = [
     (0, {"messages": [USER], "max_completion_tokens": 4, "logprobs": True, "top_logprobs": 2, **SAMPLING}),
     (0, {"messages": [USER], "max_tokens": 40, "response_format": FORMAT, "service_tier": "auto", **STREAM}),
@@ -84,7 +92,10 @@ BODIES = [
     (0, {"messages": [USER], "max_tokens": 4, "tools": TOOLS[1:], "tool_choice": "auto", "parallel_tool_calls": True}),
     (1, {"prompt": ["añ", "b"], "max_tokens": 3, "echo": True, "logprobs": 1, **SAMPLING, **STREAM}),
     (1, {"prompt": [[1, 2], [259]], "max_tokens": 3, "model": "m", "user": "u", "best_of": 1}),
+    (3, {"input": ITEMS, "instructions": "i", "max_output_tokens": 9, "tools": FLAT_TOOLS, "truncation": "auto"}),
+    (3, {"input": "Hi", "max_output_tokens": 4, "text": {"format": {"type": "json_object"}}, "stream": True}),
 ]
+TAGGED = calls.Form("<tool_call>(", ")", "</tool_call>", "</tool_call><tool_call>(", calls.Tags("<k>", "=", "</k>"))
 EMBEDDING = {"input": ["a", [1, 2]], "encoding_format": "base64", "dimensions": 16}
 
 
@@ -97,7 +108,7 @@ def server():
     weights = random_weights(np.random.default_rng(0), parameters_of(spec), Precision.F32)
     runtime = Runtime(Source(spec, weights, text=text), open_backend("cpu", 1, None))
     metrics = Metrics()
-    engine = Engine(runtime, runtime.new_cache(CONTEXT, 3), metrics.count)
+    engine = EngineThread(Slots(runtime, CONTEXT, 3, spare=True), metrics.count)
     app = make_app(Served(Language(runtime), "m", CONTEXT, None), engine, metrics, None, set(), 1)
     return app, asyncio.new_event_loop()
 
@@ -121,7 +132,7 @@ def check_request(route, body):
     app, loop = server()
     status, text = loop.run_until_complete(post(app, route, body))
     assert status in (200, 400, 404, 499), text
-    events = re.findall(r"data: (\{.*)\n\n", text) if text.startswith("data: ") else [text] * bool(text)
+    events = re.findall(r"data: (\{.*)\n\n", text) if text.startswith(("data: ", "event: ")) else [text] * bool(text)
     for answer in map(json.loads, events):
         if error := answer.get("error"):
             assert error["type"] == "invalid_request_error", error
@@ -131,16 +142,14 @@ def check_request(route, body):
                 assert [json.loads(call["function"]["arguments"]) for call in choice["message"]["tool_calls"]]
 
 
-def read_calls(pieces, after_text):
-    reader = tools.CallReader(after_text)
-    content = ""
-    calls = {}
-    for number, piece in enumerate(pieces, 1):
-        said, deltas = reader.push(piece, last=number == len(pieces))
-        content += said
-        for delta in deltas:
-            calls[delta["index"]] = calls.get(delta["index"], "") + delta["function"]["arguments"]
-    return content, calls, reader.whole
+def read_reply(pieces, form, after_text):
+    in_calls = reading.CallReader(form, [], after_text)
+    reader = reading.ReplyReader("maybe", in_calls, inline=False)
+    reasoning, content, parts = zip(
+        *(reader.push(text, at == len(pieces)) for at, text in enumerate(pieces, 1)), strict=True
+    )
+    made = reading.joined_calls([part for some in parts for part in some])
+    return "".join(reasoning), "".join(content), [(call.name, call.arguments) for call in made], in_calls.whole
 
 
 def check(data, folder):
@@ -148,12 +157,13 @@ def check(data, folder):
     rest = data[1:]
     text = rest.decode(errors="replace")
     if kind == CALLS:
-        assert all(read_calls([text], mode) == read_calls([*text, ""], mode) for mode in (False, True))
+        for how in [(calls.HERMES, False), (calls.HERMES, True), (TAGGED, True)]:
+            assert read_reply([text], *how) == read_reply([*text, ""], *how)
     elif kind == TEMPLATE:
         with mock.patch.object(isolated, "MAX_SECONDS", 2):
             compiled = template.ChatTemplate(text, {})
             compiled.render([USER])
-            tools.is_native(compiled)
+            calls.form_of(compiled)
     else:
         check_request(ROUTES[kind], rest)
 
@@ -161,7 +171,12 @@ def check(data, folder):
 def seeds(folder):
     call = '<tool_call>\n{"name": "f", "arguments": {"a": "}"}}\n</tool_call>'
     texts = [(kind, json.dumps(body | {"seed": 1})) for kind, body in BODIES]
-    texts += [(2, json.dumps(EMBEDDING)), (CALLS, f"So <t{call}\n{call}"), (TEMPLATE, SOURCE)]
+    texts += [
+        (2, json.dumps(EMBEDDING)),
+        (CALLS, f"<think>\nHm\n</think>\n\nSo <t{call}\n{call}"),
+        (CALLS, "<tool_call>(f)<k>a=1</k></tool_call>"),
+        (TEMPLATE, SOURCE),
+    ]
     return [bytes([kind]) + text.encode() for kind, text in texts]
 
 
