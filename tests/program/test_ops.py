@@ -32,7 +32,7 @@ def test_an_unknown_op_is_refused_by_name(backend):
 
 
 # It runs the models that have these ops, and does not train them.
-NOT_ON_VULKAN = {"WindowAttentionGradient", "CausalConvTransposed", "CausalConvGradient", "DeltaRuleGradient"}
+NOT_ON_VULKAN = {"CausalConvTransposed", "CausalConvGradient", "DeltaRuleGradient"}
 NOT_ON_VULKAN |= {
     "ClipGradient",
     "RouteGradient",

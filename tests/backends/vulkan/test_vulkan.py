@@ -95,12 +95,15 @@ def test_the_least_that_vulkan_promises(case, vulkan):
 
 
 def random_seeds(count):
-    """Without the trial in which the host writes gradients, as a GPU keeps its own."""
+    """Without the gradients that it lacks, and the trial in which the host writes gradients, as a GPU keeps its own."""
     trials = random_programs.TRIALS
-    return [seed for seed in range(count) if trials[seed % len(trials)] is not random_programs.updates]
+    others = (random_programs.updates, random_programs.mixer_gradients, random_programs.expert_gradients)
+    return [seed for seed in range(count) if trials[seed % len(trials)] not in others]
 
 
-@pytest.mark.parametrize("seeds", [[0, 3, 4, 5], pytest.param(random_seeds(72), marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "seeds", [[0, 3, 4, 5, 13, 14, 15], pytest.param(random_seeds(108), marks=pytest.mark.exhaustive)]
+)
 def test_random_programs(seeds, used_memory):
     for seed in seeds:
         random_programs.check(seed, "vulkan")
@@ -111,7 +114,7 @@ RAGGED = ["hadamard", "route", "weighted-sum", "causal-conv", "delta-rule", "win
 
 @pytest.mark.parametrize(
     "trials",
-    [[4, "delta-rule"], pytest.param([*random_seeds(12), *RAGGED, "experts-bf16"], marks=pytest.mark.exhaustive)],
+    [[4, 13, 14, 15], pytest.param([*random_seeds(18), *RAGGED, "experts-bf16"], marks=pytest.mark.exhaustive)],
 )
 def test_no_shader_reaches_past_a_binding(trials):
     subprocess.run([sys.executable, ROOT / "tests/helpers/vulkan_bounds.py", *map(str, trials)], check=True)
