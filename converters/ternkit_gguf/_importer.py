@@ -94,7 +94,7 @@ class ModelFile:
         return {name for name in self.tensors.entries if (block := _BLOCK.match(name)) and int(block[1]) in drafts}
 
     def _may_hold_latents(self, stored: str) -> bool:
-        """Whether it is a BitNet embedding model's projection in floats, which Microsoft's converter leaves unrounded."""
+        """Whether it is a BitNet embedding model's projection in floats. Its converter leaves those unrounded."""
         entries = self.tensors.entries
         has_norm = stored.removesuffix(".weight") + "_norm_in.weight" in entries
         return has_norm and entries[stored].type in FLOATS and INT8_INPUTS not in self.metadata

@@ -27,6 +27,7 @@ _RESULTS = "llama-results"
 _LIBRARY = "llama-cpp-python"
 _OLDEST_LIBRARY = (0, 3, 38)  # that is known to apply a rotation
 _ROTATION_VERSION = "prism.hadamard.version"
+_COMPLAINT = re.compile("error|invalid|GGML_ASSERT")
 _CONTEXT_STEP = 256  # llama.cpp rounds a context up to a multiple of this
 
 
@@ -147,6 +148,6 @@ def _call(*command: object, text: str = "", name: str = "") -> str:
     done = subprocess.run(words, input=text.encode(), capture_output=True, check=False)
     if done.returncode:
         lines = done.stderr.decode(errors="replace").splitlines()
-        complaint = next((line for line in lines if "error" in line or "invalid" in line), f"status {done.returncode}")
+        complaint = next((line for line in lines if _COMPLAINT.search(line)), f"status {done.returncode}")
         raise TernkitError(f"{name or words[0]} failed: {complaint.strip()}")
     return done.stdout.decode(errors="replace")

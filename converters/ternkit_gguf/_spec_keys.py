@@ -11,7 +11,6 @@ from ternkit_gguf._rotation import rotation_keys
 from ternkit_gguf._spec import FLOAT_INPUTS, INT8_INPUTS, POOLING_TYPES, WHOLE_CONTEXT, SpecReader, parts_of, plain
 
 REMEDY = "--to safetensors holds any model"
-_MULTIMODAL_SECTIONS = [11, 11, 10, 0]  # llama.cpp requires them, and they change nothing for text
 _ONLY_HEAD = {BITNET: "tied", MAPLE: "table"}
 
 
@@ -61,6 +60,8 @@ def spec_keys(
         scaling, factors = scaling_keys(written_scaling(plain(rope)), architecture)
         keys |= {"rope.dimension_count": rope.columns, "rope.freq_base": float(rope.base)}
         keys |= {f"rope.scaling.{key}": value for key, value in scaling.items()}
+        if architecture is QWEN35:  # its frequencies take turns among an image's three axes, which are equal for text
+            keys["rope.dimension_sections"] = [len(range(axis, rope.columns // 2, 3)) for axis in range(3)] + [0]
 
     metadata = {"general.architecture": architecture.name, INT8_INPUTS: spec.int8_inputs is not None}
     metadata |= {f"{architecture.name}.{key}": value for key, value in keys.items()}
@@ -78,11 +79,12 @@ def spec_keys(
 
 
 def _hybrid_keys(spec: TransformerSpec) -> dict[str, Any]:
-    keys: dict[str, Any] = {"rope.dimension_sections": _MULTIMODAL_SECTIONS}
     mixers = [block.mixer for block in spec.each_block()]
     recurrent = [isinstance(mixer, DeltaNetSpec) for mixer in mixers]
     interval = _period(recurrent)
-    keys |= {"full_attention_interval": interval} if interval else {"attention.recurrent_layers": recurrent}
+    keys: dict[str, Any] = (
+        {"full_attention_interval": interval} if interval else {"attention.recurrent_layers": recurrent}
+    )
     delta = next((mixer for mixer in mixers if isinstance(mixer, DeltaNetSpec)), None)
     if not delta:
         raise TernkitError(f"llama.cpp has gated attention only beside delta-net layers; {REMEDY}")

@@ -104,8 +104,12 @@ def test_the_drafting_block_is_skipped_with_a_note(tmp_path, run):
     norm = tensors["output_norm.weight"]
     tensors = tensors | {f"blk.4.nextn.{name}.weight": norm for name in ("enorm", "hnorm", "shared_head_norm")}
     tensors["blk.4.nextn.eh_proj.weight"] = np.ones((256, 512), "f")
-    path = ggufs.write(tmp_path / "model.gguf", keys | {"qwen35.nextn_predict_layers": 1}, tensors)
+    keys["qwen35.nextn_predict_layers"] = 1
+    path = ggufs.write(tmp_path / "model.gguf", keys, tensors)
     assert "drafting block (nextn) is skipped" in run("convert", path, tmp_path / "model.nnmodel").err
+    # llama.cpp skips the block too, but then fails if the rotation names its tensors.
+    names = "prism.hadamard.weight_names"
+    ggufs.write(path, keys | {names: [name for name in keys[names] if "blk.4." not in name]}, tensors)
     assert error(logits(tmp_path / "model.nnmodel"), library_logits(path, SHORT)) < EXACT
 
 
