@@ -72,9 +72,12 @@ class Linear(Layer):
             return partial(to_codes, grid=self.grid, scales=self.scales)
         return super()._rounding(attribute)
 
+    def _rounded_inputs(self, x: torch.Tensor) -> torch.Tensor:
+        return straight_through(x, partial(to_int8, block=self.block)) if self.block else x
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """(..., in) to (..., out), with the rounding of inputs and weights that the packed model has."""
-        x = straight_through(x, partial(to_int8, block=self.block)) if self.block else x
+        x = self._rounded_inputs(x)
         rounding = self._rounding("weight")
         bias = self._value("bias")
         y = rounded_product(x, self.weight, rounding) if rounding else F.linear(x, self.weight)
@@ -128,7 +131,8 @@ class Experts(Linear):
         weight = self._value("weight")
         assert weight is not None
         cols = weight.shape[1]
-        inputs = x.unflatten(-1, (-1, cols)).expand(*numbers.shape, cols).reshape(-1, cols)  # one for each choice
+        x = self._rounded_inputs(x.unflatten(-1, (-1, cols)))
+        inputs = x.expand(*numbers.shape, cols).reshape(-1, cols)  # one for each choice
         order = numbers.flatten().argsort()
         groups = inputs[order].split(numbers.flatten().bincount(minlength=self.count).tolist())
         results = torch.cat([F.linear(*pair) for pair in zip(groups, weight.chunk(self.count), strict=True)])

@@ -10,13 +10,13 @@ import torch.distributed as distributed
 import torch.nn.functional as F
 
 from ternkit.plugin import (
+    Builder,
     Source,
     TernkitError,
     Tokenizer,
     open_tokenizer,
     ops,
     parameters_of,
-    program_of,
     require,
     write_trained,
 )
@@ -33,20 +33,21 @@ class Model(torch.nn.Module):
 
     def __init__(self, source: Source, rounding: bool) -> None:
         super().__init__()
-        program = program_of(source, rounding)
+        self._network = source.spec.network()
+        builder = Builder(source.weights, rounding=rounding)
+        program = builder.finish(self._network(builder))
         description = Description.of(source)
         self.spec = source.spec
         self._rounding = rounding
         self._program = cut_into_stages(program)
         self._is_recurrent = any(isinstance(op, RECURRENT) for op in program.ops)
-        self._network = source.spec.network()
         modules: dict[str, torch.nn.Module] = {
             stage.path: Block(stage) for stage in self._program.steps if isinstance(stage, Stage)
         }
         for op in program.ops:
             if path := layer_of(op):
                 layer = modules.setdefault(path, layer_for(op, source.weights))  # a tied head's is the embedding
-                if isinstance(op, ops.MatMul):
+                if isinstance(op, ops.MatMul | ops.ExpertMatMul):
                     layer.block = op.block
         for parameter in parameters_of(source.spec):  # in the file's order, on which an optimiser's saved state depends
             path, attribute = place(parameter.name)

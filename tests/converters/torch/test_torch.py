@@ -86,6 +86,14 @@ def test_computes_as_ternkit_does_before_and_after_training(name, tmp_path):
     assert np.array_equal(result(ternkit_torch.load(saved, activations="f32"), x), result(module, x))
 
 
+@pytest.mark.parametrize("name", ["llama-groups", "experts"])
+def test_the_inputs_of_integer_weights_are_rounded_as_in_ternkit(name, tmp_path):
+    """One token is too few for a tie to fall the other way."""
+    path = stored(name, tmp_path)
+    rounded, plain = (result_in_ternkit(path, IDS[:, :1], activations) for activations in (None, "f32"))
+    assert error(result(ternkit_torch.load(path), IDS[:, :1]), rounded) < 1e-4 < error(plain, rounded) / 10
+
+
 @pytest.mark.parametrize("function", get_args(ops.ElementwiseFunction))
 def test_imported_activations(function):
     op = ops.Elementwise(ops.Buffer("y", 9), ops.Buffer("x", 9), function, 0.3)
