@@ -1,24 +1,30 @@
 """Reads and writes Hugging Face checkpoints. This package has no public names: reach it through `ternkit.convert`."""
 
-import re
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
-from ternkit.plugin import Exporter, Importer, Oracle, OwnRuntime, Source, Tensor, about, hookimpl, require_extra
+from ternkit.plugin import (
+    Exporter,
+    Importer,
+    Oracle,
+    OwnRuntime,
+    Source,
+    Tensor,
+    about,
+    hookimpl,
+    is_hub_id,
+    require_extra,
+)
 
 INTERFACE_VERSION = 3
-
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", re.ASCII)  # owner/name, and a revision
-_FILE_SUFFIXES = (".safetensors", ".json", ".gguf", ".onnx", ".bin", ".pt", ".pth")
 
 
 def _accepts(location: str) -> bool:
     path = Path(location)
     if path.exists():
         return path.is_dir() or path.suffix.lower() == ".safetensors"
-    # A mistyped path is no hub id: it should not cause a request.
-    return bool(_HUB_ID.fullmatch(location)) and path.suffix.lower() not in _FILE_SUFFIXES and not path.parent.is_dir()
+    return is_hub_id(location)
 
 
 def _read(location: str) -> Source:
@@ -31,6 +37,12 @@ def _write_folder(packed: bool, source: Source, path: Path, variant: str | None)
     from ternkit_hf._exporter import write_checkpoint
 
     return write_checkpoint(source, path, packed)
+
+
+def _runtime_tokenizer(path: Path) -> bytes:
+    from ternkit_hf._text import transformers_tokenizer
+
+    return transformers_tokenizer(path)
 
 
 def _oracle_accepts(location: str) -> bool:
@@ -61,4 +73,7 @@ def ternkit_importers() -> list[Importer]:
 
 @hookimpl
 def ternkit_exporters() -> list[Exporter]:
-    return [Exporter("hf", partial(_write_folder, False)), Exporter("hf-packed", partial(_write_folder, True))]
+    return [
+        Exporter(name, partial(_write_folder, packed), runtime_tokenizer=_runtime_tokenizer)
+        for name, packed in (("hf", False), ("hf-packed", True))
+    ]

@@ -56,22 +56,28 @@ def _tensors(config, storage, marker):
     random = np.random.default_rng(0)
     tensors = {}
     for parameter in parameters_of(layout.spec):
-        name = layout.stored(parameter.name)
-        rows, cols = parameter.shape
-        codes = random.integers(3, size=(rows, cols), dtype=np.uint8)
-        layer = name.removesuffix("weight")
-        if parameter.role != "linear" or storage == "float":
-            tensors[name] = random.uniform(-1, 1, (rows, cols) if parameter.is_matrix else rows).astype(np.float16)
-        elif storage == "packed":
-            tensors[name] = sum(slab << 2 * at for at, slab in enumerate(np.split(codes, 4))).astype(np.uint8)
-            tensors[f"{name}_scale"] = np.full(1, 0.5, np.float32)
-        elif storage == "mlx":
-            tensors[name] = (codes << np.arange(0, 32, 2)).sum(1, keepdims=True).astype(np.uint32)
-            scales = np.full((rows, 1), 0.25, np.float16)
-            tensors |= {f"{layer}scales": scales, f"{layer}biases": -scales}
-        else:
-            tensors[name] = (codes.astype(np.float16) - 1) / 4
-    return tensors
+        place = layout.place(parameter.name)
+        rows, cols = parameter.shape[0] // len(place.tensors), parameter.shape[1]
+        for name in place.tensors:
+            codes = random.integers(3, size=(rows, cols), dtype=np.uint8)
+            layer = name.removesuffix("weight")
+            if parameter.role != "linear" or storage == "float":
+                is_vector = parameter.role in ("gain", "bias")
+                own = {name: random.uniform(-1, 1, rows if is_vector else (rows, cols)).astype(np.float16)}
+            elif storage == "packed":
+                packed = sum(slab << 2 * at for at, slab in enumerate(np.split(codes, 4))).astype(np.uint8)
+                own = {name: packed, f"{name}_scale": np.full(1, 0.5, np.float32)}
+            elif storage == "mlx":
+                words = (codes << np.arange(0, 32, 2)).sum(1, keepdims=True).astype(np.uint32)
+                scales = np.full((rows, 1), 0.25, np.float16)
+                own = {name: words, f"{layer}scales": scales, f"{layer}biases": -scales}
+            else:
+                own = {name: (codes.astype(np.float16) - 1) / 4}
+            for key, values in own.items():  # parameters may share a tensor
+                values = values.T if place.is_transposed else values
+                axis = int(place.is_transposed)
+                tensors[key] = np.concatenate([tensors[key], values], axis) if key in tensors else values
+    return {name: np.ascontiguousarray(values) for name, values in tensors.items()}
 
 
 def checkpoint(architecture="LlamaForCausalLM", storage="baked", marker="model.norm.weight", **keys):

@@ -237,6 +237,16 @@ def test_maple_from_mlx(maple, tmp_path, run):
     assert ternary_names(path) == ternary_names(maple[0])
 
 
+@pytest.mark.parametrize("family", ["hybrid", "maple"])
+def test_training_lowers_the_loss_and_keeps_the_trits(family, rotated, maple, tmp_path):
+    folder = shutil.copytree(maple[0] if family == "maple" else rotated[0], tmp_path / "hf")
+    checkpoints.add_tokenizer(folder)
+    (data := tmp_path / "a.txt").write_text("the cat sat on the mat.")  # one window, so that losses compare
+    ternkit.train(data, 6, resume=folder, log=tmp_path / "log", context=32, batch=1).save(tmp_path / "m.nnmodel")
+    losses = [row["loss"] for row in map(json.loads, (tmp_path / "log").read_text().splitlines()) if "loss" in row]
+    assert losses[-1] < losses[0] and ternary_names(tmp_path / "m.nnmodel") == ternary_names(folder)
+
+
 def test_mean_pooling_is_read_and_written(tmp_path, refused):
     folder = hf_models.save(tmp_path / "hf", "mistral", sliding_window=WINDOW)
     edit_json(folder / "config.json", architectures=["MistralModel"])

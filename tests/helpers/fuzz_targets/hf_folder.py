@@ -22,6 +22,21 @@ _LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_
 _BITNET = {"quant_method": "bitnet", "modules_to_not_convert": ["lm_head", r"model\.x.*"], "use_rms_norm": True}
 _MULTIPLYING = {"quant_method": "bitnet", "linear_class": "autobitlinear", "quantization_mode": "offline"}
 _LAYER_ROPES = {"full_attention": {"rope_type": "linear", "factor": 2}, "sliding_attention": {"rope_theta": 100}}
+_HYBRID = {"num_hidden_layers": 2, "full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+_HYBRID |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_conv_kernel_dim": 4}
+_EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_WINDOW = {"layer_types": ["sliding_attention"], "sliding_window": 4, "partial_rotary_factor": 0.5}
+_ROTATION = {
+    "schema_version": 2,
+    "kind": "hadamard-weight-fold",
+    "status": "requires-matching-runtime",
+    "transform": {"name": "normalized-signed-sylvester-walsh-hadamard", "block_size": 8, "sign_mode": "explicit"},
+    "signs": {"16": [1, -1] * 8},
+    "tensors": [
+        {"name": "model.embed_tokens.weight", "axis": -1, "role": "inverse-after-lookup"},
+        {"name": "model.layers.1.self_attn.q_proj.weight", "axis": -1},
+    ],
+}
 # Keys that a mutation adds to a JSON file.
 _KEYS = [
     *({"rope_scaling": rope} for rope in (_YARN, _LONGROPE, _LLAMA3, {"type": "dynamic"})),
@@ -67,6 +82,12 @@ def seeds(folder):
         | {"tokenizer.model": small.tokenizer_model(unigram=True)},
         checkpoint("GraniteForCausalLM", logits_scaling=4, attention_multiplier=0.3, embedding_multiplier=12),
         checkpoint("Gemma3TextModel", "float", "q_proj.norm.weight", **gemma) | text | pooling,
+        checkpoint("Qwen3_5ForCausalLM", **_HYBRID) | {"hadamard_packing.json": as_json(_ROTATION)},
+        checkpoint("Qwen3MoeForCausalLM", "mlx", quantization={"bits": 2}, mlp_only_layers=[], **_EXPERTS),
+        checkpoint("MapleForCausalLM", **_EXPERTS, **_WINDOW),
+        checkpoint("Phi3ForCausalLM", rope_scaling=_LONGROPE, original_max_position_embeddings=8, sliding_window=4),
+        checkpoint("SmolLM3ForCausalLM", no_rope_layers=[0], use_sliding_window=True, sliding_window=4),
+        checkpoint("GPT2LMHeadModel", "float", n_inner=16),
         small.single_file(folder),
         small.state_dict(),
     ]
