@@ -13,8 +13,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from ternkit.plugin import TernkitError, Text, frame_tokenizer, require, sentencepiece_tokenizer, turn_end_ids
 from ternkit_gguf._architectures import LLAMA, Architecture
 from ternkit_gguf._container import open_container
+from ternkit_gguf._keys import keys_under
 from ternkit_gguf._pretokenizers import DEFAULT, KNOWN, in_llama_cpp
-from ternkit_gguf._spec import keys_under
 
 PREFIX = "tokenizer.ggml."
 TEMPLATE = "tokenizer.chat_template"
