@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from ternkit._conformance.compare import Case, Opener, expect_close, expect_reference
-from ternkit._program import Builder, Step, compile_on, ops
+from ternkit._program import Builder, ReferenceBackend, Step, compile_on, ops
 from ternkit._tensors import Precision
 from ternkit._weights import random_matrix
 
@@ -22,7 +22,10 @@ def _route(opener: Opener) -> None:
         b = Builder({})
         program = b.finish(b.emit(ops.Route, 2 * chosen, b.input(experts), renormalize))
         logits = np.round(random.standard_normal((40, experts)) * 8) / 2  # with many ties
-        expect_reference(opener(3), program, Step.of_rows(logits), 1e-6, f"{chosen} of {experts}")
+        actual = compile_on(opener(3), program).run(Step.of_rows(logits), None)
+        expected = ReferenceBackend().compile(program).run(Step.of_rows(logits), None)
+        expect_close(actual[:, :chosen], expected[:, :chosen], 0, f"{chosen} numbers of {experts}")
+        expect_close(actual[:, chosen:], expected[:, chosen:], 1e-6, f"{chosen} probabilities of {experts}")
 
 
 def _weighted_sum(opener: Opener) -> None:
