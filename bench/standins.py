@@ -10,7 +10,7 @@ that llama-quantize gives such a file. The tokenizer has a token for each byte, 
 import argparse
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,7 @@ TYPES = {
     "Q2_0": (42, 64, 18),
     "PQ2_0": (142, 128, 34),
 }
-TRIT_BYTES = np.uint8([a | b << 2 | c << 4 | d << 6 for a, b, c, d in itertools.product(range(3), repeat=4)])
+TRIT_BYTES = (np.array([*itertools.product(range(3), repeat=4)]) @ [1, 4, 16, 64]).astype(np.uint8)
 CHUNK = 1 << 22  # weights that are made at a time
 
 
@@ -258,7 +258,7 @@ def write(path: Path, keys: dict[str, Any], tensors: dict[str, Weights]) -> None
 
 
 # Each model's types, the default first, and its keys and tensors in one of them.
-MODELS = {
+MODELS: dict[str, tuple[tuple[str, ...], Callable[[str], Model]]] = {
     "bonsai-2b": (("Q2_0", "PQ2_0"), lambda kind: bonsai(kind, 24, 2048, 6144, 8, 2, 16, tied=True, block=512)),
     "bonsai-27b": (("Q2_0", "PQ2_0"), lambda kind: bonsai(kind, 64, 5120, 17408, 24, 4, 48, tied=False, block=1024)),
     "maple": (("TQ2_0",), maple),

@@ -137,14 +137,13 @@ class _FourRows(_ScaledRows):
 
     def in_rows(self, data: np.ndarray) -> np.ndarray:
         require(len(data) % 4 == 0, f"damaged: its {len(data)} rows are no whole groups of 4")
-        return (
-            data.view(np.uint32).reshape(len(data) // 4, -1, 4).swapaxes(1, 2).copy().view(np.uint8).reshape(data.shape)
-        )
+        turns = data.view(np.uint32).reshape(len(data) // 4, -1, 4)  # (groups, turns, the rows of a group)
+        return turns.swapaxes(1, 2).copy().view(np.uint8).reshape(data.shape)
 
 
 def _iq1_bn(data: np.ndarray) -> np.ndarray:
     """Three bytes hold 15 of each 16 trits, and the last byte every 16th. A byte's first trit is its lowest digit."""
-    shifts = np.uint8([81, 27, 9, 3, 1])
+    shifts = np.array([81, 27, 9, 3, 1], np.uint8)
     fifteen = (data[:, :12, None] * shifts).reshape(-1, 4, 15)
     sixteenth = (data[:, 12:] * shifts[:4]).reshape(-1, 4, 1)
     return _leading_trits(np.concatenate([fifteen, sixteenth], axis=2))
@@ -181,7 +180,7 @@ PQ2_0 = Codec("PQ2_0", 142, 128, 34, True, Precision.I4, _Q2.unpack, _Q2.pack)
 PTQ1_0 = Codec("PTQ1_0", 143, 128, 28, False, Precision.T1_58, _PTQ1.unpack, _PTQ1.pack)
 Q4_0 = Codec("Q4_0", 2, 32, 18, True, Precision.I4, _NIBBLES.unpack, _NIBBLES.pack)
 Q5_0 = Codec("Q5_0", 6, 32, 22, True, Precision.I8, _five_bits)
-Q8_0 = Codec("Q8_0", 8, 32, 34, True, Precision.I8, lambda data: data.view(np.int8), lambda codes: codes.view(np.uint8))
+Q8_0 = Codec("Q8_0", 8, 32, 34, True, Precision.I8, lambda x: x.astype(np.int8), lambda codes: codes.view(np.uint8))
 Q6_K = _SubBlocks("Q6_K", 14, 256, 210, False, Precision.I8, _six_bits)
 IQ1_BN = _ScaledRows("IQ1_BN", 134, 64, 13, True, Precision.T1_58, _iq1_bn, scale=Precision.F16)
 IQ2_BN = _ScaledRows("IQ2_BN", 135, 64, 16, True, Precision.T1_58, _IQ2.unpack, scale=Precision.F32)

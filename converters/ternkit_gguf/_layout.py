@@ -56,7 +56,8 @@ _FUSIONS = [
     (r"\.attn_[qkv]\.", ".attn_qkv."),
     (r"\.ssm_(beta|alpha)\.", ".ssm_beta_alpha."),
 ]
-_FUSED_ORDER = ("qkv", "q", "gate", "k", "v", "up", "beta", "decay")  # of the layers that share a tensor
+# The order of the layers that share a tensor.
+_RANKS = {layer: rank for rank, layer in enumerate(["qkv", "q", "gate", "k", "v", "up", "beta", "decay"])}
 _GROUP_STEP = 16  # a group of inputs that share a scale is a multiple of this
 
 
@@ -74,7 +75,7 @@ class Layout:
             self.members.setdefault(stored, []).append(self.parameters[name])
         for members in self.members.values():
             if len(members) > 1:
-                members.sort(key=lambda parameter: _FUSED_ORDER.index(parameter.name.split(".")[3]))
+                members.sort(key=lambda parameter: _RANKS.get(parameter.name.split(".")[3], 0))
 
     def _stored_name(self, name: str, present: Collection[str]) -> str:
         architecture = self._architecture

@@ -72,10 +72,12 @@ def scaling_keys(scaling: Mapping[str, Any] | None, architecture: Architecture) 
         case {"type": "yarn", "factor": factor, "original_context": original, "amplitude": amplitude}:
             keys = {"type": "yarn", "factor": float(factor), "original_context_length": original}
             return keys | {"attn_factor": amplitude / _yarn_growth(factor)}, {}
-        case {"type": "divided", "divisors": short, "long_divisors": long} if architecture.rope_factors:
-            keys = {"attn_factor": float(scaling["amplitude"])}
+        case {"divisors": short, "long_divisors": long, "amplitude": amplitude, "original_context": original}:
+            if not architecture.rope_factors:
+                return {}, {}
+            keys = {"attn_factor": float(amplitude)}
             if long:
-                keys |= {"type": "longrope", "original_context_length": scaling["original_context"]}
+                keys |= {"type": "longrope", "original_context_length": original}
             return keys, {_SHORT: short, _LONG: long or short} if long or architecture is PHI3 else {_DIVISORS: short}
     return {}, {}
 

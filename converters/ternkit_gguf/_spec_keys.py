@@ -82,9 +82,7 @@ def _hybrid_keys(spec: TransformerSpec) -> dict[str, Any]:
     mixers = [block.mixer for block in spec.each_block()]
     recurrent = [isinstance(mixer, DeltaNetSpec) for mixer in mixers]
     interval = _period(recurrent)
-    keys: dict[str, Any] = (
-        {"full_attention_interval": interval} if interval else {"attention.recurrent_layers": recurrent}
-    )
+    keys = {"full_attention_interval": interval} if interval else {"attention.recurrent_layers": recurrent}
     delta = next((mixer for mixer in mixers if isinstance(mixer, DeltaNetSpec)), None)
     if not delta:
         raise TernkitError(f"llama.cpp has gated attention only beside delta-net layers; {REMEDY}")

@@ -130,7 +130,7 @@ def _packed(data: np.ndarray, codec: Codec, cols: int, precision: Precision) -> 
     """Repacks a few rows at a time, so that the codes are never all unpacked. None if one is out of range."""
     lowest, highest = precision.code_range
     ternary = precision is Precision.T1_58
-    packed = grid = np.empty(0)
+    packed = grid = np.empty((0, 0))
     for rows in row_blocks(len(data), cols):
         codes, scales = codec.decode_rows(data[rows])
         if codes.min() < lowest or codes.max() > highest:

@@ -1,6 +1,7 @@
 """Hybrids, experts, rotation and the float families against llama-cpp-python, in both directions."""
 
 import functools
+import runpy
 
 import gguf
 import numpy as np
@@ -11,7 +12,7 @@ import ggufs
 import random_ggufs
 import ternkit
 from ggufs import PRISM, Type, library_logits
-from support import BACKENDS, error
+from support import BACKENDS, ROOT, error
 from ternkit._plugins.importing import open_source
 
 IDS = np.random.default_rng(0).integers(random_ggufs.VOCABULARY, size=530)
@@ -180,7 +181,7 @@ CHECKPOINTS = {
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
-def test_llama_cpp_gives_transformers_logits_for_an_export(tmp_path, run, name):
+def test_llama_cpp_gives_transformers_logits_for_an_export(tmp_path, name):
     family, options, architecture = CHECKPOINTS[name]
     folder = tmp_path / "folder"
     path = tmp_path / "model.gguf"
@@ -292,3 +293,10 @@ def test_verify_does_not_trust_a_build_that_ignores_rotation(tmp_path, run, monk
     path = ggufs.write(tmp_path / "model.gguf", *rotated("qwen3"))
     found = findings(run, path, path)
     assert "this build ignores the rotation" in found or "logits close" in found  # whichever build is on PATH
+
+
+def test_the_stand_in_has_the_trits_of_ternary_bonsai_2_2b():
+    """The count follows from the sizes of the published Q2_0 and PQ2_0 files."""
+    _, contents = runpy.run_path(str(ROOT / "bench" / "standins.py"))["MODELS"]["bonsai-2b"]
+    tensors = contents("Q2_0")[1].values()
+    assert sum(np.prod(tensor.shape) for tensor in tensors if tensor.type == "Q2_0") == 1_880_096_768

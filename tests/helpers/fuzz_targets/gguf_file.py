@@ -26,16 +26,37 @@ BYTE_LEVEL = VOCABULARY | {"model": "gpt2", "pre": "llama-bpe", "merges": ["a b"
 PIECES = VOCABULARY | {"model": "llama", "scores": [-float(rank) for rank in range(12)], "add_eos_token": True}
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 8}
 LONG_ROPE = {f"rope_factors_{kind}.weight": (2,) for kind in ("short", "long")}
+DELTA_NET = {"conv_kernel": 4, "state_size": 4, "group_count": 2, "time_step_rank": 4, "inner_size": 16}
+HYBRID = {f"ssm.{key}": value for key, value in DELTA_NET.items()} | {"block_count": 2, "full_attention_interval": 2}
+EXPERTS = {"expert_count": 3, "expert_used_count": 2, "expert_feed_forward_length": 4, "swiglu_clamp_exp": [7.0]}
+WINDOW = {"attention.sliding_window": 8, "attention.sliding_window_pattern": [True]}
+ROTATION = {
+    "version": 2,
+    "tied_output": True,
+    "block_size": 4,
+    "transform": "normalized-sylvester-walsh-hadamard",
+    "axis": "input-last-dimension",
+    "sign_mode": "explicit",
+    "sign_widths": [8, 16],
+    "sign_values": [1] * 24,
+    "weight_names": ["blk.0.ssm_out.weight", "blk.1.attn_q.weight"],
+    "inverse_weight_names": ["token_embd.weight"],
+    "gdn_v_grouped": True,
+}
 # Architecture, its further keys, tokenizer, and further tensors.
 FAMILIES = [
     ("llama", {}, PIECES, {"output.weight": (12, 8), "rope_freqs.weight": (2,), "blk.0.attn_q.bias": (8,)}),
     ("qwen3", YARN | {"pooling_type": 3}, BYTE_LEVEL, {"blk.0.attn_q_norm_in.weight": (8,)}),
     ("minicpm", {"logit_scale": 2.0, "rope.scaling.original_context_length": 8}, BYTE_LEVEL, LONG_ROPE),
-    ("gemma3", {"attention.sliding_window": 8, "attention.sliding_window_pattern": [True]}, PIECES, {}),
+    ("gemma3", WINDOW, PIECES, {}),
     ("bitnet", {"hidden_activation": "silu"}, {}, {"blk.0.ffn_down.scale": (1,), "blk.0.attn_k.scale": (1,)}),
+    ("qwen35", HYBRID | {"rope.dimension_count": 2}, BYTE_LEVEL, {}),
+    ("phi3", {"rope.scaling.original_context_length": 8}, PIECES, LONG_ROPE),
+    ("gpt2", {"attention.layer_norm_epsilon": 1e-5}, BYTE_LEVEL, {}),
 ]
 # What a change may add to a file.
-KEYS = [key for group in (gguf.Keys.LLM, gguf.Keys.Attention, gguf.Keys.Rope) for key in vars(group).values()]
+GROUPS = (gguf.Keys.LLM, gguf.Keys.Attention, gguf.Keys.Rope, gguf.Keys.SSM)
+KEYS = [key for group in GROUPS for key in vars(group).values()]
 KEYS = [key for key in (*KEYS, *vars(gguf.Keys.Tokenizer).values()) if isinstance(key, str) and "." in key]
 KEYS += ["general.alignment", "split.count", "ternkit.stop_ids", "ternkit.int8_inputs", "ternkit.float_inputs"]
 WORDS = [*ARCHITECTURES, *KNOWN, "none", "linear", "yarn", "longrope", "relu2", "gpt2", "BITNETAssistant"]
@@ -87,6 +108,7 @@ def filled(shape, kind, codec=None):
     codec = codec or CODECS.get(kind)
     block, size = (codec.block, codec.size) if codec else gguf.GGML_QUANT_SIZES.get(kind, (4, 1))
     length = count // block * size + (32 if kind == I2_S else 0)
+    length += count // max(shape[-1], 1) * codec.row_size(0) if codec and shape else 0  # each row's own scale
     return shape, kind, np.random.default_rng(0).choice(np.uint8([0x14, 0x24]), length).tobytes()
 
 
@@ -99,7 +121,11 @@ def model(architecture, more, tokenizer, extra, width=8):
     layout = Layout(parts_of(spec), ARCHITECTURES[architecture])
     shapes = {name: layout.shape(name) for name in layout.members} | extra
     large = {name for name, shape in shapes.items() if len(shape) == 2 and 256 in shape}
-    return keys, {name: filled(shape, I2_S if name in large else 1) for name, shape in shapes.items()}
+    tensors = {name: filled(shape, I2_S if name in large else 1) for name, shape in shapes.items()}
+    rates = {
+        name: (shape, 0, np.full(shape, -1, "f").tobytes()) for name, shape in shapes.items() if name.endswith("_a")
+    }
+    return keys, tensors | rates
 
 
 def seeds(folder):
@@ -110,6 +136,10 @@ def seeds(folder):
     for number, kind in enumerate(kinds):
         keys, tensors = model(*FAMILIES[number % len(FAMILIES)])
         files.append(file_of(keys, tensors | {down: filled((8, 256), *kind)}))
+
+    keys, tensors = model("qwen35", HYBRID, {}, {})
+    files.append(file_of(keys | {f"prism.hadamard.{key}": value for key, value in ROTATION.items()}, tensors))
+    files.append(file_of(*model("maple", EXPERTS | WINDOW, {}, {"output.weight": (12, 8)})))
 
     keys, tensors = model("llama", {"feed_forward_length": 32}, BYTE_LEVEL, {}, width=32)
     blocks = {name: filled(shape, 2) for name, (shape, _, _) in tensors.items()}
