@@ -1,4 +1,4 @@
-"""Generation with and without prompt lookup, on a task that repeats its prompt and on one that does not."""
+"""Generation with prompt lookup, with a draft model and with neither: on text that repeats its prompt, and free text."""
 
 import time
 from functools import partial
@@ -17,31 +17,51 @@ _CODE = '''def mean(values):
         total += value
     return total / len(values)
 '''
-PROMPTS = {"editing": f"{_CODE}\n# The same function, renamed to average:\n", "free text": "The history of tea begins"}
+_FREE = [
+    "The history of tea begins",
+    "Dear Sam,\n\nLast week I",
+    "A hash table is",
+    "Once upon a time, in a small town,",
+]
+PROMPTS = {"editing": [f"{_CODE}\n# The same function, renamed to average:\n"], "free text": _FREE}
 TOKENS = 64
 
 
 @click.command()
 @click.argument("path")
 @click.option("--speculate", default=4)
-def main(path: str, speculate: int) -> None:
-    model = ternkit.load(path, threads=2)
+@click.option("--draft", help="A smaller model with the same tokenizer.")
+@click.option("--temperature", default=0.0)
+@click.option("--rounds", default=11)
+def main(path: str, speculate: int, draft: str | None, temperature: float, rounds: int) -> None:
+    plain = ternkit.load(path, threads=2)
+    ways = {"plain": (plain, 0), f"{speculate} guesses": (plain, speculate)}
+    if draft:
+        ways["draft"] = (ternkit.load(path, threads=2, draft=draft), 0)
     targets = Targets()
     texts: set[str] = set()
 
-    def speed(prompt: str, guesses: int) -> Figures:
-        pieces = model.generate(prompt, TOKENS, temperature=0, speculate=guesses)
-        first = next(pieces)
-        start = time.perf_counter()
-        rest = list(pieces)
-        texts.add(first + "".join(rest))
-        return {"pieces_s": len(rest) / (time.perf_counter() - start)}
+    def speed(prompts: list[str], model: ternkit.Model, guesses: int) -> Figures:
+        count = 0
+        seconds = 0.0
+        for prompt in prompts:
+            pieces = model.generate(prompt, TOKENS, temperature, seed=0, speculate=guesses)
+            first = next(pieces)
+            start = time.perf_counter()
+            rest = list(pieces)
+            seconds += time.perf_counter() - start
+            count += len(rest)
+            texts.add(first + "".join(rest))
+        return {"pieces_s": count / seconds}
 
-    interleave(
-        {f"{name}, {n} guesses": partial(speed, prompt, n) for name, prompt in PROMPTS.items() for n in (0, speculate)},
-        7,
-    )
-    targets.at_most("different texts", len(texts), len(PROMPTS))
+    contenders = {
+        f"{task}, {name}": partial(speed, PROMPTS[task], *way) for task in PROMPTS for name, way in ways.items()
+    }
+    medians = interleave(contenders, rounds)
+    targets.at_most("different texts", len(texts), sum(map(len, PROMPTS.values())))
+    if draft:
+        gain = medians["free text, draft"]["pieces_s"] / medians["free text, plain"]["pieces_s"]
+        targets.at_least("free text with the draft over plain", gain, 1.2)
     targets.finish()
 
 

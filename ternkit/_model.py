@@ -156,7 +156,7 @@ class Model:
         """
         sampling = Sampling(repetition_penalty, temperature, top_k, top_p, min_p, seed)
         writer = Writer(self._language, sampling, max_tokens, stop, speculate, json_schema, logprobs, top_logprobs)
-        offer = Offer.of(() if tools is None else tools, tool_choice, parallel_tool_calls)
+        offer = Offer.of(tools, tool_choice, parallel_tool_calls)
         terms = Terms(offer, json_schema, template_variables(chat_template_kwargs, reasoning_effort), inline_reasoning)
         job = writer.replying(self._chat, checked_messages(messages), terms)
         return Reply(job, (piece for _, piece in self._runner.run([job])))
@@ -187,7 +187,7 @@ class Model:
         """The replies to several conversations, in order. They run in shared steps, and each is what `chat` gives."""
         sampling = Sampling(repetition_penalty, temperature, top_k, top_p, min_p, seed)
         writer = Writer(self._language, sampling, max_tokens, stop, speculate, json_schema, logprobs, top_logprobs)
-        offer = Offer.of(() if tools is None else tools, tool_choice, parallel_tool_calls)
+        offer = Offer.of(tools, tool_choice, parallel_tool_calls)
         terms = Terms(offer, json_schema, template_variables(chat_template_kwargs, reasoning_effort), inline_reasoning)
         chat = self._chat
         return self._replies(lambda x: writer.replying(chat, checked_messages(x), terms), conversations, "conversation")

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from ternkit._base import TernkitError, require, shared_length, validated
+from ternkit._generate.sampling import check_flag
 
 if TYPE_CHECKING:
     from ternkit._text.template import ChatTemplate, Message
@@ -58,7 +59,9 @@ class Offer:
     several: bool = True
 
     @classmethod
-    def of(cls, tools: Sequence[Tool], choice: ToolChoice, several: bool) -> "Offer":
+    def of(cls, tools: Sequence[Tool] | None, choice: ToolChoice, several: bool) -> "Offer":
+        check_flag("parallel_tool_calls", several)
+        tools = () if tools is None else tools
         functions = functions_of(tools)
         if isinstance(choice, Mapping):
             name = validated(choice, _Tool).function.name

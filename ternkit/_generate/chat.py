@@ -15,7 +15,7 @@ from ternkit._generate.jobs import Writing
 from ternkit._generate.language import ContextError, Language
 from ternkit._generate.messages import Message
 from ternkit._generate.reading import END_OF_THOUGHT, THOUGHT, CallReader, ReplyReader, Thinking
-from ternkit._generate.sampling import Sampler
+from ternkit._generate.sampling import Sampler, check_flag
 
 if TYPE_CHECKING:
     from ternkit._generate.grammar import Grammar, Vocabulary
@@ -46,6 +46,9 @@ class Terms:
     schema: Mapping[str, Any] | None = None  # of the answer
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     inline_reasoning: bool = False
+
+    def __post_init__(self) -> None:
+        check_flag("inline_reasoning", self.inline_reasoning)
 
 
 @dataclass(frozen=True)

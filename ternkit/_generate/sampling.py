@@ -23,6 +23,11 @@ def check_integer(name: str, value: int) -> None:
     require(value >= 0, f"{name} must be 0 or more")
 
 
+def check_flag(name: str, value: bool) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {type(value).__name__}")
+
+
 @dataclass(frozen=True)
 class Sampling:
     """The options of sampling. They apply in this order, as in transformers."""

@@ -11,7 +11,7 @@ from ternkit._generate.jobs import Writing
 from ternkit._generate.language import Language, Prompt
 from ternkit._generate.messages import Message
 from ternkit._generate.reading import Thinking
-from ternkit._generate.sampling import Sampler, Sampling, check_integer
+from ternkit._generate.sampling import Sampler, Sampling, check_flag, check_integer
 
 if TYPE_CHECKING:
     from ternkit._generate.grammar import Grammar
@@ -34,8 +34,7 @@ class Writer:
         self._ending = Ending(max_tokens, [stop] if isinstance(stop, str) else list(stop))
         check_speculate(speculate)
         check_integer("top_logprobs", top_logprobs)
-        if not isinstance(logprobs, bool):
-            raise TypeError("logprobs must be True or False; top_logprobs is the number of alternatives")
+        check_flag("logprobs", logprobs)
         require(logprobs or not top_logprobs, "top_logprobs needs logprobs to be true")
         require(schema is None or not self._ending.stops, "a stop string could cut the JSON short; give it or a schema")
         language.runtime.require_head()

@@ -104,7 +104,7 @@ class ResponsesAnswer(Streamable):
         self.events(0, pieces[0])
         return self._response()
 
-    def _event(self, name: str, **fields: object) -> Json:
+    def _event(self, name: str, /, **fields: object) -> Json:
         self._sent += 1
         return {"type": f"response.{name}", "sequence_number": self._sent - 1, **fields}
 

@@ -12,6 +12,7 @@ import transformers
 
 import checkpoints
 import ternkit
+from chats import wishing
 from serving import serving
 from ternkit._generate.grammar import Vocabulary
 from ternkit._generate.sampling import Sampler, Sampling
@@ -66,18 +67,6 @@ def model(folder):
 def live(model):
     with serving(model) as server:
         yield server
-
-
-def wishing(model, text):
-    """Makes the model write `text` and end, which the grammar must allow."""
-    tokens = iter([*model.tokenizer.encode(text, False), 1])
-
-    def pick(logits, history):
-        token = next(tokens)
-        assert np.isfinite(logits[token])
-        return token
-
-    return mock.patch.object(Sampler, "_pick", side_effect=pick)
 
 
 @pytest.mark.parametrize("name", ["default", None])
