@@ -32,7 +32,7 @@ def config_for(spec: DecoderSpec | TransformerSpec) -> tuple[Family, Fields]:
             if not lost:
                 return family, config
             losses.append(lost)
-    features = ", ".join(min(losses, key=len, default=["sizes"]))
+    features = ", ".join(min(losses, key=len) if losses else ["sizes"])
     raise TernkitError(f"transformers has no architecture for this model, with its {features}; {REMEDY}")
 
 

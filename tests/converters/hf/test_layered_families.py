@@ -58,6 +58,8 @@ FLOAT_MODELS = {
         "transformer",
     ),
 }
+# These only read other settings of a family that runs on every backend. Software Vulkan is slow.
+VARIANTS = ("qwen3-moe-window", "mistral-mixed", "granite-longrope", "gpt2-options")
 
 
 def assert_computes(location, expected, backends=BACKENDS):
@@ -92,7 +94,7 @@ def test_float_families_are_read_verified_and_written(name, tmp_path, run):
     path = tmp_path / "m.nnmodel"
     assert ternkit.convert(folder, path, precision="f32").lossless
     assert open_source(path).spec.architecture == architecture
-    assert_computes(path, expected)
+    assert_computes(path, expected, ["cpu"] if name in VARIANTS else BACKENDS)
     assert_verifies(run, path, folder)
     assert_exports(path, tmp_path / "out", expected)
     assert open_source(tmp_path / "out").spec == open_source(path).spec
