@@ -149,6 +149,10 @@ def with_instruction(messages: Sequence["Message"], text: str) -> list["Message"
     return [{**messages[0], "content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
 
 
+def uses_tools(messages: Sequence["Message"], tools: Sequence[Tool]) -> bool:
+    return bool(tools) or any(message["role"] == "tool" or "tool_calls" in message for message in messages)
+
+
 def as_plain_text(messages: Sequence["Message"], tools: Sequence[Tool]) -> list["Message"]:
     """The conversation in the three roles that every template knows."""
     result: list[Message] = []

@@ -93,8 +93,7 @@ class Chat:
 
     def prompt(self, messages: Sequence[Message], terms: Terms, context: int) -> ChatPrompt:
         tools = terms.offer.tools
-        uses_tools = tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages)
-        if uses_tools and not self._form(terms):
+        if calls.uses_tools(messages, tools) and not self._form(terms):
             messages = calls.as_plain_text(messages, tools)
             tools = ()
         text = self.template.render(messages, tools=tools or None, variables=terms.variables)

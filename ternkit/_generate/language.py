@@ -81,6 +81,10 @@ class Language:
         size = self.runtime.language_model.vocabulary
         return Vocabulary(self.tokenizer, self._text.tokenizer, size, self.stop_ids, markers)
 
+    @property
+    def has_template(self) -> bool:
+        return bool(self._text.chat_template or self._conventions.chat_template)
+
     def template(self, override: str | None = None) -> "ChatTemplate":
         from ternkit._text.template import ChatTemplate  # psutil would slow every start
 
