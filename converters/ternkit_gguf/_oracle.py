@@ -14,6 +14,7 @@ import numpy as np
 from tokenizers import Tokenizer, normalizers
 
 from ternkit.plugin import OwnRuntime, TernkitError, Trace, require
+from ternkit_gguf import _llama_library
 from ternkit_gguf._architectures import attentions_of
 from ternkit_gguf._container import open_container
 from ternkit_gguf._importer import ModelFile
@@ -86,7 +87,7 @@ class LlamaCpp(OwnRuntime):
         with tempfile.TemporaryDirectory() as folder:
             answer = Path(folder, "answer.npy")
             request |= {"model": str(self._path), "threads": self._threads, "answer": str(answer)}
-            _call(sys.executable, "-P", "-m", "ternkit_gguf._llama_library", text=json.dumps(request), name=_LIBRARY)
+            _call(sys.executable, "-P", _llama_library.__file__, text=json.dumps(request), name=_LIBRARY)
             return np.load(answer)
 
     def _run_program(self, ids: list[int]) -> np.ndarray:

@@ -29,6 +29,7 @@ TRITS = (np.frombuffer(hashlib.shake_128(b"trits").digest(2048), np.uint8) % 3).
 # of bitnet.cpp's quantize_i2_s (16da220). That project's Python converter agrees with x86.
 UPSTREAM = {
     "Q2_0": "17a31ff5effa1b4a",
+    "Q2_0 (128)": "0d3b6eef5ebd6378",  # from PrismML's fork (c85e97a)
     "x86": "97178e3230760ea9",
     "arm": "b1d23b5cfb0e8d86",
     "rows": "d521a00da703ce63",
@@ -135,6 +136,7 @@ def test_bytes_equal_those_of_upstream_quantisers():
     values = TRITS * np.float32(0.375)
     assert digest(_codecs.Q2_0.encode(TRITS.reshape(-1, 64), np.full((32, 1), 0.375))) == UPSTREAM["Q2_0"]
     assert digest(ggufs.two_bit(42, 64)(values)[1]) == UPSTREAM["Q2_0"]
+    assert digest(PRISM["PQ2_0"](values)[1]) == UPSTREAM["Q2_0 (128)"]  # the same blocks under another number
     assert digest(ggufs.i2_s(values)[1]) == UPSTREAM["x86"]
 
 
@@ -265,11 +267,12 @@ def test_bitnet_activation(edited, architecture, rows, key, activation):
 @pytest.mark.parametrize("architecture", ["qwen3", "gemma3"])
 def test_bitnet_embedding(tmp_path, architecture, storage):
     """Named as Microsoft's converter names them: a norm in each projection, no head, and an EOS after the text."""
-    options = {"hidden_size": 96, "intermediate_size": 128, "head_dim": 16, "tie_word_embeddings": True}
+    options = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 8, "head_dim": 16}
+    options["tie_word_embeddings"] = True
     if architecture == "gemma3":
         options |= {"query_pre_attn_scalar": 16, "layer_types": ["full_attention"] * 3}
     form = "baked" if storage == "I2_S" else "float"
-    checkpoints.save(tmp_path, FAMILIES[architecture][0], form, dtype=torch.float16, **options)
+    checkpoints.save(tmp_path, FAMILIES[architecture][0], form, **options)
     checkpoints.add_tokenizer(tmp_path)
     keys, tensors = ggufs.contents(tmp_path, architecture)
     keys |= {f"{architecture}.pooling_type": 1, "tokenizer.ggml.add_eos_token": True}  # the wrong pooling
@@ -281,7 +284,7 @@ def test_bitnet_embedding(tmp_path, architecture, storage):
             tensors[f"{names.get_name(f'model.{name}')}_norm_in.weight"] = gain.numpy()
             layer.register_forward_pre_hook(lambda _, x, gain=gain: torch.rms_norm(x[0], gain.shape, gain, 1e-6))
             if storage == "latents":
-                layer.weight.data = bitnet.WeightQuant.apply(layer.weight.data)
+                layer.weight.data = bitnet.WeightQuant.apply(layer.weight.data.half().float())
     encode = ggufs.i2_s if storage == "I2_S" else lambda values: (Type.F16, values.astype(np.float16).tobytes())
     path = ggufs.write(tmp_path / "model.gguf", keys, ggufs.stored(tensors, encode))
     ids = [*tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode("a JSON object").ids, 1]
