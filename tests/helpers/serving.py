@@ -54,8 +54,8 @@ def until(condition):
 
 
 @contextmanager
-def serving(model, api_key=None, **options):
-    with listen("127.0.0.1", 0) as listener:
+def serving(model, api_key=None, port=0, **options):
+    with listen("127.0.0.1", port) as listener:
         server = Server(language_of(model), listener, "m", api_key, draft=runner_of(model).draft, **options)
         thread = threading.Thread(target=server.serve_forever)
         live = Live(server, api_key)
