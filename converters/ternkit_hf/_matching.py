@@ -32,8 +32,8 @@ def config_for(spec: DecoderSpec | TransformerSpec) -> tuple[Family, Fields]:
             if not lost:
                 return family, config
             losses.append(lost)
-    features = ", ".join(min(losses, key=len) if losses else ["sizes"])
-    raise TernkitError(f"transformers has no architecture for this model, with its {features}; {REMEDY}")
+    fewest = min(losses, key=len, default=["sizes"])
+    raise TernkitError(f"transformers has no architecture for this model, with its {', '.join(fewest)}; {REMEDY}")
 
 
 def _lost_features(ours: TransformerSpec, back: TransformerSpec) -> list[str]:
