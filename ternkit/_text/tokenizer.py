@@ -1,16 +1,20 @@
 """The tokenizer interface, Hugging Face's tokenizers behind it, and streaming in whole characters."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import itemgetter
 from typing import TypeVar
 
-from ternkit._base import TernkitError, require
+from ternkit._base import TernkitError, require, shared_length
 from ternkit._text.turns import turn_end_ids
 from ternkit._weights import Text
 
 _UNFINISHED = "\ufffd"  # what bytes decode to that are no whole character
 _BAD_ID = "token ids must be non-negative 32-bit integers"
+_BAD_TEXT = "the model's tokenizer fails on this text"
 _T = TypeVar("_T")
+_Spans = list[tuple[int, int]]  # starts and ends, in characters or in tokens
 
 
 class Tokenizer(ABC):
@@ -38,6 +42,20 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def _decode(self, ids: list[int], special_tokens: bool) -> str: ...
+
+    def _encode_many(self, texts: list[str]) -> list[list[int]]:
+        """The ids of each text, without special tokens."""
+        return [self.encode(text, False) for text in texts]
+
+    def _encode_spans(self, texts: list[tuple[str, _Spans]]) -> list[tuple[list[int], _Spans]]:
+        """Like `_encode_many`, and for spans of each text's characters, the spans of the tokens that overlap them."""
+        results = []
+        for text, spans in texts:
+            ids = self.encode(text, False)
+            starts = [shared_length(ids, self.encode(text[:start], False)) for start, _ in spans]
+            ends = [len(self.encode(text[:end], False)) for _, end in spans]
+            results.append((ids, list(zip(starts, ends, strict=True))))
+        return results
 
     def _prompt(self, text: str) -> list[int]:
         """The ids that generation starts from."""
@@ -82,8 +100,22 @@ class HuggingFaceTokenizer(Tokenizer):
         self._inner.no_padding()
 
     def _encode(self, text: str, special_tokens: bool) -> list[int]:
-        complaint = "the model's tokenizer fails on this text"
-        return from_library(complaint, lambda: self._inner.encode(text, add_special_tokens=special_tokens).ids)
+        return from_library(_BAD_TEXT, lambda: self._inner.encode(text, add_special_tokens=special_tokens).ids)
+
+    def _encode_many(self, texts: list[str]) -> list[list[int]]:
+        encodings = from_library(_BAD_TEXT, lambda: self._inner.encode_batch_fast(texts, add_special_tokens=False))
+        return [encoding.ids for encoding in encodings]
+
+    def _encode_spans(self, texts: list[tuple[str, _Spans]]) -> list[tuple[list[int], _Spans]]:
+        plain = [text for text, _ in texts]
+        encodings = from_library(_BAD_TEXT, lambda: self._inner.encode_batch(plain, add_special_tokens=False))
+        results = []
+        for encoding, (_, spans) in zip(encodings, texts, strict=True):
+            offsets = encoding.offsets
+            starts = [bisect_right(offsets, start, key=itemgetter(1)) for start, _ in spans]
+            ends = [bisect_left(offsets, end, key=itemgetter(0)) for _, end in spans]
+            results.append((encoding.ids, list(zip(starts, ends, strict=True))))
+        return results
 
     def _decode(self, ids: list[int], special_tokens: bool) -> str:
         complaint = "the model's tokenizer fails on these ids"

@@ -9,14 +9,15 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
-from ternkit._base import about, require, validated
+from ternkit._base import about, progress_bar, require, validated
 from ternkit._networks import Count, Parameter, Spec, Width, parameters_of
 from ternkit._networks.cnn import CnnSpec, Image, Kernel, Pooling, Side, describe_image
 from ternkit._networks.decoder import DecoderSpec
 from ternkit._networks.mlp import Activation, MlpSpec, Normalization
 from ternkit._tensors import LazyWeights, Precision, Profile, Tensor
-from ternkit._text.corpus import WORD_END, documents, is_jsonl, require_word_end
+from ternkit._text.corpus import WORD_END, require_word_end
 from ternkit._text.input import BLOCK, Input
+from ternkit._training.data.documents import documents, first_form, size_of
 from ternkit._training.data.tables import Table
 from ternkit._training.data.texts import pieces
 from ternkit._weights import Source, Text
@@ -136,7 +137,8 @@ def _learn_tokenizer(data: Input, size: int) -> tuple[Text, int]:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
     tokenizer = Tokenizer(models.BPE())
-    special = [_END, *_ROLES] if is_jsonl(data) else [_END]
+    chats = first_form(data) != "text"
+    special = [_END, *_ROLES] if chats else [_END]
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
@@ -146,17 +148,18 @@ def _learn_tokenizer(data: Input, size: int) -> tuple[Text, int]:
     tokenizer.train_from_iterator(_chunks(data), trainer)
     tokenizer.post_processor = processors.TemplateProcessing(f"{_END} $A", special_tokens=[(_END, 0)])
     text = Text(tokenizer.to_str().encode(), stop_ids=(0,))
-    return replace(text, chat_template=_TEMPLATE if is_jsonl(data) else None), tokenizer.get_vocab_size()
+    return replace(text, chat_template=_TEMPLATE if chats else None), tokenizer.get_vocab_size()
 
 
 def _chunks(data: Input) -> Iterator[str]:
     """The text in short chunks, as the library takes 100 bytes a character. Cuts at word ends change no count."""
-    for piece in (piece for document in documents(data) for piece in pieces(document)):
-        word_end = 0
-        for chunk in _CHUNK.finditer(piece):
-            word_end = chunk.end() if chunk[1] else word_end
-            require_word_end(chunk.end() - word_end, data)
-            yield chunk[0]
+    with progress_bar("Learning a vocabulary", size_of(data)) as advance:
+        for piece in (piece for document in documents(data, advance) for piece in pieces(document)):
+            word_end = 0
+            for chunk in _CHUNK.finditer(piece):
+                word_end = chunk.end() if chunk[1] else word_end
+                require_word_end(chunk.end() - word_end, data)
+                yield chunk[0]
 
 
 def _initial(spread: float, seed: int, index: int, parameter: Parameter) -> Tensor:

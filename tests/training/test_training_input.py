@@ -16,6 +16,7 @@ from ternkit._text import input as text
 from ternkit._text.input import Input
 from ternkit._text.template import ChatTemplate
 from ternkit._training.data import tables, texts
+from ternkit._training.data.chats import read_conversations
 
 CHAT = [("System", "Be brief"), ("user", "one"), ("assistant", "two"), ("user", "three"), ("assistant", "four")]
 CHAT_LINE = json.dumps({"messages": [{"role": role, "content": content} for role, content in CHAT]})
@@ -26,7 +27,7 @@ TINY = ["--layers", 1, "--width", 16, "--heads", 1, "--vocabulary", 270, "--cont
 def test_only_the_assistant_and_its_stop_token_count(bitnet_file, tmp_path):
     (path := tmp_path / "a.JSONL").write_bytes(f"\ufeff{CHAT_LINE}\r\n\r\n".encode())
     model = ternkit.load(bitnet_file)
-    (batch,) = texts.read_conversations(Input(path), model, 160).in_order(1)
+    (batch,) = read_conversations(Input(path), model, 160).in_order(1)
     counted = batch.classes[batch.weights > 0].tolist()
     # The space after "Assistant:" shares a token with each reply's first letter.
     assert counted == model.tokenizer.encode(" two<|eot_id|> four<|eot_id|>", special_tokens=False)
@@ -37,16 +38,16 @@ def test_conversations_as_people_save_them(bitnet_file, tmp_path):
     odd = CHAT_LINE.replace("messages", "Messages").replace("role", "ROLE ").replace("user", "User")
     (tmp_path / "joined.ndjson").write_bytes(f"\ufeff{odd}\r\n \r\n\ufeff{CHAT_LINE}".encode())
     model = ternkit.load(bitnet_file)
-    assert len({texts.read_conversations(Input(path), model, 160).digest() for path in tmp_path.iterdir()}) == 1
+    assert len({read_conversations(Input(path), model, 160).digest() for path in tmp_path.iterdir()}) == 1
 
 
 def test_turns_beyond_the_context_are_not_rendered(bitnet_file, tmp_path, monkeypatch):
     (path := tmp_path / "a.jsonl").write_text(json.dumps({"messages": json.loads(CHAT_LINE)["messages"][1:] * 100}))
     calls = []
-    render = ChatTemplate.render
-    monkeypatch.setattr(ChatTemplate, "render", lambda *arguments: calls.append(1) or render(*arguments))
-    texts.read_conversations(Input(path), ternkit.load(bitnet_file), 64)
-    assert len(calls) < 20
+    render = ChatTemplate.render_many
+    monkeypatch.setattr(ChatTemplate, "render_many", lambda self, many: calls.extend(many) or render(self, many))
+    read_conversations(Input(path), ternkit.load(bitnet_file), 64)
+    assert 0 < len(calls) < 20
 
 
 def test_texts_as_people_save_them(bitnet_file, tmp_path):

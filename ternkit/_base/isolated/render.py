@@ -2,6 +2,7 @@
 
 import functools
 import json
+import time
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -12,15 +13,24 @@ import jinja2.parser
 import jinja2.sandbox
 import jinja2.utils
 
+_SERIES_SECONDS = 0.5  # after which a series starts no other rendering, so that each has nearly all of the time limit
+
 
 class _GenerationTag(jinja2.ext.Extension):
-    """{% generation %} marks the assistant's words for trainers, and renders as its body."""
+    """{% generation %} marks the assistant's words for trainers, and renders as its body.
+
+    A trainer finds them by setting `generation_opens` and `generation_closes`, which are written around the body.
+    """
 
     tags = {"generation"}  # noqa: RUF012 - as Jinja declares it
 
     def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
         next(parser.stream)
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        opens, closes = (
+            jinja2.nodes.Output([jinja2.nodes.Name(f"generation_{e}", "load")]) for e in ("opens", "closes")
+        )
+        return jinja2.nodes.Scope([opens, *body, closes]).set_lineno(parser.stream.current.lineno)
 
 
 class _Namespace(jinja2.utils.Namespace):
@@ -72,15 +82,31 @@ def _compiled(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
-def answer(source: str, variables: dict[str, Any] | None, characters: int) -> dict[str, str]:
-    """Renders a template into at most `characters`. Without `variables`, it only compiles."""
+def answer(source: str, series: list[dict[str, Any]], characters: int) -> dict[str, Any]:
+    """Compiles a template, and renders it with each set of variables into at most `characters`.
+
+    It gives the `texts` of as much of the series as is quickly done. One that fails ends them, or else is the first,
+    and then the answer is its fault.
+    """
+    texts: list[str] = []
+    size = 0
+    deadline = time.monotonic() + _SERIES_SECONDS
+    fault = {}
     try:
         template = _compiled(source)
-        text = "" if variables is None else template.render(variables)
+        for variables in series:
+            text = template.render(variables)
+            if len(text) > characters:
+                fault = {"limit": f"writes more than {characters:,} characters"}
+                break
+            texts.append(text)
+            size += len(text)
+            if size > characters or time.monotonic() > deadline:
+                break
     except RecursionError:
-        return {"limit": "nests too deeply"}
+        fault = {"limit": "nests too deeply"}
     except MemoryError:
-        return {"limit": "takes more memory than there is"}
+        fault = {"limit": "takes more memory than there is"}
     except Exception as error:  # a template can provoke any
-        return {"error": str(error)[:300]}
-    return {"text": text} if len(text) <= characters else {"limit": f"writes more than {characters:,} characters"}
+        fault = {"error": str(error)[:300]}
+    return fault if fault and not texts else {"texts": texts}

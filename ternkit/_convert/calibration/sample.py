@@ -7,8 +7,8 @@ import numpy as np
 
 from ternkit._base import TernkitError, require
 from ternkit._text import open_tokenizer
-from ternkit._text.corpus import documents
 from ternkit._text.input import Input
+from ternkit._training.data.documents import documents, files
 from ternkit._weights import Source
 
 _WINDOW = 256  # tokens
@@ -27,6 +27,7 @@ class Sample:
     def __init__(self, path: Path, source: Source) -> None:
         model = source.spec.network().as_language_model()
         self._data = Input(path).rereadable()
+        files(self._data, report=True)
         self._vocabulary = model.vocabulary
         self._tokenizer = open_tokenizer(source.text.tokenizer)
         self.length = min(_WINDOW, model.context)

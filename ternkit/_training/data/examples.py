@@ -14,6 +14,8 @@ from ternkit._program import Step
 _MOST_HELD_OUT = 4096  # tokens or rows
 _MOST_CONVERSATIONS_HELD_OUT = 32
 
+Part = tuple[np.ndarray, np.ndarray]  # a sequence's ids, and whether each counts as a target
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -80,8 +82,8 @@ def _epoch(seed: int, epoch: int, count: int) -> tuple[np.ndarray, float]:
     return random.permutation(count), random.random()
 
 
-def sequences(parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
-    """A next-token batch, from each sequence's ids and whether each id counts as a target."""
+def sequences(parts: Sequence[Part]) -> Batch:
+    """A next-token batch."""
     lengths = [len(ids) - 1 for ids, _ in parts]
     positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
     slots = np.arange(len(parts), dtype=np.int32).repeat(lengths)
@@ -134,20 +136,32 @@ def hold_out(count: int, most: int) -> tuple[np.ndarray, np.ndarray]:
 
 @dataclass
 class Conversations(Examples):
-    parts: list[tuple[np.ndarray, np.ndarray]]  # ids, and which of them the assistant wrote
+    parts: list[Part]
+    sizes: Sequence[int] = ()  # how many of the parts each conversation has; without them, one
+
+    def __post_init__(self) -> None:
+        self.sizes = self.sizes or [1] * len(self.parts)
 
     def __len__(self) -> int:
         return len(self.parts)
 
     def __str__(self) -> str:
-        return f"{len(self):,} conversations"
+        return f"{len(self.sizes):,} conversations" + (f" as {len(self):,} examples" * (len(self) > len(self.sizes)))
 
     def batch(self, numbers: Sequence[int], shifts: Sequence[float]) -> Batch:
         return sequences([self.parts[number] for number in numbers])
 
     def split(self) -> tuple[Examples, Examples | None]:
-        kept, held = hold_out(len(self), _MOST_CONVERSATIONS_HELD_OUT)
-        return Conversations([self.parts[i] for i in kept]), Conversations([self.parts[i] for i in held]) or None
+        """A conversation's parts stay together, because each repeats the replies of those before it."""
+        starts = np.cumsum([0, *self.sizes])
+        kept, held = (
+            Conversations(
+                [part for i in chosen for part in self.parts[starts[i] : starts[i + 1]]],
+                [self.sizes[i] for i in chosen],
+            )
+            for chosen in hold_out(len(self.sizes), _MOST_CONVERSATIONS_HELD_OUT)
+        )
+        return kept, held or None
 
     def _arrays(self) -> list[np.ndarray]:
         return [array for part in self.parts for array in part]

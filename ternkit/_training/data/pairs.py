@@ -1,17 +1,18 @@
 """Pairs of a query and its answer, which an embedding model trains on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
 import numpy as np
 
-from ternkit._base import about, notes, require
+from ternkit._base import about, notes, require, validated
 from ternkit._model import Model, runtime_of
 from ternkit._program import Step
-from ternkit._text.corpus import records
 from ternkit._text.input import Input
+from ternkit._training.data.documents import files, reading
 from ternkit._training.data.examples import Batch, Examples, hold_out
+from ternkit._training.data.records import SUFFIXES, records
 
 _MOST_HELD_OUT = 128
 
@@ -61,10 +62,21 @@ class Pairs(Examples):
         return [array for part in self.parts for array in (np.array([len(ids) for ids in part]), *part)]
 
 
+def _lines(data: Input) -> Iterator[tuple[str, _Line]]:
+    with reading(data) as (advance, unused):
+        for file in files(data):
+            require(file.suffix in SUFFIXES, f"{file} is plain text, which cannot be mixed with pairs of texts")
+            for place, record in records(file, advance):
+                with about(place):
+                    line = validated(record, _Line)
+                unused.update(record.keys() - _Line.__struct_fields__)
+                yield place, line
+
+
 def read_pairs(data: Input, model: Model, context: int) -> Pairs:
     parts = []
     cut = 0
-    for place, line in records(data, _Line):
+    for place, line in _lines(data):
         with about(place):
             negatives = [line.negative] if isinstance(line.negative, str) else line.negative
             texts = [model.tokenizer.encode(text) for text in (line.query, line.positive, *negatives)]

@@ -1,4 +1,4 @@
-"""A language model's examples, from plain text or from conversations."""
+"""A language model's examples from plain text."""
 
 import re
 from array import array
@@ -6,16 +6,20 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from ternkit._base import about, notes, require, shared_length
+from ternkit._base import about, notes, require
 from ternkit._generate.language import Language
 from ternkit._model import Model, language_of
 from ternkit._text import corpus
 from ternkit._text.input import BLOCK, Input
-from ternkit._training.data.examples import Conversations, Windows
+from ternkit._training.data.documents import Text, contents, reading
+from ternkit._training.data.examples import Windows
+from ternkit._training.data.forms import Conversation
 
 # A piece ends with its first line beyond this many characters. The ids depend on it, and checkpoints on them.
 _PIECE = 1 << 16
 _LINE_END = re.compile(r"\n(?=[^\n])")
+_AT_ONCE = 1 << 19  # characters that are tokenised together, on all cores
+_JSON_START = re.compile(r'\s*\[?\s*\{\s*"')
 
 
 def pieces(blocks: Iterable[str]) -> Iterator[str]:
@@ -33,83 +37,60 @@ def pieces(blocks: Iterable[str]) -> Iterator[str]:
 
 
 def read_windows(data: Input, model: Model, context: int) -> Windows:
-    """Tokenises the documents into one run of ids, each between the model's opening and its stop token."""
-    language = language_of(model)
-    ids = array("i")
-
-    def append(more: list[int]) -> None:
-        with about(data):
-            ids.frombytes(language.runtime.known_ids(np.array(more, np.int64)).tobytes())
-
-    for file in corpus.files(data):
-        start = len(ids)
-        is_blank = True
-        append(language.opening)
-        for piece in pieces(file.blocks()):
-            is_blank &= piece.isspace()
-            for part in corpus.encoded(language.tokenizer, _in_blocks(piece), file):
-                append(part)
-        append(language.stop_ids[:1])
-        if is_blank:
-            del ids[start:]
+    """Reads data that holds no conversation."""
+    with reading(data) as (advance, unused):
+        texts = ((place, text) for place, text in contents(data, advance, unused) if not isinstance(text, Conversation))
+        ids = document_ids(language_of(model), texts, data)
     with about(data):
-        require(ids, "it holds no text")
-        return Windows(np.frombuffer(ids, np.int32), context)
+        require(len(ids), "it holds no text")
+        return Windows(ids, context)
 
 
-def _in_blocks(piece: str) -> Iterator[str]:
-    """A piece in blocks. Only one with an enormous line has several."""
-    return (piece[at : at + 2 * BLOCK] for at in range(0, len(piece), 2 * BLOCK))
+def document_ids(language: Language, texts: Iterable[tuple[str, Text]], data: Input) -> np.ndarray:
+    """Tokenises texts, which come with their places, into one run of ids."""
+    ids = array("i")
+    waiting: list[str | list[int]] = []
+    characters = 0
+
+    def flush() -> None:
+        with about(data):
+            encoded = iter(language.tokenizer._encode_many([part for part in waiting if isinstance(part, str)]))
+            more = array("q")
+            for part in waiting:
+                more.extend(next(encoded) if isinstance(part, str) else part)
+            ids.frombytes(language.runtime.known_ids(np.frombuffer(more, np.int64)).tobytes())
+        waiting.clear()
+
+    for place, text in texts:
+        for part in _framed(language, text, place, is_all=place == str(data)):
+            waiting.append(part)
+            characters += len(part)
+            if characters >= _AT_ONCE:
+                flush()
+                characters = 0
+    flush()
+    return np.frombuffer(ids, np.int32)
 
 
-def read_conversations(data: Input, model: Model, context: int) -> Conversations:
-    language = language_of(model)
-    marker = _ReplyMarker(language, context)
-    parts = []
-    cut = 0
-    for place, messages in corpus.conversations(data):
-        with about(place):
-            ids, counted = marker.marked(messages)
-            parts.append((language.runtime.known_ids(np.array(ids[: len(counted)])), counted))
-        cut += len(ids) > len(counted)
-    require(parts, f"{data} holds no conversation")
-    if cut:
-        notes.warning(f"{cut} of {len(parts)} conversations are cut to {context} tokens; --context sets that.")
-    return Conversations(parts)
-
-
-class _ReplyMarker:
-    """Finds the assistant's tokens by rendering a conversation's beginnings, which works with any template."""
-
-    def __init__(self, language: Language, context: int) -> None:
-        self._language = language
-        self._context = context
-        self._template = language.template()
-        self._stops = language.stop_ids
-
-    def marked(self, messages: list[dict[str, str]]) -> tuple[list[int], np.ndarray]:
-        """The ids up to the end of the last reply and, as far as the context reaches, which of them count."""
-        turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
-        require(turns and turns[0], "it needs an assistant's message, after some other")
-        ids = self._ids(messages[: turns[-1] + 1], reply=False)
-        last_start = shared_length(ids, self._ids(messages[: turns[-1]], reply=True))
-        if not set(ids[last_start:]) & set(self._stops):
-            ids += self._stops[:1]  # or the model would never learn to stop
-
-        counted = np.zeros(min(len(ids), self._context + 1), bool)
-        for turn in turns:
-            if turn == turns[-1]:
-                start = last_start
-                end = len(ids)
-            else:
-                start = shared_length(ids, self._ids(messages[:turn], reply=True))
-                end = shared_length(ids, self._ids(messages[: turn + 1], reply=False))
-            if start >= len(counted):
-                break
-            after_stop = next((i + 1 for i in range(start, end) if ids[i] in self._stops), end)
-            counted[start:after_stop] = True
-        require(counted[1:].any(), f"the assistant says nothing in its first {self._context} tokens; raise --context")
-        return ids, counted
-
-    def _ids(self, messages: list[dict[str, str]], reply: bool) -> list[int]:
-        return self._language.chat_ids(self._template.render(messages, reply))
+def _framed(language: Language, text: Text, place: str, is_all: bool) -> Iterator[str | list[int]]:
+    """A text as pieces or their ids, between the model's opening and its stop token. A blank one gives nothing."""
+    held: list[str] = []  # until a piece is not blank
+    has_begun = False
+    for piece in pieces(text):
+        held.append(piece)
+        if not has_begun:
+            if piece.isspace():
+                continue
+            if is_all and _JSON_START.match(piece):
+                notes.warning(f"Warning: {place} is learnt as plain text; for records, name it .jsonl or .json.")
+            has_begun = True
+            yield language.opening
+        for part in held:
+            if len(part) <= 2 * BLOCK:
+                yield part
+            else:  # it has an enormous line
+                blocks = (part[at : at + 2 * BLOCK] for at in range(0, len(part), 2 * BLOCK))
+                yield from corpus.encoded(language.tokenizer, blocks, place)
+        held.clear()
+    if has_begun:
+        yield language.stop_ids[:1]
