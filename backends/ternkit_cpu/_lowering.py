@@ -11,7 +11,8 @@ from ternkit_cpu._native import FORMATS, PANEL, address, ffi, lib, round_up
 from ternkit_cpu._weights import Held, PanelStore, stored_matrix
 
 _ExpertOp = ops.ExpertMatMul | ops.ExpertMatMulTransposed
-_WeightOp = ops.MatMul | ops.MatMulTransposed | ops.Conv | ops.ConvTransposed | ops.Requantize | _ExpertOp
+_CodesOp = ops.Requantize | ops.Merge
+_WeightOp = ops.MatMul | ops.MatMulTransposed | ops.Conv | ops.ConvTransposed | _CodesOp | _ExpertOp
 _WindowOp = ops.WindowAttention | ops.WindowAttentionGradient
 SERIAL_BELOW = 1 << 15  # values of patches, under which col2im stays on one thread
 _LONGEST_RUN = 256  # inputs whose ternary products fit a 16-bit sum
@@ -134,6 +135,13 @@ class Lowering:
         update.epsilon = op.epsilon
         update.beta1, update.beta2 = op.betas
         return self._hold(Held(update, (weight, *moments)))
+
+    def merge(self, op: ops.Merge) -> None:
+        rows, rank = self.weights[op.b].shape
+        count = self.weights[op.a].shape[0] // rank
+        fields = {"a": self.floats(op.a), "b": self.floats(op.b), "rank": rank, "experts": [count, rows // count]}
+        fields |= {"matrix": self.matrix(op.weight), "scalar": self.floats(op.changes)}
+        self.by_weight(lib.TK_MERGE, op, factor=op.factor, seed=op.seed, **fields)
 
     def multiply(self, op: ops.MatMul) -> None:
         weight = self.weights[op.weight]

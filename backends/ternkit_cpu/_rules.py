@@ -104,4 +104,5 @@ RULES: dict[type[ops.Op], Callable[[Any, Lowering], object]] = {
     ops.Requantize: lambda op, c: c.by_weight(
         lib.TK_REQUANTIZE, op, matrix=c.matrix(op.weight), scalar=c.floats(op.changes)
     ),
+    ops.Merge: lambda op, c: c.merge(op),
 }

@@ -178,7 +178,7 @@ typedef void tk_driver(const tk_call *call);
 tk_driver tk_attend, tk_attend_gradient, tk_causal_conv, tk_delta_rule, tk_delta_rule_gradient, tk_expert_products;
 tk_driver tk_matmul_dense, tk_matmul_int8, tk_matmul_float, tk_matmul_transposed, tk_matmul_gradient, tk_rescore;
 tk_driver tk_convolve, tk_pool_images;
-tk_driver tk_sum_rows, tk_scale_gradient, tk_sum_squares, tk_apply_update, tk_requantize;
+tk_driver tk_sum_rows, tk_scale_gradient, tk_sum_squares, tk_apply_update, tk_requantize, tk_merge;
 
 /* One row of each op of routing.c. */
 void tk_route(const tk_op *op, float *routes, const float *logits);
@@ -220,6 +220,8 @@ static inline float tk_scale_at(const tk_matrix *m, int row, int group) {
 
 /* Fills one panel from a matrix of latents, and returns how many of its codes changed. */
 int tk_pack_latents(const tk_tier *tier, const tk_matrix *from, const tk_panels *to, int panel);
+/* Fills the `count` words of one panel, which are zero, from a matrix of codes. */
+void tk_pack_codes(const tk_matrix *from, uint32_t *words, size_t count, int panel);
 void tk_pack_scales(const tk_matrix *from, const tk_panels *to, int panel);
 
 #endif

@@ -146,6 +146,9 @@ typedef struct {
     /* Rounds latents to a panel's codes, a byte each. */
     void (*encode)(uint8_t *codes, const float *latents, int n, float scale, int format);
     void (*update)(const tk_update *u, size_t first, int n); /* from TK_ADAMWQUANT to TK_HC8, one whole row */
+    /* Moves the codes in a panel's `words`. a is (cols, rank), b (rank, 16), and gains (groups, 16) factor / scale. */
+    void (*merge)(const tk_op *op, int first_row, const double *a, const double *b, const float *gains,
+                  uint32_t *words);
 } tk_tier;
 
 static inline size_t tk_interleaved_bytes(const tk_rounded *x) {

@@ -31,6 +31,7 @@ static tk_driver *const drivers[] = {
     [TK_SUM_SQUARES] = tk_sum_squares,
     [TK_UPDATE] = tk_apply_update,
     [TK_REQUANTIZE] = tk_requantize,
+    [TK_MERGE] = tk_merge,
 };
 
 /* Calls a driver and, if the step is profiled, charges its time to the op of that number. */

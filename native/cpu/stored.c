@@ -113,7 +113,7 @@ void tk_pack_scales(const tk_matrix *m, const tk_panels *to, int panel) {
     }
 }
 
-static void pack_codes(const tk_matrix *m, uint32_t *words, size_t count, int panel) {
+void tk_pack_codes(const tk_matrix *m, uint32_t *words, size_t count, int panel) {
     for (int r = 0; r < min_int(PANEL, m->rows - panel * PANEL); r++)
         place_row(words + r, (int)(count / PANEL), m, (const uint8_t *)m->data + (panel * PANEL + r) * m->row_bytes);
     /* Input 4q + j moves to field q of byte j. */
@@ -136,7 +136,7 @@ static void pack_panels(const void *context, int first, int end, int thread) {
         uint32_t *words = memset((char *)j->to->lines + panel * bytes, 0, bytes);
         tk_pack_scales(j->from, j->to, panel);
         if (is_latent(j->from)) tk_pack_latents(j->tier, j->from, j->to, panel);
-        else pack_codes(j->from, words, bytes / sizeof *words, panel);
+        else tk_pack_codes(j->from, words, bytes / sizeof *words, panel);
     }
 }
 

@@ -77,7 +77,7 @@ enum {
     TK_MATMUL_DENSE, TK_MATMUL_INT8, TK_MATMUL_FLOAT,
     TK_CONV, TK_CONV_TRANSPOSED, TK_CONV_GRADIENT, TK_POOL, TK_POOL_GRADIENT,
     TK_MATMUL_TRANSPOSED, TK_MATMUL_GRADIENT, TK_RESCORE, TK_SUM_ROWS, TK_GATHER_GRADIENT,
-    TK_SCALE_GRADIENT, TK_SUM_SQUARES, TK_UPDATE, TK_REQUANTIZE
+    TK_SCALE_GRADIENT, TK_SUM_SQUARES, TK_UPDATE, TK_REQUANTIZE, TK_MERGE
 };
 // clang-format on
 
@@ -140,16 +140,18 @@ typedef struct {
         int32_t keep;        /* RESCORE: how many rows */
         int32_t coarse;      /* MATMUL_TRANSPOSED, MATMUL_GRADIENT, and those of EXPERTS */
         int32_t largest;     /* POOL */
+        uint32_t seed;       /* MERGE */
     };
     union {
         float epsilon;   /* the norms */
-        float factor;    /* SCALE; SINUSOIDS: the amplitude; ATTEND: on the scores */
+        float factor;    /* SCALE, MERGE; SINUSOIDS: the amplitude; ATTEND: on the scores */
         float alpha;     /* ELEMENTWISE */
         float bounds[2]; /* CLIP */
     };
     union {
         int32_t most_keys; /* ATTEND: its window, or 0 */
         int32_t taps;      /* CAUSAL_CONV */
+        int32_t rank;      /* MERGE */
         int32_t value_dim; /* DELTA_RULE, whose value heads are `heads`, and key heads `kv_heads` of `head_dim` */
     };
     union {
@@ -161,10 +163,12 @@ typedef struct {
         const float *signs;       /* HADAMARD */
         const float *weight;      /* CAUSAL_CONV */
         const float *log_rate;    /* DELTA_RULE */
+        const float *a;           /* MERGE */
     };
     union {
         const float *shift;   /* NORM, RUNNING_NORM */
         const float *cosines; /* SINUSOIDS: 1 for a cosine, 0 for a sine */
+        const float *b;       /* MERGE */
     };
     const float *mean, *variance; /* RUNNING_NORM */
     const tk_matrix *matrix;
@@ -172,7 +176,7 @@ typedef struct {
     tk_experts experts;
     union {
         float *gradient; /* the op adds to it, or scales it */
-        float *scalar;   /* SUM_SQUARES, REQUANTIZE: the result */
+        float *scalar;   /* SUM_SQUARES, REQUANTIZE, MERGE: the result */
     };
     const tk_update *update;
     int32_t heads, kv_heads, head_dim;

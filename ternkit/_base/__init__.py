@@ -3,7 +3,7 @@
 from ternkit._base.arguments import as_path, checks_arguments
 from ternkit._base.errors import TernkitError, about, notes, os_errors, require
 from ternkit._base.mapping import MappedFile
-from ternkit._base.memory import require_memory
+from ternkit._base.memory import fits_easily, require_memory
 from ternkit._base.prefixes import shared_length
 from ternkit._base.progress import progress_bar
 from ternkit._base.records import (

@@ -2,6 +2,14 @@
 
 from ternkit._base.errors import require
 
+_ROOMY_SHARE = 0.75  # of the machine's memory; the system and other programs need the rest
+
+
+def fits_easily(needed: int) -> bool:
+    import psutil
+
+    return needed <= _ROOMY_SHARE * psutil.virtual_memory().total
+
 
 def require_memory(needed: int, advice: str) -> None:
     import psutil

@@ -4,7 +4,8 @@ ADDED_IN_3 = """
     partial-rope multiply clip hadamard hadamard-inverse window-f32 window-f16 window-i8 causal-conv delta-rule route
     weighted-sum experts-f32 experts-bf16 experts-t1_58-float experts-t1_58-blocks experts-i4-blocks experts-i8-blocks
     model-mixed-blocks model-hybrid model-windowed model-experts model-experts-f32 gradients-mixed-blocks
-    gradients-hybrid gradients-windowed gradients-experts gradients-experts-f32
+    gradients-hybrid gradients-windowed gradients-experts gradients-experts-f32 merge-bitnet merge-llama-i4
+    merge-llama-i8 merge-experts
 """
 OF_INTERFACE_1 = """
     product-f32 product-f16 product-bf16 product-t1_58-float product-t1_58-groups-float product-t1_58-int8

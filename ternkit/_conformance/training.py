@@ -8,6 +8,7 @@ import numpy as np
 from ternkit._conformance.compare import Case, Opener, expect_close, expect_reference
 from ternkit._conformance.models import MODELS, random_source
 from ternkit._networks import Network
+from ternkit._networks.adapted import adaptable_weights
 from ternkit._program import Backend, Builder, ReferenceBackend, Step, compile_on, ops
 from ternkit._program.reference import compact
 from ternkit._runtime.runtime import Runtime
@@ -18,6 +19,8 @@ from ternkit._training.optimizer import Optimizer
 from ternkit._training.options import Options
 from ternkit._training.trainer import Trainer
 from ternkit._weights import Conversion, trainable
+from ternkit._weights.adapters import Factors, merged, with_adapter
+from ternkit._weights.latents import with_writable_adapter
 
 _LENGTHS = (70, 2, 45)
 _STOCHASTIC: tuple[ops.Optimizer | ops.BlockOptimizer, ...] = ("adamw", "muon", "adamw8bit", "hc8")
@@ -130,12 +133,34 @@ def _round_to_width(opener: Opener) -> None:
         expect_reference(opener(2), program, Step.of_rows(x), 0, f"{bits} bits")
 
 
+def _merge(name: str, opener: Opener) -> None:
+    """Checks that products use, code for code, the weights that saving an adapter inside the rounding gives."""
+    base = random_source(name)
+    random = np.random.default_rng(0)
+    adapter = {}
+    for key, (layer, weight) in adaptable_weights(base.spec).items():
+        a = random.standard_normal((layer.experts * 3, weight.shape[1]), np.float32)
+        adapter[key] = Factors(a=a, b=random.standard_normal((weight.shape[0], 3), np.float32) / 20, alpha=2.0)
+    packed = {key: factors for key, factors in adapter.items() if base.weights[key].scales}
+    source = with_adapter(base, packed, merge_seed=7)
+    plain = Conversion(merged(source)).in_memory()
+
+    def loss(runtime: Runtime) -> np.ndarray:
+        options = Options()
+        trainer = Trainer(runtime, Optimizer(runtime.source, options), options)
+        return np.array([trainer.evaluate([_batch(runtime.network)])], np.float32)
+
+    actual = loss(Runtime(with_writable_adapter(source), opener(3)))
+    expect_close(actual, loss(Runtime(trainable(Conversion(plain)), opener(1))), 0, "the loss")
+
+
 CASES: dict[str, Case] = {
     **{f"gradients-{name}": partial(_gradients, name) for name in MODELS},
     **{f"updates-{kind}": partial(_updates, "mlp", kind, Precision.F32) for kind in get_args(ops.Optimizer)},
     "updates-f16-moments": partial(_updates, "mlp", "adamw", Precision.F16),
     **{f"updates-{name}": partial(_updates, name, "sgd", Precision.F32) for name in ("llama-groups", "llama-i4")},
     **{f"stochastic-{kind}": partial(_stochastic_updates, kind) for kind in _STOCHASTIC},
+    **{f"merge-{name}": partial(_merge, name) for name in ("bitnet", "llama-i4", "llama-i8", "experts")},
     "bf16-latents": _bf16_latents,
     "round-to-width": _round_to_width,
 }

@@ -17,6 +17,7 @@ from ternkit._files.header import CHECKPOINT, MAGIC, MODEL, SUFFIXES, Header, ha
 from ternkit._networks import parameters_of
 from ternkit._tensors import Precision, Tensor
 from ternkit._weights import Conversion, Source
+from ternkit._weights.adapters import merged
 
 
 def role_of(path: Path) -> int:
@@ -72,6 +73,6 @@ def write_trained(path: str | os.PathLike[str], source: Source) -> None:
     """Writes a trainable model as a packed `.nnmodel`, or as a `.nnckpt` of its latents."""
     target = as_path(path)
     if role_of(target) == MODEL:
-        write_file(target, Conversion(source).after())
+        write_file(target, Conversion(merged(source)).after())
     else:
         write_file(target, source, state={})

@@ -1,10 +1,12 @@
 """What a model holds, as plain data."""
 
 import math
+from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
 from ternkit._networks import parameters_of, spec_fields
+from ternkit._networks.adapted import AdaptedSpec, base_of
 from ternkit._tensors import Tensor
 from ternkit._text import nnvocab
 from ternkit._weights import Source
@@ -22,7 +24,8 @@ def summarize(source: Source) -> dict[str, Any]:
         "chat_template": bool(text.chat_template),
         "stop_ids": list(text.stop_ids),
         "profile": asdict(source.profile),
-        "spec": spec_fields(source.spec),
+        **({"adapter": _describe_adapter(source.spec)} if isinstance(source.spec, AdaptedSpec) else {}),
+        "spec": spec_fields(base_of(source.spec)),
         "tensors": tensors,
     }
 
@@ -40,6 +43,11 @@ def spec_rows(spec: dict[str, Any]) -> list[tuple[str, object]]:
         else:
             rows.append((name, value))
     return rows
+
+
+def _describe_adapter(spec: AdaptedSpec) -> str:
+    kinds = Counter(f"rank {update.rank} and alpha {update.alpha:g}" for update in spec.adapter)
+    return ", ".join(f"{kind} on {count} weights" for kind, count in kinds.items())
 
 
 def _describe(name: str, tensor: Tensor) -> dict[str, Any]:

@@ -7,7 +7,16 @@ import msgspec
 
 from ternkit._base import require
 from ternkit._networks.architecture import MAX_COUNT, MAX_WIDTH, Positive, Stored, Width
-from ternkit._networks.layers import GateFunction, Layer, Linear, Parameter, activate, float_linear, input_block
+from ternkit._networks.layers import (
+    Adaptable,
+    GateFunction,
+    Layer,
+    Linear,
+    Parameter,
+    activate,
+    float_linear,
+    input_block,
+)
 from ternkit._networks.parts import Int8Inputs, NormSpec, projection
 from ternkit._program import Buffer, Builder, ops
 
@@ -73,7 +82,7 @@ class FeedForward(Layer):
         return self.down(b, self.sub_norm(b, y) if self.sub_norm else y)
 
 
-class Experts(Layer):
+class Experts(Adaptable):
     """A router and many feed-forwards. Each of the three weights holds all experts' matrices, one below another."""
 
     def __init__(self, name: str, spec: FeedForwardSpec, width: int, inputs: Int8Inputs | None) -> None:
@@ -91,6 +100,11 @@ class Experts(Layer):
         self.up = Parameter(f"{name}.up.weight", (count * spec.width, width), "linear")
         self.down = Parameter(f"{name}.down.weight", (count * width, spec.width), "linear")
         self.parts = [self.router, self.gate, self.up, self.down]
+        self.experts = count
+        self.adapters = {}
+
+    def adaptable(self) -> list[Parameter]:
+        return [self.gate, self.up, self.down]
 
     def __call__(self, b: Builder, x: Buffer) -> Buffer:
         experts = self._experts
@@ -100,6 +114,8 @@ class Experts(Layer):
             block = input_block(b.weights[weight.name].effective) if b.rounding else 0
             width = experts.chosen * weight.shape[0] // experts.count
             y = b.emit(ops.ExpertMatMul, width, inputs, routes, weight.name, experts.count, block)
+            if adapter := self.adapters.get(weight.name):
+                y = adapter(b, y, inputs, inputs, routes)
             return b.rounded(y, b.profile.compute)
 
         y = _gated(b, self._spec, multiply(x, self.gate), multiply(x, self.up))  # (tokens, chosen * an expert's width)

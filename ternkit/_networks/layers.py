@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
+from zlib import crc32
 
 import numpy as np
 
@@ -110,27 +111,84 @@ class BatchNorm(Layer):
         return b.rounded(y, b.profile.stable)
 
 
-class Linear(Layer):
+class LowRank(Layer):
+    """The factors A and B that add alpha / rank * B A to a weight, or to each expert's rows of it."""
+
+    def __init__(self, weight: Parameter, rank: int, alpha: float, experts: int, merge_seed: int | None) -> None:
+        self.name = weight.name.removesuffix(".weight")
+        self.weight = weight
+        self.alpha = alpha
+        self.factor = alpha / rank
+        self.a = Parameter(f"{self.name}.lora_a", (experts * rank, weight.shape[1]), "dense")
+        self.b = Parameter(f"{self.name}.lora_b", (weight.shape[0], rank), "dense")
+        self.parts = [self.a, self.b]
+        self.seed = crc32(f"{merge_seed} {self.name}".encode()) >> 1
+        self._merges = merge_seed is not None
+        self._experts = experts
+
+    def __call__(self, b: Builder, y: Buffer, given: Buffer, x: Buffer, routes: Buffer | None = None) -> Buffer:
+        """Adds the update to y, the weight's product with x. `given` is the layer's input, before it became x.
+
+        A reads that, as it does in PEFT and llama.cpp, unless it is to become part of the weight.
+        """
+        weight = self.weight.name
+        if self._merges and b.weights[weight].scales:
+            factors = (self.a.name, self.b.name, self.factor)
+            b.merges[weight] = ops.Merge(Buffer(weight, 0), weight, *factors, self.seed, f"{weight}:changes")
+            return y
+
+        def multiply(inputs: Buffer, factor: Parameter) -> Buffer:
+            rows = factor.shape[0] // self._experts
+            if routes:
+                return b.emit(ops.ExpertMatMul, routes.width // 2 * rows, inputs, routes, factor.name, self._experts)
+            return b.emit(ops.MatMul, rows, inputs, factor.name)
+
+        low = b.scaled(multiply(x if self._merges else given, self.a), self.factor)  # (tokens, rank)
+        return b.emit(ops.Add, y.width, y, multiply(low, self.b))
+
+
+class Adaptable(Layer):
+    """A layer whose weights can take low-rank updates."""
+
+    experts = 1  # matrices in each of those weights
+    rotation: tuple[np.ndarray, int] | None = None  # the signs and block of a Hadamard rotation of its input
+    adapters: dict[str, LowRank]  # by the weight's name
+
+    def adaptable(self) -> list[Parameter]:
+        raise NotImplementedError
+
+
+class Linear(Adaptable):
     """y = W x + b, for a weight in any precision. With a ternary one it is neuralnet.cpp's BitLinear."""
 
     def __init__(self, name: str, outputs: int, inputs: int, bias: bool, weight: Parameter | None = None) -> None:
         self.name = name
         self.weight = weight or Parameter(f"{name}.weight", (outputs, inputs), "linear")
         self.bias = Parameter(f"{name}.bias", (outputs, 1), "bias") if bias else None
-        self.rotation: tuple[np.ndarray, int] | None = None  # the signs and block of a Hadamard rotation of x
         self.parts = [self.weight, self.bias]
+        self.adapters = {}
+
+    def adaptable(self) -> list[Parameter]:
+        return [self.weight]
 
     def __call__(self, b: Builder, x: Buffer) -> Buffer:
         block = input_block(b.weights[self.weight.name].effective) if b.rounding else 0
-        return self._multiply(b, self.rotated(b, x), block)
+        return self._multiply(b, x, self.rotated(b, x), block)
 
     def rotated(self, b: Builder, x: Buffer) -> Buffer:
         """x in the basis of the weight."""
         return b.rotated(x, *self.rotation) if self.rotation else x
 
-    def _multiply(self, b: Builder, x: Buffer, block: int) -> Buffer:
+    def _multiply(self, b: Builder, given: Buffer, x: Buffer, block: int) -> Buffer:
         y = b.emit(ops.MatMul, self.weight.shape[0], x, self.weight.name, self.bias.name if self.bias else None, block)
+        if adapter := self.adapters.get(self.weight.name):
+            y = adapter(b, y, given, x)
         return b.rounded(y, b.profile.compute)
+
+
+def is_factor(parameter: Parameter) -> bool:
+    """Whether a parameter is the A or the B of a `LowRank`."""
+    return parameter.name.endswith((".lora_a", ".lora_b"))
 
 
 def float_linear(name: str, outputs: int, inputs: int, bias: bool) -> Linear:
@@ -150,10 +208,10 @@ class BitLinear(Linear):
         self.parts = [*self.parts, self.norm]
 
     def __call__(self, b: Builder, x: Buffer) -> Buffer:
-        x = self.rotated(b, self.norm(b, x) if self.norm else x)
+        inner = self.rotated(b, self.norm(b, x) if self.norm else x)
         if b.rounding and not b.weights[self.weight.name].effective.is_float:
-            return self._multiply(b, x, block=x.width)
-        return self._multiply(b, b.rounded(x, Precision.I8), block=0)
+            return self._multiply(b, x, inner, block=x.width)
+        return self._multiply(b, x, b.rounded(inner, Precision.I8), block=0)
 
 
 def activate(b: Builder, x: Buffer, function: ActivationName, up: Buffer | None = None, alpha: float = 0.0) -> Buffer:

@@ -9,6 +9,7 @@ from ternkit._files.hub import listing_once
 from ternkit._files.reader import ModelFile, is_model_file, read_container
 from ternkit._plugins.registry import registry, spec_from
 from ternkit._weights import Source
+from ternkit._weights.adapters import merged
 
 PathLike = str | os.PathLike[str]
 
@@ -31,7 +32,7 @@ def open_source(location: PathLike, threads: int | None = None) -> Source:
         require(path.is_file() or path.is_dir() or not path.exists(), "a pipe or device is no model; save it as a file")
         is_ours = is_model_file(path) or (path.suffix.lower() in SUFFIXES and not path.is_dir())
     if is_ours:
-        return read_file(path, thread_count(threads)).source
+        return merged(read_file(path, thread_count(threads)).source)
     with listing_once():
         for importer in found.importers:
             if importer.accepts(name):

@@ -6,11 +6,13 @@ from functools import cache
 from importlib.metadata import entry_points
 from typing import Any
 
+import msgspec
 import pluggy
 
 from ternkit._base import TernkitError, about, require, validated
 from ternkit._files.single import is_single, read_single, write_single
 from ternkit._networks import Spec
+from ternkit._networks.adapted import AdaptedSpec
 from ternkit._networks.cnn import CnnSpec
 from ternkit._networks.decoder import DecoderSpec
 from ternkit._networks.mlp import MlpSpec
@@ -27,7 +29,7 @@ class _Models:
 
     @hookimpl
     def ternkit_architectures(self) -> list[type[Spec]]:
-        return [DecoderSpec, TransformerSpec, MlpSpec, CnnSpec]
+        return [DecoderSpec, TransformerSpec, MlpSpec, CnnSpec, AdaptedSpec]
 
     @hookimpl
     def ternkit_importers(self) -> list[Importer]:
@@ -115,7 +117,11 @@ def spec_from(fields: Any) -> Spec:
         missing = f"no installed plugin provides its architecture, {name[:80]!r}"
         raise TernkitError(f"{missing}; install the one that does, or a newer ternkit{found.failure_note()}")
     with about(invalid):
-        return validated(fields, kind)
+        spec = validated(fields, kind)
+    if not isinstance(spec, AdaptedSpec):
+        return spec
+    require(not isinstance(spec.base, dict) or spec.base.get("type") != name, f"{invalid}: it has two adapters")
+    return msgspec.structs.replace(spec, base=spec_from(spec.base))
 
 
 def hf_families() -> list[HfFamily]:

@@ -6,7 +6,7 @@ from typing import Concatenate, ParamSpec
 
 import numpy as np
 
-from ternkit._program.ops import Add, Buffer, Hadamard, Op, Round, Scale, Select, Unselect
+from ternkit._program.ops import Add, Buffer, Hadamard, Merge, Op, Round, Scale, Select, Unselect
 from ternkit._program.program import Program
 from ternkit._tensors import Precision, Profile, Tensor
 
@@ -26,6 +26,8 @@ class Builder:
     boundaries: set[Buffer] = field(default_factory=set)  # the buffers that are kept when activations are recomputed
     ops: list[Op] = field(default_factory=list)
     inputs: list[Buffer] = field(default_factory=list)
+    # By weight, for those with an adapter inside their rounding: the op that training runs after each update.
+    merges: dict[str, Merge] = field(default_factory=dict, init=False)
     _rotated: dict[Buffer, Buffer] = field(default_factory=dict, init=False)
 
     def input(self, width: int) -> Buffer:

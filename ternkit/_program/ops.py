@@ -760,3 +760,20 @@ class Requantize(Op):
 
     weight: str
     changes: str
+
+
+@_op(weights="a b", writes="weight changes")
+class Merge(Op):
+    """Sets the codes that products use for a packed weight to clip(stored + floor(U + factor * B A / scale)).
+
+    The stored codes and the scales stay. U is noise in [0, 1) that only `seed` and the element set, so a small update
+    changes a matching share of codes. For several experts, `a` and `b` hold each one's, one below another.
+    `changes` counts the codes that differ from the last ones used.
+    """
+
+    weight: str
+    a: str  # f32 (experts * rank, inputs)
+    b: str  # f32 (rows of the weight, rank)
+    factor: float
+    seed: int  # below 2^31
+    changes: str

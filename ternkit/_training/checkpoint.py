@@ -1,6 +1,7 @@
 """A run's progress and optimiser state, and how a `.nnckpt` stores them."""
 
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
@@ -24,6 +25,9 @@ class Progress(msgspec.Struct, forbid_unknown_fields=True):
     step: Whole = 0
     examples: Whole = 0  # trained on so far
     levels: dict[str, Level] = {}  # the scheduler's, if there is one
+    teacher: str | None = None  # `Teacher.digest`
+    own_text: list[Annotated[list[Whole], msgspec.Meta(min_length=2)]] = []  # ids that the base wrote before step 1
+    first_losses: dict[str, float] = {}  # before step 1, by what they were measured on
 
 
 def progress_in(file: ModelFile) -> Progress | None:

@@ -48,7 +48,8 @@ class Backward:
                 self._needs_gradient.add(op.out)
 
     def _parameters(self, op: Op) -> list[str]:
-        return [name for name in op.weights_read if name in self._trained]
+        merges = [self.b.merges[name] for name in op.weights_read if name in self.b.merges]
+        return [name for reader in (op, *merges) for name in reader.weights_read if name in self._trained]
 
     def emit(self, output: Buffer, gradient: Buffer, finished: Callable[[str], None] = lambda name: None) -> None:
         """Backpropagates `gradient`. Calls `finished` once a parameter's gradient is whole and no op still reads it."""
@@ -226,6 +227,8 @@ def _expert_matmul(op: ops.ExpertMatMul, dy: Buffer, g: Backward) -> None:
     routes = g.saved(op.routes)
     if gradient := g.gradient(op.weight):
         b.emit(ops.ExpertMatMulGradient, 0, dy, routes, g.saved(op.x), gradient, op.experts, op.block, g.coarse)
+    if merge := b.merges.get(op.weight):
+        _merged_experts_factors(merge, op, dy, g)
     g.add_to(op.x, lambda: b.emit(ops.ExpertMatMulTransposed, op.x.width, dy, routes, op.weight, op.experts, g.coarse))
 
 
@@ -234,12 +237,39 @@ def _weighted_sum(op: ops.WeightedSum, dy: Buffer, g: Backward) -> None:
     g.add_parts(joined, op.x, op.routes)
 
 
+def _merged_factors(merge: ops.Merge, x: Buffer, dy: Buffer, g: Backward) -> None:
+    """The gradients of an adapter inside the rounding, which are those that it would have outside."""
+    b = g.b
+    rank = b.weights[merge.b].shape[1]
+    if gradient := g.gradient(merge.b):
+        low = b.scaled(b.emit(ops.MatMul, rank, x, merge.a), merge.factor)
+        b.emit(ops.MatMulGradient, 0, dy, low, gradient, g.coarse)
+    if gradient := g.gradient(merge.a):
+        d_low = b.scaled(b.emit(ops.MatMulTransposed, rank, dy, merge.b, g.coarse), merge.factor)
+        b.emit(ops.MatMulGradient, 0, d_low, x, gradient, g.coarse)
+
+
+def _merged_experts_factors(merge: ops.Merge, op: ops.ExpertMatMul, dy: Buffer, g: Backward) -> None:
+    b = g.b
+    x = g.saved(op.x)
+    routes = g.saved(op.routes)
+    width = routes.width // 2 * b.weights[merge.b].shape[1]  # the rank, for each choice
+    if gradient := g.gradient(merge.b):
+        low = b.scaled(b.emit(ops.ExpertMatMul, width, x, routes, merge.a, op.experts), merge.factor)
+        b.emit(ops.ExpertMatMulGradient, 0, dy, routes, low, gradient, op.experts, 0, g.coarse)
+    if gradient := g.gradient(merge.a):
+        d_low = b.emit(ops.ExpertMatMulTransposed, width, dy, routes, merge.b, op.experts, g.coarse)
+        b.emit(ops.ExpertMatMulGradient, 0, b.scaled(d_low, merge.factor), routes, x, gradient, op.experts, 0, g.coarse)
+
+
 def _matmul(op: ops.MatMul, dy: Buffer, g: Backward) -> None:
     if gradient := g.gradient(op.bias):
         g.b.emit(ops.SumRows, 0, dy, None, gradient)
     if gradient := g.gradient(op.weight):
         x = g.saved(op.x, Precision.I8 if op.block else Precision.F32, op.block)
         g.b.emit(ops.MatMulGradient, 0, dy, x, gradient, g.coarse)
+    if merge := g.b.merges.get(op.weight):
+        _merged_factors(merge, g.saved(op.x), dy, g)
     g.add_to(op.x, lambda: g.b.emit(ops.MatMulTransposed, op.x.width, dy, op.weight, g.coarse))
 
 

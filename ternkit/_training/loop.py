@@ -4,16 +4,18 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ternkit._base import TernkitError, as_path, checks_arguments, notes, progress_bar, require
 from ternkit._model import Model
 from ternkit._plugins.importing import PathLike
+from ternkit._program.ops import BlockOptimizer, Optimizer
 from ternkit._tensors import Precision
-from ternkit._training.request import Request
+from ternkit._training import outcome
+from ternkit._training.request import OPTION_NAMES, Request
 from ternkit._training.saving import Outputs, Saver, open_log
 from ternkit._training.setup import Run, prepare
 
@@ -31,8 +33,10 @@ Figures = dict[str, Any]
 @checks_arguments
 def train(
     data: PathLike,
-    steps: int,
+    steps: int | None = None,
     *,
+    epochs: float | None = None,
+    show_example: bool = False,
     resume: PathLike | Model | None = None,
     restart: bool = False,
     save: PathLike | None = None,
@@ -46,16 +50,54 @@ def train(
     threads: int | None = None,
     activations: str | None = None,
     device: int | str | None = None,
-    **options: Any,
+    lora: int | None = None,
+    lora_alpha: float | None = None,
+    lora_targets: Sequence[str] | None = None,
+    merge: bool = False,
+    optimizer: Optimizer | BlockOptimizer | None = None,
+    lr: float | None = None,
+    latent_lr: float | None = None,
+    schedule: Literal["cosine", "fixed"] | None = None,
+    warmup: int | None = None,
+    weight_decay: float | None = None,
+    clip: float | None = None,
+    batch: int | None = None,
+    context: int | None = None,
+    accumulate: int | None = None,
+    freeze: Sequence[str] | None = None,
+    recompute: bool | None = None,
+    eager_updates: bool | None = None,
+    teacher_weight: float | None = None,
+    seed: int | None = None,
+    latents: Literal["f32", "bf16"] | None = None,
+    precision_budget: int | None = None,
+    replan_interval: int | None = None,
+    layers: int | None = None,
+    width: int | None = None,
+    heads: int | None = None,
+    ffn: int | None = None,
+    vocabulary: int | None = None,
+    hidden: Sequence[int] | None = None,
+    image: str | Sequence[int] | None = None,
+    channels: Sequence[int] | None = None,
+    kernel: int | None = None,
+    stride: int | None = None,
+    padding: int | None = None,
+    pool: Literal["max", "mean", "none"] | None = None,
 ) -> Model:
-    """Trains until the run has made `steps` steps, and returns the trainable model.
+    """Trains until the run has made `steps` steps, or `epochs` passes over the data, and returns the trainable model.
 
     `resume` is any model or checkpoint, or a model loaded as trainable, which changes in place; without it a new
-    one is made. The other arguments are the options of `ternkit train`, with underscores.
+    one is made. The other arguments are the options of `ternkit train`, with underscores. None leaves an option
+    as a resumed checkpoint has it, or else at the command's default.
     """
+    given = {name: value for name, value in locals().items() if name in OPTION_NAMES and value is not None}
+    given |= {name: (given[name],) for name in ("freeze", "lora_targets") if isinstance(given.get(name), str)}
     request = Request(
         data=as_path(data),
         steps=steps,
+        epochs=epochs,
+        show_example=show_example,
         validation=_path(validation),
         resume=resume,
         restart=restart,
@@ -66,7 +108,7 @@ def train(
         device=device,
         activations=activations,
         precisions={"param": Precision.parse(precision)} if precision else {},
-        given=options,
+        given=given,
     )
     return train_with(request, Outputs(_path(save), save_interval, _path(log)))
 
@@ -81,7 +123,7 @@ def train_with(request: Request, outputs: Outputs) -> Model:
     if outputs.replaces_another_run(request):
         notes.warning(f"Warning: this run will replace {outputs.checkpoint}; to continue that one, --resume from it.")
     progress = run.progress
-    steps = request.steps
+    steps = run.steps
     saver = Saver(run, outputs)
     with (
         open_log(outputs.log) as log,
@@ -89,12 +131,17 @@ def train_with(request: Request, outputs: Outputs) -> Model:
         progress_bar("Training", steps - progress.step) as advance,
     ):
         try:
-            _record(run, steps, run.scheduler.figures() if run.scheduler else {}, log, report=progress.step < steps)
+            figures: Figures = dict(run.scheduler.figures() if run.scheduler else {})
+            _record(run, steps, figures, log, report=progress.step < steps)
+            if progress.step == 0 < steps:
+                outcome.record_start(run, figures.get("validation_loss"), is_new=request.resume is None)
             while progress.step < steps and not stopped():
                 figures = _step(run, steps)
                 is_last = progress.step == steps
                 _record(run, steps, figures, log, report=is_last or progress.step % math.ceil(steps / _REPORTS) == 0)
                 advance(1)
+                if is_last:
+                    outcome.report_end(run, figures.get("validation_loss"))
                 if outputs.interval and progress.step % outputs.interval == 0 and not (is_last or stopped()):
                     saver.save_midway()
         except (TernkitError, MemoryError):

@@ -8,6 +8,7 @@ import numpy as np
 
 from ternkit._base import require
 from ternkit._networks import Parameter
+from ternkit._networks.layers import is_factor
 from ternkit._program import Builder, ops
 from ternkit._program.reference import compact
 from ternkit._tensors import Precision, Tensor
@@ -26,8 +27,8 @@ def _kind(options: Options, parameter: Parameter) -> ops.Optimizer | ops.BlockOp
     """A parameter's optimiser. Muon is for linear layers and block optimisers for matrices; AdamW takes the rest."""
     kind = options.optimizer
     if kind == "muon":
-        return kind if parameter.role == "linear" else "adamw"
-    return kind if parameter.is_matrix or kind not in compact.LAYOUTS else "adamw"
+        return kind if parameter.role == "linear" or is_factor(parameter) else "adamw"
+    return kind if parameter.is_matrix or is_factor(parameter) or kind not in compact.LAYOUTS else "adamw"
 
 
 def _layouts_of(options: Options, precision: Precision, parameter: Parameter) -> dict[str, _Layout]:
@@ -120,7 +121,7 @@ class Optimizer:
         parameter = self.parameters[name]
         kind = _kind(options, parameter)
         rate = options.latent_lr * self.sizes[name] if name in self.sizes else options.lr
-        decay = options.weight_decay if parameter.is_matrix else 0.0
+        decay = options.weight_decay if parameter.is_matrix or is_factor(parameter) else 0.0
         betas = _MUON_BETAS if kind == "muon" else _BETAS
         tensors = name, gradient_of(name), tuple(self._layouts[name])
         if kind == "adamw8bit" or kind == "hc8" or self._weights[name].precision is Precision.BF16:

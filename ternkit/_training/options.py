@@ -8,6 +8,8 @@ import msgspec
 
 from ternkit._base import require
 from ternkit._networks import Count, Parameter, Positive, Spec, parameters_of
+from ternkit._networks.adapted import AdaptedSpec
+from ternkit._networks.layers import is_factor
 from ternkit._program.ops import BlockOptimizer, Optimizer
 
 MAX_STEPS = 1 << 62
@@ -15,6 +17,10 @@ MAX_ACCUMULATE = 1 << 16
 MAX_PATTERNS = 1 << 14
 NonNegative = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 Whole = Annotated[int, msgspec.Meta(ge=0, le=MAX_STEPS)]
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -55,6 +61,17 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         limit = 1.0 if self.clip is None else self.clip
         return limit / norm if 0 < limit < norm else 1.0
 
+    def savings(self, has_blocks: bool) -> dict[str, "Options"]:
+        """Ever more frugal options that give the same result, each under the flags that it adds."""
+        names = ["recompute"] if has_blocks and not self.recompute else []
+        if self.clip == 0 and self.accumulate == 1 and not self.eager_updates:
+            names.append("eager_updates")
+        choices = (names[: count + 1] for count in range(len(names)))
+        return {
+            " and ".join(map(flag_of, chosen)): msgspec.structs.replace(self, **dict.fromkeys(chosen, True))
+            for chosen in choices
+        }
+
     def trained(self, spec: Spec) -> list[Parameter]:
         parameters = parameters_of(spec)
         frozen = set[str]()
@@ -63,5 +80,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             require(matches, f"no tensor matches {pattern[:80]!r}; see `ternkit inspect`")
             frozen |= matches
         chosen = [p for p in parameters if p.role not in ("mean", "variance") and p.name not in frozen]
+        if isinstance(spec, AdaptedSpec):
+            chosen = [p for p in chosen if is_factor(p)]
         require(chosen, "every tensor is frozen")
         return chosen

@@ -1,11 +1,14 @@
 """Distillation: targets that mix the data's label with a teacher's likeliest classes."""
 
+import hashlib
 from collections.abc import Iterator
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 
 from ternkit._base import require
+from ternkit._networks import parameters_of
 from ternkit._program import Step
 from ternkit._runtime.runtime import Runtime
 from ternkit._tensors import log_softmax
@@ -37,6 +40,18 @@ class Teacher:
         self._weight = weight
         self._top = min(_TOP_CLASSES, classes)
         self.targets = 1 + self._top
+
+    def digest(self) -> str:
+        """The SHA-256 of the teacher's spec and parameters."""
+        source = self._runtime.source
+        digest = hashlib.sha256(msgspec.json.encode(source.spec))
+        for parameter in parameters_of(source.spec):
+            tensor = source.weights[parameter.name]
+            digest.update(tensor.data.view(np.uint8))
+            if tensor.scales:
+                digest.update(tensor.scales.values.view(np.uint8))
+            tensor.release()
+        return digest.hexdigest()
 
     def annotate(self, batch: Batch) -> Batch:
         classes = []

@@ -9,7 +9,7 @@ import numpy as np
 from ternkit._base import require
 from ternkit._program import Builder, Executable, Program, Step, compile_on, ops
 from ternkit._runtime.runtime import Runtime
-from ternkit._tensors import Precision
+from ternkit._tensors import Precision, Tensor
 from ternkit._training.data.examples import Batch
 from ternkit._training.gradients import Backward
 from ternkit._training.levels import Scheduler
@@ -47,6 +47,7 @@ class Trainer:
         self._loss = compile_on(runtime.backend, self._loss_program(1, backward=False))
         self._norms = self._for_each_parameter(optimizer.emit_norm)
         self._updates = self._for_each_parameter(optimizer.emit_update)
+        self._merger = Merger.of(runtime)
 
     def _builder(self) -> Builder:
         b = self._runtime.builder(training=True)
@@ -105,7 +106,34 @@ class Trainer:
             optimizer.prepare(number, rate_factor, self._options.clip_factor(norm))
             self._updates.run(_NO_INPUT, None)
             self._runtime.backend.fetch(optimizer.figures)
-        return {"loss": loss, "gradient_norm": norm, "flip_rate": optimizer.flip_rate()}
+        flip_rate = self._merger.run() if self._merger else optimizer.flip_rate()
+        return {"loss": loss, "gradient_norm": norm, "flip_rate": flip_rate}
+
+
+class Merger:
+    """Keeps the codes that a backend multiplies by in step with an adapter inside the rounding."""
+
+    def __init__(self, runtime: Runtime, merges: Sequence[ops.Merge]) -> None:
+        weights = runtime.source.weights
+        self._backend = runtime.backend
+        self._codes = sum(math.prod(weights[op.weight].shape) for op in merges)
+        self._changes = {op.changes: Tensor.from_floats(np.zeros(1, np.float32)) for op in merges}
+        program = Program(tuple(merges), {**weights, **self._changes}, (), merges[-1].out)
+        self._executable = compile_on(runtime.backend, program)
+        self.run()  # a run that continues starts from its base's codes
+
+    @classmethod
+    def of(cls, runtime: Runtime) -> "Merger | None":
+        """None for a model that has no such adapter."""
+        b = runtime.builder(training=True)
+        runtime.network(b)
+        return cls(runtime, list(b.merges.values())) if b.merges else None
+
+    def run(self) -> float:
+        """Rounds again, and returns the share of codes that this changes."""
+        self._executable.run(_NO_INPUT, None)
+        self._backend.fetch(self._changes.values())
+        return sum(tensor.data.item() for tensor in self._changes.values()) / self._codes
 
 
 def activation_bytes(program: Program, tokens: int) -> int:

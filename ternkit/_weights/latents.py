@@ -6,7 +6,9 @@ from copy import deepcopy
 from dataclasses import replace
 
 from ternkit._networks import parameters_of, shortlist
-from ternkit._tensors import Precision, ProfileField, absmean_scales, to_latent
+from ternkit._networks.adapted import AdaptedSpec
+from ternkit._networks.layers import is_factor
+from ternkit._tensors import Precision, ProfileField, Tensor, absmean_scales, to_latent
 from ternkit._weights.conversion import Conversion
 from ternkit._weights.source import Source
 
@@ -19,9 +21,23 @@ def conversion_to(source: Source, changes: Mapping[ProfileField, Precision]) -> 
     return Conversion(source, wanted)
 
 
+def detached(tensor: Tensor) -> Tensor:
+    """A frozen tensor whose file may be replaced when the run is saved. Windows cannot replace a mapped one."""
+    return deepcopy(replace(tensor, file=None)) if os.name == "nt" else tensor
+
+
+def with_writable_adapter(source: Source) -> Source:
+    """A model whose base stays as it is stored, and whose adapter is a copy in f32."""
+    factors = {parameter.name for parameter in parameters_of(source.spec) if is_factor(parameter)}
+    weights = {name: (to_latent if name in factors else detached)(tensor) for name, tensor in source.weights.items()}
+    return replace(source, weights=weights)
+
+
 def trainable(conversion: Conversion, frozen: Collection[str] = (), latents: Precision = Precision.F32) -> Source:
     """The model with every tensor but the frozen ones as writable floats. It computes the same as before."""
     original = conversion.original
+    if isinstance(original.spec, AdaptedSpec):  # only its adapter trains
+        return with_writable_adapter(conversion.after())
     converted = conversion.after()
     stored_as = dict(original.stored_as)
     if shortlist.COARSE in converted.weights:
@@ -39,9 +55,7 @@ def trainable(conversion: Conversion, frozen: Collection[str] = (), latents: Pre
             stored_as.pop(name, None)
         if name not in frozen and tensor.effective in (Precision.F16, Precision.BF16):
             stored_as[name] = tensor.precision
-        if name in frozen and os.name == "nt":  # which cannot replace a mapped file, as saving may have to
-            tensor = deepcopy(replace(tensor, file=None))
-        weights[name] = tensor if name in frozen and not tensor.is_latent else to_latent(tensor)
+        weights[name] = detached(tensor) if name in frozen and not tensor.is_latent else to_latent(tensor)
         if weights[name].is_latent:  # one at a time, so that the model is never whole in f32
             data = weights[name].data.astype(latents.dtype, copy=False)
             weights[name] = replace(weights[name], precision=latents, data=data)

@@ -11,6 +11,7 @@ from ternkit._program.ops import BlockOptimizer, Optimizer
 from ternkit._training.loop import train_with
 from ternkit._training.request import Request
 from ternkit._training.saving import Outputs
+from ternkit._training.setup import show_example
 from ternkit.cli import _options, _plot
 from ternkit.cli._output import file_size
 
@@ -20,9 +21,16 @@ _PATH = click.Path(path_type=Path)
 @click.command(
     "train", epilog="Example: ternkit train --resume default --data notes.txt --steps 200 --save mine.nnmodel"
 )
-@click.option("--data", type=_PATH, required=True, help="Text, a folder of it, .jsonl, .csv, .tsv or .npz; - is stdin.")
-@click.option("--steps", type=int, required=True, help="Of the whole run, counting any that a checkpoint has made.")
-@click.option("--save", type=_PATH, required=True, help="A packed .nnmodel, or a .nnckpt that can be continued.")
+@click.option(
+    "--data",
+    type=_PATH,
+    required=True,
+    help="Text, .jsonl, .json, .parquet, a folder of them, .csv, .tsv or .npz; - is stdin.",
+)
+@click.option("--steps", type=int, help="Of the whole run, counting any that a checkpoint has made.")
+@click.option("--epochs", type=float, help="Passes over the data, in place of --steps.")
+@click.option("--show-example", is_flag=True, help="Print the first example, with [[ ]] around what is learnt.")
+@click.option("--save", type=_PATH, help="A packed .nnmodel, or a .nnckpt that can be continued.")
 @click.option("--save-interval", type=int, help="Write the .nnckpt of that name every N steps, as Ctrl-C does.")
 @click.option("--resume", metavar="MODEL", help="Any model, or a checkpoint. Without it, a new model is made.")
 @click.option("--restart", is_flag=True, help="Begin a new run from a checkpoint's latents.")
@@ -30,9 +38,22 @@ _PATH = click.Path(path_type=Path)
 @click.option("--template", type=_PATH, help="A Jinja file that becomes the model's chat template.")
 @click.option("--log", type=_PATH, help="Append each step's figures to this JSONL file.")
 @_plot.option
+@click.option("--lora", type=int, metavar="RANK", help="Train a low-rank adapter; the model itself stays packed.")
+@click.option("--lora-alpha", type=float, help="The update is times this over the rank.  [default: the rank]")
+@click.option(
+    "--lora-targets",
+    metavar="NAME",
+    multiple=True,
+    help="Layers to adapt, such as q,v or ffn.*. May be repeated.  [default: all linear layers]",
+)
+@click.option("--merge", is_flag=True, default=None, help="Train the adapter inside the rounding; save a plain model.")
 @click.option("--optimizer", type=click.Choice(get_args(Optimizer) + get_args(BlockOptimizer)), help="[default: adamw]")
 @click.option("--latents", type=click.Choice(["f32", "bf16"]), help="bf16 rounds stochastically.  [default: f32]")
-@click.option("--lr", type=float, help="Rate of non-ternary weights.  [default: 3e-4; new 0.01; new float GPT 0.002]")
+@click.option(
+    "--lr",
+    type=float,
+    help="Rate of non-ternary weights.  [default: 3e-4; new 0.01; new float GPT 0.002; an adapter's suits its base]",
+)
 @click.option("--latent-lr", type=float, help="Rate of ternary weights, over their size.  [default: 0.03]")
 @click.option("--schedule", type=click.Choice(["cosine", "fixed"]), help="[default: cosine]")
 @click.option("--warmup", type=int, help="Steps of rising rates.  [default: a twentieth]")
@@ -68,10 +89,16 @@ _PATH = click.Path(path_type=Path)
 @_options.precision
 @_options.activations
 @_options.device
-def command(save: Path, save_interval: int | None, log: Path | None, plot: Path | None, **options: Any) -> None:
+def command(save: Path | None, save_interval: int | None, log: Path | None, plot: Path | None, **options: Any) -> None:
     """Train a model on your data, keeping its weights ternary."""
     named = {field.name: options.pop(field.name) for field in fields(Request) if field.name in options}
     given = {name: value for name, value in options.items() if value not in (None, ())}
+    if not save:
+        trains = any(value is not None for value in (named["steps"], named["epochs"], save_interval, log, plot))
+        if trains or not named["show_example"]:
+            raise click.UsageError("Missing option '--save'.")
+        show_example(Request(**named | {"steps": 0}, precisions=_options.profile_changes(), given=given))
+        return
     request = Request(**named, precisions=_options.profile_changes(), given=given)
     if plot and log:
         require(log.resolve() != plot.resolve(), "--log and --plot name the same file")

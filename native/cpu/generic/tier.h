@@ -99,6 +99,7 @@ enum { WIDEST = ABREAST * PER_LINE }; /* the most vectors in a row of a tile */
 #include "table.h"
 #include "gradients.h"
 #include "updates.h"
+#include "merge.h"
 #ifdef DOT_PAIRS
 #include "pairs.h"
 #endif
@@ -153,5 +154,6 @@ const tk_tier TIER = {
     .add_product = add_product,
     .magnitude = magnitude,
     .encode = encode,
+    .merge = merge,
     .update = update,
 };

@@ -42,9 +42,10 @@ def _hashed(x: np.ndarray) -> np.ndarray:
     return x ^ x >> 16
 
 
-def random_bits(seed: int, step: int, shape: tuple[int, int]) -> np.ndarray:
+def random_bits(seed: int, step: int, shape: tuple[int, int], first_row: int = 0) -> np.ndarray:
     """A random uint32 for each element. They have no state, so neither threads nor a resume can change them."""
     key = _hashed(np.array([seed + step], np.uint32))
+    key += np.uint32(first_row * shape[1] % (1 << 32))
     return _hashed(key + np.arange(shape[0] * shape[1], dtype=np.uint32).reshape(shape))
 
 

@@ -1,11 +1,13 @@
 """What the ops that change weights compute."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from ternkit._program import ops
 from ternkit._program.reference import compact
 from ternkit._program.reference.forward import Context, Rule, to_precision
-from ternkit._tensors import Precision, absmean_scales
+from ternkit._tensors import PACKED, Precision, Tensor, absmean_scales, row_blocks
 
 _F16_FACTOR = 4096.0  # a first moment in f16 is stored times this, and a second times its square
 _Update = ops.Update | ops.StochasticUpdate
@@ -84,10 +86,43 @@ def _requantize(op: ops.Requantize, c: Context) -> None:
     c.weights[op.changes].data[:] = np.count_nonzero(c.matrix(op.weight).codes() != before)
 
 
+def low_rank_blocks(a: np.ndarray, b: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+    """Runs of rows of B A, in f32. If `a` holds several experts' matrices, each serves its own rows of `b`."""
+    experts = np.split(a, len(a) // b.shape[1])
+    height = len(b) // len(experts)
+    for index, own in enumerate(experts):
+        exact = own.astype(np.float64)
+        for block in row_blocks(height, a.shape[1]):
+            rows = slice(index * height + block.start, index * height + block.stop)
+            yield rows, (b[rows].astype(np.float64) @ exact).astype(np.float32)
+
+
+@np.errstate(all="ignore")
+def merged_codes(weight: Tensor, a: np.ndarray, b: np.ndarray, factor: float, seed: int) -> Tensor:
+    """The weight that a Merge gives. Its f32 steps decide the ties."""
+    assert weight.scales
+    data = np.empty_like(weight.data)
+    for rows, x in low_rank_blocks(a, b):
+        scales = weight.scales.spread(rows, weight.shape[1])
+        x *= np.where(scales == 0, 0, np.float32(factor) / scales)
+        x += (compact.random_bits(seed, 0, x.shape, rows.start) >> 8).astype(np.float32) * np.float32(2**-24)
+        codes = np.clip(np.floor(x, out=x) + weight.codes(rows), *weight.precision.code_range)
+        data[rows] = PACKED[weight.precision].pack(codes.astype(np.int8))
+    return Tensor(weight.precision, weight.shape, data, weight.scales)
+
+
+def _merge(op: ops.Merge, c: Context) -> None:
+    stored = c.weights[op.weight]
+    before = c.matrix(op.weight).codes()
+    c.codes[stored] = merged_codes(stored, c.weights[op.a].data, c.weights[op.b].data, op.factor, op.seed)
+    c.weights[op.changes].data[:] = np.count_nonzero(c.codes[stored].codes() != before)
+
+
 RULES: dict[type[ops.Op], Rule] = {
     ops.ScaleGradient: _scale_gradient,
     ops.SumSquares: _sum_squares,
     ops.Update: _update,
     ops.StochasticUpdate: _update,
     ops.Requantize: _requantize,
+    ops.Merge: _merge,
 }

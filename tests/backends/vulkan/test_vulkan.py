@@ -25,6 +25,7 @@ DOTTING = ["exact-sums-t1_58", "exact-sums-i4", "exact-sums-i8", "product-t1_58-
 SUMMING = ["route", "exact-sums-t1_58", "round-i8", "layer-norm", "rescore", "updates-adamwquant"]
 # These need the gradient of an op that Vulkan only runs forwards.
 UNTRAINED = ["gradients-hybrid", "gradients-experts", "gradients-experts-f32"]
+UNTRAINED += [case for case in conformance.cases(interface=3) if case.startswith("merge-")]  # and these the op Merge
 CASES = [case for case in conformance.cases(interface=3) if case not in UNTRAINED]
 CHECK = """
 import sys
