@@ -19,8 +19,9 @@ from ternkit._generate.reply import Reply
 from ternkit._generate.runner import DEFAULT_CACHE_MB, Runner
 from ternkit._generate.sampling import Sampling, check_integer
 from ternkit._generate.writer import Writer
+from ternkit._plugins.adapters import open_adapted
 from ternkit._plugins.backends import open_backend
-from ternkit._plugins.importing import PathLike, open_source
+from ternkit._plugins.importing import PathLike
 from ternkit._runtime.runtime import Runtime
 from ternkit._text import Tokenizer
 from ternkit._weights import Conversion, Source, trainable
@@ -243,6 +244,7 @@ def load(
     device: int | str | None = None,
     context: int | None = None,
     pooling: Literal["last", "mean"] | None = None,
+    adapter: PathLike | None = None,
     draft: PathLike | None = None,
     cache_mb: int = DEFAULT_CACHE_MB,
 ) -> Model:
@@ -254,6 +256,7 @@ def load(
     `device` chooses a GPU, by its number or by part of its name. `context` is the most tokens in a sequence. It
     defaults to all that the model takes or, with LongRoPE, to the original context; more chooses the long factors.
     `pooling` makes an embedding of the `last` token's state or of the `mean` of all; it defaults to the model's own.
+    `adapter` is a LoRA to apply: PEFT's folder, llama.cpp's GGUF file, or a `.nnmodel` that has one.
     `draft` is a smaller model with the same tokenizer, whose guesses change the speed and never the text.
     `cache_mb` bounds the cache in which calls find the prefixes of earlier ones; with 0, nothing is kept.
     """
@@ -264,7 +267,7 @@ def load(
         check_integer("the context", context)
     check_integer("cache_mb", cache_mb)
     opened = open_backend(backend, threads, device)
-    source = _in_memory(path, threads, intent == "trainable")
+    source = _in_memory(path, threads, intent == "trainable", adapter)
     runtime = Runtime(source, opened, activations, kv_cache, exact_head, context, pooling)
     guessing = None
     if draft is not None:
@@ -275,8 +278,10 @@ def load(
     return Model(runtime, intent == "trainable", guessing, cache_mb)
 
 
-def _in_memory(path: PathLike, threads: int | None, with_latents: bool = False) -> Source:
-    conversion = Conversion(open_source(path, threads))
+def _in_memory(
+    path: PathLike, threads: int | None, with_latents: bool = False, adapter: PathLike | None = None
+) -> Source:
+    conversion = Conversion(open_adapted(path, adapter, threads))
     source = trainable(conversion) if with_latents else conversion.in_memory()
     if conversion.errors:
         notes.info(

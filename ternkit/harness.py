@@ -50,7 +50,7 @@ class TernkitLM(TemplateLM):
         require(not (isinstance(pretrained, Model) and options), "a loaded model keeps its backend and its rounding")
         model = pretrained
         if not isinstance(model, Model):
-            model = load(model, **options, exact_head=True, context=max_length)
+            model = _loaded(model, max_length, options)
         self._language = language_of(model)
         self._runtime = self._language.runtime
         self._runner = runner_of(model)
@@ -174,6 +174,16 @@ class TernkitLM(TemplateLM):
         last = last if last in text else last.strip()  # templates may trim it
         require(last in text, "the chat template leaves out the last message")
         return text[: text.rindex(last) + len(last)]
+
+
+def _loaded(path: PathLike, max_length: int | None, options: dict[str, Any]) -> Model:
+    """The model with its usual context or, if LongRoPE allows it and `max_length` needs it, with a longer one."""
+    model = load(path, **options, exact_head=True)
+    network = language_of(model).runtime.language_model
+    if not isinstance(max_length, int) or max_length not in range(network.context + 1, network.longest_context + 1):
+        return model
+    del model
+    return load(path, **options, exact_head=True, context=max_length)
 
 
 def _with_progress(items: Sequence[Any]) -> Iterator[Any]:

@@ -38,7 +38,12 @@ def test_examples_parse(tmp_path, monkeypatch):
 
 def test_the_flags_that_the_prose_names_exist():
     """Those with an underscore are lm-evaluation-harness's."""
-    known = {flag for verb in cli._group.commands.values() for option in verb.params for flag in option.opts}
+    known = {
+        flag
+        for verb in cli._group.commands.values()
+        for option in verb.params
+        for flag in option.opts + option.secondary_opts
+    }
     patterns = ("bench/*.py", "examples/*.py", ".ci/*", "tests/helpers/sanitizing.py")
     scripts = [script for pattern in patterns for script in manual.ROOT.glob(pattern)]
     known |= {"--help", *re.findall(r"--[\w-]+", "".join(script.read_text() for script in scripts if script.is_file()))}

@@ -13,7 +13,7 @@ from ternkit._runtime.runtime import Runtime
 
 MAX_GUESSES = 64
 _DRAFT_GUESSES = 6  # the most by a draft model in one step
-_WORTH_GOING_ON = 0.4  # a draft model guesses on while it gives its guesses so far this probability
+_WORTH_GOING_ON = 0.5  # a draft model guesses on while it gives its guesses so far this probability
 _CATCHING_UP = 128  # the most tokens that a draft model reads in one step of the engine
 _PATIENCE = 3  # more misses than hits, after which a draft model pauses, for twice as long after each further one
 _LONGEST_PAUSE = 32  # steps

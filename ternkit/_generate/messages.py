@@ -26,7 +26,7 @@ def for_template(message: Message) -> dict[str, Any]:
 def checked_messages(messages: str | Sequence[Message]) -> list[dict[str, Any]]:
     """A conversation for the template. One string is a user's message."""
     if isinstance(messages, str):
-        messages = [{"role": "user", "content": messages}]
+        return checked_messages([{"role": "user", "content": messages}])
     if not isinstance(messages, Sequence) or not all(isinstance(message, Mapping) for message in messages):
         raise TypeError("messages must be a string, or a list of dicts with a role and content")
     require(messages, "there are no messages")
@@ -62,7 +62,7 @@ def _call(call: object) -> dict[str, Any]:
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
         with about("the arguments are not JSON"):
-            arguments = from_json(arguments, Any)  # type: ignore[arg-type]
+            arguments = from_json(arguments, Any)
             require(_depth(arguments) <= MAX_NESTING, f"they nest more than {MAX_NESTING} deep")
     known = {"id": call["id"]} if "id" in call else {}
     return known | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

@@ -72,7 +72,7 @@ def variants(schema: object, root: Schema, depth: int = 0) -> list[Schema]:
     for keyword in ("$ref", "anyOf", "oneOf", "type") if depth < _DEEPEST else ():
         value = schema.get(keyword)
         others = {name: part for name, part in schema.items() if name != keyword}
-        parts = [_defined(value, root)] if keyword == "$ref" else value
+        parts: Any = [_defined(value, root)] if keyword == "$ref" else value
         if not isinstance(parts, list) or not 0 < len(parts) <= _MOST_VARIANTS:
             continue
         if keyword == "type":

@@ -30,7 +30,8 @@ class Runner:
 
     def run(self, jobs: Sequence[Writing], ample: int = 0) -> Generator[tuple[int, Piece], None, None]:
         """Yields each piece with its job's number. A new cache has room for `ample` tokens, if the jobs need fewer."""
-        slots = self._borrow(len(jobs), max(ample, *(len(job.ids) + job.room - 1 for job in jobs)))
+        needed = max(len(job.ids) + max(0, job.room - 1) for job in jobs)  # the last token is never fed
+        slots = self._borrow(len(jobs), max(ample, needed))
         events = deque[Event]()
         try:
             slots.give_back_all()
@@ -48,7 +49,7 @@ class Runner:
 
     def text(self, job: Writing) -> Iterator[str]:
         """The text of one job. It is an error if its grammar is left unfinished."""
-        for _, piece in self.run([job]):
+        for _, piece in self.run([job]) if job.room else ():
             if piece.text:
                 yield piece.text
         report_length(job)

@@ -147,7 +147,7 @@ class Message(Body):
     reasoning_content: str | None = None
     reasoning: str | None = None  # vLLM's name for it
     # Clients send a reply back as they hold it.
-    annotations: list[Any] = Field([], max_length=0)
+    annotations: list[Any] = Field(default=[], max_length=0)
     parsed: Any = None
 
 

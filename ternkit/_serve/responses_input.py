@@ -68,7 +68,7 @@ class Format(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str | None = None
     description: str | None = None
-    definition: dict[str, Any] | None = Field(None, alias="schema")
+    definition: dict[str, Any] | None = Field(default=None, alias="schema")
     strict: bool | None = None
 
 

@@ -84,6 +84,8 @@ def command(
                 if piece.reasoning:
                     said["reasoning_content"] = said.get("reasoning_content", "") + piece.reasoning
                 yield piece
+        if job.sequence.finish == "length" and job.reasoning_tokens == max_tokens > 0:
+            notes.info(f"The model was still reasoning after {max_tokens} tokens; -n allows more.")
         report_length(job)
 
     for message in _messages():

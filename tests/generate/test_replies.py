@@ -105,6 +105,7 @@ def test_the_kept_cache_stays_within_its_memory(tmp_path):
         shapes.append(kept.cache.shape)
     assert all(shape.slots * slot_bytes(shape) <= 1e6 for shape in shapes[:3])
     assert [shape.slots for shape in shapes] == [3, 8, 3, 1]
+    assert model.generate_many([[7] * 4097], max_tokens=0)[0].finish_reason == "length"
 
 
 def test_a_model_that_trains_keeps_no_prefix(bitnet_file, tmp_path):

@@ -126,6 +126,7 @@ def test_the_server_and_the_command_show_reasoning_apart(thinker, run, refused, 
 
     assert said(text) == ("Yes.\n", "Hm.\n\n") and said(text, "--inline-reasoning") == (text + "\n", "")
     assert said("Yes.", "--no-thinking") == ("Yes.\n", "")
+    assert "still reasoning after 2 tokens" in said(text, "-n", 2)[1]
     assert "no switch for thinking" in refused("chat", bitnet_file, "--thinking")
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert said(text) == ("Yes.\n", "\x1b[2mHm.\x1b[0m\n\n")
