@@ -11,6 +11,8 @@ from ternkit._base.errors import require
 if sys.platform == "linux":
     from ternkit._base import leases
 
+_LARGEST_PAGE = 2 << 20  # reading one byte may map all of such a page
+
 
 class MappedFile:
     """A read-only mapping, and a descriptor for reads that should leave no page resident."""
@@ -28,8 +30,8 @@ class MappedFile:
         """A copy of some bytes. It leaves no page resident, except on Windows."""
         return self.mapping[offset : offset + size] if os.name == "nt" else os.pread(self.descriptor, size, offset)
 
-    def release(self, offset: int, size: int) -> None:
-        """Drops pages from memory. They come back if they are read again."""
+    def release(self, start: int, end: int) -> None:
+        """Drops the pages of some bytes from memory. They come back if they are read again."""
         if os.name != "nt":  # which has no madvise
-            start = offset - offset % mmap.PAGESIZE
-            self.mapping.madvise(mmap.MADV_DONTNEED, start, offset + size - start)
+            start -= start % _LARGEST_PAGE
+            self.mapping.madvise(mmap.MADV_DONTNEED, start, end - start)

@@ -133,7 +133,8 @@ class Tensor:
     def release(self) -> None:
         """Drops mapped pages from memory. They come back if `data` is read again."""
         if self.file:
-            self.file.release(self.offset, self.data.nbytes)
+            before = self.scales.values.nbytes if self.scales else 0  # a file has them just ahead of the data
+            self.file.release(max(self.offset - before, 0), self.offset + self.data.nbytes)
 
 
 @np.errstate(all="ignore")
