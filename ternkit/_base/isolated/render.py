@@ -14,6 +14,7 @@ import jinja2.sandbox
 import jinja2.utils
 
 _SERIES_SECONDS = 0.5  # after which a series starts no other rendering, so that each has nearly all of the time limit
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -56,6 +57,14 @@ class _Dict:
         return dict(*pairs, **named)
 
 
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Finds `message.role` at once. Jinja would first look for an attribute, which takes an exception to fail."""
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
@@ -69,7 +78,7 @@ def _to_json(
 
 @functools.lru_cache(4)
 def _compiled(source: str) -> jinja2.Template:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = _to_json

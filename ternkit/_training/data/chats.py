@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 
 import numpy as np
 
@@ -22,12 +23,13 @@ _GROUP_CHARACTERS = 1 << 18
 _FIRST_REPLIES = 8  # are rendered, and more only while they fit: the cost grows with the square of their number
 
 _Placed = tuple[str, Conversation]
+_Marked = tuple[Rendered, list[Part]]
 
 
 def read_conversations(data: Input, model: Model, context: int) -> Conversations:
     """Reads conversations. Any texts among them are cut into examples in which every token counts."""
-    reader = _Reader(language_of(model), context)
-    with reading(data) as (advance, unused):
+    with reading(data) as (advance, unused), ThreadPoolExecutor(1) as tokenizing:
+        reader = _Reader(language_of(model), context, tokenizing)
         for place, content in contents(data, advance, unused):
             if isinstance(content, Conversation):
                 reader.add(place, content)
@@ -39,11 +41,13 @@ def read_conversations(data: Input, model: Model, context: int) -> Conversations
 
 
 class _Reader:
-    def __init__(self, language: Language, context: int) -> None:
+    def __init__(self, language: Language, context: int, tokenizing: Executor) -> None:
         self._language = language
+        self._tokenizing = tokenizing
         self._context = context
         self._group: list[_Placed] = []
         self._characters = 0  # in the group
+        self._last: Iterator[_Marked] = iter(())  # the group before, which is tokenised while this one is rendered
         self.kept: list[list[Part]] = []  # each conversation's examples
         self._count = 0
         self._cut = 0
@@ -62,7 +66,7 @@ class _Reader:
         self._group.append((place, conversation))
         self._characters += sum(len(message["content"]) for message in conversation.messages)
         if len(self._group) >= _GROUP or self._characters >= _GROUP_CHARACTERS:
-            self.flush()
+            self._next_group()
 
     def add_text(self, ids: np.ndarray) -> None:
         self.flush()
@@ -70,7 +74,13 @@ class _Reader:
         self.kept += [[(window, np.ones(len(window), bool))] for window in windows]
 
     def flush(self) -> None:
-        for rendered, whole_parts in self._marked(self._group, _FIRST_REPLIES):
+        self._next_group()
+        self._next_group()
+
+    def _next_group(self) -> None:
+        """Starts on the group that has been gathered, and keeps the examples of the one before."""
+        started = self._marked(self._group, _FIRST_REPLIES) if self._group else iter(())
+        for rendered, whole_parts in self._last:
             end = self._context + 1
             parts = [(ids[:end].copy(), counted[:end].copy()) for ids, counted in whole_parts if counted[1:end].any()]
             self._count += 1
@@ -82,6 +92,7 @@ class _Reader:
                 self._too_long += 1
             else:
                 self._losses["{} conversations have no assistant's message to learn, and are left out"] += 1
+        self._last = started
         self._group = []
         self._characters = 0
 
@@ -98,21 +109,24 @@ class _Reader:
             reason = f"no reply begins within {self._context} tokens"
             notes.warning(f"{self._too_long:,} {of_all} are left out, as {reason}; --context sets that.")
 
-    def _marked(self, group: list[_Placed], replies: int) -> Iterator[tuple[Rendered, list[Part]]]:
+    def _marked(self, group: list[_Placed], replies: int) -> Iterator[_Marked]:
         """Each conversation's examples, not yet cut, with every reply that may begin within the context."""
         results = self._rendered(group, replies)
-        transcripts = [transcript for rendered in results for transcript in rendered.transcripts]
-        encoded = iter(self._language.tokenizer._encode_spans([(t.text, t.spans) for t in transcripts]))
-        for (place, conversation), rendered in zip(group, results, strict=True):
-            tokens = [next(encoded) for _ in rendered.transcripts]
-            if not rendered.is_whole and tokens[-1][1][-1][0] <= self._context:  # the last reply's first token
-                yield from self._marked([(place, conversation)], 2 * replies)
-                continue
-            with about(place):
-                parts = [
-                    self._part(*found, t.lacks_stop) for found, t in zip(tokens, rendered.transcripts, strict=True)
-                ]
-            yield rendered, parts
+        texts = [(transcript.text, transcript.spans) for rendered in results for transcript in rendered.transcripts]
+        encoding = self._tokenizing.submit(self._language.tokenizer._encode_spans, texts)
+
+        def finish() -> Iterator[_Marked]:
+            encoded = iter(encoding.result())
+            for (place, conversation), rendered in zip(group, results, strict=True):
+                tokens = [(*next(encoded), transcript.lacks_stop) for transcript in rendered.transcripts]
+                if rendered.is_whole or tokens[-1][1][-1][0] > self._context:  # where the last reply begins
+                    with about(place):
+                        parts = [self._part(*found) for found in tokens]
+                    yield rendered, parts
+                else:
+                    yield from self._marked([(place, conversation)], 2 * replies)
+
+        return finish()
 
     def _rendered(self, group: list[_Placed], replies: int) -> list[Rendered]:
         if self._language.has_template or not all(conversation.is_completion for _, conversation in group):

@@ -66,6 +66,8 @@ def _unpacked(value: Any) -> Any:
 
 def _objects(fields: Fields, name: str) -> list[Fields]:
     """Removes a field that is a list of objects, and returns those."""
+    if name not in fields:
+        return []
     items = _take(fields, name, list) or []
     with about(name):
         return validated([_unpacked(item) for item in items], list[Fields])
