@@ -1,4 +1,4 @@
-"""Generation with prompt lookup, with a draft model and with neither: on text that repeats its prompt, and free text."""
+"""Generation with prompt lookup, a draft model or neither, on text that repeats its prompt and on free text."""
 
 import time
 from functools import partial

@@ -22,10 +22,10 @@ class Runner:
     a fork or Ctrl-C could leave held.
     """
 
-    def __init__(self, runtime: Runtime, draft: Runtime | None, cache_mb: float, keeps: bool) -> None:
+    def __init__(self, runtime: Runtime, draft: Runtime | None, cache_mb: int, keeps: bool) -> None:
         self.draft = draft
         self._runtime = runtime
-        self._budget = cache_mb * 1e6
+        self._budget = int(cache_mb) * 10**6  # bytes
         self._kept = deque[Slots](maxlen=int(keeps))
 
     def run(self, jobs: Sequence[Writing], ample: int = 0) -> Generator[tuple[int, Piece], None, None]:
@@ -70,7 +70,7 @@ class Runner:
         context = self._runtime.language_model.context
 
         def fitting(capacity: int) -> int:
-            return int(min(_MOST_SLOTS, self._budget / bytes_of_a_slot(self._runtime, self.draft, capacity)))
+            return min(_MOST_SLOTS, self._budget // max(1, bytes_of_a_slot(self._runtime, self.draft, capacity)))
 
         capacity = min(max(_SMALLEST_CAPACITY, 1 << (tokens - 1).bit_length()), context)
         wanted = min(max(2, jobs), _MOST_SLOTS)
