@@ -27,7 +27,8 @@ def checked_messages(messages: str | Sequence[Message]) -> list[dict[str, Any]]:
     """A conversation for the template. One string is a user's message."""
     if isinstance(messages, str):
         return checked_messages([{"role": "user", "content": messages}])
-    if not isinstance(messages, Sequence) or not all(isinstance(message, Mapping) for message in messages):
+    is_list = isinstance(messages, Sequence) and all(isinstance(message, Mapping) for message in messages)
+    if not is_list:
         raise TypeError("messages must be a string, or a list of dicts with a role and content")
     require(messages, "there are no messages")
     result = []
