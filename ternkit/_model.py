@@ -71,8 +71,12 @@ class Model:
         return self._runtime.embed(self._language.to_embed([texts] if isinstance(texts, str) else texts))
 
     def predict(self, x: ArrayLike) -> np.ndarray:
-        """A classifier's float32 scores: (batch, in) to (batch, out)."""
-        return self._runtime.predict(x)
+        """A classifier's float32 scores: (batch, in) to (batch, out).
+
+        A model that stores its columns takes them raw and in that order: numbers, categories, and None or NaN.
+        """
+        layout = self._runtime.network.as_classifier().layout
+        return self._runtime.predict(layout.features_of_rows(x) if layout and layout.columns else x)
 
     def generate(
         self,

@@ -59,6 +59,7 @@ def description_of(model: onnx.ModelProto) -> tuple[Description, Text] | None:
     described.spec = spec_from(described.spec)
     if described.graph != _digest(model.graph):
         require(type(described.spec) is MlpSpec, "its graph has been changed since ternkit wrote it")
+        require(not described.spec.layout, "its graph has been changed, so the names of its columns may not hold")
         return None
     tokenizer = metadata.get(_JSON_TOKENIZER, "").encode() or described.other_tokenizer
     return described, Text(tokenizer, described.chat_template, described.special_tokens, described.stop_ids)

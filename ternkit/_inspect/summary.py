@@ -33,7 +33,11 @@ def summarize(source: Source) -> dict[str, Any]:
 def spec_rows(spec: dict[str, Any]) -> list[tuple[str, object]]:
     """A summary's spec for a table: a row for each block, and a rotation without its thousands of signs."""
     if spec["type"] != "transformer":
-        return list(spec.items())
+        layout = spec.get("layout") or {}
+        names = [column.get("name", "") for column in layout.get("columns", ())]
+        lists = {"columns": names if any(names) else [], "classes": layout.get("classes")}
+        named = [(name, ", ".join(words)) for name, words in lists.items() if words]
+        return [*(row for row in spec.items() if row[0] != "layout"), *named]
     rows: list[tuple[str, object]] = []
     for name, value in spec.items():
         if name == "blocks":

@@ -5,7 +5,7 @@ and `network` builds the layers.
 """
 
 from abc import ABC, abstractmethod
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 
@@ -14,6 +14,9 @@ from ternkit._networks import shortlist
 from ternkit._networks.layers import Layer, Parameter
 from ternkit._program import Buffer, Builder, CacheShape
 from ternkit._tensors import Precision
+
+if TYPE_CHECKING:
+    from ternkit._networks.layout import Layout
 
 MAX_WIDTH = 131072  # exact int8 sums fit 32 bits up to this many inputs
 MAX_LAYERS = 1024
@@ -97,6 +100,7 @@ class Classifier(Network):
     features: int
     classes: int
     image: tuple[int, int, int] | None = None  # height, width and channels, if the features are an image
+    layout: "Layout | None" = None  # the names of its columns and classes, if it has them
     largest_batch = MAX_COUNT  # rows that a step may take
 
     def as_classifier(self) -> "Classifier":

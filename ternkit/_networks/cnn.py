@@ -52,6 +52,7 @@ class CnnSpec(MlpSpec, frozen=True, tag="cnn", kw_only=True):
 
     def __post_init__(self) -> None:
         require(len(self.steps) == len(self.widths), "a CNN needs a list of steps for each of its widths")
+        self._check_layout()
         size = math.prod(self.image)
         features = self.widths[0]
         require(size == features, f"an image of {describe_image(self.image)} has {size} values, not {features}")
@@ -117,6 +118,7 @@ class Cnn(Classifier):
         self.name = "cnn"
         self.features = spec.widths[0]
         self.classes = spec.widths[-1]
+        self.layout = spec.layout
         self.image = spec.image
         self._input_scale = spec.input_scale
         images = spec.images()

@@ -8,6 +8,7 @@ import msgspec
 from ternkit._base import require
 from ternkit._networks.architecture import MAX_LAYERS, Classifier, Positive, Spec, Stored, Width
 from ternkit._networks.layers import ActivationName, BatchNorm, Layer, Linear, Norm, activate
+from ternkit._networks.layout import Layout
 from ternkit._program import Builder, ops
 
 
@@ -21,7 +22,13 @@ class Normalization(Stored, frozen=True, tag="norm"):
     epsilon: Positive = 1e-5
 
 
-class MlpSpec(Spec, frozen=True, tag="mlp"):
+class _WithLayout(Spec, frozen=True, kw_only=True):
+    """A class of its own, since msgspec makes all of a class's fields keywords, or none."""
+
+    layout: Layout | None = None
+
+
+class MlpSpec(_WithLayout, frozen=True, tag="mlp"):
     """A classifier of linear layers, with norms and activation functions between them."""
 
     widths: Annotated[tuple[Width, ...], msgspec.Meta(min_length=2, max_length=MAX_LAYERS)]  # input first
@@ -31,6 +38,17 @@ class MlpSpec(Spec, frozen=True, tag="mlp"):
 
     def __post_init__(self) -> None:
         require(len(self.steps) in (0, len(self.widths)), "an MLP needs a list of steps for each of its widths")
+        self._check_layout()
+
+    def _check_layout(self) -> None:
+        if layout := self.layout:
+            require(self.steps, "a classifier with a layout lists its steps")  # so it never takes the plain form
+            features = sum(column.width for column in layout.columns)
+            require(not layout.columns or features == self.widths[0], "the layout's columns do not give the features")
+            require(
+                all(column.used for column in layout.columns if column.categories), "unused columns have categories"
+            )
+            require(len(layout.classes) in (0, self.widths[-1]), "the layout does not name each class")
 
     def network(self) -> Classifier:
         return Mlp(self)
@@ -51,6 +69,7 @@ class Mlp(Classifier):
         self.name = "mlp"
         self.features = inputs or spec.widths[0]
         self.classes = spec.widths[-1]
+        self.layout = spec.layout
         widths = (self.features, *spec.widths[1:])
         norms = count()
         between = (Normalization(spec.norm), Activation("gelu"))

@@ -36,6 +36,7 @@ class Request:
     steps: int | None
     epochs: float | None = None
     show_example: bool = False
+    label: str | int | None = None
     validation: Path | None
     resume: PathLike | Model | None
     restart: bool

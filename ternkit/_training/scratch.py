@@ -9,19 +9,22 @@ from typing import Annotated, Any, Literal
 import msgspec
 import numpy as np
 
-from ternkit._base import about, progress_bar, require, validated
+from ternkit._base import TernkitError, about, progress_bar, require, validated
 from ternkit._networks import Count, Parameter, Spec, Width, parameters_of
 from ternkit._networks.cnn import CnnSpec, Image, Kernel, Pooling, Side, describe_image
 from ternkit._networks.decoder import DecoderSpec
+from ternkit._networks.layout import Layout
 from ternkit._networks.mlp import Activation, MlpSpec, Normalization
 from ternkit._tensors import LazyWeights, Precision, Profile, Tensor
 from ternkit._text.corpus import WORD_END, require_word_end
 from ternkit._text.input import BLOCK, Input
 from ternkit._training.data.documents import documents, first_form, size_of
+from ternkit._training.data.survey import layout_of, scaling_of
 from ternkit._training.data.tables import Table
 from ternkit._training.data.texts import pieces
 from ternkit._weights import Source, Text
 
+_SCALING_EPSILON = 1e-30  # no variance is 0, and a column may be in very small units
 _END = "<|end|>"
 _ROLES = ["<|system|>", "<|user|>", "<|assistant|>"]
 _TEMPLATE = (
@@ -61,6 +64,7 @@ def new_source(data: Table | Input, shape: dict[str, Any], context: int, seed: i
     """A GPT for text, an MLP for a table or a CNN for images, in f32. A student takes its teacher's tokenizer."""
     spec: Spec
     text = Text()
+    given: dict[str, np.ndarray] = {}
     if isinstance(data, Input):
         _require_options(shape, GptShape, f"a GPT, which is what {data} trains")
         spec, text = _gpt(data, shape, context, teacher)
@@ -69,13 +73,14 @@ def new_source(data: Table | Input, shape: dict[str, Any], context: int, seed: i
         spec = _cnn(data, validated(shape, CnnShape))
     else:
         _require_options(shape, MlpShape, f"an MLP, which is what {data.name} trains without --image")
-        features, classes = _features_and_classes(data)
-        widths = [features.shape[1], *validated(shape, MlpShape).hidden, classes]
-        spec = validated({"widths": widths}, MlpSpec)
+        spec, given = _mlp(data, validated(shape, MlpShape))
     parameters = {parameter.name: (index, parameter) for index, parameter in enumerate(parameters_of(spec))}
     spread = 0.5 if isinstance(data, Input) else 1
-    weights = LazyWeights(parameters, lambda name: _initial(spread, seed, *parameters[name]))
-    return Source(spec, weights, Profile(Precision.F32), text, converted=True)
+
+    def initial(name: str) -> Tensor:
+        return Tensor.from_floats(given[name][:, None]) if name in given else _initial(spread, seed, *parameters[name])
+
+    return Source(spec, LazyWeights(parameters, initial), Profile(Precision.F32), text, converted=True)
 
 
 def _require_options(shape: dict[str, Any], kind: type[msgspec.Struct], model: str) -> None:
@@ -83,9 +88,28 @@ def _require_options(shape: dict[str, Any], kind: type[msgspec.Struct], model: s
         require(option in kind.__struct_fields__, f"--{option} does not apply to {model}")
 
 
-def _features_and_classes(data: Table, image: Image | None = None) -> tuple[np.ndarray, int]:
-    features, labels = data.rows(math.prod(image) if image else None, image)
-    return features, int(data.require_labels(labels).max()) + 1
+def _surveyed(data: Table, image: Image | None = None) -> tuple[Layout | None, np.ndarray, int]:
+    """A table's layout, its features, and the number of its classes."""
+    pixels = math.prod(image) if image else None
+    layout = layout_of(data, pixels)
+    features, labels = data.rows(pixels, image, layout, report=False)
+    if labels is None:
+        raise TernkitError(f"{data.name} has no labels to train on")
+    return layout, features, int(labels.max()) + 1
+
+
+def _mlp(data: Table, shape: MlpShape) -> tuple[MlpSpec, dict[str, np.ndarray]]:
+    """An MLP, and the tensors that scale its features. They are a BatchNorm's, which every format keeps."""
+    layout, features, classes = _surveyed(data)
+    with about(data.name):
+        scaling = scaling_of(features, layout)
+    fields: dict[str, Any] = {"widths": [features.shape[1], *shape.hidden, classes]}
+    if layout or scaling:
+        first = [Normalization("batch", _SCALING_EPSILON)] if scaling else []
+        between = [Normalization("layer"), Activation("gelu")]
+        fields |= {"steps": [first, *[between] * len(shape.hidden), []], "layout": layout}
+    tensors = dict(zip(("norms.0.mean", "norms.0.variance"), scaling or (), strict=False))
+    return validated(msgspec.to_builtins(fields), MlpSpec), tensors
 
 
 def _parse_image(given: str | tuple[int, ...]) -> Image:
@@ -102,7 +126,7 @@ def _cnn(data: Table, shape: CnnShape) -> CnnSpec:
     """A CNN in which each convolution has a ReLU and a 2x2 pool after it. Pixels are scaled to a mean square of 1."""
     image = _parse_image(shape.image)
     relu = Activation("relu")
-    features, classes = _features_and_classes(data, image)
+    layout, features, classes = _surveyed(data, image)
     padding = shape.kernel // 2 if shape.padding is None else shape.padding
     window = {"type": "convolution", "kernel": shape.kernel, "stride": shape.stride, "padding": padding}
     after = [relu] if shape.pool == "none" else [relu, Pooling(shape.pool)]
@@ -110,6 +134,7 @@ def _cnn(data: Table, shape: CnnShape) -> CnnSpec:
     fields = {
         "widths": [features.shape[1], *shape.hidden, classes],
         "steps": [[], *[[Normalization("layer"), relu]] * len(shape.hidden), []],
+        "layout": layout,
         "image": image,
         "stages": [stage for count in shape.channels for stage in (window | {"channels": count}, *after)],
         "input_scale": float(f"{1 / rms:.3g}") if rms else 1.0,

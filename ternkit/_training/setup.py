@@ -57,7 +57,7 @@ def prepare(request: Request) -> Run:
     earlier = _earlier_run(request, file)
     if source and file and not earlier:  # a new run starts from the model that the last one came to
         source = merged(source)
-    data = open_data(request.data, source.spec.network() if source else None)
+    data = open_data(request.data, source.spec.network() if source else None, request.label)
     options = request.continued_options(earlier) if earlier else request.new_options(isinstance(data, Table))
     teaching = _teacher_runtime(request)
     source = source or _new_source(request, data, options, teaching)
@@ -73,7 +73,7 @@ def prepare(request: Request) -> Run:
         options = msgspec.structs.replace(options, lr=lora.default_rate(source))
         notes.info(f"Only the adapter trains, with --lr {options.lr:g}.")
 
-    validation = open_data(request.validation, runtime.network) if request.validation else None
+    validation = open_data(request.validation, runtime.network, request.label) if request.validation else None
     examples, held_out = split_examples(data, validation, model, options.context, request.show_example)
     optimizer = Optimizer(source, options, earlier.sizes if earlier else None)
     _require_effect(request, options, optimizer, source)
@@ -104,7 +104,7 @@ def prepare(request: Request) -> Run:
 def show_example(request: Request) -> None:
     """Prints the first example of a run that is not to be made, so a model that exists is only loaded."""
     source, _ = _resumed(request)
-    data = open_data(request.data, source.spec.network() if source else None)
+    data = open_data(request.data, source.spec.network() if source else None, request.label)
     options = request.new_options(isinstance(data, Table))
     source = source or _new_source(request, data, options, _teacher_runtime(request))
     source = _with_template(source, request.template) if request.template else source

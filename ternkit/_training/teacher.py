@@ -9,6 +9,7 @@ import numpy as np
 
 from ternkit._base import require
 from ternkit._networks import parameters_of
+from ternkit._networks.layout import have_same_meaning
 from ternkit._program import Step
 from ternkit._runtime.runtime import Runtime
 from ternkit._tensors import log_softmax
@@ -29,6 +30,8 @@ class Teacher:
             classes = ours.classes
             fits = theirs is not None and (theirs.features, theirs.classes) == (ours.features, classes)
             require(fits, "the teacher must take the student's features and have its classes")
+            assert theirs
+            require(have_same_meaning(ours.layout, theirs.layout), "the teacher has other columns or classes")
         else:
             classes = network.as_language_model().vocabulary
             model = runtime.language_model

@@ -35,6 +35,7 @@ _PATH = click.Path(path_type=Path)
 @click.option("--resume", metavar="MODEL", help="Any model, or a checkpoint. Without it, a new model is made.")
 @click.option("--restart", is_flag=True, help="Begin a new run from a checkpoint's latents.")
 @click.option("--validation", type=_PATH, help="Held-out data.  [default: a small part of --data]")
+@click.option("--label", metavar="COLUMN", help="A table's labels, by name or by number.  [default: label, or the last]")
 @click.option("--template", type=_PATH, help="A Jinja file that becomes the model's chat template.")
 @click.option("--log", type=_PATH, help="Append each step's figures to this JSONL file.")
 @_plot.option

@@ -8,6 +8,8 @@ import numpy as np
 from ternkit._base import TernkitError, about, notes, require, require_memory
 from ternkit._model import Model, runtime_of
 from ternkit._networks import Network
+from ternkit._networks.architecture import Classifier
+from ternkit._networks.layout import UNKNOWN
 from ternkit._text import Tokenizer
 from ternkit._text.input import STDIN, Input
 from ternkit._training.data import documents, tables
@@ -20,13 +22,14 @@ from ternkit._training.data.texts import read_windows
 Data = Table | Input  # a table is read at once, and a text when there is a tokenizer for it
 
 
-def open_data(path: Path, network: Network | None) -> Data:
+def open_data(path: Path, network: Network | None, label: str | int | None = None) -> Data:
     """Opens a table or a text. Without a `network` the model is yet to be made, and the suffix decides which."""
     require(path == STDIN or path.exists(), f"{path}: no such file or folder")
     data = Input(path)
     takes_table = not network.takes_tokens if network else data.suffix in tables.SUFFIXES
     if takes_table:
-        return tables.read_table(data)
+        return tables.read_table(data, label)
+    require(label is None, f"--label names a column of a .csv or .tsv, but {data} is text")
     require(data.suffix not in tables.SUFFIXES, f"{data} is a table, but this is a language model")
     documents.files(data, report=True)
     size = documents.size_of(data)
@@ -54,18 +57,27 @@ def split_examples(
 
 def _examples(data: Data, model: Model, context: int | None) -> Examples:
     if isinstance(data, Table):
-        classifier = runtime_of(model).network.as_classifier()
-        features, labels = data.rows(classifier.features, classifier.image)
-        rows = Rows(features, data.require_labels(labels))
-        classes = classifier.classes
-        highest = rows.labels.max()
-        require(highest < classes, f"{data.name} has the label {highest}, but the model has {classes} classes")
-        return rows
+        return _rows(data, runtime_of(model).network.as_classifier())
     assert context
     if documents.first_form(data) == "text":
         return read_windows(data, model, context)
     read = read_conversations if runtime_of(model).language_model.has_head else read_pairs
     return read(data, model, context)
+
+
+def _rows(table: Table, classifier: Classifier) -> Rows:
+    features, labels = table.rows(classifier.features, classifier.image, classifier.layout)
+    if labels is None:
+        raise TernkitError(f"{table.name} has no labels to train on")
+    classes = classifier.classes
+    require(labels.max() < classes, f"{table.name} has the label {labels.max()}, but the model has {classes} classes")
+    unknown = labels == UNKNOWN
+    require(not unknown.any(), f"{table.name}: the label of row {unknown.argmax() + 1} is none of the model's classes")
+    labelled = labels != tables.UNLABELLED
+    if labelled.all():
+        return Rows(features, labels)
+    notes.warning(f"{(~labelled).sum():,} rows of {table.name} have no label, and are left out.")
+    return Rows(features[labelled], labels[labelled])
 
 
 def _shown(examples: Examples, model: Model) -> str:

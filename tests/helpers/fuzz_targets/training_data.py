@@ -14,6 +14,7 @@ from ternkit import load, train
 from ternkit._model import Model
 from ternkit._runtime.runtime import Runtime
 from ternkit._training.data.loading import open_data, split_examples
+from ternkit._training.data.survey import layout_of, scaling_of
 from ternkit._training.data.tables import Table
 
 KINDS = [
@@ -25,14 +26,26 @@ KINDS = [
     ("cnn", ".npz"),
     ("new", ".csv"),
     ("new", ".npz"),
+    ("gpt", ".json"),
 ]
 _TURNS = [("System", "Be brief"), ("user", "one"), ("assistant", "two 中"), ("user", "three"), ("assistant", "four")]
 _CHAT = json.dumps({"messages": [{"role": role, "content": content} for role, content in _TURNS]}) + "\n"
+_CALLS = [{"role": "user", "content": [{"type": "text", "text": "a"}]}]
+_CALLS += [{"role": "assistant", "weight": 1, "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}]
+_RECORDS = [
+    {"messages": _CALLS, "tools": [{"name": "f"}]},
+    {"instruction": "a", "input": "b", "output": "c", "history": [["d", "e"]], "system": "f"},
+    {"conversations": [{"from": "human", "value": "a"}, {"from": "function_call", "value": '{"name": "f"}'}]},
+    {"prompt": "a", "completion": "b"},
+    {"text": "a"},
+]
+_FORMS = "\n".join(map(json.dumps, _RECORDS))
 _PAIRS = '{"query": "a", "positive": "b", "negative": ["c", "d"]}\n{"Query": "e", "positive": "f", "negative": "g"}\n'
 _TABLES = [
     "a,label,b,c,d\n" + "1,0,2.5,3,4\n5,1,-6,7e2,8\n" * 6,
     'sep=;\r\n"1,5";2;3;4;1;\r\n;;\r\n',
     "1\t2\t3\t4\t0\n",
+    "Title\n,a,b,c,kind\n" + '0,$1.5,red,"1,200",x\n1,n/a,blue,7,y\n' * 3,
 ]
 _CELLS = [*',;\t|" \n\r\ufeff\0', "", "1,234", "1.234", "nan", "1e39", "-1", "label", "sep=", "٣", "131072", "1_0"]
 _TYPES = ["<f2", ">f8", "<f16", "|b1", "|i1", "<u8", "<c8", "|O", "<U1", "|V0", "<M8[s]", [("a", "<f4")], "(2,)f4"]
@@ -49,6 +62,7 @@ def seeds(folder):
     text = "\ufeffOne two,\r\n\r\nthree 中文<|end|>. " * 8
     tables = [(3, table) for table in _TABLES]
     contents = [(0, text), (1, _CHAT * 2), (2, _PAIRS), *tables, (4, rows), (5, images), (6, _TABLES[0]), (7, images)]
+    contents += [(6, _TABLES[-1]), (1, _FORMS), (8, f"[{_CHAT}, {_CHAT}]")]
     return [bytes([kind]) + (content.encode() if isinstance(content, str) else content) for kind, content in contents]
 
 
@@ -72,7 +86,10 @@ def check(data, folder):
     name, suffix = KINDS[data[0] % len(KINDS)] if data else KINDS[0]
     (path := folder / f"data{suffix}").write_bytes(data[1:])
     if name == "new":
-        features, labels = open_data(path, None).rows()
+        table = open_data(path, None)
+        layout = layout_of(table, None)
+        features, labels = table.rows(layout=layout)
+        scaling_of(features, layout)
         assert np.isfinite(features).all() and (labels is None or len(labels) == len(features))
         return
     model = _models(folder)[name]
