@@ -14,7 +14,7 @@ from ternkit._networks.delta import DeltaNetSpec
 from ternkit._networks.mlp import MlpSpec
 from ternkit._networks.transformer import Transformer, TransformerSpec
 from ternkit._plugins.exporting import program_of
-from ternkit._plugins.formats import Exporter, HfFamily, Oracle, OwnRuntime, Trace, require_extra
+from ternkit._plugins.formats import AdapterFormat, Exporter, HfFamily, Oracle, OwnRuntime, Trace, require_extra
 from ternkit._plugins.hooks import INTERFACE_VERSION, BackendFinder, BackendOffer, Importer, hookimpl
 from ternkit._plugins.registry import hf_families, spec_from
 from ternkit._program import (
@@ -35,9 +35,11 @@ from ternkit._text.pieces import frame_tokenizer, sentencepiece_tokenizer
 from ternkit._text.turns import turn_end_ids
 from ternkit._training.exchange import read_trainable, rescaled
 from ternkit._weights import Source, Text
+from ternkit._weights.adapters import Factors
 
 __all__ = [
     "INTERFACE_VERSION",
+    "AdapterFormat",
     "AttentionSpec",
     "Backend",
     "BackendFinder",
@@ -52,6 +54,7 @@ __all__ = [
     "DeltaNetSpec",
     "Executable",
     "Exporter",
+    "Factors",
     "HfFamily",
     "HubModel",
     "Importer",

@@ -3,10 +3,21 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from ternkit.plugin import Exporter, Importer, Oracle, OwnRuntime, Source, Tensor, hookimpl
+from ternkit.plugin import (
+    AdapterFormat,
+    Exporter,
+    Factors,
+    Importer,
+    Oracle,
+    OwnRuntime,
+    Source,
+    Spec,
+    Tensor,
+    hookimpl,
+)
 from ternkit_gguf._location import accepts
 
-INTERFACE_VERSION = 2
+INTERFACE_VERSION = 3
 
 _VARIANTS = ("TQ1_0", "TQ2_0", "Q2_0", "PQ2_0", "PTQ1_0", "I2_S", "Q4_0", "Q8_0", "F16", "F32")
 
@@ -48,3 +59,24 @@ def ternkit_exporters() -> list[Exporter]:
 @hookimpl
 def ternkit_oracles() -> list[Oracle]:
     return [Oracle("llama.cpp", accepts, _open_runtime)]
+
+
+def _is_file(location: str) -> bool:
+    return Path(location).is_file() and accepts(location)
+
+
+def _read_adapter(location: str, base: Spec) -> Mapping[str, Factors]:
+    from ternkit_gguf._adapter import read_adapter
+
+    return read_adapter(location, base)
+
+
+def _write_adapter(adapter: Mapping[str, Factors], base: Spec, path: Path) -> None:
+    from ternkit_gguf._adapter import write_adapter
+
+    write_adapter(adapter, base, path)
+
+
+@hookimpl
+def ternkit_adapter_formats() -> list[AdapterFormat]:
+    return [AdapterFormat(name="gguf:lora", suffix=".gguf", accepts=_is_file, read=_read_adapter, write=_write_adapter)]

@@ -44,7 +44,7 @@ _OLD_BUILDS = "Warning: older builds of llama.cpp, such as 9222, ignore this mod
 _BLOCK_ROUNDING = "llama.cpp rounds inputs per block, not per token as in training, so logits differ a little."
 
 
-class _CheckedArray(np.ndarray):
+class CheckedArray(np.ndarray):
     """Reports a full disk. numpy's `tofile`, which the library calls, misses it for small arrays and never names it."""
 
     def tofile(self, stream: Any) -> None:  # type: ignore[override]
@@ -68,7 +68,7 @@ def write_model(source: Source, path: Path, variant: str | None) -> Mapping[str,
     changed = []
     with closing(writer), tempfile.SpooledTemporaryFile(1, dir=str(path.parent)) as writer.temp_file:
         for stored, values in factors.items():
-            writer.add_tensor(stored, np.array(values, np.float32).view(_CheckedArray))
+            writer.add_tensor(stored, np.array(values, np.float32).view(CheckedArray))
         for stored in layout.members:
             changed += _add_tensor(writer, stored, source, layout, chooser)
         writer.add_file_type(_FILE_TYPES[chooser.projections.most_common(1)[0][0]])
@@ -118,7 +118,7 @@ def _add_tensor(
                 changed.append(name)
     assert data is not None
     # For int8 the library takes the shape as it is, and so any type's number.
-    writer.add_tensor(stored, data.view(np.int8, _CheckedArray), layout.shape(stored), encoded.type)  # type: ignore[arg-type]
+    writer.add_tensor(stored, data.view(np.int8, CheckedArray), layout.shape(stored), encoded.type)  # type: ignore[arg-type]
     return changed
 
 

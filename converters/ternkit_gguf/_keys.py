@@ -102,7 +102,7 @@ def architecture_of(metadata: Mapping[str, Any]) -> Architecture:
     name = metadata.get("general.architecture")
     if not isinstance(name, str):
         raise TernkitError("it names no architecture")
-    require(metadata.get("general.type") != "adapter", "it is an adapter, not a model; merge it with llama-export-lora")
+    require(metadata.get("general.type") != "adapter", "it is an adapter, not a model; give it to --adapter")
     require(name in ARCHITECTURES, f"architecture {name!r} is not supported, only {', '.join(ARCHITECTURES)}")
     return ARCHITECTURES[name]
 

@@ -5,11 +5,14 @@ from functools import partial
 from pathlib import Path
 
 from ternkit.plugin import (
+    AdapterFormat,
     Exporter,
+    Factors,
     Importer,
     Oracle,
     OwnRuntime,
     Source,
+    Spec,
     Tensor,
     about,
     hookimpl,
@@ -77,3 +80,20 @@ def ternkit_exporters() -> list[Exporter]:
         Exporter(name, partial(_write_folder, packed), runtime_tokenizer=_runtime_tokenizer)
         for name, packed in (("hf", False), ("hf-packed", True))
     ]
+
+
+def _read_adapter(location: str, base: Spec) -> Mapping[str, Factors]:
+    from ternkit_hf._peft import read_adapter
+
+    return read_adapter(location, base)
+
+
+def _write_adapter(adapter: Mapping[str, Factors], base: Spec, path: Path) -> None:
+    from ternkit_hf._peft import write_adapter
+
+    write_adapter(adapter, base, path)
+
+
+@hookimpl
+def ternkit_adapter_formats() -> list[AdapterFormat]:
+    return [AdapterFormat(name="peft", suffix=None, accepts=_accepts, read=_read_adapter, write=_write_adapter)]

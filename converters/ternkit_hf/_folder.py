@@ -25,6 +25,7 @@ TEMPLATE = "chat_template.jinja"
 TEMPLATE_JSON = "chat_template.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
+ADAPTER_CONFIG = "adapter_config.json"
 ADDED_TOKENS = "added_tokens.json"
 POOLING = "1_Pooling/config.json"  # as sentence-transformers saves it
 ROTATION = "hadamard_packing.json"

@@ -17,12 +17,11 @@ from ternkit.plugin import (
 from ternkit_hf._checkpoint import Checkpoint
 from ternkit_hf._config import read_config
 from ternkit_hf._families import embedding
-from ternkit_hf._folder import CONFIG, GENERATION, Folder
+from ternkit_hf._folder import ADAPTER_CONFIG, CONFIG, GENERATION, Folder
 from ternkit_hf._rotation import with_rotation
 from ternkit_hf._text import read_text_parts, with_end_token
 
-_ADAPTER = "adapter_config.json"
-_ADAPTER_LEFT_OUT = f"Warning: the adapter that {_ADAPTER} describes is left out; merge it into the weights to use it."
+_ADAPTER_LEFT_OUT = f"Warning: the adapter that {ADAPTER_CONFIG} describes is left out, unless --adapter names it."
 _PERHAPS_LATENT = (
     "The config says is_bitnet_config, but the weights are not ternary, so they count as floats. If they are latents,"
     ' add "quantization_config": {"quant_method": "bitnet", "linear_class": "autobitlinear",'
@@ -33,6 +32,8 @@ _PERHAPS_LATENT = (
 def read_checkpoint(location: str) -> Source:
     with about(location):
         folder = Folder(location)
+        is_adapter = ADAPTER_CONFIG in folder and CONFIG not in folder
+        require(not is_adapter, "it is an adapter, not a model; name its base, and give it to --adapter")
         folder.path(CONFIG)  # which must be there
         fields = folder.settings(CONFIG)
         with about(CONFIG):
@@ -48,7 +49,7 @@ def read_checkpoint(location: str) -> Source:
             text = with_end_token(text, config.text_end)
     if checkpoint.storage == "float" and fields.get("is_bitnet_config"):
         notes.info(_PERHAPS_LATENT)
-    if _ADAPTER in folder:
+    if ADAPTER_CONFIG in folder:
         notes.warning(_ADAPTER_LEFT_OUT)
     profile = Profile(Precision.I8 if checkpoint.storage == "float" else Precision.T1_58)
     weights = LazyWeights(checkpoint.parameters, checkpoint.tensor)

@@ -4,23 +4,26 @@ import glob
 import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from ternkit._base import as_path, checks_arguments, notes, progress_bar, require
+from ternkit._base import about, as_path, checks_arguments, notes, progress_bar, require
 from ternkit._convert.calibration.request import Calibration
 from ternkit._convert.tokens import token_changes
 from ternkit._files.atomic import check_destination, staging
 from ternkit._files.writer import write_file
 from ternkit._measure.probe import divergence
 from ternkit._networks import parameters_of, shortlist
+from ternkit._networks.adapted import AdaptedSpec, base_of
+from ternkit._plugins.adapters import adapter_format, open_adapted
 from ternkit._plugins.exporting import choose_exporter, own_side_files, streamed
-from ternkit._plugins.formats import Exporter
+from ternkit._plugins.formats import AdapterFormat, Exporter
 from ternkit._plugins.importing import BUILT_IN, DEFAULT_MODEL, PathLike, open_source
 from ternkit._tensors import LazyWeights, Precision, ProfileField, relative_error
 from ternkit._weights import Conversion, Source, as_stored
+from ternkit._weights.adapters import adapter_of, summed
 
 Measure = Callable[[Source], float]  # the KL divergence of a result from its source
 _SHARD = re.compile(r"-\d+-of-\d+")  # in the names of a checkpoint's files
@@ -52,12 +55,14 @@ def convert(
     distil_tokens: int | None = None,
     distil_minutes: float | None = None,
     threads: int | None = None,
+    adapter: PathLike | None = None,
 ) -> Report:
     """Writes the model at `src` (a file, a folder or a hub id) as a packed `.nnmodel`, or in another format.
 
     `to` names the format, such as "hf", "onnx" or "gguf:TQ2_0"; without it, the suffix of `dst` does.
     `precision` is that of the linear layers. By default they stay as they are, except that a float checkpoint's
     become i8 in a `.nnmodel`. `embedding` is that of the token table and of an untied output head.
+    `adapter` is a LoRA to apply first. "peft" and "gguf:lora" write a model's adapter alone.
 
     `calibrate` names a text on which i4 and t1_58 are rounded with care. It and the arguments after it are the options
     of `ternkit convert`; `budget` is the file's largest size, in bytes or as text such as "95MB".
@@ -65,7 +70,7 @@ def convert(
     text = None if calibrate is None else as_path(calibrate)
     calibration = Calibration(text, calibrate_tokens, budget, distil_tokens, distil_minutes, threads)
     changes: dict[ProfileField, Precision] = {"param": Precision.parse(precision)} if precision else {}
-    return convert_with(src, dst, changes, embedding, to, calibration)
+    return convert_with(src, dst, changes, embedding, to, calibration, adapter)
 
 
 def convert_with(
@@ -75,17 +80,29 @@ def convert_with(
     embedding: str | None,
     to: str | None,
     calibration: Calibration,
+    adapter: PathLike | None = None,
 ) -> Report:
     path = as_path(dst)
+    require(adapter is None or not _is_same(path, as_path(adapter)), f"{path} is the adapter; choose another name")
+    if alone := adapter_format(to):
+        rounds = changes or embedding or calibration.calibrate
+        require(not rounds, f"--to {alone.name} writes the adapter as it is, so it takes no precision or calibration")
+        require(not _is_same(path, as_path(src)), f"{path} is the source; choose another name")
+        return _write_adapter(open_adapted(src, adapter), path, alone)
     exporter, variant = choose_exporter(path, to)
     require("optimizer" not in changes, "a model file has no optimiser, so no precision for one")
     if exporter:
         require(calibration.budget is None, "--budget counts the bytes of a .nnmodel, and of no other format")
     check_destination(path, folder=bool(exporter and not exporter.suffix))
     table_precision = Precision.parse(embedding) if embedding else None
-    original = open_source(src)
+    original = open_adapted(src, adapter)
     replaces_source = _is_part(path, exporter, Path(src), original)
     require(not replaces_source, f"{path} is the source, or part of it; choose another name")
+    sums = isinstance(original.spec, AdaptedSpec) and (
+        calibration.calibrate or (exporter and not exporter.holds_adapter)
+    )
+    if sums:
+        original = summed(Conversion(original).before())
     # A float checkpoint asks to become i8, which suits a .nnmodel. An export keeps its floats.
     conversion = Conversion(as_stored(original) if exporter else original, changes, table_precision)
     uncalibrated = (table_precision, None if calibration.calibrate else changes.get("param"))
@@ -96,10 +113,28 @@ def convert_with(
         from ternkit._convert.calibration.steps import calibrate  # its libraries would slow every start
 
         conversion, measure = calibrate(conversion, calibration)
-    report = _export(conversion, path, exporter, variant, measure) if exporter else _pack(conversion, path, measure)
+    with about("with its adapter added, as floats") if sums else nullcontext():
+        report = _export(conversion, path, exporter, variant, measure) if exporter else _pack(conversion, path, measure)
+    if sums:
+        notes.info("The result holds no adapter: that was first added to its weights, as f32.")
     if original.spec.network().takes_tokens and not original.text.tokenizer:
         notes.info("The source has no tokenizer: the file will take token ids, but no text.")
     return report
+
+
+def _is_same(path: Path, other: Path) -> bool:
+    return path.exists() and other.exists() and path.samefile(other)
+
+
+def _write_adapter(source: Source, path: Path, format: AdapterFormat) -> Report:
+    adapter = adapter_of(source)
+    require(adapter, "the model has no adapter to write; `ternkit train --lora` makes one, unless it has --merge")
+    fits = format.suffix in (None, path.suffix.lower())
+    require(fits, f"{path}: the name must end in {format.suffix} for format {format.name}")
+    check_destination(path, folder=not format.suffix)
+    with staging(path, not format.suffix, []) as staged:
+        format.write(adapter, base_of(source.spec), staged)
+    return Report(True, 0.0, {})
 
 
 def _pack(conversion: Conversion, path: Path, measure: Measure) -> Report:

@@ -25,7 +25,7 @@ def choose_exporter(path: Path, to: str | None) -> tuple[Exporter | None, str | 
     exporters: dict[str, Exporter | None] = {_OWN: None} | {exporter.name: exporter for exporter in found.exporters}
     suffixes = {name: exporter.suffix if exporter else f".{_OWN}" for name, exporter in exporters.items()}
     implied = next((name for name in suffixes if suffixes[name] == suffix), None)
-    choices = f"{', '.join(exporters)}{found.failure_note()}"
+    choices = f"{', '.join([*exporters, *(each.name for each in found.adapter_formats)])}{found.failure_note()}"
     if to is None and not implied:
         endings = ", ".join(ending for ending in suffixes.values() if ending)
         raise TernkitError(f"{path}: the name must end in {endings}, or --to must name one of {choices}")

@@ -12,6 +12,7 @@ from ternkit._base import TernkitError, require
 from ternkit._networks import Spec
 from ternkit._tensors import Tensor
 from ternkit._weights import Source
+from ternkit._weights.adapters import Factors
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,19 @@ class Exporter:
     # For a format whose runtime may not use the tokenizer as it is: from a written path to a tokenizer.json that
     # splits as the runtime will, or to b"" for none.
     runtime_tokenizer: Callable[[Path], bytes] | None = field(default=None, kw_only=True)
+    # Whether `write` takes a model with an adapter. If not, the core first adds that to the weights, as floats.
+    holds_adapter: bool = field(default=False, kw_only=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterFormat:
+    """A format for an adapter without its base. An adapter is a mapping from weights' names to their `Factors`."""
+
+    name: str  # for `--to`
+    suffix: str | None  # of its files; None if it is a folder
+    accepts: Callable[[str], bool]
+    read: Callable[[str, Spec], Mapping[str, Factors]]  # from a location, for a base with this spec
+    write: Callable[[Mapping[str, Factors], Spec, Path], None]  # creates the path, as an Exporter does
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,11 +7,11 @@ from typing import Protocol
 import pluggy
 
 from ternkit._networks import Spec
-from ternkit._plugins.formats import Exporter, HfFamily, Oracle
+from ternkit._plugins.formats import AdapterFormat, Exporter, HfFamily, Oracle
 from ternkit._program import Backend
 from ternkit._weights import Source
 
-INTERFACE_VERSION = 3  # 2 added exporters and oracles, and 3 architectures and Hugging Face families
+INTERFACE_VERSION = 3  # 2 added exporters and oracles, and 3 architectures, HF families and adapter formats
 hookimpl = pluggy.HookimplMarker("ternkit")
 _hookspec = pluggy.HookspecMarker("ternkit")
 
@@ -69,6 +69,10 @@ class Hooks(Protocol):
     @_hookspec
     def ternkit_exporters(self) -> list[Exporter]:
         """The formats that this plugin writes."""
+
+    @_hookspec
+    def ternkit_adapter_formats(self) -> list[AdapterFormat]:
+        """The formats of adapters that this plugin reads and writes."""
 
     @_hookspec
     def ternkit_oracles(self) -> list[Oracle]:

@@ -17,7 +17,7 @@ from ternkit._networks.cnn import CnnSpec
 from ternkit._networks.decoder import DecoderSpec
 from ternkit._networks.mlp import MlpSpec
 from ternkit._networks.transformer import TransformerSpec
-from ternkit._plugins.formats import Exporter, HfFamily, Oracle
+from ternkit._plugins.formats import AdapterFormat, Exporter, HfFamily, Oracle
 from ternkit._plugins.hooks import INTERFACE_VERSION, BackendFinder, BackendOffer, Hooks, Importer, hookimpl
 from ternkit._program import Backend, ReferenceBackend
 
@@ -37,7 +37,7 @@ class _Models:
 
     @hookimpl
     def ternkit_exporters(self) -> list[Exporter]:
-        return [Exporter("safetensors", write_single, ".safetensors")]
+        return [Exporter("safetensors", write_single, ".safetensors", holds_adapter=True)]
 
 
 class _Reference:
@@ -62,6 +62,7 @@ class Registry:
     importers: list[Importer] = field(default_factory=list)  # the highest priority first
     hf_families: list[HfFamily] = field(default_factory=list)
     exporters: list[Exporter] = field(default_factory=list)
+    adapter_formats: list[AdapterFormat] = field(default_factory=list)
     oracles: list[Oracle] = field(default_factory=list)
     failures: dict[str, str] = field(default_factory=dict)  # from a plugin's name to why it did not load
 

@@ -4,16 +4,22 @@ from dataclasses import replace
 
 import numpy as np
 
-from ternkit._base import checks_arguments
+from ternkit._base import checks_arguments, notes
+from ternkit._networks.adapted import AdaptedSpec
 from ternkit._plugins.importing import PathLike, open_source
 from ternkit._tensors import Precision, Tensor, absmean_scales
-from ternkit._weights import Source, conversion_to, trainable
+from ternkit._weights import Conversion, Source, conversion_to, trainable
+from ternkit._weights.adapters import summed
 
 
 @checks_arguments
 def read_trainable(location: PathLike, precision: str | None = None) -> Source:
     """Opens any model with every tensor as writable f32. `precision` is what its linear layers are to round to."""
-    return trainable(conversion_to(open_source(location), {"param": Precision.parse(precision)} if precision else {}))
+    source = open_source(location)
+    if isinstance(source.spec, AdaptedSpec):
+        source = summed(Conversion(source).before())
+        notes.info(f"The adapter of {location} is added to its weights, which so become f32.")
+    return trainable(conversion_to(source, {"param": Precision.parse(precision)} if precision else {}))
 
 
 def rescaled(tensor: Tensor) -> Tensor:

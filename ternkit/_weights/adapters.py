@@ -1,6 +1,6 @@
 """A model's adapter: taking it off, putting one on, and adding it to the weights."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -28,7 +28,25 @@ class Factors:
 
     @property
     def rank(self) -> int:
+        """The number of B's columns."""
         return self.b.shape[1]
+
+    @classmethod
+    def joined(cls, parts: Sequence[tuple[np.ndarray, "Factors"]], outputs: int) -> "Factors":
+        """One update for a matrix of `outputs` rows, from updates of some of them, each with its row numbers.
+
+        Unless all have the same A, its rank is the sum of theirs.
+        """
+        _, first = parts[0]
+        shared = all(np.array_equal(part.a, first.a) for _, part in parts)
+        rank = first.rank if shared else sum(part.rank for _, part in parts)
+        b = np.zeros((outputs, rank), np.float32)
+        start = 0
+        for rows, part in parts:
+            b[rows, start : start + part.rank] = part.b * (part.alpha * first.rank / (first.alpha * part.rank))
+            start += 0 if shared else part.rank
+        a = first.a if shared else np.concatenate([part.a for _, part in parts])
+        return cls(a=a, b=b, alpha=first.alpha * rank / first.rank)
 
 
 Adapter = Mapping[str, Factors]  # by the name of the weight

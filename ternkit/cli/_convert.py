@@ -8,6 +8,7 @@ import click
 
 from ternkit._convert.calibration.request import DEFAULT_TOKENS, Calibration
 from ternkit._convert.convert import convert_with
+from ternkit._plugins.adapters import adapter_format
 from ternkit._plugins.exporting import choose_exporter, own_side_files
 from ternkit.cli import _options
 from ternkit.cli._output import file_size, print_table
@@ -23,8 +24,10 @@ _WORST_SHOWN = 3
 @click.option(
     "--to",
     metavar="FORMAT[:VARIANT]",
-    help="hf, hf-packed, safetensors, onnx, gguf, or gguf:TQ2_0 and the like.  [default: by DST's suffix]",
+    help="hf, hf-packed, safetensors, onnx, gguf, gguf:TQ2_0 and the like; for an adapter, peft or gguf:lora."
+    "  [default: by DST's suffix]",
 )
+@_options.adapter
 @click.option("--budget", metavar="SIZE", help="Choose each matrix's precision so that DST fits, such as 95MB.")
 @click.option(
     "--calibrate",
@@ -35,12 +38,12 @@ _WORST_SHOWN = 3
 @click.option("--distil-tokens", type=int, help="Then train towards SRC on this many tokens of the text.")
 @click.option("--distil-minutes", type=float, help="Or for this long; with both, until the first is reached.")
 @click.option("--threads", type=int, help="For --calibrate.  [default: the physical cores that this process may use]")
-def command(src: str, dst: str, embedding: str | None, to: str | None, **calibration: Any) -> None:
+def command(src: str, dst: str, embedding: str | None, to: str | None, adapter: str | None, **calibration: Any) -> None:
     """Write SRC (a file, a folder or a hub id) as DST: a .nnmodel, or another format.
 
     By default weights stay exactly as they are, except that a float checkpoint's become i8 in a .nnmodel.
     """
-    report = convert_with(src, dst, _options.profile_changes(), embedding, to, Calibration(**calibration))
+    report = convert_with(src, dst, _options.profile_changes(), embedding, to, Calibration(**calibration), adapter)
     if report.plan:
         print_table([("tensor", "precision", "blocks"), *_plan_rows(report.plan)])
     kind = "held-out KL" if calibration["calibrate"] else "KL"
@@ -64,5 +67,6 @@ def _plan_rows(plan: dict[str, str]) -> list[tuple[str, str, str]]:
 
 def _bytes(path: Path, to: str | None) -> int:
     """The size of a folder, or of a file with its side files."""
-    files = path.rglob("*") if path.is_dir() else [path, *own_side_files(choose_exporter(path, to)[0], path)]
+    exporter = None if adapter_format(to) else choose_exporter(path, to)[0]
+    files = path.rglob("*") if path.is_dir() else [path, *own_side_files(exporter, path)]
     return sum(file.stat().st_size for file in files if file.is_file())

@@ -35,10 +35,12 @@ device = together(
 activations = click.option(
     "--activations", type=click.Choice(ACTIVATIONS), help="f32 turns off all rounding of activations."
 )
+adapter = click.option("--adapter", metavar="PATH", help="Apply this LoRA: PEFT's folder, a GGUF file or a .nnmodel.")
 # These are named as the arguments of `load`.
 loading = together(
     device,
     activations,
+    adapter,
     click.option("--kv-cache", type=click.Choice(CACHE_PRECISIONS), help="[default: f16]"),
 )
 exact_head = click.option("--exact-head", is_flag=True, help="Score every token exactly, not only the best 1024.")

@@ -61,13 +61,13 @@ def hide_library(monkeypatch):
     monkeypatch.setattr("ternkit_gguf._oracle._library_version", lambda: ())
 
 
-def library_logits(path, ids, context=None):
+def library_logits(path, ids, context=None, lora_path=None):
     """The logits after each id, from llama-cpp-python with a cache of f32."""
     need_library()
     import llama_cpp
 
     options = {"n_threads": 1, "n_threads_batch": 1, "type_k": Type.F32, "type_v": Type.F32, "verbose": False}
-    model = llama_cpp.Llama(str(path), n_ctx=context or len(ids), logits_all=True, **options)
+    model = llama_cpp.Llama(str(path), n_ctx=context or len(ids), logits_all=True, lora_path=lora_path, **options)
     model.eval([int(token) for token in ids])
     logits = model.scores[: len(ids)].copy()
     model.close()

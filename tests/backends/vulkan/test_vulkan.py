@@ -62,6 +62,7 @@ def test_conforms(case, used_memory):
 @pytest.mark.parametrize("case", UNTRAINED)
 def test_a_gradient_that_it_lacks_is_refused_by_name(case):
     lacking = "DeltaRuleGradient" if case == "gradients-hybrid" else "ExpertMatMulGradient"
+    lacking = "Merge" if case.startswith("merge-") and "experts" not in case else lacking
     with pytest.raises(ternkit.TernkitError, match=f"^backend vulkan lacks the op .*{lacking}.*; choose another$"):
         conformance.check(case, "vulkan")
 
