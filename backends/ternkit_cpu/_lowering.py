@@ -15,6 +15,9 @@ _CodesOp = ops.Requantize | ops.Merge
 _WeightOp = ops.MatMul | ops.MatMulTransposed | ops.Conv | ops.ConvTransposed | _CodesOp | _ExpertOp
 _WindowOp = ops.WindowAttention | ops.WindowAttentionGradient
 SERIAL_BELOW = 1 << 15  # values of patches, under which col2im stays on one thread
+STREAM_FROM = 128 << 20  # bytes of a frozen float matrix, from which training does not keep it in memory
+SLAB_BYTES = 16 << 20  # of such a matrix at a time
+_GEMM_DEPTH = 256  # as in kernels.h
 _LONGEST_RUN = 256  # inputs whose ternary products fit a 16-bit sum
 
 
@@ -57,6 +60,7 @@ class Lowering:
         self._owned: list[object] = []
         self.weights = dict(program.weights)
         self._store = store
+        self._trains = bool(program.chunk)
         products = (self.weights[op.weight] for op in program.ops if isinstance(op, _WeightOp))
         store.add(tensor for tensor in products if not tensor.effective.is_float)
 
@@ -101,6 +105,13 @@ class Lowering:
             self.emit(kind, op, matrix=self.matrix(op.weight), **fields)
         else:
             self.emit(kind, op, **fields).targets.append(self._target(op.weight))
+
+    def slab_rows(self, name: str) -> int:
+        """The `block` of a product by a weight, as `tk_slab_rows` describes it. 0 for most weights."""
+        weight = self.weights[name]
+        if not (self._trains and weight.file and weight.effective.is_float and weight.nbytes >= STREAM_FROM):
+            return 0
+        return round_up(SLAB_BYTES * weight.shape[0] // weight.nbytes + 1, _GEMM_DEPTH)
 
     def attend(self, kind: int, op: ops.Attention | ops.AttentionGradient | _WindowOp, **fields: Any) -> None:
         size = op.head_dim
@@ -147,7 +158,7 @@ class Lowering:
         weight = self.weights[op.weight]
         if weight.effective.is_float:
             require(not op.block, f"float weight {op.weight} takes no int8 inputs")
-            self.by_weight(lib.TK_MATMUL_DENSE, op, bias=self.floats(op.bias))
+            self.by_weight(lib.TK_MATMUL_DENSE, op, bias=self.floats(op.bias), block=self.slab_rows(op.weight))
         else:
             instruction = self._int8(lib.TK_MATMUL_INT8, op) if op.block else self.emit(lib.TK_MATMUL_FLOAT, op)
             instruction.targets.append(self._target(op.weight, op.bias))

@@ -56,7 +56,9 @@ RULES: dict[type[ops.Op], Callable[[Any, Lowering], object]] = {
     ops.ExpertMatMul: lambda op, c: c.multiply_by_experts(op),
     ops.WeightedSum: lambda op, c: c.emit(lib.TK_WEIGHTED_SUM, op),
     ops.MatMul: lambda op, c: c.multiply(op),
-    ops.MatMulTransposed: lambda op, c: c.by_weight(lib.TK_MATMUL_TRANSPOSED, op, coarse=op.coarse),
+    ops.MatMulTransposed: lambda op, c: c.by_weight(
+        lib.TK_MATMUL_TRANSPOSED, op, coarse=op.coarse, block=c.slab_rows(op.weight)
+    ),
     ops.Conv: lambda op, c: c.by_weight(lib.TK_CONV, op, window=c.window(op.window), bias=c.floats(op.bias)),
     ops.Pool: lambda op, c: c.emit(lib.TK_POOL, op, window=c.window(op.window), largest=op.largest),
     ops.Rescore: _rescore,

@@ -194,7 +194,8 @@ typedef struct {
     const void *b; /* floats of b_format, unless there are panels */
     const tk_panels *panels;
     int b_format, a_transposed, b_transposed, accumulate;
-    int coarse; /* a and b may be rounded to 12 bits */
+    int a_stride; /* floats from one row of a to the next, if that is more than the depth */
+    int coarse;   /* a and b may be rounded to 12 bits */
 } tk_product;
 
 void tk_gemm(tk_engine *engine, const tk_product *product);
@@ -208,6 +209,10 @@ void tk_gemm_by_weight(tk_engine *engine, const tk_op *op, tk_product product);
 
 /* Copies one row to `to`. On failure sets the status. */
 void tk_read_row(tk_engine *engine, const tk_matrix *matrix, int row, void *to);
+/* With a `block`, a product takes the rows of its mapped float matrix in slabs of so many, and releases each slab's
+ * pages. A large head then never lies in memory whole. */
+static inline int tk_slab_rows(const tk_op *op) { return op->block ? op->block : op->matrix->rows; }
+void tk_release_slab(const tk_op *op, int first_row, int rows);
 /* Turns the bytes of one row into floats. */
 void tk_decode_row(const tk_tier *tier, const tk_matrix *matrix, int row, const uint8_t *bytes, float *to);
 

@@ -30,8 +30,8 @@ static size_t lay_out(workspace *w, char *memory) {
 static void pack_a(float *to, const tk_product *p, int first, int end, int k, int depth) {
     const int rows = end - first;
     if (!p->a_transposed) {
-        for (int r = 0; r < rows; r++)
-            copy_floats(to + r * SLIVER_STRIDE, p->a + (size_t)(first + r) * p->depth + k, depth);
+        const size_t stride = max_int(p->a_stride, p->depth);
+        for (int r = 0; r < rows; r++) copy_floats(to + r * SLIVER_STRIDE, p->a + (first + r) * stride + k, depth);
         return;
     }
     for (int i = 0; i < depth; i++, to += SLIVER) {
@@ -177,7 +177,19 @@ void tk_matmul_transposed(const tk_call *call) {
     const tk_op *op = call->op;
     tk_product p = {call->rows, op->width, op->in_width, .c = tk_output(call), .a = tk_input(call, 0)};
     p.coarse = op->coarse;
-    tk_gemm_by_weight(call->engine, op, p);
+    if (!op->block) {
+        tk_gemm_by_weight(call->engine, op, p);
+        return;
+    }
+    /* A slab is whole passes of the depth, so the sums keep their order. */
+    p.a_stride = op->in_width;
+    p.b_format = op->matrix->format;
+    for (int first = 0; first < op->in_width; first += p.depth, p.a += p.depth, p.accumulate = 1) {
+        p.depth = min_int(tk_slab_rows(op), op->in_width - first);
+        p.b = (const char *)op->matrix->data + first * op->matrix->row_bytes;
+        tk_gemm(call->engine, &p);
+        tk_release_slab(op, first, p.depth);
+    }
 }
 
 /* dW += dy^T x */

@@ -6,6 +6,8 @@
 
 #include "engine.h"
 
+#include "system.h"
+
 /* The five trits of each base-3 byte as 2-bit codes, first trit lowest. */
 #define SPREAD(b) ((b) % 3 | (b) / 3 % 3 << 2 | (b) / 9 % 3 << 4 | (b) / 27 % 3 << 6 | (b) / 81 % 3 << 8)
 #define SPREAD4(b) SPREAD(b), SPREAD(b + 1), SPREAD(b + 2), SPREAD(b + 3)
@@ -29,6 +31,11 @@ void tk_read_row(tk_engine *engine, const tk_matrix *m, int row, void *to) {
     if (m->fd >= 0) return;
 #endif
     memcpy(to, (const char *)m->data + row * m->row_bytes, m->row_bytes);
+}
+
+void tk_release_slab(const tk_op *op, int first_row, int rows) {
+    const tk_matrix *m = op->matrix;
+    if (op->block && m->fd >= 0) release_mapped((const char *)m->data + first_row * m->row_bytes, rows * m->row_bytes);
 }
 
 /* Whether a matrix with scales holds floats, and not codes. */

@@ -40,10 +40,12 @@ static inline int64_t nanoseconds(void) {
 
 static inline void *allocate_aligned(size_t alignment, size_t bytes) { return _aligned_malloc(bytes, alignment); }
 static inline void free_aligned(void *data) { _aligned_free(data); }
+static inline void release_mapped(const void *start, size_t bytes) {}
 
 #else
 #include <pthread.h>
 #include <sched.h>
+#include <sys/mman.h>
 #include <time.h>
 
 #define THREAD_RESULT void *
@@ -81,6 +83,13 @@ static inline int64_t nanoseconds(void) {
 
 static inline void *allocate_aligned(size_t alignment, size_t bytes) { return aligned_alloc(alignment, bytes); }
 static inline void free_aligned(void *data) { free(data); }
+
+/* Drops the whole pages among some bytes of a mapped file from memory. They come back if they are read again. */
+static inline void release_mapped(const void *start, size_t bytes) {
+    const uintptr_t page = 1 << 16; /* a multiple of every system's */
+    const uintptr_t first = ((uintptr_t)start + page - 1) / page * page, end = ((uintptr_t)start + bytes) / page * page;
+    if (first < end) madvise((void *)first, end - first, MADV_DONTNEED);
+}
 #endif
 
 #endif

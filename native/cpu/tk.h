@@ -182,7 +182,7 @@ typedef struct {
     int32_t heads, kv_heads, head_dim;
     /* MATMUL_INT8, EXPERTS, ROUND: inputs share a scale per `block`. Within a `segment`, neither that scale nor
      * a weight's changes; a segment is the whole depth or divides 256. HADAMARD has a `block` too. */
-    int32_t block, segment;
+    int32_t block, segment; /* MATMUL_DENSE, MATMUL_TRANSPOSED: see tk_slab_rows */
     int32_t target_count;
     tk_target targets[TK_MOST_TARGETS];
 } tk_op;
