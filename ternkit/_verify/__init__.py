@@ -6,6 +6,7 @@ The first finds what a conversion changed. The second finds what an importer or 
 from collections.abc import Iterator
 
 from ternkit._base import TernkitError, thread_count
+from ternkit._networks.adapted import AdaptedSpec
 from ternkit._plugins.formats import Oracle
 from ternkit._plugins.importing import open_source
 from ternkit._plugins.registry import registry
@@ -17,6 +18,7 @@ from ternkit._verify.specs import compare_architectures
 from ternkit._verify.text import Reading, compare_ids, compare_stops, compare_templates
 from ternkit._verify.weights import compare_weights
 from ternkit._weights import Conversion, Source
+from ternkit._weights.adapters import summed
 
 _SAMPLED_TOKENS = 2000  # of the vocabulary, for another runtime's tokenizer
 
@@ -27,7 +29,7 @@ def verify(
     """Yields each check's finding, with the pair that it is about."""
     ours = Conversion(open_source(model, threads)).before()
     theirs = Conversion(open_source(src, threads)).before()
-    compared, original = in_one_basis(ours, theirs)
+    compared, original = in_one_basis(*_comparable(ours, theirs))
     outputs = Outputs(original, backend)
     for finding in _against_source(compared, original, outputs):
         yield f"{model} against {src}", finding
@@ -42,6 +44,13 @@ def verify(
             own = outputs if source is original else Outputs(source, backend)
             for finding in _against_runtime(source, own, oracle, location, thread_count(threads)):
                 yield pair, finding
+
+
+def _comparable(a: Source, b: Source) -> tuple[Source, Source]:
+    """Both models as they are, unless only one has an adapter. That is then added to its weights, as an export does."""
+    if isinstance(a.spec, AdaptedSpec) == isinstance(b.spec, AdaptedSpec):
+        return a, b
+    return (summed(a), b) if isinstance(a.spec, AdaptedSpec) else (a, summed(b))
 
 
 def _against_source(model: Source, source: Source, outputs: Outputs) -> Iterator[Finding]:

@@ -15,6 +15,8 @@ _SMALLEST_F16 = 2.0**-24  # f16's step near zero
 _WORSE_QUANTISER = 1.3  # another program's error, over ours at the same precision
 _LARGEST_BIAS = 0.02  # by which 4-bit rounding shrinks a tensor
 _SAMPLE_VALUES = 1 << 20
+_TRACED_ROWS = 8  # that are looked for among the source's, before rows count as reordered
+_SAME_ROW = 0.02  # relative error
 _MOVED_CODES = 0.02  # the share that calibration takes past their nearest value, at least
 _LEAST_COSINE = 0.15  # to the source. Calibrated trits have 0.5 to 0.8 in early layers, and reordered rows or bits 0
 
@@ -58,7 +60,9 @@ def compare_weights(model: Source, source: Source) -> tuple[Finding, Changes]:
 
     errors = changes.rounded | changes.calibrated
     if faults:
-        return Finding("weights", "differs", and_more(faults[0], len(faults))), changes
+        changed, total = _changed_trits(model, source)
+        trits = f"; {changed:,} of {total:,} trits have changed ({100 * changed / total:.3g}%)" if changed else ""
+        return Finding("weights", "differs", and_more(faults[0], len(faults)) + trits), changes
     if not errors:
         return Finding("weights", "same", f"{len(found)} tensors"), changes
     worst = max(errors, key=errors.__getitem__)
@@ -166,10 +170,46 @@ def _symptom(ours: Tensor, theirs: Tensor, error: float) -> str:
             return f"has an inverted scale: {abs(a[both][0]):.4g} for the source's {abs(b[both][0]):.4g}"
         if np.allclose(ratios, ratios[0], 2 * _FLOAT_STEP) and abs(ratios[0] - 1) > 2 * _FLOAT_STEP:
             return f"is {ratios[0]:.4g} times the source's"
-    # Rows are known by their length, which rounding hardly changes.
-    x = np.concatenate([np.square(ours.floats(block)).sum(axis=1) for block in row_blocks(*ours.shape)])
-    y = np.concatenate([np.square(theirs.floats(block)).sum(axis=1) for block in row_blocks(*theirs.shape)])
-    moved = ~np.isclose(x, y, 2 * _FLOAT_STEP)
-    if moved.sum() > 1 and np.allclose(np.sort(x), np.sort(y), 2 * _FLOAT_STEP):
-        return f"has the source's rows in another order, from row {moved.argmax()}"
+    if (row := _first_moved_row(ours, theirs)) is not None:
+        return f"has the source's rows in another order, from row {row}"
     return f"is off by {100 * error:.3g}%"
+
+
+def _first_moved_row(ours: Tensor, theirs: Tensor) -> int | None:
+    """The first row that is elsewhere in `theirs`, if all the rows that differ are."""
+    # Lengths only say where to look: the rows of a ternary weight often have few different ones.
+    x, y = (_row_lengths(tensor) for tensor in (ours, theirs))
+    if not np.allclose(np.sort(x), np.sort(y), 2 * _FLOAT_STEP):
+        return None
+    blocks = row_blocks(*ours.shape)
+    moved = np.flatnonzero(~np.concatenate([_same_rows(ours.floats(rows), theirs.floats(rows)) for rows in blocks]))
+    for row in moved[:_TRACED_ROWS]:
+        own = ours.floats(slice(row, row + 1))
+        places = moved[np.isclose(y[moved], x[row], 2 * _FLOAT_STEP)]
+        if not any(_same_rows(own, theirs.floats(places[rows])).any() for rows in row_blocks(len(places), own.size)):
+            return None
+    return int(moved[0]) if len(moved) > 1 else None
+
+
+def _row_lengths(tensor: Tensor) -> np.ndarray:
+    return np.concatenate([np.square(tensor.floats(rows)).sum(axis=1) for rows in row_blocks(*tensor.shape)])
+
+
+def _same_rows(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """For each row, whether the two differ by no more than rounding to i8 or to 16 bits explains."""
+    return np.linalg.norm(a - b, axis=1) <= _SAME_ROW * np.linalg.norm(b, axis=1)
+
+
+def _changed_trits(model: Source, source: Source) -> tuple[int, int]:
+    """How many trits differ between the tensors that are ternary in both models, and how many those have."""
+    changed = total = 0
+    for name in filter(source.weights.__contains__, model.weights):
+        ours = model.weights[name]
+        theirs = source.weights[name]
+        if ours.precision is theirs.precision is Precision.T1_58 and ours.shape == theirs.shape:
+            total += math.prod(ours.shape)
+            for rows in () if _identical(ours, theirs) else row_blocks(*ours.shape):
+                changed += np.count_nonzero(np.sign(ours.floats(rows)) != np.sign(theirs.floats(rows)))
+        ours.release()
+        theirs.release()
+    return changed, total

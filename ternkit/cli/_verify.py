@@ -33,6 +33,21 @@ def command(
         rows.append({"pair": pair, **asdict(finding)})
     fault = next((row for row in rows if row["result"] == "differs"), None)
     if as_json:
-        print_json({"passed": not fault, "checks": rows})
+        print_json({"passed": not fault, "verdict": _verdict(rows), "checks": rows})
+    else:
+        click.echo(f"Verdict: {_verdict(rows)}")
     if fault:
         raise TernkitError("{pair}: {check}: {detail}".format_map(fault))
+
+
+def _verdict(rows: list[dict[str, str]]) -> str:
+    """One sentence for all the findings."""
+
+    def checks(result: str) -> str:
+        return ", ".join(dict.fromkeys(row["check"] for row in rows if row["result"] == result))
+
+    if checks("differs"):
+        verdict = f"the two differ in {checks('differs')}"
+    else:
+        verdict = "the two agree" + (", up to rounding" if checks("close") else "")
+    return f"{verdict}; left unchecked: {checks('not checked')}." if checks("not checked") else f"{verdict}."
