@@ -89,7 +89,37 @@ class Linear(Layer):
 
 
 class BitLinear(Linear):
-    """A linear layer whose `weight` holds latents, which every call rounds to trits or small integers."""
+    """A linear layer whose `weight` holds latents, which every call rounds to trits or small integers.
+
+    It is made and used as `torch.nn.Linear` is. It is then BitNet's layer: trits under one scale, and each token's
+    inputs rounded to int8.
+    """
+
+    def __init__(
+        self,
+        in_features: int | None = None,
+        out_features: int | None = None,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        """Without sizes it is empty, for `load` to fill."""
+        super().__init__()
+        if (in_features is None) != (out_features is None):
+            raise TypeError("BitLinear needs both in_features and out_features")
+        if in_features is not None and out_features is not None:
+            self._take(torch.nn.Linear(in_features, out_features, bias, device, dtype))
+
+    def _take(self, linear: torch.nn.Linear) -> None:
+        """Takes a float layer's own parameters as its latents."""
+        require(linear.weight.numel(), "a BitLinear needs at least one input and one output")
+        self.out_features, self.in_features = linear.weight.shape
+        self.weight = linear.weight
+        self.register_parameter("bias", linear.bias)
+        self.block = self.in_features
+        self.grid = Grid("t1_58", "f32", self.in_features, divide=True)
+        # Only their shape counts. They stay out of the state dict, which so is nn.Linear's.
+        self.register_buffer("scales", linear.weight.new_ones(1, 1), persistent=False)
 
 
 class Conv2d(Linear):
