@@ -35,6 +35,7 @@ class Runner:
         events = deque[Event]()
         try:
             slots.give_back_all()
+            slots.reused = bool(self._kept.maxlen) or len(jobs) > 1
             engine = Engine(slots)
             engine.submit(Order(jobs, events.append))
             while engine.busy:

@@ -24,6 +24,7 @@ class Slots:
     ) -> None:
         self.runtime = runtime
         self.count = count
+        self.reused = True  # False if no prompt will follow, so that snapshots of a state would only take memory
         self.cache = runtime.new_cache(capacity, count + spare)
         vocabulary = runtime.language_model.vocabulary
         self.drafts = [Draft(draft, capacity, vocabulary) if draft else None for _ in range(count)]
@@ -59,7 +60,10 @@ class Slots:
         free = self.free(for_reply)
         source, shared = self.longest_match(prefix)
         slot = source if source in free and self._continues(source, shared) else free[0]
-        self.cache.keep_prefix(prefix, slot, source)
+        if self.reused:
+            self.cache.keep_prefix(prefix, slot, source)
+        else:
+            self.cache.copy(source, slot, shared)
         self._prompt_lengths[slot] = len(prefix)
         self._busy.add(slot)
         if for_reply:

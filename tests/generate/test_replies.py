@@ -117,6 +117,7 @@ def test_a_model_that_trains_keeps_no_prefix(bitnet_file, tmp_path):
     assert after.text != before and not after.usage.cached_tokens
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_at_any_moment_spoils_no_later_reply(model):
     def interrupt(frame, event, argument):
         nonlocal left
@@ -130,7 +131,8 @@ def test_ctrl_c_at_any_moment_spoils_no_later_reply(model):
         try:
             sys.setprofile(interrupt)
             model.generate_many([[5] * 9 + [moment % 300]], max_tokens=2, temperature=0, speculate=2)
-            break
+            if left > 0:  # or else a finalizer has swallowed the interrupt
+                break
         except KeyboardInterrupt:
             assert [reply.text for reply in model.generate_many(prompts, max_tokens=3, temperature=0)] == expected
         finally:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from unittest import mock
 
 import msgspec
 import numpy as np
@@ -20,7 +21,7 @@ from ternkit._model import Model, runtime_of
 from ternkit._networks import parameters_of
 from ternkit._plugins.backends import open_backend
 from ternkit._program import Step
-from ternkit._runtime.cache import SNAPSHOTS, slot_bytes
+from ternkit._runtime.cache import SNAPSHOTS, KVCache, slot_bytes
 from ternkit._runtime.runtime import Runtime
 from ternkit._tensors import Precision, log_softmax
 from ternkit._weights import random_weights
@@ -195,6 +196,17 @@ def test_a_chat_feeds_little_more_than_its_new_turn(talker):
     counts = counted(model)
     second, fresh = (each.chat(messages, max_tokens=12, temperature=0) for each in (model, load(talker)))
     assert second.text == fresh.text and sum(counts) < first.usage.prompt_tokens / 2
+
+
+def test_a_lone_sequence_that_is_not_kept_takes_no_snapshot(talker):
+    texts = []
+    for cache_mb in (0, 9):
+        with mock.patch.object(KVCache, "_copy_state", autospec=True, side_effect=KVCache._copy_state) as copied:
+            model = ternkit.load(talker, threads=1, cache_mb=cache_mb)
+            runtime_of(model).backend.chunk = CHUNK
+            texts.append("".join(model.generate(list(range(3, 60)), 5, 0)))
+        assert copied.called == bool(cache_mb)
+    assert texts[0] == texts[1]
 
 
 def test_the_server_reuses_prefixes_and_forks(talker):
