@@ -1,6 +1,7 @@
 """What a classifier remembers of the table that it was made for, and how raw columns become its features."""
 
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
@@ -92,8 +93,21 @@ def word_of(cell: object) -> str:
     return "" if cell is None else unicodedata.normalize("NFC", " ".join(str(cell).split()))
 
 
+def _folded(word: str) -> str:
+    """A word without the differences of typing: letter case, full width, and a full stop."""
+    return unicodedata.normalize("NFKC", word).casefold().removesuffix(".")
+
+
+def distinct(words: Iterable[str]) -> tuple[str, ...]:
+    """The different words in order, each as it is most often typed. Single letters, as `a` and `A`, stay apart."""
+    spellings: dict[str, str] = {}
+    for word, _ in Counter(words).most_common():
+        spellings.setdefault(_folded(word) if len(word) > 1 else word, word)
+    return tuple(sorted(spellings.values()))
+
+
 def places(words: Iterable[str], listed: Sequence[str]) -> np.ndarray:
-    """Where each word is listed, or `UNKNOWN`. Letter case matters only between words that it alone tells apart."""
+    """Where each word is listed, in this spelling or else in another, or `UNKNOWN`."""
     exact = {word: place for place, word in enumerate(listed)}
-    folded = {word.casefold(): place for word, place in exact.items()}
-    return np.array([exact.get(word, folded.get(word.casefold(), UNKNOWN)) for word in words], np.int32)
+    folded = {_folded(word): place for word, place in exact.items()}
+    return np.array([exact[w] if w in exact else folded.get(_folded(w), UNKNOWN) for w in words], np.int32)

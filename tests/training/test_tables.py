@@ -12,7 +12,7 @@ from sklearn import datasets
 
 import ternkit
 import ternkit_torch
-from support import error
+from support import error, unpack
 from ternkit._plugins.importing import open_source
 from ternkit._text.input import Input
 from ternkit._training.data.survey import layout_of
@@ -177,6 +177,7 @@ def test_images_take_labels_that_are_words(tmp_path, run):
         ",volts,cost,kind,Remarks\n0,1.5,1200,a,ok\n1,2,30,b,ok\n2,2,30,a,ok",
         "kind,empty,volts,cost,id\na,,1.5,1200,7.1\nb,,2,30,7.2\na,,2,30,7.3",
         "2023,2024,label\n1.5,1200,a\n2,30,b\n2,30,a",
+        "volts,cost,kind\n\uff11\uff0e\uff15,1200,a\n2,30,b\n2,30,a",
         "1.5,1200,a\n2,30,b\n2,30,a",
     ],
 )
@@ -190,7 +191,15 @@ def test_tables_as_people_have_them(content, tmp_path):
 
 @pytest.mark.parametrize("header", ["", "doors,colour,class\n"])
 def test_a_table_of_categories(header, tmp_path):
-    (path := tmp_path / "a.csv").write_text(header + "3+,red,a\n2,blue,b\n3+,,a\n2,red,b")
+    (path := tmp_path / "a.csv").write_text(header + "3+,red,a\n2,blue,b\n3+,,a\n2,RED.,b")
     table = read_table(Input(path))
     features, _ = table.rows(layout=layout_of(table, None))
     assert features.tolist() == [[0, 1, 0, 1], [1, 0, 1, 0], [0, 1, 0, 0], [1, 0, 0, 1]]
+
+
+def test_a_released_file_with_a_layout(tmp_path, run):
+    """Its scores are those of ternkit_torch."""
+    path, expected = unpack("v1-mlp-layout.nnmodel", tmp_path)
+    assert error(ternkit.load(path, activations="f32").predict(expected["rows"]), np.array(expected["scores"])) < 1e-4
+    (data := tmp_path / "a.csv").write_text(expected["csv"])
+    assert run("predict", path, data).out.split() == expected["classes"]

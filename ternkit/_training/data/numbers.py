@@ -12,6 +12,7 @@ _MISSING = re.compile(r"|n/?a|nan|null|none|<na>|[?.\u2013\u2014]|-+|#n/a|#name\
 _ORNAMENTS = re.compile(r"[$€£¥]\s*|\s*[$€£¥%]$|(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
 # With a decimal mark as well, or with several of them, a mark can only be between thousands.
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(?:(?:\1\d{3})+|(?:\1\d{3})*(?!\1)[.,]\d*)")
+_TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x2212: ord("-")}  # full width, and the minus
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
 
@@ -21,7 +22,7 @@ def is_missing(cell: str) -> bool:
 
 def _plain(cell: str) -> str:
     """A number without its currency, per cent sign or marks of thousands."""
-    text = _ORNAMENTS.sub("", cell.strip()).replace("\u2212", "-")
+    text = _ORNAMENTS.sub("", cell.strip() if cell.isascii() else cell.strip().translate(_TO_ASCII))
     grouped = _THOUSANDS.fullmatch(text)
     return text.replace(grouped[1], "") if grouped else text
 

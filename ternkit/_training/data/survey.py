@@ -7,7 +7,7 @@ import numpy as np
 
 from ternkit._base import TernkitError, about, notes, require
 from ternkit._networks import MAX_WIDTH
-from ternkit._networks.layout import Column, Layout, word_of
+from ternkit._networks.layout import Column, Layout, distinct, word_of
 from ternkit._training.data.delimited import Sheet, key_of
 from ternkit._training.data.documents import listed
 from ternkit._training.data.numbers import is_missing, number_in
@@ -73,8 +73,8 @@ def _holds_classes(sheet: Sheet, column: int) -> bool:
     return len(values) <= _FEW_VALUES or values[-1] < 2 * len(values)
 
 
-def _seldom_recur(distinct: int, rows: int) -> bool:
-    return rows >= _ENOUGH_ROWS and 2 * distinct > rows
+def _seldom_recur(values: int, rows: int) -> bool:
+    return rows >= _ENOUGH_ROWS and 2 * values > rows
 
 
 def _has_fractions(numbers: np.ndarray) -> bool:
@@ -87,7 +87,7 @@ def _class_names(labels: list[str]) -> tuple[str, ...]:
     known = [number for number in numbers.values() if number is not None]
     if len(known) < len(numbers) or any(re.match(r"0\d", word) for word in numbers):
         # Among words, "none" may well be a class.
-        return tuple(sorted({*numbers, *(word for word in set(labels) if word.casefold() == "none")}))
+        return distinct(word for word in labels if word in numbers or word.casefold() == "none")
     whole = all(number.is_integer() for number in known)
     require(whole, "labels must be whole numbers or words; --label names their column")
     return () if all(0 <= number < MAX_WIDTH for number in known) else tuple(map(word_of, sorted(set(known))))
@@ -120,7 +120,7 @@ def _column(sheet: Sheet, at: int, words: list[str] | None) -> Column:
             raise TernkitError(f"{sheet.first_words[at]}; leave a missing one empty")
     if len(set(words)) < 2 or len(counts) > MAX_CATEGORIES or _seldom_recur(len(counts), len(words)):
         return Column(name, used=False)
-    return Column(name, categories=tuple(sorted(counts)))
+    return Column(name, categories=distinct(filter(None, words)))
 
 
 def _mean(numbers: np.ndarray) -> float:
