@@ -77,7 +77,7 @@ def read_adapter(location: str, base: Spec) -> dict[str, Factors]:
     layout = Layout(spec, _architecture(spec, metadata.get("general.architecture")), present)
     tensors = Tensors(container.entries)
 
-    adapter = {}
+    adapter: dict[str, Factors] = {}
     for stored in present:
         with about(stored):
             members = layout.members.get(stored, [])
@@ -96,7 +96,7 @@ def read_adapter(location: str, base: Spec) -> dict[str, Factors]:
 
 
 def _architecture(spec: TransformerSpec, name: object) -> Architecture:
-    """The adapter's architecture, which must be the model's. A Phi-3 may read as a Llama, and BitNet has three names."""
+    """The adapter's architecture, which must be the model's. Phi-3 may read as Llama, and BitNet has three names."""
     own = nearest_architecture(spec)
     for other in ARCHITECTURES.values():
         if other.name == name and (

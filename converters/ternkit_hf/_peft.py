@@ -156,7 +156,7 @@ def _checked(fields: Fields) -> _Config:
 
 
 def _best_modules(base: DecoderSpec | TransformerSpec, wanted: set[str]) -> dict[str, _Members]:
-    """The modules in the family that has most of those `wanted`. A Phi-3, for one, reads as a Llama with other names."""
+    """The modules in the family that has most of those `wanted`. A Phi-3 may read as a Llama with other names."""
     own, _ = config_for(base)
     families = [own, *(family for family in WRITTEN if own.name == "Llama" and family.name == "Phi3")]
     choices = [

@@ -9,7 +9,7 @@ import torch
 from ternkit.plugin import require
 from ternkit_torch._layers import BitLinear
 
-# To transformers and to ternkit's importer, this says that a checkpoint's weights are latents that round as BitLinear's.
+# To transformers and to ternkit's importer, this says that weights are latents that round as BitLinear's do.
 _LATENTS = {"quant_method": "bitnet", "linear_class": "autobitlinear", "quantization_mode": "online"}
 
 

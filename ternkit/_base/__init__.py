@@ -1,5 +1,6 @@
 """What every layer above needs: errors, progress bars, threads, binary records, mapped files and child processes."""
 
+from ternkit._base.amounts import amount, file_size
 from ternkit._base.arguments import as_path, checks_arguments
 from ternkit._base.errors import TernkitError, about, notes, os_errors, require
 from ternkit._base.mapping import MappedFile

@@ -1,5 +1,6 @@
 """Refusing work that cannot fit, before the system kills it."""
 
+from ternkit._base.amounts import file_size
 from ternkit._base.errors import require
 
 _ROOMY_SHARE = 0.75  # of the machine's memory; the system and other programs need the rest
@@ -13,8 +14,7 @@ def fits_easily(needed: int) -> bool:
 
 def require_memory(needed: int, advice: str) -> None:
     import psutil
-    from rich.filesize import decimal
 
     present = psutil.virtual_memory().total
-    shortage = f"this needs at least {decimal(needed)}, but the machine has {decimal(present)}"
+    shortage = f"this needs at least {file_size(needed)}, but the machine has {file_size(present)}"
     require(needed <= present, f"{shortage}; {advice}")

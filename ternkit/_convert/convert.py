@@ -16,7 +16,7 @@ from ternkit._files.atomic import check_destination, staging
 from ternkit._files.writer import write_file
 from ternkit._measure.probe import divergence
 from ternkit._networks import parameters_of, shortlist
-from ternkit._networks.adapted import AdaptedSpec, base_of
+from ternkit._networks.adapted import base_of, has_adapter
 from ternkit._plugins.adapters import adapter_format, open_adapted
 from ternkit._plugins.exporting import choose_exporter, own_side_files, streamed
 from ternkit._plugins.formats import AdapterFormat, Exporter
@@ -98,9 +98,7 @@ def convert_with(
     original = open_adapted(src, adapter)
     replaces_source = _is_part(path, exporter, Path(src), original)
     require(not replaces_source, f"{path} is the source, or part of it; choose another name")
-    sums = isinstance(original.spec, AdaptedSpec) and (
-        calibration.calibrate or (exporter and not exporter.holds_adapter)
-    )
+    sums = has_adapter(original.spec) and (calibration.calibrate or (exporter and not exporter.holds_adapter))
     if sums:
         original = summed(Conversion(original).before())
     # A float checkpoint asks to become i8, which suits a .nnmodel. An export keeps its floats.

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ternkit._networks import parameters_of, spec_fields
-from ternkit._networks.adapted import AdaptedSpec, base_of
+from ternkit._networks.adapted import AdaptedSpec, base_of, has_adapter
 from ternkit._tensors import Tensor
 from ternkit._text import nnvocab
 from ternkit._weights import Source
@@ -24,7 +24,7 @@ def summarize(source: Source) -> dict[str, Any]:
         "chat_template": bool(text.chat_template),
         "stop_ids": list(text.stop_ids),
         "profile": asdict(source.profile),
-        **({"adapter": _describe_adapter(source.spec)} if isinstance(source.spec, AdaptedSpec) else {}),
+        **({"adapter": _describe_adapter(source.spec)} if has_adapter(source.spec) else {}),
         "spec": spec_fields(base_of(source.spec)),
         "tensors": tensors,
     }

@@ -1,6 +1,6 @@
 """The architecture `adapted`: any other model, with a low-rank update (LoRA) on some of its linear layers."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeGuard
 
 import msgspec
 
@@ -56,11 +56,15 @@ def adaptable_weights(spec: Spec) -> dict[str, tuple[Adaptable, Parameter]]:
 
 def low_ranks(spec: Spec) -> list[LowRank]:
     """The updates of a model's adapter. Most models have none."""
-    if not isinstance(spec, AdaptedSpec):
+    if not has_adapter(spec):
         return []
     return [layer for layer in spec.network().layers() if isinstance(layer, LowRank)]
 
 
+def has_adapter(spec: Spec) -> TypeGuard[AdaptedSpec]:
+    return isinstance(spec, AdaptedSpec)
+
+
 def base_of(spec: Spec) -> Spec:
     """The spec without its adapter, if it has one."""
-    return spec.base if isinstance(spec, AdaptedSpec) else spec
+    return spec.base if has_adapter(spec) else spec

@@ -5,18 +5,16 @@ and `network` builds the layers.
 """
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from ternkit._base import TernkitError
 from ternkit._networks import shortlist
 from ternkit._networks.layers import Layer, Parameter
+from ternkit._networks.layout import Layout
 from ternkit._program import Buffer, Builder, CacheShape
 from ternkit._tensors import Precision
-
-if TYPE_CHECKING:
-    from ternkit._networks.layout import Layout
 
 MAX_WIDTH = 131072  # exact int8 sums fit 32 bits up to this many inputs
 MAX_LAYERS = 1024
@@ -55,6 +53,10 @@ class Network(Layer, ABC):
     @abstractmethod
     def __call__(self, b: Builder) -> Buffer:
         """Emits the forward pass, and returns its result."""
+
+    def outline(self) -> dict[str, list[str]]:
+        """What `ternkit inspect` says of its layers: a few short lines under each label."""
+        return {}
 
     def as_language_model(self) -> "LanguageModel":
         """Returns this network if it is a language model, and raises TernkitError if not."""
@@ -100,7 +102,7 @@ class Classifier(Network):
     features: int
     classes: int
     image: tuple[int, int, int] | None = None  # height, width and channels, if the features are an image
-    layout: "Layout | None" = None  # the names of its columns and classes, if it has them
+    layout: Layout | None = None  # the names of its columns and classes, if it has them
     largest_batch = MAX_COUNT  # rows that a step may take
 
     def as_classifier(self) -> "Classifier":

@@ -30,6 +30,14 @@ class AttentionSpec(Stored, frozen=True, kw_only=True, tag="attention"):
         require(self.heads * self.head_dim <= MAX_WIDTH, f"all heads together may be {MAX_WIDTH} wide at most")
         require(not self.rope or self.rope.columns <= self.head_dim, "RoPE turns more columns than a head has")
 
+    def describe(self) -> str:
+        words = ["gated attention" if self.gated else "attention", f"{self.heads} heads of {self.head_dim}"]
+        if self.kv_heads < self.heads:
+            words.append(f"{self.kv_heads} for keys and values")
+        if self.window:
+            words.append(f"window {self.window:,}")
+        return ", ".join(words)
+
 
 class Attention(Layer):
     supports: Mapping[ProfileField, Sequence[Precision]] = {"stable": [Precision.F32]}  # the softmax never leaves f32

@@ -144,3 +144,8 @@ class Cnn(Classifier):
         for stage in self._stages:
             x = stage(b, x)
         return self._mlp.scores(b, x)
+
+    def outline(self) -> dict[str, list[str]]:
+        assert self.image
+        stages = f"{len(self._stages)} stages on an image of {describe_image(self.image)}"
+        return {"layers": [stages, *self._mlp.outline()["layers"]]}

@@ -115,3 +115,8 @@ class DecoderSpec(_KeywordFields, frozen=True, tag="decoder"):
             post_norm=norm if self.post_norms else None,
             branch_scale=self.branch_scale,
         )
+
+
+def in_parts(spec: Spec) -> Spec:
+    """A `decoder` as a `transformer`. Any other spec stays as it is."""
+    return spec.as_parts() if isinstance(spec, DecoderSpec) else spec

@@ -30,6 +30,9 @@ class DeltaNetSpec(Stored, frozen=True, kw_only=True, tag="delta_net"):
     def heads(self) -> ops.DeltaHeads:
         return ops.DeltaHeads(self.key_heads, self.value_heads, self.key_dim, self.value_dim)
 
+    def describe(self) -> str:
+        return f"delta-net, {self.value_heads} heads with a state of {self.key_dim} by {self.value_dim}"
+
 
 class DeltaNet(Layer):
     def __init__(self, name: str, spec: DeltaNetSpec, width: int, inputs: Int8Inputs | None) -> None:

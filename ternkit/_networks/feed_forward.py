@@ -48,6 +48,14 @@ class FeedForwardSpec(Stored, frozen=True, kw_only=True, tag="feed_forward"):
             plain = self.gate == "separate" and not self.bias and not self.sub_norm
             require(plain, "experts must have a separate gate, no bias and no sub-norm")
 
+    def describe(self) -> str:
+        kind = f"{self.experts.chosen} of {self.experts.count} experts" if self.experts else "dense"
+        return f"{kind}, width {self.width:,}, {self.activation}"
+
+    def idle_parameters(self, inputs: int) -> int:
+        """Those of the experts that a token is not routed to. Each has a gate, an up and a down matrix."""
+        return (self.experts.count - self.experts.chosen) * 3 * self.width * inputs if self.experts else 0
+
 
 def _gated(b: Builder, spec: FeedForwardSpec, gate: Buffer, up: Buffer) -> Buffer:
     if spec.limit:

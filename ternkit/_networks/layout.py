@@ -9,12 +9,11 @@ import msgspec
 import numpy as np
 
 from ternkit._base import TernkitError, notes, require
-from ternkit._networks.architecture import MAX_WIDTH, Stored
 
 UNKNOWN = -1  # the place of a word that is not listed
 
 
-class Column(Stored, frozen=True, tag="column"):
+class Column(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """A column of numbers, which is one feature, or of `categories`, which is a feature of 0 or 1 for each."""
 
     name: str = ""
@@ -27,10 +26,11 @@ class Column(Stored, frozen=True, tag="column"):
         return (len(self.categories) or 1) * self.used
 
 
-class Layout(Stored, frozen=True, tag="layout"):
-    columns: Annotated[tuple[Column, ...], msgspec.Meta(max_length=MAX_WIDTH)] = ()  # none: the features are raw
+class Layout(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    columns: tuple[Column, ...] = ()  # none: the features are raw
     label: str = ""  # the name of the labels' column
-    label_at: Annotated[int, msgspec.Meta(ge=0)] | None = None  # its place among the others, unless it was last
+    # That column's place among the others, unless it was the last or is called `label`.
+    label_at: Annotated[int, msgspec.Meta(ge=0)] | None = None
     classes: tuple[str, ...] = ()  # none: a class is called by its number
 
     def features(self, cells: Sequence[np.ndarray | Sequence[str]], report: bool = True) -> np.ndarray:
@@ -44,7 +44,7 @@ class Layout(Stored, frozen=True, tag="layout"):
                 found = places(values, column.categories)
                 known = np.flatnonzero(found != UNKNOWN)
                 features[known, at + found[known]] = 1
-                unknown += [values[row] for row in np.flatnonzero(found == UNKNOWN) if values[row]]
+                unknown += [word for word, place in zip(values, found, strict=True) if word and place == UNKNOWN]
             elif column.used:
                 missing = np.isnan(values)
                 features[:, at] = np.where(missing, column.fill, values)

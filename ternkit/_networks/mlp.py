@@ -94,3 +94,7 @@ class Mlp(Classifier):
         for layer in self.parts:
             x = layer(b, x)
         return x
+
+    def outline(self) -> dict[str, list[str]]:
+        outputs = [layer.weight.shape[0] for layer in self.parts if isinstance(layer, Linear)]
+        return {"layers": [f"{len(outputs)} linear, at most {max(outputs):,} wide"]}

@@ -1,5 +1,8 @@
 """The architecture `transformer`: a causal stack of blocks, which may differ from layer to layer."""
 
+import math
+from collections import Counter
+from collections.abc import Iterable
 from functools import cache
 from itertools import cycle, islice
 from typing import Annotated, Literal
@@ -7,7 +10,7 @@ from typing import Annotated, Literal
 import msgspec
 import numpy as np
 
-from ternkit._base import require
+from ternkit._base import amount, require
 from ternkit._networks import shortlist
 from ternkit._networks.architecture import MAX_LAYERS, Count, Depth, LanguageModel, Positive, Spec, TextPooling, Width
 from ternkit._networks.attention import AttentionSpec
@@ -60,6 +63,34 @@ class TransformerSpec(Spec, frozen=True, kw_only=True, tag="transformer"):
 
 def _attentions(spec: TransformerSpec) -> list[AttentionSpec]:
     return [block.mixer for block in spec.blocks if isinstance(block.mixer, AttentionSpec)]
+
+
+def rotation_of(spec: Spec) -> RotationSpec | None:
+    """The rotation of a model of any architecture. Most have none."""
+    return spec.rotation if isinstance(spec, TransformerSpec) else None
+
+
+def spelled_out(spec: Spec) -> Spec:
+    """A transformer in the one form in which equal models have equal specs. Any other spec stays as it is."""
+    if not isinstance(spec, TransformerSpec):
+        return spec
+    blocks = tuple(_without_idle_window(block, spec.context) for block in spec.each_block())
+    rotation = spec.rotation
+    if rotation:
+        signs = sorted((signs for signs in rotation.signs if "-" in signs), key=len)
+        rotation = msgspec.structs.replace(rotation, layers=tuple(sorted(rotation.layers)), signs=tuple(signs))
+    return msgspec.structs.replace(spec, blocks=blocks, rotation=rotation)
+
+
+def _without_idle_window(block: BlockSpec, context: int) -> BlockSpec:
+    mixer = block.mixer
+    if isinstance(mixer, AttentionSpec) and mixer.window and mixer.window >= context:
+        return msgspec.structs.replace(block, mixer=msgspec.structs.replace(mixer, window=None))
+    return block
+
+
+def _counted(descriptions: Iterable[str]) -> list[str]:
+    return [f"{count} x {description}" for description, count in Counter(descriptions).most_common()]
 
 
 class Transformer(LanguageModel):
@@ -166,3 +197,19 @@ class Transformer(LanguageModel):
             ring=-(-ring // 16) * 16,
             recurrent=kept.recurrent,
         )
+
+    def outline(self) -> dict[str, list[str]]:
+        spec = self._spec
+        blocks = spec.each_block()
+        lines = {
+            "mixers": _counted(block.mixer.describe() for block in blocks),
+            "feed-forwards": _counted(block.ffn.describe() for block in blocks),
+        }
+        if idle := sum(block.ffn.idle_parameters(spec.width) for block in blocks):
+            total = sum(math.prod(parameter.shape) for parameter in self.parameters())
+            lines["active"] = [f"{amount(total - idle)} parameters for a token"]
+        if spec.rotation:
+            lines["rotation"] = [f"{len(spec.rotation.layers)} layers, in blocks of {spec.rotation.block}"]
+        if spec.int8_inputs:
+            lines["activations"] = ["trained on int8"]
+        return lines

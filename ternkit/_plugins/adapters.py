@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ternkit._base import TernkitError, about, as_path, require
 from ternkit._files.reader import is_model_file
-from ternkit._networks.adapted import AdaptedSpec
+from ternkit._networks.adapted import has_adapter
 from ternkit._plugins.formats import AdapterFormat
 from ternkit._plugins.importing import PathLike, open_source
 from ternkit._plugins.registry import registry
@@ -23,7 +23,7 @@ def open_adapted(location: PathLike, adapter: PathLike | None, threads: int | No
     source = open_source(location, threads)
     if adapter is None:
         return source
-    require(not isinstance(source.spec, AdaptedSpec), f"{location} has an adapter already; give --adapter to its base")
+    require(not has_adapter(source.spec), f"{location} has an adapter already; give --adapter to its base")
     name = os.fspath(adapter)
     require(name, "the adapter's name is empty")
     path = as_path(name)

@@ -12,7 +12,7 @@ import pluggy
 from ternkit._base import TernkitError, about, require, validated
 from ternkit._files.single import is_single, read_single, write_single
 from ternkit._networks import Spec
-from ternkit._networks.adapted import AdaptedSpec
+from ternkit._networks.adapted import AdaptedSpec, has_adapter
 from ternkit._networks.cnn import CnnSpec
 from ternkit._networks.decoder import DecoderSpec
 from ternkit._networks.mlp import MlpSpec
@@ -119,7 +119,7 @@ def spec_from(fields: Any) -> Spec:
         raise TernkitError(f"{missing}; install the one that does, or a newer ternkit{found.failure_note()}")
     with about(invalid):
         spec = validated(fields, kind)
-    if not isinstance(spec, AdaptedSpec):
+    if not has_adapter(spec):
         return spec
     require(not isinstance(spec.base, dict) or spec.base.get("type") != name, f"{invalid}: it has two adapters")
     return msgspec.structs.replace(spec, base=spec_from(spec.base))

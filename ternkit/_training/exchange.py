@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ternkit._base import checks_arguments, notes
-from ternkit._networks.adapted import AdaptedSpec
+from ternkit._networks.adapted import has_adapter
 from ternkit._plugins.importing import PathLike, open_source
 from ternkit._tensors import Precision, Tensor, absmean_scales
 from ternkit._weights import Conversion, Source, conversion_to, trainable
@@ -16,7 +16,7 @@ from ternkit._weights.adapters import summed
 def read_trainable(location: PathLike, precision: str | None = None) -> Source:
     """Opens any model with every tensor as writable f32. `precision` is what its linear layers are to round to."""
     source = open_source(location)
-    if isinstance(source.spec, AdaptedSpec):
+    if has_adapter(source.spec):
         source = summed(Conversion(source).before())
         notes.info(f"The adapter of {location} is added to its weights, which so become f32.")
     return trainable(conversion_to(source, {"param": Precision.parse(precision)} if precision else {}))

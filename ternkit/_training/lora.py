@@ -10,7 +10,7 @@ import numpy as np
 
 from ternkit._base import require
 from ternkit._networks import Positive, Spec
-from ternkit._networks.adapted import AdaptedSpec, Rank, adaptable_weights, low_ranks
+from ternkit._networks.adapted import Rank, adaptable_weights, has_adapter, low_ranks
 from ternkit._tensors import Precision
 from ternkit._training.options import MAX_PATTERNS
 from ternkit._weights import Conversion, Source
@@ -32,7 +32,7 @@ class LoraOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def applies_to(self, spec: Spec) -> bool:
         """Whether a run on this model trains an adapter. Raises TernkitError for options that do not fit the model."""
-        if not isinstance(spec, AdaptedSpec):
+        if not has_adapter(spec):
             require(self.lora or self == LoraOptions(), "--lora-alpha, --lora-targets and --merge need --lora")
             return bool(self.lora)
         updates = spec.adapter
@@ -69,7 +69,7 @@ def _is_named(weight: str, pattern: str) -> bool:
 def with_trainable_adapter(conversion: Conversion, options: LoraOptions, seed: int) -> Source:
     """The converted model as it is stored, with a writable adapter: a copy of its own, or else a new one."""
     source = conversion.after()
-    if not isinstance(source.spec, AdaptedSpec):
+    if not has_adapter(source.spec):
         source = with_adapter(source, _new_adapter(source.spec, options, seed), seed if options.merge else None)
     return with_writable_adapter(source)
 

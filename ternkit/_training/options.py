@@ -8,7 +8,7 @@ import msgspec
 
 from ternkit._base import require
 from ternkit._networks import Count, Parameter, Positive, Spec, parameters_of
-from ternkit._networks.adapted import AdaptedSpec
+from ternkit._networks.adapted import has_adapter
 from ternkit._networks.layers import is_factor
 from ternkit._program.ops import BlockOptimizer, Optimizer
 
@@ -80,7 +80,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             require(matches, f"no tensor matches {pattern[:80]!r}; see `ternkit inspect`")
             frozen |= matches
         chosen = [p for p in parameters if p.role not in ("mean", "variance") and p.name not in frozen]
-        if isinstance(spec, AdaptedSpec):
+        if has_adapter(spec):
             chosen = [p for p in chosen if is_factor(p)]
         require(chosen, "every tensor is frozen")
         return chosen

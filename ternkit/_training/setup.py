@@ -10,7 +10,7 @@ from ternkit._base import about, as_path, fits_easily, notes, require, require_m
 from ternkit._files.reader import ModelFile, is_model_file
 from ternkit._model import Model, load, runtime_of
 from ternkit._networks import Network, parameters_of
-from ternkit._networks.adapted import AdaptedSpec
+from ternkit._networks.adapted import has_adapter
 from ternkit._plugins.backends import open_backend
 from ternkit._plugins.importing import open_source, read_file
 from ternkit._program import Program
@@ -69,7 +69,7 @@ def prepare(request: Request) -> Run:
     runtime = runtime_of(model)
     options = _with_context(options, runtime.network)
     source = runtime.source
-    if isinstance(source.spec, AdaptedSpec) and not earlier and "lr" not in request.given:
+    if has_adapter(source.spec) and not earlier and "lr" not in request.given:
         options = msgspec.structs.replace(options, lr=lora.default_rate(source))
         notes.info(f"Only the adapter trains, with --lr {options.lr:g}.")
 
@@ -164,7 +164,7 @@ def _for_loaded(model: Model, request: Request, options: Options) -> Options:
     """The options for a loaded model, which must train as it is."""
     require(model._trainable, "this model was loaded for inference; load it with intent='trainable'")
     source = runtime_of(model).source
-    adds_adapter = request.lora.applies_to(source.spec) and not isinstance(source.spec, AdaptedSpec)
+    adds_adapter = request.lora.applies_to(source.spec) and not has_adapter(source.spec)
     require(not adds_adapter, "a loaded model cannot take an adapter; resume from its file")
     where = (request.backend, request.threads, request.device)
     changes = where != ("auto", None, None) or request.precisions or request.activations or request.template
@@ -192,7 +192,7 @@ def _trainable_model(source: Source, request: Request, options: Options, earlier
 
     adapts = request.lora.applies_to(source.spec)
     if adapts:
-        is_new = not isinstance(source.spec, AdaptedSpec)
+        is_new = not has_adapter(source.spec)
         require(not (earlier and is_new), "the checkpoint's run had no --lora; add --restart to begin a new one")
         writable = lora.with_trainable_adapter(conversion, request.lora, options.seed)
     else:

@@ -50,9 +50,9 @@ class Teacher:
         digest = hashlib.sha256(msgspec.json.encode(source.spec))
         for parameter in parameters_of(source.spec):
             tensor = source.weights[parameter.name]
-            digest.update(tensor.data.view(np.uint8))
+            digest.update(tensor.data.view(np.uint8).data)
             if tensor.scales:
-                digest.update(tensor.scales.values.view(np.uint8))
+                digest.update(tensor.scales.values.view(np.uint8).data)
             tensor.release()
         return digest.hexdigest()
 

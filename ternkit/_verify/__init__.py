@@ -6,7 +6,7 @@ The first finds what a conversion changed. The second finds what an importer or 
 from collections.abc import Iterator
 
 from ternkit._base import TernkitError, thread_count
-from ternkit._networks.adapted import AdaptedSpec
+from ternkit._networks.adapted import has_adapter
 from ternkit._plugins.formats import Oracle
 from ternkit._plugins.importing import open_source
 from ternkit._plugins.registry import registry
@@ -48,9 +48,9 @@ def verify(
 
 def _comparable(a: Source, b: Source) -> tuple[Source, Source]:
     """Both models as they are, unless only one has an adapter. That is then added to its weights, as an export does."""
-    if isinstance(a.spec, AdaptedSpec) == isinstance(b.spec, AdaptedSpec):
+    if has_adapter(a.spec) == has_adapter(b.spec):
         return a, b
-    return (summed(a), b) if isinstance(a.spec, AdaptedSpec) else (a, summed(b))
+    return (summed(a), b) if has_adapter(a.spec) else (a, summed(b))
 
 
 def _against_source(model: Source, source: Source, outputs: Outputs) -> Iterator[Finding]:

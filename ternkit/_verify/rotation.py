@@ -5,8 +5,7 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
-from ternkit._networks.rotation import RotationSpec
-from ternkit._networks.transformer import TransformerSpec
+from ternkit._networks.transformer import rotation_of
 from ternkit._program.reference.forward import hadamard
 from ternkit._tensors import LazyWeights, Tensor, row_blocks
 from ternkit._weights import Source
@@ -14,16 +13,12 @@ from ternkit._weights import Source
 
 def in_one_basis(a: Source, b: Source) -> tuple[Source, Source]:
     """Both models as they are, unless only one of them is rotated."""
-    return (a, b) if _rotation(a) and _rotation(b) else (_folded(a), _folded(b))
-
-
-def _rotation(source: Source) -> RotationSpec | None:
-    return source.spec.rotation if isinstance(source.spec, TransformerSpec) else None
+    return (a, b) if rotation_of(a.spec) and rotation_of(b.spec) else (_folded(a), _folded(b))
 
 
 def _folded(source: Source) -> Source:
     """The same function without a rotation: each rotated weight Z becomes Z H diag(signs), in f32."""
-    rotation = _rotation(source)
+    rotation = rotation_of(source.spec)
     if not rotation:
         return source
     rotated = set(rotation.layers)

@@ -7,10 +7,8 @@ from typing import Any
 import msgspec
 
 from ternkit._networks import Spec
-from ternkit._networks.attention import AttentionSpec
-from ternkit._networks.blocks import BlockSpec
-from ternkit._networks.decoder import DecoderSpec
-from ternkit._networks.transformer import TransformerSpec
+from ternkit._networks.decoder import in_parts
+from ternkit._networks.transformer import spelled_out
 from ternkit._program import Builder, ops
 from ternkit._verify.findings import Finding, and_more
 
@@ -21,34 +19,14 @@ _LONGEST_VALUE = 80  # characters that a finding shows of one
 
 def compare_architectures(model: Spec, source: Spec) -> Finding:
     ignored = _SCALINGS if _equal(_rope_frequencies(model), _rope_frequencies(source)) else ()
-    found = list(_differences(_spelled_out(model), _spelled_out(source), ignored))
+    found = list(_differences(spelled_out(in_parts(model)), spelled_out(in_parts(source)), ignored))
     if not found:
         return Finding("architecture", "same", "")
-    if isinstance(model, DecoderSpec) and isinstance(source, DecoderSpec):  # in the fields that `inspect` shows
+    if model.architecture == source.architecture != in_parts(model).architecture:  # in the fields of `inspect`
         found = list(_differences(model, source, ignored))
     name, ours, theirs = min(found, key=lambda difference: difference[0].startswith(_INPUT_ROUNDING))  # a grave one
     detail = and_more(f"{name} is {_shown(ours)}, but {_shown(theirs)} in the source", len(found))
     return Finding("architecture", "close" if name.startswith(_INPUT_ROUNDING) else "differs", detail)
-
-
-def _spelled_out(spec: Spec) -> Spec:
-    """A language model's spec in one form: as parts, with a block for each layer, and its rotation's lists sorted."""
-    spec = spec.as_parts() if isinstance(spec, DecoderSpec) else spec
-    if not isinstance(spec, TransformerSpec):
-        return spec
-    blocks = tuple(_without_idle_window(block, spec.context) for block in spec.each_block())
-    rotation = spec.rotation
-    if rotation:
-        signs = sorted((signs for signs in rotation.signs if "-" in signs), key=len)
-        rotation = msgspec.structs.replace(rotation, layers=tuple(sorted(rotation.layers)), signs=tuple(signs))
-    return msgspec.structs.replace(spec, blocks=blocks, rotation=rotation)
-
-
-def _without_idle_window(block: BlockSpec, context: int) -> BlockSpec:
-    mixer = block.mixer
-    if isinstance(mixer, AttentionSpec) and mixer.window and mixer.window >= context:
-        return msgspec.structs.replace(block, mixer=msgspec.structs.replace(mixer, window=None))
-    return block
 
 
 def _rope_frequencies(spec: Spec) -> list[list[float]]:

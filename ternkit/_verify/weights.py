@@ -209,7 +209,7 @@ def _changed_trits(model: Source, source: Source) -> tuple[int, int]:
         if ours.precision is theirs.precision is Precision.T1_58 and ours.shape == theirs.shape:
             total += math.prod(ours.shape)
             for rows in () if _identical(ours, theirs) else row_blocks(*ours.shape):
-                changed += np.count_nonzero(np.sign(ours.floats(rows)) != np.sign(theirs.floats(rows)))
+                changed += int((np.sign(ours.floats(rows)) != np.sign(theirs.floats(rows))).sum())
         ours.release()
         theirs.release()
     return changed, total

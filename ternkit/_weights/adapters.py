@@ -7,7 +7,7 @@ import numpy as np
 
 from ternkit._base import about, require, validated
 from ternkit._networks import Spec, parameters_of, shortlist
-from ternkit._networks.adapted import AdaptedSpec, LowRankSpec, adaptable_weights, base_of, low_ranks
+from ternkit._networks.adapted import AdaptedSpec, LowRankSpec, adaptable_weights, base_of, has_adapter, low_ranks
 from ternkit._networks.layers import Adaptable, BitLinear, LowRank
 from ternkit._program.reference.forward import hadamard
 from ternkit._program.reference.updates import low_rank_blocks, merged_codes
@@ -65,7 +65,7 @@ def adapter_of(source: Source) -> dict[str, Factors]:
 
 def with_adapter(base: Source, adapter: Adapter, merge_seed: int | None = None) -> Source:
     """`base` with an adapter, whose arrays are not copied. One that does not fit is refused by its weight's name."""
-    require(not isinstance(base.spec, AdaptedSpec), "the model has an adapter already")
+    require(not has_adapter(base.spec), "the model has an adapter already")
     require(adapter, "the adapter is empty")
     order = {parameter.name: index for index, parameter in enumerate(parameters_of(base.spec))}
     updates = []
@@ -86,7 +86,7 @@ def with_adapter(base: Source, adapter: Adapter, merge_seed: int | None = None) 
 
 def merged(source: Source) -> Source:
     """The plain model that a model with its adapter inside the rounding computes as. Any other stays as it is."""
-    if not isinstance(source.spec, AdaptedSpec) or source.spec.merge_seed is None:
+    if not has_adapter(source.spec) or source.spec.merge_seed is None:
         return source
 
     def merge(update: LowRank, weight: Tensor, a: np.ndarray, b: np.ndarray) -> Tensor:

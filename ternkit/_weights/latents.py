@@ -6,7 +6,7 @@ from copy import deepcopy
 from dataclasses import replace
 
 from ternkit._networks import parameters_of, shortlist
-from ternkit._networks.adapted import AdaptedSpec
+from ternkit._networks.adapted import has_adapter
 from ternkit._networks.layers import is_factor
 from ternkit._tensors import Precision, ProfileField, Tensor, absmean_scales, to_latent
 from ternkit._weights.conversion import Conversion
@@ -36,7 +36,7 @@ def with_writable_adapter(source: Source) -> Source:
 def trainable(conversion: Conversion, frozen: Collection[str] = (), latents: Precision = Precision.F32) -> Source:
     """The model with every tensor but the frozen ones as writable floats. It computes the same as before."""
     original = conversion.original
-    if isinstance(original.spec, AdaptedSpec):  # only its adapter trains
+    if has_adapter(original.spec):  # only its adapter trains
         return with_writable_adapter(conversion.after())
     converted = conversion.after()
     stored_as = dict(original.stored_as)

@@ -42,7 +42,9 @@ def command(
     sizes = (prompt_tokens, decode_tokens, depth)
     phases = Phases(runtime_of(load(model, **options)), *sizes)
     rival = Phases(runtime_of(_load_rival(against, model, options)), *sizes) if against else None
-    result = benchmark(phases, repeats, rival) | ({"against": against} if against else {})
+    result = benchmark(phases, repeats, rival)
+    if against:
+        result["against"] = against
     timed = [phase for phase, count in phases.tokens.items() if count and profiled]
     profiles = {f"{phase}_profile": profile(phases, phase, result[f"{phase}_tok_s"]) for phase in timed}
     if as_json:
@@ -62,4 +64,5 @@ def _load_rival(against: str, model: str, options: dict[str, Any]) -> Model:
     if name not in backend_names():
         return load(against, **options)
     same_device = name == options["backend"].partition(":")[0]
-    return load(model, **options | {"backend": against, "device": options["device"] if same_device else None})
+    changed: dict[str, Any] = {"backend": against, "device": options["device"] if same_device else None}
+    return load(model, **options | changed)

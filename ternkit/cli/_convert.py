@@ -6,12 +6,13 @@ from typing import Any
 
 import click
 
+from ternkit._base import file_size
 from ternkit._convert.calibration.request import DEFAULT_TOKENS, Calibration
 from ternkit._convert.convert import convert_with
 from ternkit._plugins.adapters import adapter_format
 from ternkit._plugins.exporting import choose_exporter, own_side_files
 from ternkit.cli import _options
-from ternkit.cli._output import file_size, print_table
+from ternkit.cli._output import print_table
 
 _WORST_SHOWN = 3
 

@@ -23,13 +23,6 @@ def print_records(records: Sequence[Mapping[str, object]], columns: Sequence[str
     print_table([present, *([record.get(column) for column in present] for record in records)])
 
 
-def file_size(size: int) -> str:
-    """A size for people, such as `812 bytes`, `6.3 kB` or `1.2 GB`."""
-    from rich.filesize import decimal
-
-    return decimal(size)
-
-
 def _cell(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"

@@ -2,9 +2,8 @@ from pathlib import Path
 
 import click
 
-from ternkit._base import require
+from ternkit._base import file_size, require
 from ternkit._convert.convert import convert
-from ternkit.cli._output import file_size
 
 
 @click.command("pack", epilog="Example: ternkit pack run.nnckpt mine.nnmodel")

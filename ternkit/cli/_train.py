@@ -6,14 +6,13 @@ from typing import Any, get_args
 
 import click
 
-from ternkit._base import require
+from ternkit._base import file_size, require
 from ternkit._program.ops import BlockOptimizer, Optimizer
 from ternkit._training.loop import train_with
 from ternkit._training.request import Request
 from ternkit._training.saving import Outputs
 from ternkit._training.setup import show_example
 from ternkit.cli import _options, _plot
-from ternkit.cli._output import file_size
 
 _PATH = click.Path(path_type=Path)
 
@@ -25,7 +24,7 @@ _PATH = click.Path(path_type=Path)
     "--data",
     type=_PATH,
     required=True,
-    help="Text, .jsonl, .json, .parquet, a folder of them, .csv, .tsv or .npz; - is stdin.",
+    help="Text, .jsonl, .json, .parquet, a folder, or a table; - is stdin.",
 )
 @click.option("--steps", type=int, help="Of the whole run, counting any that a checkpoint has made.")
 @click.option("--epochs", type=float, help="Passes over the data, in place of --steps.")
@@ -35,7 +34,9 @@ _PATH = click.Path(path_type=Path)
 @click.option("--resume", metavar="MODEL", help="Any model, or a checkpoint. Without it, a new model is made.")
 @click.option("--restart", is_flag=True, help="Begin a new run from a checkpoint's latents.")
 @click.option("--validation", type=_PATH, help="Held-out data.  [default: a small part of --data]")
-@click.option("--label", metavar="COLUMN", help="A table's labels, by name or by number.  [default: label, or the last]")
+@click.option(
+    "--label", metavar="COLUMN", help="A table's labels, by name or by number.  [default: label, or the last]"
+)
 @click.option("--template", type=_PATH, help="A Jinja file that becomes the model's chat template.")
 @click.option("--log", type=_PATH, help="Append each step's figures to this JSONL file.")
 @_plot.option
@@ -98,7 +99,8 @@ def command(save: Path | None, save_interval: int | None, log: Path | None, plot
         trains = any(value is not None for value in (named["steps"], named["epochs"], save_interval, log, plot))
         if trains or not named["show_example"]:
             raise click.UsageError("Missing option '--save'.")
-        show_example(Request(**named | {"steps": 0}, precisions=_options.profile_changes(), given=given))
+        named["steps"] = 0
+        show_example(Request(**named, precisions=_options.profile_changes(), given=given))
         return
     request = Request(**named, precisions=_options.profile_changes(), given=given)
     if plot and log:

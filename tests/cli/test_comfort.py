@@ -160,7 +160,8 @@ def test_the_hubs_cache_serves_offline(bitnet_folder, tmp_path):
     settings |= {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
 
     def inspect(name):
-        return subprocess.run([*COMMAND, "inspect", name], env=settings, capture_output=True, text=True, check=False)
+        command = [*COMMAND, "inspect", name, "--details"]
+        return subprocess.run(command, env=settings, capture_output=True, text=True, check=False)
 
     assert "blocks.2.ffn.down.weight" in inspect("someone/small").stdout
     error = inspect("someone/absent").stderr

@@ -62,7 +62,7 @@ def test_only_large_matrices_are_packed(name, floats, tmp_path, run, verify):
 
 def test_inspect_shows_the_signs_only_in_json(floats, run):
     signs = open_source(floats["hybrid"]).spec.rotation.signs[0]
-    shown = run("inspect", floats["hybrid"]).out
+    shown = run("inspect", floats["hybrid"], "--details").out
     assert "8 layers, in blocks of 32" in shown and signs not in shown
     assert signs in run("inspect", floats["hybrid"], "--json").out
 

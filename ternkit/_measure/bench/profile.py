@@ -34,7 +34,7 @@ def profile(phases: Phases, phase: str, speed: float) -> list[dict[str, Any]]:
             figures = {"ms": cost.seconds * 1e3, "serial_ms": cost.serial_seconds * 1e3, "weight_mb": read / 1e6}
             parts[_name(cost)].update(figures, barriers=cost.barriers)
     outside = max(0.0, count / speed * 1e3 - sum(part["ms"] for part in parts.values()))
-    parts[OUTSIDE].update(ms=outside, serial_ms=outside)
+    parts[OUTSIDE].update(dict.fromkeys(["ms", "serial_ms"], outside))
     total = sum(parts.values(), Counter[str]())
 
     def row(name: str, sums: Counter[str]) -> dict[str, Any]:

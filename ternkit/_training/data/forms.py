@@ -61,7 +61,7 @@ def _take(fields: Fields, name: str, kind: type[_T]) -> _T | None:
 
 
 def _unpacked(value: Any) -> Any:
-    return from_json(value, Any) if isinstance(value, str) else value  # type: ignore[arg-type]
+    return from_json(value, Any) if isinstance(value, str) else value
 
 
 def _objects(fields: Fields, name: str) -> list[Fields]:

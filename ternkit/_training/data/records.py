@@ -33,7 +33,7 @@ def fields_of(value: Fields) -> Fields:
 
 def _decoded(place: str, text: Any) -> Any:
     with about(place):
-        return from_json(text, Any)  # type: ignore[arg-type]
+        return from_json(text, Any)
 
 
 def _json_lines(file: Input) -> _Found:

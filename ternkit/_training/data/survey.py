@@ -42,7 +42,7 @@ def layout_of(table: Table, pixels: int | None) -> Layout | None:
             is_usual = label == sheet.width - 1 or key_of(name) == "label"
             has_gaps = any(np.isnan(sheet.numbers[:, column]).any() for column in others)
             is_plain = is_usual and (bool(pixels) or not (sheet.header or has_gaps))
-            layout = Layout(columns, name, None if label == sheet.width - 1 else label, classes)
+            layout = Layout(columns, name, None if is_usual else label, classes)
             if classes or (table.label_column is None and (sheet.header or not is_usual)):
                 notes.info(f"The labels are column {sheet.name_of(label)}{': ' if classes else '.'}{listed(classes)}")
     return None if is_plain and not layout.classes else layout
