@@ -1,4 +1,5 @@
-"""`public_api.txt` holds each fact that a user's program may rely on, one to a line. No line may go or change.
+"""`public_api.txt` holds each fact that a user's program may rely on, one to a line. No line may go or change,
+unless a signature widens and every old call means the same.
 
 After adding to the API, `python tests/test_public_api.py` adds the new lines.
 """
@@ -43,13 +44,13 @@ def arguments(name, function):
 
 
 def members(name, kind):
-    """Those that our own classes define, with the constructor unless only `load` calls it."""
+    """Those that our own classes define, with the constructor unless only ternkit calls it."""
     if issubclass(kind, enum.Enum):
         yield from (f"{name}.{member.name} = {member.value!r}" for member in kind)
-    elif not issubclass(kind, Exception) and not name.endswith(("Model", "()")):
+    elif not issubclass(kind, Exception) and not name.endswith(("Model", "Reply", "()")):
         yield from arguments(name, kind)
     if dataclasses.is_dataclass(kind):
-        yield from (f"{name}.{field.name}" for field in dataclasses.fields(kind))
+        yield from (f"{name}.{field.name}" for field in dataclasses.fields(kind) if not field.name.startswith("_"))
     for base in (base for base in kind.__mro__ if base.__module__.startswith("ternkit")):
         for member in (member for member in vars(base) if not member.startswith("_")):
             yield f"{name}.{member}" + ": abstract" * (member in getattr(kind, "__abstractmethods__", ()))
@@ -83,17 +84,20 @@ def flags(verb, command):
 
 def routes():
     from ternkit._serve import app, requests
+    from ternkit._serve.responses_input import ResponsesRequest
 
     yield from (
         f"{verb.upper()} {path}" for verb, path in re.findall(r'\.(get|post)\("(/.*)"\)', inspect.getsource(app))
     )
-    for kind in (requests.ChatRequest, requests.CompletionRequest, requests.EmbeddingRequest):
+    for kind in (requests.ChatRequest, requests.CompletionRequest, requests.EmbeddingRequest, ResponsesRequest):
         for name, field in kind.model_fields.items():
             yield f"{kind.__name__} {name}: {'required' if field.is_required() else 'optional'}"
 
 
 def current():
     from ternkit._convert.convert import Report
+    from ternkit._generate.jobs import Score
+    from ternkit._generate.reply import Usage
     from ternkit_torch._model import Classifier, Decoder
 
     lines = set(routes())
@@ -103,7 +107,10 @@ def current():
             lines.update(facts(name, importlib.import_module(name)))
     # What public functions return or take without naming it.
     lines.update(members("ternkit.convert()", Report))
+    lines.update(members("ternkit.Reply.usage()", Usage))
+    lines.update(f"ternkit.Reply.logprobs: {field.name}" for field in dataclasses.fields(Score))
     lines.update(members("ternkit_torch.load(classifier)()", Classifier), members("ternkit_torch.load()", Decoder))
+    # What `train` takes for an option that is left out, where its signature says None.
     lines.update(f"ternkit.train({f.name}): keyword, {shown(f.default)}" for f in msgspec.structs.fields(Options))
     for kind in (architecture.LanguageModel, architecture.Classifier):
         lines.update(f"ternkit.plugin.Spec.network(): {kind.__name__}.{name}" for name in kind.__annotations__)

@@ -50,6 +50,13 @@ def test_a_transformer_with_every_part_opens_whole(tmp_path):
     assert error(extended.logits(ids)[-1], np.array(expected["last_logits_with_long_factors"])) < 1e-4
 
 
+def test_a_model_with_an_adapter_opens_whole(tmp_path):
+    """The values are PEFT's."""
+    path, expected = unpack("v1-adapted.nnmodel", tmp_path)
+    logits = ternkit.load(path, activations="f32").logits(expected["ids"])
+    assert error(logits[-1], np.array(expected["last_logits"])) < 1e-4
+
+
 @pytest.mark.parametrize("name", ["v1-run", "plain-run", "v1-adamw8bit-run", "v1-hc8-levels-run"])
 def test_checkpoints_continue(name, tmp_path):
     path, expected = unpack(f"{name}.nnckpt", tmp_path)
