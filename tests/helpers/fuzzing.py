@@ -6,6 +6,7 @@ python tests/helpers/fuzzing.py TARGET [-max_total_time=600] [libFuzzer's other 
 import contextlib
 import importlib
 import logging
+import operator
 import pkgutil
 import random
 import shutil
@@ -13,6 +14,8 @@ import sys
 import warnings
 from importlib.machinery import PathFinder
 from pathlib import Path
+
+import numpy as np
 
 import fuzz_targets
 
@@ -43,6 +46,19 @@ def attempt(target, data, folder):
     return False
 
 
+def compare_arrays_untraced(atheris):
+    """atheris 3.0 never frees the result of a comparison that it traces, which for numpy is a whole array."""
+    traced = atheris._trace_cmp
+    operators = [operator.lt, operator.le, operator.eq, operator.ne, operator.gt, operator.ge]  # as CPython counts
+
+    def compare(left, right, kind, *place):
+        if isinstance(left, np.ndarray) or isinstance(right, np.ndarray):
+            return operators[kind](left, right)
+        return traced(left, right, kind, *place)
+
+    atheris._trace_cmp = compare
+
+
 def main(name, *flags):
     import atheris
 
@@ -52,6 +68,7 @@ def main(name, *flags):
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     corpus.mkdir(exist_ok=True)
+    compare_arrays_untraced(atheris)
     logging.disable(logging.WARNING)
     sys.meta_path.insert(0, PlainFinder)
     with atheris.instrument_imports(include=PACKAGES):

@@ -45,8 +45,8 @@ _TABLES = [
     "a,label,b,c,d\n" + "1,0,2.5,3,4\n5,1,-6,7e2,8\n" * 6,
     'sep=;\r\n"1,5";2;3;4;1;\r\n;;\r\n',
     "1\t2\t3\t4\t0\n",
-    "Title\n,a,b,c,kind\n" + '0,$1.5,red,"1,200",x\n1,n/a,blue,7,y\n' * 3,
 ]
+_WITH_WORDS = "Title\n,a,b,c,kind\n" + '0,$1.5,red,"1,200",x\n1,n/a,blue,7,y\n' * 3
 _CELLS = [*',;\t|" \n\r\ufeff\0', "", "1,234", "1.234", "nan", "1e39", "-1", "label", "sep=", "٣", "131072", "1_0"]
 _TYPES = ["<f2", ">f8", "<f16", "|b1", "|i1", "<u8", "<c8", "|O", "<U1", "|V0", "<M8[s]", [("a", "<f4")], "(2,)f4"]
 
@@ -62,7 +62,7 @@ def seeds(folder):
     text = "\ufeffOne two,\r\n\r\nthree 中文<|end|>. " * 8
     tables = [(3, table) for table in _TABLES]
     contents = [(0, text), (1, _CHAT * 2), (2, _PAIRS), *tables, (4, rows), (5, images), (6, _TABLES[0]), (7, images)]
-    contents += [(6, _TABLES[-1]), (1, _FORMS), (8, f"[{_CHAT}, {_CHAT}]")]
+    contents += [(6, _WITH_WORDS), (1, _FORMS), (8, f"[{_CHAT}, {_CHAT}]")]
     return [bytes([kind]) + (content.encode() if isinstance(content, str) else content) for kind, content in contents]
 
 
