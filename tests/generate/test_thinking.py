@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 import ternkit
 from chats import JSON_TEMPLATE, XML_TEMPLATE, prompts_of, save_thinker, tool, wishing
 from serving import serving
-from support import outside_file
+from support import published_template
 from ternkit._generate.calls import HERMES, Form, Function, Tags
 from ternkit._generate.reading import CallReader, ReplyReader, joined_calls
 
-QWEN = ["Qwen-Qwen3-0.6B", "Qwen3.5-4B"]
-OTHERS = ["meta-llama-Llama-3.1-8B-Instruct", "GLM-4.6", "unsloth-mistral-Devstral-Small-2507", "MiniMax-M2"]
+QWEN = ["qwen3", "qwen3_5_think"]
+OTHERS = ["llama3_1", "glm4moe", "mistral_medium_3_5", "qwen3_coder"]
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]"]
 USER = {"role": "user", "content": "Hi"}
 TOOLS = [
@@ -53,14 +53,14 @@ def thinker(bitnet_folder, tmp_path_factory):
     @cache
     def make(name, special=False):
         own = {"json": JSON_TEMPLATE, "xml": XML_TEMPLATE}
-        template = own.get(name) or outside_file(f"data/chat-templates/{name}.jinja").read_text()
+        template = own.get(name) or published_template(name)
         folder = save_thinker(bitnet_folder, tmp_path_factory.mktemp("thinker"), template, TAGS if special else ())
         return ternkit.load(folder, threads=1), folder, transformers.AutoTokenizer.from_pretrained(folder)
 
     return make
 
 
-@pytest.mark.parametrize("name", ["json", "xml", *QWEN])
+@pytest.mark.parametrize("name", ["json", "xml", *QWEN, "qwen3_5_nothink"])
 def test_prompts_are_those_of_transformers(name, thinker):
     model, _, tokenizer = thinker(name)
     called = {"role": "assistant", "content": "", "reasoning_content": "A note.", "tool_calls": calls(("note", NOTE))}
@@ -151,14 +151,15 @@ def test_a_grammar_starts_after_the_reasoning(name, thinker):
 
 @pytest.mark.parametrize("name", ["json", "xml", *QWEN, *OTHERS])
 def test_calls_are_read_as_the_template_writes_them(name, thinker):
-    model, _, tokenizer = thinker(name, special=name not in ("json", "Qwen3.5-4B"))
-    bare = "Llama" in name  # whose template takes one call, and no text beside it
+    model, _, tokenizer = thinker(name, special=name not in ("json", "qwen3_5_think"))
+    bare = "llama" in name  # whose template takes one call, and no text beside it
     expected = [("note", NOTE), ("note_time", {})][: 1 if bare else 2]
     content = "" if bare else "Sure."
+    reasoning = {} if "mistral" in name else {"reasoning_content": "Hm."}  # in its tags, it would stay in the answer
     asked = [{"role": "system", "content": "Help."}, USER]
 
     def rendered(**fields):
-        messages = [*asked, {"role": "assistant", "content": content, "reasoning_content": "Hm."} | fields]
+        messages = [*asked, {"role": "assistant", "content": content} | reasoning | fields]
         return tokenizer.apply_chat_template(messages, TOOLS, tokenize=False)
 
     before, _, after = rendered(content="@@").partition("@@")

@@ -524,9 +524,22 @@ def updates(rng, backend):
     yield np.array([optimizer.flip_rate()]), OWN
 
 
+def merges(rng, backend):
+    """A product after an adapter has gone inside the rounding. One wrong code would show."""
+    rows, cols, tokens = rng.sizes(500_000, 600, 1100, 40)
+    rank = rng.size(20)
+    weight = rng.matrix((rows, cols), rng.pick(INTEGERS))
+    factors = {"a": rng.floats(rank, cols), "b": rng.floats(rows, rank), "changes": np.zeros((1, 1), np.float32)}
+    b = Builder({"weight": weight} | {name: Tensor.from_floats(values) for name, values in factors.items()})
+    factor = float(np.abs(weight.scales.factors(slice(None))).mean()) / rank
+    b.emit(ops.Merge, 0, "weight", "a", "b", factor, rng.between(0, 2**31 - 1), "changes")
+    yield run(rng, backend, b, [b.emit(ops.MatMul, rows, b.input(cols), "weight", None, 0)], tokens), TIGHT
+    yield b.weights["changes"].data, 0
+
+
 TRIALS = [products, lookups, backward_products, row_ops, rescoring, attention, attention_gradient, windows]
 TRIALS += [products, losses, models, training, updates]
-TRIALS += [window_attention, recurrent, experts, mixer_gradients, expert_gradients]
+TRIALS += [window_attention, recurrent, experts, mixer_gradients, expert_gradients, merges]
 
 
 def check(seed, backend):

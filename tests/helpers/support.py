@@ -1,5 +1,6 @@
 """What tests of every kind share."""
 
+import importlib.metadata
 import json
 import lzma
 import os
@@ -39,6 +40,11 @@ def outside_file(name):
     path = ROOT.parent / "shared" / name
     need(path.exists(), f"../shared/{name}")
     return path
+
+
+def published_template(name):
+    """A published model's chat template, as Hugging Face's TRL keeps it."""
+    return importlib.metadata.distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text()
 
 
 def unpack(name, folder):

@@ -110,9 +110,9 @@ def test_a_run_resumes_exactly_and_saves_what_it_trained(merge, backend, base, t
     options = {"schedule": "fixed", "warmup": 0, "backend": backend, "validation": text, **SMALL}
     new = {"resume": base, "lora": 4, "merge": merge, **options}
     whole, half, again = (tmp_path / name for name in ("whole.nnmodel", "half.nnckpt", "again.nnmodel"))
-    model = ternkit.train(text, 6, save=whole, log=tmp_path / "log", **new)
+    model = ternkit.train(text, 30, save=whole, log=tmp_path / "log", **new)  # the first flips are mostly noise
     ternkit.train(text, 3, save=half, **new)
-    ternkit.train(text, 6, resume=half, save=again, **options)
+    ternkit.train(text, 30, resume=half, save=again, **options)
     assert again.read_bytes() == whole.read_bytes()
     assert np.array_equal(ternkit.load(whole, backend).logits(IDS), model.logits(IDS))
     rows = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]

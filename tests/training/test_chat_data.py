@@ -13,7 +13,7 @@ import transformers
 
 import ternkit
 from chats import JSON_TEMPLATE, XML_TEMPLATE
-from support import outside_file
+from support import published_template
 from ternkit._generate.calls import Offer
 from ternkit._generate.chat import Chat, Terms
 from ternkit._generate.messages import checked_messages
@@ -200,9 +200,9 @@ def test_a_call_is_learnt_with_its_tools_in_the_prompt(template, learnt, model_w
     assert found == list(zip(prompts, [call + END, f"A plant.{END}"], strict=True)) and "define" in found[0][0]
 
 
-@pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", "Qwen3.5-4B", "GLM-4.6", "MiniMax-M2"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4moe"])
 def test_published_templates(name, learnt, model_with):
-    template = outside_file(f"data/chat-templates/{name}.jinja").read_text()
+    template = published_template(name)
     messages = [*THREE[:2], *WITH_CALL, *THREE[2:4]]
     found = learnt(template, {"messages": messages, "tools": [DEFINE]})
     prompts = chat_prompts(model_with(template), messages, [DEFINE])
@@ -231,6 +231,19 @@ def test_generation_tags_give_the_mask_of_transformers(head, tail, model_with, b
     )
     path = save(tmp_path / "a.jsonl", [{"messages": messages}])
     ((ids, counted),) = read_conversations(Input(path), model_with(template), 200).parts
+    assert ids.tolist() == theirs["input_ids"] and counted.tolist() == theirs["assistant_masks"]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "llama3_1", "glm4moe", "smollm2"])
+def test_published_generation_tags_give_it_too(name, model_with, bitnet_folder, tmp_path):
+    template = published_template(f"{name}_training")
+    if "bos_token" not in template:  # ternkit adds the one that this tokenizer asks for
+        template = "{{ bos_token }}" + template
+    theirs = transformers.AutoTokenizer.from_pretrained(bitnet_folder).apply_chat_template(
+        THREE, chat_template=template, return_dict=True, return_assistant_tokens_mask=True
+    )
+    path = save(tmp_path / "a.jsonl", [{"messages": THREE}])
+    ((ids, counted),) = read_conversations(Input(path), model_with(template), 1000).parts
     assert ids.tolist() == theirs["input_ids"] and counted.tolist() == theirs["assistant_masks"]
 
 

@@ -164,7 +164,7 @@ def test_a_huge_context_costs_nothing_until_it_is_used():
     assert psutil.Process().memory_info().rss - before.rss < 20e6
     if Path("/sys/kernel/mm/transparent_hugepage").exists():  # where they are always on, each head would take 2 MB
         areas = re.findall(r"(?ms)^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text())
-        start = cache.memory._values.ctypes.data
+        start = cache.memory._whole._values.ctypes.data
         assert " nh" in next(flags for low, high, flags in areas if int(low, 16) <= start < int(high, 16))
 
 

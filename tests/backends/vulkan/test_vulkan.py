@@ -97,10 +97,10 @@ def test_the_least_that_vulkan_promises(case, vulkan):
 
 
 def random_seeds(count):
-    """Without the gradients that it lacks, and the trial in which the host writes gradients, as a GPU keeps its own."""
+    """Without the ops that it lacks, and the trial in which the host writes gradients, as a GPU keeps its own."""
     trials = random_programs.TRIALS
-    others = (random_programs.updates, random_programs.mixer_gradients, random_programs.expert_gradients)
-    return [seed for seed in range(count) if trials[seed % len(trials)] not in others]
+    others = ("mixer_gradients", "expert_gradients", "merges", "updates")
+    return [seed for seed in range(count) if trials[seed % len(trials)].__name__ not in others]
 
 
 @pytest.mark.parametrize(
