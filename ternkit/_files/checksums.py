@@ -3,7 +3,7 @@
 import hashlib
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
 
@@ -31,7 +31,7 @@ class SectionWriter:
         if self._digest:
             self._digest.update(data)
 
-    def section(self, *parts: bytes | memoryview) -> None:
+    def section(self, parts: Iterable[bytes | memoryview]) -> None:
         crc = 0
         for part in parts:
             self._write(part)

@@ -2,8 +2,9 @@
 
 import os
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import msgspec
@@ -18,6 +19,8 @@ from ternkit._networks import parameters_of
 from ternkit._tensors import Precision, Tensor
 from ternkit._weights import Conversion, Source
 from ternkit._weights.adapters import merged
+
+_PIECE_BYTES = 16 << 20
 
 
 def role_of(path: Path) -> int:
@@ -56,17 +59,24 @@ def write_file(
 
         def write(name: str, tensor: Tensor, plain: bool) -> None:
             head = entries.plain_entry_head(tensor) if plain else entries.our_entry_head(tensor, name, out.position)
-            out.section(head, tensor.data.view(np.uint8).data)
-            tensor.release()
+            out.section(chain([head], _pieces(tensor)))
 
-        out.section(start)
+        out.section([start])
         for moment in moments:
             write("", moment, plain=True)
         for name in [*parameters, *derived]:
             write(name, weights[name], header.plain)
             written(name)
-        out.section(tokenizer)
+        out.section([tokenizer])
         out.finish()
+
+
+def _pieces(tensor: Tensor) -> Iterator[memoryview]:
+    """A tensor's bytes. Of one that is mapped from a file, only the latest piece stays in memory."""
+    data = tensor.data.view(np.uint8).reshape(-1).data
+    for start in range(0, len(data), _PIECE_BYTES):
+        yield data[start : start + _PIECE_BYTES]
+        tensor.release()
 
 
 def write_trained(path: str | os.PathLike[str], source: Source) -> None:
