@@ -14,11 +14,12 @@ class TernkitError(Exception):
 @contextmanager
 def about(subject: object) -> Iterator[None]:
     """Puts `subject`, such as a file or a tensor, before the message of an error that is raised inside."""
-    with os_errors(subject):
-        try:
-            yield
-        except TernkitError as error:
-            raise TernkitError(f"{subject}: {error}") from None
+    try:
+        yield
+    except TernkitError as error:
+        raise TernkitError(f"{subject}: {error}") from None
+    except OSError as error:
+        raise _failure(subject, error) from None
 
 
 @contextmanager
@@ -27,7 +28,11 @@ def os_errors(subject: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise TernkitError(f"{subject}: {error.strerror or error}") from None
+        raise _failure(subject, error) from None
+
+
+def _failure(subject: object, error: OSError) -> TernkitError:
+    return TernkitError(f"{subject}: {error.strerror or error}")
 
 
 def require(condition: object, message: str) -> None:

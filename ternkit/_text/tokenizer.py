@@ -1,13 +1,15 @@
 """The tokenizer interface, Hugging Face's tokenizers behind it, and streaming in whole characters."""
 
+import json
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import itemgetter
 from typing import TypeVar
 
-from ternkit._base import TernkitError, require, shared_length
+from ternkit._base import TernkitError, lazy, require, shared_length
 from ternkit._text.turns import turn_end_ids
+from ternkit._text.words import Encoder, WordCache, keeps_words_apart
 from ternkit._weights import Text
 
 _UNFINISHED = "\ufffd"  # what bytes decode to that are no whole character
@@ -103,6 +105,14 @@ class HuggingFaceTokenizer(Tokenizer):
         return from_library(_BAD_TEXT, lambda: self._inner.encode(text, add_special_tokens=special_tokens).ids)
 
     def _encode_many(self, texts: list[str]) -> list[list[int]]:
+        return self._bulk_encoder(texts)
+
+    @lazy
+    def _bulk_encoder(self) -> Encoder:
+        by_words = keeps_words_apart(json.loads(self._inner.to_str()))
+        return WordCache(self._encode_batch) if by_words else self._encode_batch
+
+    def _encode_batch(self, texts: list[str]) -> list[list[int]]:
         encodings = from_library(_BAD_TEXT, lambda: self._inner.encode_batch_fast(texts, add_special_tokens=False))
         return [encoding.ids for encoding in encodings]
 
