@@ -1,8 +1,8 @@
 """Tokenising much text quickly, by tokenising each different word once.
 
-Here a word runs from the spaces before it up to the next space. Most byte-level tokenizers never look across that
-boundary, so a text's ids are those of its words in turn. Text repeats its words, and looking one up is several times
-faster than tokenising it.
+Here a word runs from the spaces before it up to the next space, or to the end of a lone line break. Most byte-level
+tokenizers never look across those boundaries, so a text's ids are those of its words in turn. Text repeats its words,
+and looking one up is several times faster than tokenising it.
 """
 
 import re
@@ -10,7 +10,7 @@ from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
-_BOUNDARY = re.compile(r"(?<=\S)(?= )")
+_BOUNDARY = re.compile(r"(?<=\S)(?= )|(?<=\S\n)(?=\S)")
 _MOST_CHARACTERS = 1 << 20  # of the words that are kept
 # In the expressions of GPT-2, Llama 3, Qwen2 and Qwen3.5, a space only leads a match or lies among white space.
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -40,7 +40,8 @@ def keeps_words_apart(rules: dict[str, Any]) -> bool:
 
 def _reaches_out(token: dict[str, Any]) -> bool:
     """Whether an added token takes in, or depends on, anything beyond its word."""
-    return bool(token["rstrip"] or token["single_word"] or _BOUNDARY.search(token["content"]))
+    holds_boundary = _BOUNDARY.search(f"a{token['content']}", 2)  # as it would after a letter
+    return bool(holds_boundary or token["lstrip"] or token["rstrip"] or token["single_word"])
 
 
 def _cuts_words(step: dict[str, Any]) -> bool:

@@ -13,7 +13,17 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 from ternkit._text import open_tokenizer, words
 from ternkit_gguf._pretokenizers import KNOWN
 
-PARTS = [*" " * 6, *"\n\r\t\x1c\x85\xa0\u180e\u2000\u3000\u0301'.=7é中😀", "the", "self", "'s", "123", "<end>", "e"]
+PARTS = [
+    *" " * 6,
+    *"\n" * 3,
+    *"\n\r\t\x1c\x85\xa0\u180e\u2000\u3000\u0301'.=7é中😀",
+    "the",
+    "self",
+    "'s",
+    "123",
+    "<end>",
+    "e",
+]
 TEXTS = st.lists(st.lists(st.sampled_from(PARTS), max_size=30).map("".join), max_size=4)
 BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False)
 STEPS = {"bytes": BYTES, "digits": pre_tokenizers.Sequence([pre_tokenizers.Digits(True), BYTES])}
@@ -47,7 +57,7 @@ def by_words(tokenizer):
 @pytest.mark.parametrize("kind", ["bytes", "digits", "gpt-2", "llama-bpe", "qwen2", "qwen35"])
 def test_words_have_the_ids_of_the_whole(kind, monkeypatch):
     monkeypatch.setattr(words, "_MOST_CHARACTERS", 500)
-    theirs = made(kind, AddedToken("<end>", lstrip=kind == "qwen2"), "   ")
+    theirs = made(kind, "<end>", "   ")
     ours = open_tokenizer(theirs.to_str().encode())
     assert by_words(theirs)
 
@@ -63,7 +73,9 @@ def test_words_have_the_ids_of_the_whole(kind, monkeypatch):
     "change",
     [
         lambda t: t.add_tokens(["the self"]),
+        lambda t: t.add_tokens(["\nthe"]),
         lambda t: t.add_tokens([AddedToken("the", rstrip=True)]),
+        lambda t: t.add_tokens([AddedToken("the", lstrip=True)]),
         lambda t: setattr(t, "normalizer", normalizers.Strip()),
         lambda t: setattr(t, "pre_tokenizer", pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)),
         lambda t: setattr(t, "pre_tokenizer", None),
@@ -72,6 +84,6 @@ def test_words_have_the_ids_of_the_whole(kind, monkeypatch):
 def test_a_tokenizer_that_looks_across_words_gets_whole_texts(change):
     theirs = made("bytes")
     change(theirs)
-    text = "the self. the  e the 7 = 7"
+    text = "the self. the  e\nthe 7 = 7"
     assert not by_words(theirs)
     assert open_tokenizer(theirs.to_str().encode())._encode_many([text]) == [theirs.encode(text).ids]
