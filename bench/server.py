@@ -1,14 +1,16 @@
-"""The server's speed with one client and with eight, beside `generate`; and its memory over many requests."""
+"""The server's speed with one client and with eight, beside `generate`; and its memory; and idle connections."""
 
 import http.client
 import json
 import random
+import resource
+import socket
 import subprocess
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import click
@@ -22,14 +24,15 @@ WORDS = "the river rises in hills north and reaches sea after long years of timb
 
 
 @contextmanager
-def server(*arguments: str) -> Iterator[str]:
-    """Gives its address."""
+def server(*arguments: str, log: list[str] | None = None) -> Iterator[str]:
+    """Gives its address. Its further lines are added to `log`."""
     command = [*TERNKIT, "serve", *arguments, "--port", "0", "--threads", "2"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr
         try:
             greeting = next(line for line in process.stderr if line.startswith("Serving"))
-            threading.Thread(target=process.stderr.read, daemon=True).start()  # its log must not fill the pipe
+            lines = [] if log is None else log
+            threading.Thread(target=lines.extend, args=[process.stderr], daemon=True).start()  # or the pipe would fill
             yield greeting.partition("http://")[2].split()[0]
         finally:
             process.terminate()
@@ -144,6 +147,26 @@ def memory(arguments: tuple[str, ...], requests: int) -> None:
             sizes.append(metrics["process_resident_memory_bytes"][0].value / 1e6)
             print(f"after {start + part} requests: {sizes[-1]:.1f} MB", flush=True)
     targets.at_most(f"growth in percent over the last {5 * part}", 100 * (sizes[-1] / sizes[0] - 1), 2)
+    targets.finish()
+
+
+@main.command()
+@click.option("--connections", default=2000)
+def idle(connections: int) -> None:
+    """Seconds until /health answers beside connections that send nothing, and the size of the log."""
+    targets = Targets()
+    log: list[str] = []
+    with server(log=log) as address, ExitStack() as silent:
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (connections + 100, most_files))
+        host, port = address.rstrip("/").split(":")
+        for _ in range(connections):
+            silent.enter_context(socket.create_connection((host, int(port))))
+        start = time.perf_counter()
+        with ask(address, "/health") as reply:
+            assert reply.status == 200
+        targets.at_most("seconds until /health answers", time.perf_counter() - start, 30)
+    targets.at_most("bytes of log", sum(map(len, log)), 1e6)
     targets.finish()
 
 

@@ -18,7 +18,7 @@ from ternkit._generate.slots import Slots
 from ternkit._program import Step
 
 _WORTH_WAITING = 16  # a prompt that shares this many more tokens with one in prefill waits to reuse them
-_PACE_UNIT = 32  # tokens of prompts; kernels lose much of their speed on fewer
+_PACE_UNIT = 16  # tokens of prompts; kernels lose much of their speed on fewer
 _MOST_PASSED_OVER = 4  # steps in which shorter prompts go first, before a long one has its turn
 
 Figure = Literal["prompt_tokens", "cached_tokens", "generated_tokens", "step_sequences"]

@@ -43,9 +43,9 @@ def test_a_short_prompt_goes_before_a_long_one_which_is_not_starved(model):
         engine.step()
         short = submit(engine, model, [6] * 10)
         engine.step()
-        assert short and [len(call.args[0].ids) for call in step.call_args_list] == [32, 10]
-        for number in range(70):
-            submit(engine, model, [7 + number] * 32)
+        assert short and [len(call.args[0].ids) for call in step.call_args_list] == [16, 10]
+        for number in range(140):
+            submit(engine, model, [7 + number] * 16)
             engine.step()
     assert long
 
@@ -57,7 +57,7 @@ def test_steps_grow_where_they_are_quick(model):
         submit(engine, model, [5] * 600)
         while engine.busy:
             engine.step()
-    assert [len(call.args[0].ids) for call in step.call_args_list] == [32, 512, 56]
+    assert [len(call.args[0].ids) for call in step.call_args_list] == [16, 512, 72]
 
 
 @pytest.mark.parametrize("slots", [1, 3])
