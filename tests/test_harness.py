@@ -44,6 +44,7 @@ def evaluate(folder, model, arguments, only=None, **options):
     return scores, answers
 
 
+@pytest.mark.slow
 def test_smollm2_scores_as_in_transformers(smol_file, tasks, tmp_path):
     theirs, their_answers = evaluate(tasks, "hf", f"pretrained={SMOL},dtype=float32,max_length=128", device="cpu")
     ours, _ = evaluate(tasks, "ternkit", {"pretrained": smol_file, "max_length": 128})

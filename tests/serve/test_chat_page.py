@@ -15,6 +15,8 @@ from serving import serving, until
 from ternkit._generate.sampling import Sampler
 from ternkit._serve import chat_page
 
+pytestmark = pytest.mark.slow
+
 END = 1  # the token that ends a turn
 # Keeps the path and the body of each request in `window.sent`.
 RECORD = """

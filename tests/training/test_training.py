@@ -60,6 +60,7 @@ def test_zero_steps_change_nothing(family, storage, group, precision, backend, t
     assert path.read_bytes() == (tmp_path / "b.nnmodel").read_bytes() == (tmp_path / "c.nnmodel").read_bytes()
 
 
+@pytest.mark.slow
 def test_the_built_in_model_learns_a_new_text(tmp_path, run):
     lines = outside_file("data/wikitext2-valid.txt").read_text().splitlines(keepends=True)
     data, held_out, path, log = (tmp_path / name for name in ("a.txt", "b.txt", "a.nnmodel", "log"))
@@ -114,6 +115,7 @@ def test_a_latent_checkpoint_keeps_its_latents(tmp_path):
         (signal.SIGTERM, ["--optimizer", "muon", "--t1_58", "--precision-optimizer", "f16"]),
     ],
 )
+@pytest.mark.slow
 def test_a_stopped_run_ends_as_an_unbroken_one(stop, options, text, tmp_path, run):
     common = ["train", "--data", text, "--steps", 600, "--save"]
     log = tmp_path / "log"

@@ -9,6 +9,8 @@ import pytest
 from support import ROOT, need, need_program, python
 from ternkit_cpu._native import tiers
 
+pytestmark = pytest.mark.slow
+
 TIERS = ["portable", "avx2", "avx-vnni", "avx512", "avx512-vnni", "avx512-zen", "amx", "neon", "neon-dot", "neon-i8mm"]
 CHECK = """
 import sys

@@ -59,6 +59,7 @@ def test_random_programs_of_every_op_agree_with_the_reference(monkeypatch):
         pytest.param("thread", marks=pytest.mark.exhaustive),
     ],
 )
+@pytest.mark.slow
 def test_sanitizers_report_nothing(arguments, tmp_path):
     need_program("cmake")
     need_program("gcc")

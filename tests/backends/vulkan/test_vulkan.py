@@ -178,6 +178,7 @@ def losses(path):
     return np.array([row["loss"] for row in map(json.loads, path.read_text().splitlines()) if "loss" in row])
 
 
+@pytest.mark.slow
 def test_training_follows_the_cpu_and_moves_between_them(bitnet_file, text, held_out, tmp_path, run):
     def train(backend, steps, resume, save, log):
         options = ["--context", 16, "--batch", 2, "--schedule", "fixed", "--warmup", 0, "--backend", backend]

@@ -123,6 +123,7 @@ def test_rotation_of_some_tensors_without_signs(tmp_path, architecture):
     both_ways(ggufs.write(tmp_path / "model.gguf", keys, tensors))
 
 
+@pytest.mark.slow
 def test_maple_sees_512_keys(tmp_path):
     keys, tensors = contents("maple", group=256)
     path = ggufs.write(tmp_path / "model.gguf", keys, tensors)

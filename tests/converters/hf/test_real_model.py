@@ -34,6 +34,7 @@ def test_prompt(smol_file):
     assert model.tokenizer.encode(language_of(model).template().render(messages)) == expected["input_ids"]
 
 
+@pytest.mark.slow
 def test_perplexity(smol_file, tmp_path, run):
     def score(path, *options):
         text = outside_file("data/wikitext2-valid.txt")
@@ -44,6 +45,7 @@ def test_perplexity(smol_file, tmp_path, run):
     assert score(tmp_path / "f32.nnmodel", "--activations", "f32") == pytest.approx(TRANSFORMERS_PERPLEXITY, rel=0.001)
 
 
+@pytest.mark.slow
 def test_gpt2_has_the_perplexity_of_transformers(tmp_path, run):
     text = outside_file("data/wikitext2-valid.txt")
     try:

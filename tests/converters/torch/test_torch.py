@@ -290,6 +290,7 @@ def two_processes(bitnet_file, tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fully_shard"])
+@pytest.mark.slow
 def test_two_processes_follow_one(kind, two_processes, bitnet_file):
     alone = ternkit_torch.load(bitnet_file, activations="f32")
     expected = torch_worker.train(alone, alone)
