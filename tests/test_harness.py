@@ -58,6 +58,7 @@ def test_smollm2_scores_as_in_transformers(smol_file, tasks, tmp_path):
 
 
 @pytest.mark.parametrize("options", [{}, {"apply_chat_template": True, "system_instruction": "Be brief."}])
+@pytest.mark.slow
 def test_every_answer_is_transformers(options, bitnet_folder, tasks):
     """Without rounding, with a BOS, and with prompts and texts that overflow the window."""
     with checkpoints.unrounded():

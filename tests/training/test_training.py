@@ -155,6 +155,7 @@ def test_a_nan_keeps_the_checkpoint(backend, checkpoint, text, run):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.slow
 def test_saving_memory_changes_no_result(backend, bitnet_file, text, tmp_path):
     (held_out := tmp_path / "held.txt").write_text("A few words.")
 

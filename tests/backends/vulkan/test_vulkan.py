@@ -18,7 +18,7 @@ from ternkit._plugins.backends import open_backend
 from ternkit._program.program import Step
 from ternkit._runtime.runtime import Runtime
 
-pytestmark = pytest.mark.usefixtures("vulkan")
+pytestmark = [pytest.mark.usefixtures("vulkan"), pytest.mark.slow]
 
 # Only these reach the byte dot product in ways that differ, and only these use subgroups.
 DOTTING = ["exact-sums-t1_58", "exact-sums-i4", "exact-sums-i8", "product-t1_58-groups-blocks", "model-bitnet"]
@@ -178,7 +178,6 @@ def losses(path):
     return np.array([row["loss"] for row in map(json.loads, path.read_text().splitlines()) if "loss" in row])
 
 
-@pytest.mark.slow
 def test_training_follows_the_cpu_and_moves_between_them(bitnet_file, text, held_out, tmp_path, run):
     def train(backend, steps, resume, save, log):
         options = ["--context", 16, "--batch", 2, "--schedule", "fixed", "--warmup", 0, "--backend", backend]

@@ -276,6 +276,7 @@ def findings(run, model, path, status=0):
 
 
 @pytest.mark.parametrize("architecture", ["qwen35", "maple"])
+@pytest.mark.slow
 def test_verify_asks_the_library(tmp_path, run, monkeypatch, architecture):
     ggufs.need_library()
     keys, tensors = rotated(architecture) if architecture == "qwen35" else contents(architecture)

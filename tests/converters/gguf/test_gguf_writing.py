@@ -292,6 +292,7 @@ def test_embedding_model_comes_back(tmp_path, family):
     assert np.array_equal(actual, expected)
 
 
+@pytest.mark.slow
 def test_real_model(smol_file, tmp_path):
     path = tmp_path / "smol.gguf"
     assert max(ternkit.convert(smol_file, path).errors.values(), default=0) < 1e-4
