@@ -17,7 +17,6 @@ from ternkit._training.setup import _with_template
 
 CHATS = 10_000
 MESSAGE = 200  # characters
-TEXT_BYTES = 12_000_000
 
 
 def seconds_to_read(path: Path, model: Model) -> float:
@@ -41,23 +40,23 @@ def write_chats(path: Path, text: str, replies: int) -> None:
 @click.option("--template", type=click.Path(path_type=Path), help="Another template.")
 @click.option("--rounds", default=3)
 def main(text: Path, location: str, template: Path | None, rounds: int) -> None:
-    """The chats and the long text are made of TEXT."""
+    """Reads TEXT, and chats that are made of it."""
     model = ternkit.load(location)
     if template:
         runtime = runtime_of(model)
         model = Model(type(runtime)(_with_template(runtime.source, template), runtime.backend))
     words = read_text(text)
     with tempfile.TemporaryDirectory() as folder:
-        short, long, plain = (Path(folder, name) for name in ("1.jsonl", "3.jsonl", "a.txt"))
+        short, long = (Path(folder, name) for name in ("1.jsonl", "3.jsonl"))
         write_chats(short, words, 1)
         write_chats(long, words, 3)
-        plain.write_text(words * -(-TEXT_BYTES // len(words)), "utf-8")
 
         def measure() -> Figures:
+            fresh = ternkit.load(location)  # its tokenizer remembers no words
             return {
                 "one_reply_s": seconds_to_read(short, model),
                 "three_replies_s": seconds_to_read(long, model),
-                "text_mb_s": plain.stat().st_size / 1e6 / seconds_to_read(plain, model),
+                "text_mb_s": text.stat().st_size / 1e6 / seconds_to_read(text, fresh),
             }
 
         figures = interleave({"reading": measure}, rounds)["reading"]

@@ -110,7 +110,7 @@ class HuggingFaceTokenizer(Tokenizer):
     @lazy
     def _bulk_encoder(self) -> Encoder:
         by_words = keeps_words_apart(json.loads(self._inner.to_str()))
-        return WordCache(self._encode_batch) if by_words else self._encode_batch
+        return WordCache(self._encode_batch, self._added_tokens().values()) if by_words else self._encode_batch
 
     def _encode_batch(self, texts: list[str]) -> list[list[int]]:
         encodings = from_library(_BAD_TEXT, lambda: self._inner.encode_batch_fast(texts, add_special_tokens=False))

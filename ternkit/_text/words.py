@@ -1,16 +1,18 @@
 """Tokenising much text quickly, by tokenising each different word once.
 
-Here a word runs from the spaces before it up to the next space, or to the end of a lone line break. Most byte-level
-tokenizers never look across those boundaries, so a text's ids are those of its words in turn. Text repeats its words,
-and looking one up is several times faster than tokenising it.
+Here a word ends before a space, after a lone line break, or where punctuation or a line break follows an ASCII letter
+or digit: `f(x), y` is `f`, `(x`, `),` and ` y`. Most byte-level tokenizers never look across those boundaries, so a
+text's ids are those of its words in turn. Text repeats its words, and looking one up is several times faster than
+tokenising it.
 """
 
 import re
-from collections.abc import Callable
+import string
+from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any
 
-_BOUNDARY = re.compile(r"(?<=\S)(?= )|(?<=\S\n)(?=\S)")
+_SPACE_BOUNDARY = re.compile(r"(?<=\S)(?= )|(?<=\S\n)(?=\S)")
 _MOST_CHARACTERS = 1 << 20  # of the words that are kept
 # In the expressions of GPT-2, Llama 3, Qwen2 and Qwen3.5, a space only leads a match or lies among white space.
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -40,7 +42,7 @@ def keeps_words_apart(rules: dict[str, Any]) -> bool:
 
 def _reaches_out(token: dict[str, Any]) -> bool:
     """Whether an added token takes in, or depends on, anything beyond its word."""
-    holds_boundary = _BOUNDARY.search(f"a{token['content']}", 2)  # as it would after a letter
+    holds_boundary = _SPACE_BOUNDARY.search(f"a{token['content']}", 2)  # as it would after a letter
     return bool(holds_boundary or token["lstrip"] or token["rstrip"] or token["single_word"])
 
 
@@ -55,11 +57,27 @@ def _is_local(step: dict[str, Any]) -> bool:
     return step.get("type") == "Digits" or (step.get("type") == "ByteLevel" and not step["add_prefix_space"])
 
 
+def _word_pattern(added_tokens: Iterable[str]) -> re.Pattern[str]:
+    """Matches one word. A mark that follows a letter within an added token, as in `<|im_start|>`, ends no word."""
+    inside = {mark for token in added_tokens for mark in re.findall("(?s)(?<=[A-Za-z0-9]).", token)}
+    ends = re.escape("".join(set(string.punctuation + " \t\r\n") - inside))
+    return re.compile(
+        rf"""\s*+
+        (?: [^\sA-Za-z0-9]++
+          | [A-Za-z0-9]++ (?![{ends}])
+          | (?!\n\S) [^\S ] \s*+         # white space that begins with neither a space nor a lone line break
+        )*+
+        (?: [A-Za-z0-9]++ | \n )?""",
+        re.VERBOSE,
+    )
+
+
 class WordCache:
     """Gives what `encode` gives, for a tokenizer that `keeps_words_apart`."""
 
-    def __init__(self, encode: Encoder) -> None:
+    def __init__(self, encode: Encoder, added_tokens: Iterable[str]) -> None:
         self._encode = encode
+        self._word = _word_pattern(added_tokens)
         self._known: dict[str, list[int]] = {}
         self._characters = 0
 
@@ -68,7 +86,7 @@ class WordCache:
             self._known = {}
             self._characters = 0
         known = self._known
-        split = [_BOUNDARY.split(text) for text in texts]
+        split = [self._word.findall(text) for text in texts]
         new = list(set(chain.from_iterable(split)).difference(known))
         known.update(zip(new, self._encode(new), strict=True))
         self._characters += sum(map(len, new))

@@ -16,12 +16,14 @@ from ternkit_gguf._pretokenizers import KNOWN
 PARTS = [
     *" " * 6,
     *"\n" * 3,
-    *"\n\r\t\x1c\x85\xa0\u180e\u2000\u3000\u0301'.=7é中😀",
+    *"\n\r\t\x1c\x85\xa0\u180e\u2000\u3000\u0301'.=_(7é中😀",
     "the",
     "self",
     "'s",
     "123",
     "<end>",
+    "<|a_b|>",
+    "\u0338",  # which NFC joins to an equals sign
     "e",
 ]
 TEXTS = st.lists(st.lists(st.sampled_from(PARTS), max_size=30).map("".join), max_size=4)
@@ -57,7 +59,7 @@ def by_words(tokenizer):
 @pytest.mark.parametrize("kind", ["bytes", "digits", "gpt-2", "llama-bpe", "qwen2", "qwen35"])
 def test_words_have_the_ids_of_the_whole(kind, monkeypatch):
     monkeypatch.setattr(words, "_MOST_CHARACTERS", 500)
-    theirs = made(kind, "<end>", "   ")
+    theirs = made(kind, "<end>", "<|a_b|>", "   ")
     ours = open_tokenizer(theirs.to_str().encode())
     assert by_words(theirs)
 
@@ -67,6 +69,11 @@ def test_words_have_the_ids_of_the_whole(kind, monkeypatch):
         assert ours._encode_many(texts) == [theirs.encode(text).ids for text in texts]
 
     check()
+
+
+def test_punctuation_ends_a_word_except_within_an_added_token():
+    found = words._word_pattern(["<|a|>"]).findall("f(x), y\n  <|a|>b.\nc")
+    assert found == ["f", "(x", "),", " y", "\n  <|a|>b", ".\n", "c", ""]
 
 
 @pytest.mark.parametrize(
