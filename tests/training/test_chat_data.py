@@ -304,7 +304,9 @@ def test_a_published_folder(tmp_path, run):
         "train", "--data", folder.parent, "--steps", 0, "--show-example", "--save", tmp_path / "a.nnckpt", *TINY
     )
     assert outcome.out.startswith("<|end|><|user|>train<|end|><|assistant|>[[yes<|end|>]]\nWrote")
-    assert all(outcome.err.count(name) == 1 for name in [*others, "test-0"]) and " on 2 conversations" in outcome.err
+    for name in [*others, "test-00000-of-00001.parquet"]:
+        assert outcome.err.count(name) == 1, name
+    assert " on 2 conversations" in outcome.err
 
 
 def test_an_example_is_shown_without_a_run(bitnet_folder, tmp_path, run, refused):
