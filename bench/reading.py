@@ -19,7 +19,11 @@ CHATS = 10_000
 MESSAGE = 200  # characters
 
 
-def seconds_to_read(path: Path, model: Model) -> float:
+def seconds_to_read(path: Path, location: str, template: Path | None) -> float:
+    model = ternkit.load(location)  # anew, so that its tokenizer remembers no words
+    if template:
+        runtime = runtime_of(model)
+        model = Model(type(runtime)(_with_template(runtime.source, template), runtime.backend))
     start = time.perf_counter()
     split_examples(open_data(path, runtime_of(model).network), None, model, 512)
     return time.perf_counter() - start
@@ -41,10 +45,6 @@ def write_chats(path: Path, text: str, replies: int) -> None:
 @click.option("--rounds", default=3)
 def main(text: Path, location: str, template: Path | None, rounds: int) -> None:
     """Reads TEXT, and chats that are made of it."""
-    model = ternkit.load(location)
-    if template:
-        runtime = runtime_of(model)
-        model = Model(type(runtime)(_with_template(runtime.source, template), runtime.backend))
     words = read_text(text)
     with tempfile.TemporaryDirectory() as folder:
         short, long = (Path(folder, name) for name in ("1.jsonl", "3.jsonl"))
@@ -52,11 +52,10 @@ def main(text: Path, location: str, template: Path | None, rounds: int) -> None:
         write_chats(long, words, 3)
 
         def measure() -> Figures:
-            fresh = ternkit.load(location)  # its tokenizer remembers no words
             return {
-                "one_reply_s": seconds_to_read(short, model),
-                "three_replies_s": seconds_to_read(long, model),
-                "text_mb_s": text.stat().st_size / 1e6 / seconds_to_read(text, fresh),
+                "one_reply_s": seconds_to_read(short, location, template),
+                "three_replies_s": seconds_to_read(long, location, template),
+                "text_mb_s": text.stat().st_size / 1e6 / seconds_to_read(text, location, template),
             }
 
         figures = interleave({"reading": measure}, rounds)["reading"]
