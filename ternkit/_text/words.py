@@ -62,12 +62,13 @@ def _word_pattern(added_tokens: Iterable[str]) -> re.Pattern[str]:
     inside = {mark for token in added_tokens for mark in re.findall("(?s)(?<=[A-Za-z0-9]).", token)}
     ends = re.escape("".join(set(string.punctuation + " \t\r\n") - inside))
     return re.compile(
-        rf"""\s*+
-        (?: [^\sA-Za-z0-9]++
-          | [A-Za-z0-9]++ (?![{ends}])
+        rf"""\s*+                        # the white space before it
+        (?: [^\sA-Za-z0-9]++             # punctuation, and all that is not ASCII
+          | [A-Za-z0-9]++ (?![{ends}])   # letters and digits after which the word goes on
           | (?!\n\S) [^\S ] \s*+         # white space that begins with neither a space nor a lone line break
         )*+
-        (?: [A-Za-z0-9]++ | \n )?""",
+        (?: [A-Za-z0-9]++ | \n )?        # its last letters and digits, or the lone line break
+        """,
         re.VERBOSE,
     )
 
