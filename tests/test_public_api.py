@@ -61,7 +61,8 @@ def members(name, kind):
 def facts(name, value):
     yield name
     if inspect.ismodule(value):
-        own = (key for key, item in vars(value).items() if getattr(item, "__module__", None) == value.__name__)
+        home = re.compile(re.escape(value.__name__) + r"(\.[a-z]+)?")  # the module, or a public one within it
+        own = (key for key, item in vars(value).items() if home.fullmatch(getattr(item, "__module__", "")))
         for key in getattr(value, "__all__", None) or [key for key in own if not key.startswith("_")]:
             yield from facts(f"{name}.{key}", getattr(value, key))
     elif inspect.isclass(value):
