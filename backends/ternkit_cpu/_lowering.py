@@ -61,6 +61,9 @@ class Lowering:
         self.weights = dict(program.weights)
         self._store = store
         self._trains = bool(program.chunk)
+        for op in program.ops:  # first, since packing holds a tensor twice, and these are the largest
+            if isinstance(op, ops.ScreenedMatMul):
+                store.add_halves(self.weights[op.weight])
         products = (self.weights[op.weight] for op in program.ops if isinstance(op, _WeightOp))
         store.add(tensor for tensor in products if not tensor.effective.is_float)
 
@@ -162,6 +165,12 @@ class Lowering:
         else:
             instruction = self._int8(lib.TK_MATMUL_INT8, op) if op.block else self.emit(lib.TK_MATMUL_FLOAT, op)
             instruction.targets.append(self._target(op.weight, op.bias))
+
+    def multiply_screened(self, op: ops.ScreenedMatMul) -> None:
+        weight = self.weights[op.weight]
+        rounding = {"block": min(op.block, weight.shape[1]), "segment": _segment(weight, op.block)}
+        halves = self._hold(self._store.halves[weight])
+        self.emit(lib.TK_MATMUL_SCREENED, op, halves=halves, keep=op.keep, stride=op.stride, **rounding)
 
     def multiply_by_experts(self, op: ops.ExpertMatMul) -> None:
         experts = self.experts(op.weight, op.experts, op.x)

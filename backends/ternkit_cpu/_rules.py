@@ -61,6 +61,7 @@ RULES: dict[type[ops.Op], Callable[[Any, Lowering], object]] = {
     ),
     ops.Conv: lambda op, c: c.by_weight(lib.TK_CONV, op, window=c.window(op.window), bias=c.floats(op.bias)),
     ops.Pool: lambda op, c: c.emit(lib.TK_POOL, op, window=c.window(op.window), largest=op.largest),
+    ops.ScreenedMatMul: lambda op, c: c.multiply_screened(op),
     ops.Rescore: _rescore,
     # Training.
     ops.Unselect: lambda op, c: c.emit(lib.TK_UNSELECT, op),

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ternkit.plugin import Precision, Scales, Tensor
+from ternkit.plugin import Precision, Scales, Tensor, require
 from ternkit_cpu._engine import Engine
 from ternkit_cpu._memory import allocate
 from ternkit_cpu._native import FORMATS, PANEL, address, ffi, lib, round_up
@@ -53,12 +53,30 @@ def _sizes(tensor: Tensor) -> tuple[int, int]:
     return rows * depth * tensor.effective.code_bits // 8, rows * scale_bytes
 
 
+def _panels(tensor: Tensor, lines: np.ndarray, scales: np.ndarray) -> dict[str, Any]:
+    """The fields of a tensor's `tk_panels`."""
+    assert tensor.scales
+    rows, cols = tensor.shape
+    depth = round_up(cols, PANEL)
+    return {
+        "format": FORMATS[tensor.effective],
+        "rows": rows,
+        "cols": cols,
+        "depth": depth,
+        "group": tensor.scales.group if tensor.scales.group < cols else depth,
+        "scale_format": FORMATS[_scale_precision(tensor.scales)],
+        "lines": address(lines),
+        "scales": address(scales),
+    }
+
+
 class PanelStore:
     """Repacks each integer tensor once, however many programs use it."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._packed: weakref.WeakKeyDictionary[Tensor, Held] = weakref.WeakKeyDictionary()
+        self.halves: weakref.WeakKeyDictionary[Tensor, Held] = weakref.WeakKeyDictionary()
 
     def __getitem__(self, tensor: Tensor) -> Held:
         return self._packed[tensor]
@@ -72,17 +90,30 @@ class PanelStore:
             tensor.release()
 
     def _pack(self, tensor: Tensor, lines: np.ndarray, scales: np.ndarray) -> Held:
-        assert tensor.scales
-        panels = ffi.new("tk_panels *")
-        panels.format = FORMATS[tensor.effective]
-        panels.rows, panels.cols = tensor.shape
-        panels.depth = round_up(panels.cols, PANEL)
-        panels.group = tensor.scales.group if tensor.scales.group < panels.cols else panels.depth
-        panels.scale_format = FORMATS[_scale_precision(tensor.scales)]
-        panels.lines = address(lines)
-        panels.scales = address(scales)
+        panels = ffi.new("tk_panels *", _panels(tensor, lines, scales))
         source = stored_matrix(tensor)
         pool = self._engine.pool
         with pool.lock:
             lib.tk_pack(pool.handle, source.pointer, panels)
         return Held(panels, (lines, scales))
+
+    def add_halves(self, tensor: Tensor) -> None:
+        """Repacks an i4 tensor as a `tk_halves`, unless that has been done."""
+        require(tensor.precision is Precision.I4, f"only i4 weights can be screened, not {tensor.precision}")
+        if tensor not in self.halves:
+            self.halves.setdefault(tensor, self._halve(tensor))
+            tensor.release()
+
+    def _halve(self, tensor: Tensor) -> Held:
+        line_bytes, scale_bytes = _sizes(tensor)
+        rows = round_up(tensor.shape[0], PANEL)
+        row_bytes = round_up((line_bytes // 2 + scale_bytes) // rows, 4)
+        lines, scales, lower = allocate([line_bytes // 2, scale_bytes, rows * row_bytes], "the weights")
+        upper = _panels(tensor, lines, scales) | {"format": lib.TK_UPPER_BITS}
+        halves = ffi.new("tk_halves *", [upper, address(lower), row_bytes])
+        source = stored_matrix(tensor)
+        pool = self._engine.pool
+        with pool.lock:
+            status = lib.tk_pack_halves(pool.handle, source.pointer, halves)
+        require(status == lib.TK_OK, "out of memory while loading the model")
+        return Held(halves, (lines, scales, lower))

@@ -166,9 +166,17 @@ static inline int tk_first_key(const tk_op *op, int position) {
 }
 
 /* The sizes of a product's rounded inputs. */
-static inline tk_rounded tk_rounded_shape(const tk_op *op) {
-    const int depth = op->targets[0].panels->depth;
-    return (tk_rounded){.depth = depth, .segment = op->segment, .segments = ceil_div(depth, op->segment)};
+static inline tk_rounded tk_rounded_shape(const tk_op *op, const tk_panels *w) {
+    return (tk_rounded){.depth = w->depth, .segment = op->segment, .segments = ceil_div(w->depth, op->segment)};
+}
+
+/* The tokens of x from `token` on. */
+static inline tk_rounded tk_rounded_from(const tk_rounded *x, size_t token) {
+    tk_rounded rest = *x;
+    rest.codes += token * x->depth;
+    rest.scales += token * x->segments;
+    rest.sums += token * x->segments;
+    return rest;
 }
 
 /* Floats per row of attention's scores. An odd number of lines spreads rows over cache sets. */
@@ -177,8 +185,15 @@ static inline size_t tk_score_stride(int keys) { return round_up(keys, 2 * PANEL
 typedef void tk_driver(const tk_call *call);
 tk_driver tk_attend, tk_attend_gradient, tk_causal_conv, tk_delta_rule, tk_delta_rule_gradient, tk_expert_products;
 tk_driver tk_matmul_dense, tk_matmul_int8, tk_matmul_float, tk_matmul_transposed, tk_matmul_gradient, tk_rescore;
-tk_driver tk_convolve, tk_pool_images;
+tk_driver tk_matmul_screened, tk_convolve, tk_pool_images;
 tk_driver tk_sum_rows, tk_scale_gradient, tk_sum_squares, tk_apply_update, tk_requantize, tk_merge;
+
+/* The `place`-th largest of `count` ranks, from 1. */
+int32_t tk_largest(const int32_t *ranks, int count, int place);
+/* The same among the ranks of every `stride`-th of `width` scores, which go to `sample`. Past the last, INT32_MIN. */
+int32_t tk_largest_sampled(const float *scores, int width, int stride, int place, int32_t *sample);
+/* Lists those of scores first..end whose rank is at least `least`, and returns how many. */
+int tk_list_reaching(int *rows, const float *scores, int first, int end, int32_t least);
 
 /* One row of each op of routing.c. */
 void tk_route(const tk_op *op, float *routes, const float *logits);

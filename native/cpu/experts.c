@@ -219,7 +219,7 @@ void tk_expert_products(const tk_call *call) {
     const tk_op *op = call->op;
     const tk_experts *e = &op->experts;
     job j = {.call = call, .chosen = op->other_width / 2, .dx = tk_output(call)};
-    if (is_rounded(op)) j.x = tk_rounded_shape(op);
+    if (is_rounded(op)) j.x = tk_rounded_shape(op, op->targets[0].panels);
     char *memory = tk_shared(engine, lay_out_shared(&j, NULL));
     j.scratch_bytes = lay_out_scratch(&j, &(workspace){0}, NULL);
     if (!call->rows || !memory || !tk_reserve_scratch(engine, j.scratch_bytes)) return;

@@ -92,6 +92,10 @@ typedef struct {
     /* ---- Integer weights times int8 inputs ---- */
     void (*round_row)(const tk_rounded *to, int token, const float *x, int cols, int block);
     void (*dot)(const tk_panels *w, const tk_rounded *x, const tk_tile *tile);
+    /* `dot` on the two formats that are halves of TK_I4. A code counts as itself minus its format's mean. */
+    void (*dot_halves)(const tk_panels *w, const tk_rounded *x, const tk_tile *tile);
+    /* Fills a panel's `words` lines from rows whose words lie together, and fetches the `next` rows. */
+    void (*gather_panel)(void *lines, const char *const rows[PANEL], const char *const next[PANEL], int words);
     /* Ternary products by lookup, faster than `dot` from `table_from` tokens on (0: never).
      * `interleave` lays out up to TABLE_TOKENS tokens in tk_interleaved_bytes for `table`. */
     int table_from;

@@ -159,7 +159,7 @@ void tk_matmul_int8(const tk_call *call) {
     tk_engine *engine = call->engine;
     const tk_op *op = call->op;
     const tk_panels *w = op->targets[0].panels;
-    product p = {.call = call, .x = tk_rounded_shape(op)};
+    product p = {.call = call, .x = tk_rounded_shape(op, w)};
     for (int i = 0; i < op->target_count; i++) p.panels += ceil_div(op->targets[i].panels->rows, PANEL);
     plan_tables(&p);
     plan_permutes(&p);

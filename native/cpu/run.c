@@ -17,6 +17,7 @@ static tk_driver *const drivers[] = {
     [TK_MATMUL_DENSE] = tk_matmul_dense,
     [TK_MATMUL_INT8] = tk_matmul_int8,
     [TK_MATMUL_FLOAT] = tk_matmul_float,
+    [TK_MATMUL_SCREENED] = tk_matmul_screened,
     [TK_CONV] = tk_convolve,
     [TK_CONV_TRANSPOSED] = tk_convolve,
     [TK_CONV_GRADIENT] = tk_convolve,

@@ -15,7 +15,7 @@ static inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
 static inline size_t round_up(size_t a, size_t b) { return (a + b - 1) / b * b; }
 
 static inline int format_bits(int format) {
-    return format == TK_F32 ? 32 : format == TK_TRITS ? 2 : format == TK_I4 ? 4 : format == TK_I8 ? 8 : 16;
+    return format == TK_F32 ? 32 : format >= TK_TRITS ? 2 : format == TK_I4 ? 4 : format == TK_I8 ? 8 : 16;
 }
 
 /* Only for formats of whole bytes. */
@@ -45,6 +45,9 @@ static inline float float_of(uint32_t bits) {
     memcpy(&x, &bits, 4);
     return x;
 }
+
+/* Integers that order as the floats do, and give NaN a place too. */
+static inline int32_t rank_of(float x) { return (int32_t)(bits_of(x) ^ (uint32_t)((int32_t)bits_of(x) >> 31) >> 1); }
 
 /* f16 to f32: shifts the bits, and corrects the exponent's bias by multiplying. */
 static inline float from_half(uint16_t h) {

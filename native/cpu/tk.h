@@ -6,8 +6,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* The formats of values. */
-enum { TK_F32, TK_F16, TK_BF16, TK_I8, TK_I4, TK_TRITS };
+/* The formats of values. No file has the last two, which are the upper and the lower two bits of TK_I4's codes. */
+enum { TK_F32, TK_F16, TK_BF16, TK_I8, TK_I4, TK_TRITS, TK_UPPER_BITS, TK_LOWER_BITS };
 
 /* A matrix as a model file stores it: row-major floats, bytes, nibbles or base-3 trits. */
 typedef struct {
@@ -42,6 +42,13 @@ typedef struct {
     void *scales; /* (panels, groups, 16) */
 } tk_panels;
 
+/* An i4 matrix, cut in two so that a product can read half of most rows. */
+typedef struct {
+    tk_panels upper;         /* TK_UPPER_BITS */
+    void *lower;             /* for each row, its words of TK_LOWER_BITS and then its scales again */
+    int64_t lower_row_bytes; /* a multiple of 4 */
+} tk_halves;
+
 /* Keys are (layers, slots, kv_heads, capacity / 16, head_dim, 16) and values are
  * (layers, slots, kv_heads, ceil(head_dim / 16), capacity, 16). Position p is at p modulo the capacity. */
 typedef struct {
@@ -74,7 +81,7 @@ enum {
     TK_HADAMARD, TK_ROUTE, TK_ROUTE_GRADIENT, TK_WEIGHTED_SUM, TK_WEIGHTED_SUM_GRADIENT,
     TK_ATTEND, TK_ATTEND_GRADIENT, TK_CAUSAL_CONV, TK_CAUSAL_CONV_TRANSPOSED, TK_CAUSAL_CONV_GRADIENT,
     TK_DELTA_RULE, TK_DELTA_RULE_GRADIENT, TK_EXPERTS, TK_EXPERTS_TRANSPOSED, TK_EXPERTS_GRADIENT,
-    TK_MATMUL_DENSE, TK_MATMUL_INT8, TK_MATMUL_FLOAT,
+    TK_MATMUL_DENSE, TK_MATMUL_INT8, TK_MATMUL_FLOAT, TK_MATMUL_SCREENED,
     TK_CONV, TK_CONV_TRANSPOSED, TK_CONV_GRADIENT, TK_POOL, TK_POOL_GRADIENT,
     TK_MATMUL_TRANSPOSED, TK_MATMUL_GRADIENT, TK_RESCORE, TK_SUM_ROWS, TK_GATHER_GRADIENT,
     TK_SCALE_GRADIENT, TK_SUM_SQUARES, TK_UPDATE, TK_REQUANTIZE, TK_MERGE
@@ -137,7 +144,7 @@ typedef struct {
         int32_t layer;       /* ATTEND */
         int32_t state;       /* CAUSAL_CONV, DELTA_RULE: its first float in a slot's recurrent state */
         int32_t renormalize; /* ROUTE */
-        int32_t keep;        /* RESCORE: how many rows */
+        int32_t keep;        /* RESCORE, MATMUL_SCREENED */
         int32_t coarse;      /* MATMUL_TRANSPOSED, MATMUL_GRADIENT, and those of EXPERTS */
         int32_t largest;     /* POOL */
         uint32_t seed;       /* MERGE */
@@ -152,6 +159,7 @@ typedef struct {
         int32_t most_keys; /* ATTEND: its window, or 0 */
         int32_t taps;      /* CAUSAL_CONV */
         int32_t rank;      /* MERGE */
+        int32_t stride;    /* MATMUL_SCREENED */
         int32_t value_dim; /* DELTA_RULE, whose value heads are `heads`, and key heads `kv_heads` of `head_dim` */
     };
     union {
@@ -172,6 +180,7 @@ typedef struct {
     };
     const float *mean, *variance; /* RUNNING_NORM */
     const tk_matrix *matrix;
+    const tk_halves *halves;
     const tk_window *window;
     tk_experts experts;
     union {
@@ -217,6 +226,8 @@ void tk_close(tk_engine *engine);
 
 /* Fills the lines and scales of `to`. */
 void tk_pack(tk_engine *engine, const tk_matrix *from, const tk_panels *to);
+/* Likewise for TK_I4. Returns TK_OK or TK_NO_MEMORY. */
+int tk_pack_halves(tk_engine *engine, const tk_matrix *from, const tk_halves *to);
 /* Runs a program's step. Returns TK_OK, or why it stopped. */
 int tk_run(tk_engine *engine, const tk_op *ops, int count, const tk_step *step);
 

@@ -5,7 +5,7 @@ ADDED_IN_3 = """
     weighted-sum experts-f32 experts-bf16 experts-t1_58-float experts-t1_58-blocks experts-i4-blocks experts-i8-blocks
     model-mixed-blocks model-hybrid model-windowed model-experts model-experts-f32 gradients-mixed-blocks
     gradients-hybrid gradients-windowed gradients-experts gradients-experts-f32 merge-bitnet merge-llama-i4
-    merge-llama-i8 merge-experts
+    merge-llama-i8 merge-experts screened
 """
 OF_INTERFACE_1 = """
     product-f32 product-f16 product-bf16 product-t1_58-float product-t1_58-groups-float product-t1_58-int8

@@ -107,6 +107,14 @@ def _rescore(opener: Opener) -> None:
     expect_reference(opener(3), program, step, 2e-5, "the best 50 of 1003")
 
 
+def _screened(opener: Opener) -> None:
+    random = np.random.default_rng(4)
+    b = Builder({"weight": random_matrix(random, (1003, 300), Precision.I4, 128)})
+    program = b.finish(b.emit(ops.ScreenedMatMul, 1003, b.input(300), b.input(1003), "weight", 128, 20, 7))
+    step = Step.of_rows(*(random.standard_normal((11, x.width)) for x in program.inputs))
+    expect_reference(opener(3), program, step, 2e-5, "about 140 of 1003")
+
+
 _T = Precision.T1_58
 _I4 = Precision.I4
 _I8 = Precision.I8
@@ -135,4 +143,5 @@ CASES: dict[str, Case] = {
     "weight-gradient": partial(_gradient, False),
     "weight-gradient-coarse": partial(_gradient, True),
     "rescore": _rescore,
+    "screened": _screened,
 }

@@ -3,6 +3,8 @@
 All rows are scored coarsely and the best again exactly. A few directions hold most of a real head's
 weight and of its input's; rounding them along with the rest would make the error seven times as large.
 So they are kept in floats, and only what remains is rounded to i4.
+
+A large vocabulary is screened before that, on the upper two bits of the i4 codes, which halves the bytes again.
 """
 
 import numpy as np
@@ -12,11 +14,14 @@ from ternkit._program import Buffer, Builder, ops
 from ternkit._tensors import Precision, Scales, Tensor, quantize, row_blocks
 
 KEEP = 1024  # rows scored exactly
+KEEP_SCREENED = 512  # the same after screening, beside whose error the other 512 would gain little
+PASS_SCREENING = 12288  # rows, on average, that are scored with all four bits
 # head = LOADINGS @ BASIS + COARSE, and REMOVAL = -BASIS.T
 NAMES = ("head.basis", "head.removal", "head.loadings", "head.coarse")
 BASIS, REMOVAL, LOADINGS, COARSE = NAMES
 _RANK = 16
 _GROUP = 128
+_STRIDE = 61  # of the sample that sets screening's bar. A prime does not fall in step with any pattern in a vocabulary
 _SAMPLE = 4096  # rows that the directions are found from
 
 
@@ -33,8 +38,11 @@ def emit(b: Builder, x: Buffer, head: Parameter) -> Buffer:
     vocabulary = head.shape[0]
     main = b.emit(ops.MatMul, _RANK, x, BASIS)
     rest = b.emit(ops.Add, x.width, x, b.emit(ops.MatMul, x.width, main, REMOVAL))
-    coarse = b.emit(ops.MatMul, vocabulary, rest, COARSE, None, _GROUP)
-    scores = b.emit(ops.Add, vocabulary, coarse, b.emit(ops.MatMul, vocabulary, main, LOADINGS))
+    prior = b.emit(ops.MatMul, vocabulary, main, LOADINGS)
+    if b.screened and vocabulary >= 3 * PASS_SCREENING:
+        scores = b.emit(ops.ScreenedMatMul, vocabulary, rest, prior, COARSE, _GROUP, PASS_SCREENING // _STRIDE, _STRIDE)
+        return b.emit(ops.Rescore, vocabulary, x, scores, head.name, KEEP_SCREENED)
+    scores = b.emit(ops.Add, vocabulary, b.emit(ops.MatMul, vocabulary, rest, COARSE, None, _GROUP), prior)
     return b.emit(ops.Rescore, vocabulary, x, scores, head.name, KEEP)
 
 

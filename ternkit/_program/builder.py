@@ -22,6 +22,7 @@ class Builder:
     profile: Profile = field(default_factory=Profile)
     rounding: bool = True  # False keeps every activation in f32
     shortlist: bool = False  # the output head is approximate outside its best rows
+    screened: bool = False  # and it may use ScreenedMatMul, which a backend need not have
     training: bool = False
     boundaries: set[Buffer] = field(default_factory=set)  # the buffers that are kept when activations are recomputed
     ops: list[Op] = field(default_factory=list)

@@ -67,9 +67,13 @@ class Runtime:
 
     def builder(self, shortlist: bool = False, training: bool = False) -> Builder:
         """An empty program on this model's weights, with its rounding."""
-        source = self.source
         return Builder(
-            source.weights, profile=source.profile, rounding=self.rounding, shortlist=shortlist, training=training
+            self.source.weights,
+            profile=self.source.profile,
+            rounding=self.rounding,
+            shortlist=shortlist,
+            screened=shortlist and ops.ScreenedMatMul in self.backend.ops,
+            training=training,
         )
 
     def _compile(self, emit: Callable[[Builder], Buffer], shortlist: bool = False) -> Executable:

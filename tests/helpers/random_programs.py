@@ -217,6 +217,16 @@ def rescoring(rng, backend):
     yield run(rng, backend, b, [scores], tokens), TIGHT
 
 
+def screening(rng, backend):
+    rows, cols, tokens = rng.sizes(400_000, 2000, 700, 20)
+    b = Builder({"weight": rng.matrix((rows, cols), Precision.I4)})
+    stride = rng.size(70)
+    rounding = rng.pick([32, 128, cols])
+    keep = rng.size(rows // stride + 2)
+    scores = b.emit(ops.ScreenedMatMul, rows, b.input(cols), b.input(rows), "weight", rounding, keep, stride)
+    yield run(rng, backend, b, [scores], tokens), TIGHT
+
+
 def losses(rng, backend):
     """A head, its loss and their gradients, on the output rows a chunk at a time."""
     classes, width, tokens = rng.sizes(300_000, 1100, 100, 200)
@@ -539,7 +549,7 @@ def merges(rng, backend):
 
 TRIALS = [products, lookups, backward_products, row_ops, rescoring, attention, attention_gradient, windows]
 TRIALS += [products, losses, models, training, updates]
-TRIALS += [window_attention, recurrent, experts, mixer_gradients, expert_gradients, merges]
+TRIALS += [window_attention, recurrent, experts, mixer_gradients, expert_gradients, merges, screening]
 
 
 def check(seed, backend):

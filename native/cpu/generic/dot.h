@@ -34,7 +34,7 @@ INLINE void dot_run(vi sums[][WIDEST], const char *line, size_t apart, const int
     const int bits = format_bits(format), quads = 8 / bits, across = panels * PER_LINE;
     /* A lone token's odd ternary quads stay where they are, times 4: that saves two shifts a
      * line. It needs a sum per quad, which also hides the latency of fused dot products. */
-    const int in_place = format == TK_TRITS && tokens == 1;
+    const int in_place = bits == 2 && tokens == 1;
     const int chains = in_place || (FUSED_DOT && tokens == 1) ? 4 : 1;
     vd parts[DOT_TOKENS][WIDEST]; /* by token or, for a lone one, by chain */
     vi wide[DOT_TOKENS][WIDEST];  /* the same for TK_I8, whose sums need 32 bits */
@@ -87,8 +87,9 @@ INLINE void dot_run(vi sums[][WIDEST], const char *line, size_t apart, const int
 INLINE void dot_block(const tk_panels *w, const tk_rounded *x, const tk_tile *tile, int row, int token,
                       const int format, const int panels, const int tokens, const int whole) {
     const int zero = format == TK_I8 ? I8_ZERO : code_offset(format), across = panels * PER_LINE;
-    const int run = format == TK_TRITS ? 256 : 32; /* 128 * 2 * 127 and 16 * 15 * 127 fit 16 bits */
+    const int run = format == TK_TRITS ? 256 : format == TK_I4 ? 32 : 128; /* run / 2 * code * 127 fits 16 bits */
     const int depth = x->depth, segments = x->segments, segment = x->segment, scale_format = w->scale_format;
+    const float mean_code = w->format == TK_UPPER_BITS ? (8 - 1.5f) / 4 : 1.5f; /* so that 4 upper + lower is the i4 */
     const size_t apart = tk_panel_bytes(w), scales_apart = tk_panel_scales(w, 1, 0) - tk_panel_scales(w, 0, 0);
     const char *lines = (const char *)w->lines + row / PANEL * apart;
     const char *scales = tk_panel_scales(w, row / PANEL, 0);
@@ -116,6 +117,7 @@ INLINE void dot_block(const tk_panels *w, const tk_rounded *x, const tk_tile *ti
             vf scale = load_scales(scales + v / PER_LINE * scales_apart, v % PER_LINE, scale_format);
             unrolled_for (int t = 0; t < tokens; t++) {
                 vf sum = to_floats(sums[t][v] - zero * input_sum[t * segments]);
+                if (format == TK_UPPER_BITS) sum -= mean_code * (float)input_sum[t * segments];
                 y[t][v] = fmadd(sum, scale * input_scale[t * segments], y[t][v]);
             }
         }
@@ -155,4 +157,23 @@ static void dot(const tk_panels *w, const tk_rounded *x, const tk_tile *tile) {
     else if (w->format == TK_I8) dot_tile(w, x, tile, TK_I8, 1);
     else if (x->segment <= 32) dot_tile(w, x, tile, TK_I4, 1);
     else dot_tile(w, x, tile, TK_I4, 0);
+}
+
+static void dot_halves(const tk_panels *w, const tk_rounded *x, const tk_tile *tile) {
+    dot_tile(w, x, tile, TK_UPPER_BITS, 0);
+}
+
+static void gather_panel(void *lines, const char *const rows[PANEL], const char *const next[PANEL], int words) {
+    float *to = lines;
+    int word = 0;
+    for (; word + 4 <= words; word += 4) {
+        unrolled_for (int r = 0; r < 4; r++) prefetch(next[word % 16 + r], word / 16 * LINE);
+        unrolled_for (int r = 0; r < PANEL; r += 4) {
+            v4 square[4];
+            unrolled_for (int i = 0; i < 4; i++) memcpy(&square[i], rows[r + i] + 4 * word, sizeof(v4));
+            store_transposed(to + word * PANEL + r, PANEL, square);
+        }
+    }
+    for (; word < words; word++)
+        for (int r = 0; r < PANEL; r++) memcpy(to + word * PANEL + r, rows[r] + 4 * word, 4);
 }

@@ -120,23 +120,13 @@ INLINE void look_up(const table_pass *pass, const int opens, const int closes, c
     }
 }
 
-#ifdef __clang__
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (int32_t __attribute__((vector_size(16)))){__VA_ARGS__})
-#endif
-
 /* to (32, 16) = from (16, 32) transposed. */
 INLINE void transpose(float *to, const float *from) {
     for (int t = 0; t < TABLE_TOKENS; t += 4) {
         unrolled_for (int r = 0; r < PANEL; r += 4) {
             v4 in[4];
             unrolled_for (int i = 0; i < 4; i++) memcpy(&in[i], from + (r + i) * TABLE_TOKENS + t, sizeof(v4));
-            v4 a = SHUFFLE(in[0], in[1], 0, 4, 1, 5), b = SHUFFLE(in[2], in[3], 0, 4, 1, 5);
-            v4 c = SHUFFLE(in[0], in[1], 2, 6, 3, 7), d = SHUFFLE(in[2], in[3], 2, 6, 3, 7);
-            v4 out[4] = {SHUFFLE(a, b, 0, 1, 4, 5), SHUFFLE(a, b, 2, 3, 6, 7), SHUFFLE(c, d, 0, 1, 4, 5),
-                         SHUFFLE(c, d, 2, 3, 6, 7)};
-            unrolled_for (int i = 0; i < 4; i++) memcpy(to + (t + i) * PANEL + r, &out[i], sizeof(v4));
+            store_transposed(to + t * PANEL + r, PANEL, in);
         }
     }
 }

@@ -46,6 +46,21 @@ INLINE vi lane_numbers(void) {
 
 typedef float v4 __attribute__((vector_size(16)));
 
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (int32_t __attribute__((vector_size(16)))){__VA_ARGS__})
+#endif
+
+/* Stores the columns of a square of words as rows, `stride` words apart. */
+INLINE void store_transposed(float *to, size_t stride, const v4 in[4]) {
+    const v4 a = SHUFFLE(in[0], in[1], 0, 4, 1, 5), b = SHUFFLE(in[2], in[3], 0, 4, 1, 5);
+    const v4 c = SHUFFLE(in[0], in[1], 2, 6, 3, 7), d = SHUFFLE(in[2], in[3], 2, 6, 3, 7);
+    const v4 out[4] = {SHUFFLE(a, b, 0, 1, 4, 5), SHUFFLE(a, b, 2, 3, 6, 7), SHUFFLE(c, d, 0, 1, 4, 5),
+                       SHUFFLE(c, d, 2, 3, 6, 7)};
+    unrolled_for (int i = 0; i < 4; i++) memcpy(to + i * stride, &out[i], sizeof(v4));
+}
+
 INLINE float sum_lanes(vf v) {
     v4 parts[LANES / 4];
     memcpy(parts, &v, sizeof v);
@@ -119,6 +134,8 @@ const tk_tier TIER = {
 #else
     .dot = dot,
 #endif
+    .dot_halves = dot_halves,
+    .gather_panel = gather_panel,
     .table_from = TABLE_FROM,
     .interleave = interleave,
     .table = table,

@@ -10,7 +10,7 @@ from ternkit._measure.bench.model import Phases
 from ternkit._program import Cost, Op, Step, ops
 from ternkit._tensors import Tensor
 
-_PRODUCTS = ops.MatMul | ops.ExpertMatMul
+_PRODUCTS = ops.MatMul | ops.ExpertMatMul | ops.ScreenedMatMul
 _MIXERS = ops.Attention | ops.WindowAttention | ops.CausalConv | ops.DeltaRule
 OUTSIDE = "outside the backend"
 
@@ -66,6 +66,8 @@ def _weight_bytes(op: Op, weights: Mapping[str, Tensor], step: Step) -> float:
     share = 1.0
     if isinstance(op, ops.ExpertMatMul):
         share = min(1, rows * (op.routes.width // 2) / op.experts)
+    elif isinstance(op, ops.ScreenedMatMul):
+        share = (1 + rows * min(1, op.keep * op.stride / weight.shape[0])) / 2
     elif isinstance(op, ops.Rescore):
         share = rows * min(1, op.keep / weight.shape[0])
     return share * resident_bytes(weight)

@@ -319,6 +319,23 @@ class MatMulTransposed(Op):
     coarse: bool = False
 
 
+@_op(reads="x prior", weights="weight")
+class ScreenedMatMul(Op):
+    """`prior` plus the product of x and an i4 `weight`, which is rough outside each row's best results.
+
+    A rough result takes the lower two bits of every code to be 1.5, and so needs half of the weight's bytes. Results
+    are exact where the rough one reaches the `keep`-th best of a sample, which is every `stride`-th from the first.
+    x is rounded to int8 per `block`, as in MatMul.
+    """
+
+    x: Buffer
+    prior: Buffer
+    weight: str
+    block: int
+    keep: int
+    stride: int
+
+
 @_op(reads="x scores", weights="weight")
 class Rescore(Op):
     """`scores`, with each row's best `keep` replaced by the product of x and those rows of a float `weight`."""

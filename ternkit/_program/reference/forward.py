@@ -173,6 +173,20 @@ def _matmul_transposed(op: ops.MatMulTransposed, c: Context) -> np.ndarray:
     return sum((x[:, rows] @ weight.floats(rows) for rows in row_blocks(*weight.shape)), np.zeros(1))
 
 
+def _screened_matmul(op: ops.ScreenedMatMul, c: Context) -> np.ndarray:
+    weight = c.matrix(op.weight)
+    assert weight.scales
+    x = c[op.x]
+    whole = c[op.prior] + product(x, weight, op.block)
+    rough = c[op.prior]
+    for rows in row_blocks(*weight.shape):
+        values = (weight.codes(rows) // 4 * 4 + 1.5) * weight.scales.spread(rows, weight.shape[1])
+        rough[:, rows] += product(x, Tensor.from_floats(values.astype(np.float32)), op.block)
+    sample = np.sort(rough[:, :: op.stride])
+    bar = sample[:, -op.keep, None] if op.keep <= sample.shape[1] else -np.inf
+    return np.where(rough >= bar, whole, rough)
+
+
 def _rescore(op: ops.Rescore, c: Context) -> np.ndarray:
     scores = c[op.scores]
     weight = c.matrix(op.weight)
@@ -203,5 +217,6 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.PartialRope: lambda op, c: _rotated(c[op.x], c[op.table], op.head_dim, op.backwards),
     ops.MatMul: lambda op, c: product(c[op.x], c.matrix(op.weight), op.block) + c.vector(op.bias),
     ops.MatMulTransposed: _matmul_transposed,
+    ops.ScreenedMatMul: _screened_matmul,
     ops.Rescore: _rescore,
 }

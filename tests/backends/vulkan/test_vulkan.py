@@ -26,7 +26,7 @@ SUMMING = ["route", "exact-sums-t1_58", "round-i8", "layer-norm", "rescore", "up
 # These need the gradient of an op that Vulkan only runs forwards.
 UNTRAINED = ["gradients-hybrid", "gradients-experts", "gradients-experts-f32"]
 UNTRAINED += [case for case in conformance.cases(interface=3) if case.startswith("merge-")]  # and these the op Merge
-CASES = [case for case in conformance.cases(interface=3) if case not in UNTRAINED]
+CASES = [case for case in conformance.cases(interface=3) if case not in [*UNTRAINED, "screened"]]  # an op that it lacks
 CHECK = """
 import sys
 from ternkit import conformance
@@ -99,7 +99,7 @@ def test_the_least_that_vulkan_promises(case, vulkan):
 def random_seeds(count):
     """Without the ops that it lacks, and the trial in which the host writes gradients, as a GPU keeps its own."""
     trials = random_programs.TRIALS
-    others = ("mixer_gradients", "expert_gradients", "merges", "updates")
+    others = ("mixer_gradients", "expert_gradients", "merges", "screening", "updates")
     return [seed for seed in range(count) if trials[seed % len(trials)].__name__ not in others]
 
 

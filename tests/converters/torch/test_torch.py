@@ -58,7 +58,8 @@ def test_every_forward_op_is_covered():
     layers = {ops.Gather, ops.MatMul, ops.Conv, ops.Norm, ops.HeadNorm, ops.RunningNorm}
     layers |= {ops.ExpertMatMul, ops.CausalConv, ops.DeltaRule}
     emitted = {type(op) for name in MODELS for op in program_of(random_source(name)).ops}
-    assert {*forward.RULES, *emitted} - {ops.MatMulTransposed, ops.Rescore} == set(RULES) | layers
+    shortlist = {ops.ScreenedMatMul, ops.Rescore}
+    assert {*forward.RULES, *emitted} - {ops.MatMulTransposed, *shortlist} == set(RULES) | layers
 
 
 @pytest.mark.parametrize("name", MODELS)
