@@ -6,6 +6,7 @@ from typing import Any
 from ternkit.plugin import Program, ops, require
 from ternkit_cpu._lowering import Lowering, constant
 from ternkit_cpu._native import FORMATS, lib
+from ternkit_cpu._orders import choose_orders
 from ternkit_cpu._weights import PanelStore
 
 
@@ -13,6 +14,7 @@ def lower(program: Program, store: PanelStore) -> Lowering:
     lowering = Lowering(program, store)
     for op in program.ops:
         RULES[type(op)](op, lowering)
+    choose_orders(lowering.instructions, program)
     return lowering
 
 

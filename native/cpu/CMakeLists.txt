@@ -14,8 +14,8 @@ option(TK_PORTABLE_ONLY "Build only the tier that needs no intrinsics" OFF)
 set(TK_SANITIZE "" CACHE STRING "A value for GCC's -fsanitize; tests/helpers/sanitizing.py sets it")
 
 set(DRIVERS attention.c attention_gradient.c bitfields.c causal_conv.c convolution.c delta.c delta_gradient.c dense.c
-            engine.c experts.c gemm.c latents.c matmul_int8.c memory.c merge.c optimizers.c probe.c ranks.c
-            rescore.c routing.c rows.c run.c screened.c stored.c sums.c)
+            engine.c experts.c gemm.c latents.c matmul_int8.c memory.c merge.c optimizers.c orders.c probe.c
+            ranks.c rescore.c routing.c rows.c run.c screened.c sparse.c stored.c sums.c)
 set(X86_TIERS tiers/avx2.c tiers/avx_vnni.c tiers/avx512.c tiers/avx512_vnni.c tiers/avx512_zen.c tiers/amx.c)
 set(ARM_TIERS tiers/neon.c tiers/neon_dot.c tiers/neon_i8mm.c)
 

@@ -85,6 +85,7 @@ typedef struct {
     size_t mixed_bytes; /* a group's result: (most_rows, head_dim rounded up to 16) floats */
     char *memory;       /* all groups' working memory, if their stages are shared out */
     int parts;          /* tasks for each stage of a group */
+    int groups_append;  /* no group needs another's new keys, so each stores its own, without a barrier */
 } job;
 
 typedef struct {
@@ -201,6 +202,10 @@ static void whole_group_task(const void *context, int task, int thread) {
     const job *j = context;
     char *memory = tk_scratch(j->call->engine, thread, j->group_bytes + j->mixed_bytes);
     const group g = group_at(j, task, memory);
+    for (int row = 0; j->groups_append && row < g.rows; row += j->sharing) {
+        const int item = token_of(j, &g, row) * j->call->op->kv_heads + g.head;
+        append_to_cache(j->call, item, item + 1, thread);
+    }
     gather(j, &g);
     score(j, &g, 0, 1);
     weigh(j, &g, 0, 1);
@@ -260,6 +265,14 @@ static int find_runs(const tk_step *step, int longest, run *runs) {
     return count;
 }
 
+/* Whether each run is of another sequence, as when they decode. Only a few runs are worth comparing. */
+static int are_independent(const tk_step *step, const run *runs, int count) {
+    for (int i = 0; i < count; i++)
+        for (int other = 0; other < i; other++)
+            if (i > 64 || step->slots[runs[i].token] == step->slots[runs[other].token]) return 0;
+    return 1;
+}
+
 void tk_attend(const tk_call *call) {
     tk_engine *engine = call->engine;
     const tk_op *op = call->op;
@@ -281,7 +294,9 @@ void tk_attend(const tk_call *call) {
     j.runs = (run *)(j.memory + stage_bytes);
     find_runs(call->step, longest, j.runs);
 
-    tk_share_out(engine, call->rows * op->kv_heads, 8 * op->head_dim, append_to_cache, call);
+    const size_t append_cycles = 24 * op->head_dim; /* a key goes to lines that have long left the caches */
+    j.groups_append = !by_stages && are_independent(call->step, j.runs, runs);
+    if (!j.groups_append) tk_share_out(engine, call->rows * op->kv_heads, append_cycles, append_to_cache, call);
     if (by_stages) attend_by_stages(&j, groups);
-    else attend_by_groups(&j, groups, group_cycles);
+    else attend_by_groups(&j, groups, group_cycles + j.groups_append * append_cycles);
 }

@@ -95,12 +95,13 @@ static void wake_sleepers(tk_engine *e) {
 }
 
 /* The caller waits for tasks, not for threads, so a descheduled worker delays nothing. */
-void tk_parallel(tk_engine *e, int tasks, tk_task *task, const void *context) {
+void tk_parallel_after(tk_engine *e, void (*prepare)(const void *), int tasks, tk_task *task, const void *context) {
     if (tasks <= 1 || e->threads == 1) {
+        if (prepare) prepare(context);
         for (int i = 0; i < tasks; i++) task(context, i, 0);
         return;
     }
-    const int64_t start = e->cost ? nanoseconds() : 0;
+    if (prepare) atomic_store(&e->preparing, 1);
     atomic_store(&e->unfinished, tasks);
     for (int thread = e->threads - 1, end = tasks; thread >= 0; thread--) {
         int first = tasks - tk_share(tasks, e->threads - thread, e->threads);
@@ -111,9 +112,28 @@ void tk_parallel(tk_engine *e, int tasks, tk_task *task, const void *context) {
         end = first;
     }
     wake_sleepers(e);
+    if (prepare) {
+        prepare(context);
+        atomic_store(&e->preparing, 0);
+    }
+    const int64_t start = e->cost ? nanoseconds() : 0;
     drain(e, 0);
     for (unsigned spins = 1; atomic_load(&e->unfinished); spins++) relax(spins);
     if (e->cost) e->cost->shared_nanoseconds += nanoseconds() - start, e->cost->barriers++;
+}
+
+void tk_parallel(tk_engine *e, int tasks, tk_task *task, const void *context) {
+    tk_parallel_after(e, NULL, tasks, task, context);
+}
+
+void tk_await_inputs(tk_engine *e, const tk_panels *w, int panel) {
+    enum { MOST_BYTES = 192 << 10 }; /* stays in any core's L2 */
+    const volatile char *lines = tk_panel_lines(w, panel);
+    const size_t left = tk_panel_lines(w, ceil_div(w->rows, PANEL)) - tk_panel_lines(w, panel);
+    for (size_t at = 0; atomic_load(&e->preparing); at += LINE) {
+        if (at < left && at < MOST_BYTES) (void)lines[at];
+        else relax(at / LINE);
+    }
 }
 
 typedef struct {

@@ -40,6 +40,7 @@ struct tk_engine {
 
     tk_queue *queues; /* one for each thread */
     _Alignas(LINE) atomic_int unfinished;
+    _Alignas(LINE) atomic_int preparing; /* see tk_parallel_after */
 };
 
 extern const tk_tier *const tk_tiers[];
@@ -53,7 +54,13 @@ static inline int tk_ok(tk_engine *engine) { return atomic_load(&engine->status)
  * run of neighbouring tasks, so jobs that number theirs by token keep a token's data on one core. */
 void tk_parallel(tk_engine *engine, int tasks, tk_task *task, const void *context);
 
-/* Runs items 0..items likewise, in `parts` even ranges. */
+/* Likewise, after the caller alone has run `prepare`. The tasks of a product start meanwhile, and fetch their weights
+ * from one panel on in tk_await_inputs. So the memory stays busy while one thread rounds the inputs. */
+void tk_parallel_after(tk_engine *engine, void (*prepare)(const void *context), int tasks, tk_task *task,
+                       const void *context);
+void tk_await_inputs(tk_engine *engine, const tk_panels *w, int panel);
+
+/* Runs items 0..items as tk_parallel does, in `parts` even ranges. */
 void tk_split(tk_engine *engine, int items, int parts, tk_range_task *task, const void *context);
 
 /* How many parts to cut `items` into, if each item takes about `cycles`. */
@@ -187,6 +194,17 @@ tk_driver tk_attend, tk_attend_gradient, tk_causal_conv, tk_delta_rule, tk_delta
 tk_driver tk_matmul_dense, tk_matmul_int8, tk_matmul_float, tk_matmul_transposed, tk_matmul_gradient, tk_rescore;
 tk_driver tk_matmul_screened, tk_convolve, tk_pool_images;
 tk_driver tk_sum_rows, tk_scale_gradient, tk_sum_squares, tk_apply_update, tk_requantize, tk_merge;
+
+/* Puts the op's weights in the order that suits the step. */
+void tk_order_weights(const tk_call *call);
+
+/* Parts of tk_matmul_int8, for TK_BY_ROW: the lone token's codes as a line's four planes meet them, 256 at a time; and
+ * the second target's results for a tile of the first. */
+void tk_lay_out_planes(int8_t *planes, const int8_t *codes, int depth);
+void tk_multiply_open_rows(const tk_call *call, const tk_rounded *x, const int8_t *planes, const tk_tile *gates);
+/* For TK_BY_COLUMN: the whole product, and the size of its `sums`. */
+void tk_multiply_live_columns(const tk_call *call, const tk_rounded *x, int32_t *sums);
+size_t tk_column_sums_bytes(const tk_call *call);
 
 /* The `place`-th largest of `count` ranks, from 1. */
 int32_t tk_largest(const int32_t *ranks, int count, int place);

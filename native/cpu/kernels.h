@@ -21,9 +21,16 @@ enum {
     TABLE_TOKENS = 32, /* tokens that share the lookup tables */
     TABLE_ROWS = 1792, /* most rows of one table product: their sums must stay in L2 */
 
-    PERMUTE_FROM = 10,   /* fewest tokens worth decoding the weights for */
+    PERMUTE_FROM = 64,   /* fewest tokens worth decoding the weights for */
     PERMUTE_STEP = 128,  /* rows of its tile, and its shortest segment */
     PERMUTE_ROWS = 3456, /* most rows of one product: their indices must stay in L2 */
+
+    BASE3_BLOCK = 128,            /* inputs that share a digit's place */
+    BASE3_STEP = 5 * BASE3_BLOCK, /* inputs that share bytes */
+    SPARSE_STEP = 256,            /* trits in a line, which divides the length of a row or column that lies together */
+    MOST_SPARSE_LINES = 64,       /* in one of them */
+    ROWS_AHEAD = 8,               /* in a list, by which fetching from memory is ahead */
+    COLUMNS_AHEAD = 16,           /* likewise */
 
     TABLE_SCRATCH = 32768 + TABLE_ROWS * TABLE_TOKENS * 6, /* bytes: the tables, then 16-bit sums and f32 totals */
     PERMUTE_SCRATCH = 20480 + PERMUTE_ROWS * 160,          /* bytes: the tables, then each row's sums and indices */
@@ -44,6 +51,19 @@ typedef struct {
     const float *bias;
     float *y;
 } tk_tile;
+
+/* Adds some columns of a matrix in TK_BY_COLUMN, times one token's inputs, to every row's sum. */
+typedef struct {
+    const char *block;
+    int lines, count;     /* of a column; of columns */
+    const int *offsets;   /* theirs in the block, in bytes. COLUMNS_AHEAD + 4 more are valid */
+    const int8_t *inputs; /* one for each, and then four zeros */
+    int32_t *sums;
+    /* NULL if the columns must come from memory. Otherwise they are in the cache, and the kernel fetches the next
+     * block from here on, `stream_step` bytes for each line that it reads. */
+    const char *stream;
+    size_t stream_step;
+} tk_columns;
 
 /* Element (r, k) is at[r * stride + k]. */
 typedef struct {
@@ -87,7 +107,8 @@ typedef struct {
 
 typedef struct {
     const char *name;
-    int abreast; /* panels or strips that `dot` and `strip` take side by side: at most MOST_ABREAST */
+    int has_tiles; /* a matrix unit, with which several tokens gain nothing by skipping weights */
+    int abreast;   /* panels or strips that `dot` and `strip` take side by side: at most MOST_ABREAST */
 
     /* ---- Integer weights times int8 inputs ---- */
     void (*round_row)(const tk_rounded *to, int token, const float *x, int cols, int block);
@@ -103,6 +124,18 @@ typedef struct {
     void (*table)(const tk_panels *w, const tk_rounded *x, const void *interleaved, const tk_tile *tile, void *scratch);
     /* Ternary products by lookup in registers; NULL where that is no faster than `dot`. */
     void (*permute)(const tk_panels *w, const tk_rounded *x, const tk_tile *tile, void *scratch);
+
+    /* ---- Ternary weights in the other orders ---- */
+    /* By order: fills panels first..end of w's lines, or those groups of 16 columns, from a copy in panels, or `back`.
+     * NULL for TK_BASE3 where that is no faster. `dot` takes that order too. */
+    void (*reorder[TK_BY_COLUMN + 1])(const tk_panels *w, const char *from, int first, int end, int back);
+    /* The next three need one scale for each row. The first sets the listed rows' sums of codes times inputs, in
+     * `sums` that begin at `first_row`. `planes` has one token's inputs as tk_lay_out_planes leaves them. */
+    void (*sum_rows)(int32_t *sums, int first_row, const tk_panels *w, const int8_t *planes, const int *rows,
+                     int count);
+    void (*sum_columns)(const tk_columns *job);
+    /* Adds up one token's sums (parts, rows), from the tile's first row on, and makes of them the bits of `dot`. */
+    void (*scale_sums)(const tk_panels *w, const tk_rounded *x, const int32_t *sums, int parts, const tk_tile *tile);
 
     /* ---- Products on float inputs ---- */
     void (*dense)(const tk_matrix *w, const float *x, const tk_tile *tile);
@@ -161,6 +194,15 @@ static inline size_t tk_interleaved_bytes(const tk_rounded *x) {
 
 static inline size_t tk_panel_bytes(const tk_panels *w) {
     return (size_t)w->depth * format_bits(w->format) * PANEL / 8;
+}
+
+static inline size_t tk_base3_panel_bytes(const tk_panels *w) {
+    return tk_panel_bytes(w) - (size_t)(w->depth / BASE3_STEP) * BASE3_BLOCK / 16 * LINE;
+}
+
+/* Where a panel begins, in any order but TK_BY_COLUMN. */
+static inline const char *tk_panel_lines(const tk_panels *w, int panel) {
+    return (const char *)w->lines + panel * (w->order == TK_BASE3 ? tk_base3_panel_bytes(w) : tk_panel_bytes(w));
 }
 
 /* The 16 scales of one panel at input k. */

@@ -1,17 +1,22 @@
 /* Integer weights times rounded inputs: rounds once, then shares out the products of all targets.
  *
  * Three kernels give the same sums. `dot` takes any weights and any number of tokens. Ternary weights meet many tokens
- * faster by lookup: `table` takes tiles of 32 tokens and leaves the rest to `dot`, and `permute` takes all or none. */
+ * faster by lookup: `table` takes tiles of 32 tokens and leaves the rest to `dot`, and `permute` takes all or none.
+ * The last target may be in an order in which sparse.c skips most of its weights. */
 #include "engine.h"
 
 enum {
     DOT_BLOCK = 64,    /* tokens whose codes stay in L2 while `dot` walks a range of panels */
     LOOKUP_ROWS = 192, /* fewest rows worth building tables for, which costs as much as looking up 150 */
+    GATED_PARTS = 4,   /* most for a thread, if each ends in rows of `up`, for the first of which it must wait */
 };
 
 typedef struct {
     const tk_call *call;
     tk_rounded x;
+    int last_order;                                  /* that of the last target */
+    int8_t *planes;                                  /* for one in TK_BY_ROW, which follows the tiles of its gate */
+    int32_t *column_sums;                            /* for one in TK_BY_COLUMN */
     int round_tasks;                                 /* for the tokens that are in no tile */
     int row_blocks[TK_MOST_TARGETS], all_row_blocks; /* of each target, for either lookup */
     int table_tokens, table_tiles;                   /* the first tokens go by table */
@@ -24,6 +29,8 @@ static size_t lay_out(product *p, char *memory) {
     tk_arena arena = {.start = memory};
     tk_take_rounded(&arena, &p->x, p->call->rows);
     p->interleaved = tk_take(&arena, p->table_tiles * tk_interleaved_bytes(&p->x));
+    if (p->last_order == TK_BY_ROW) p->planes = tk_take(&arena, p->x.depth);
+    if (p->last_order == TK_BY_COLUMN) p->column_sums = tk_take(&arena, tk_column_sums_bytes(p->call));
     return arena.used;
 }
 
@@ -38,6 +45,7 @@ static void round_tokens(const product *p, int first, int end, int thread) {
         tk_run_pending_row(call, t, thread);
         call->engine->tier->round_row(&p->x, t, tk_input(call, 0) + (size_t)t * cols, cols, call->op->block);
     }
+    if (p->planes) tk_lay_out_planes(p->planes, p->x.codes, p->x.depth);
 }
 
 /* Rounds one tile, or a part of the other tokens. */
@@ -53,6 +61,8 @@ static void round_task(const void *context, int task, int thread) {
         round_tokens(p, p->table_tokens + first, p->table_tokens + end, thread);
     }
 }
+
+static void round_all(const void *context) { round_task(context, 0, 0); }
 
 static tk_tile tile_of(const product *p, const tk_target *target, int first_row, int end_row, int first_token,
                        int end_token) {
@@ -106,7 +116,11 @@ static void dot_task(const product *p, int task) {
     for (const tk_target *target = p->call->op->targets; end > 0; target++) {
         const int panels = ceil_div(target->panels->rows, PANEL);
         const tk_tile tile = tile_of(p, target, max_int(first, 0) * PANEL, end * PANEL, token, end_token);
-        if (first < panels) p->call->engine->tier->dot(target->panels, &p->x, &tile);
+        if (first < panels) {
+            tk_await_inputs(p->call->engine, target->panels, max_int(first, 0));
+            p->call->engine->tier->dot(target->panels, &p->x, &tile);
+            if (p->planes) tk_multiply_open_rows(p->call, &p->x, p->planes, &tile);
+        }
         first -= panels;
         end -= panels;
     }
@@ -160,9 +174,13 @@ void tk_matmul_int8(const tk_call *call) {
     const tk_op *op = call->op;
     const tk_panels *w = op->targets[0].panels;
     product p = {.call = call, .x = tk_rounded_shape(op, w)};
-    for (int i = 0; i < op->target_count; i++) p.panels += ceil_div(op->targets[i].panels->rows, PANEL);
-    plan_tables(&p);
-    plan_permutes(&p);
+    p.last_order = op->targets[op->target_count - 1].panels->order;
+    for (int i = 0; i < op->target_count - (p.last_order == TK_BY_ROW); i++)
+        p.panels += ceil_div(op->targets[i].panels->rows, PANEL);
+    if (p.last_order != TK_BY_COLUMN) {
+        plan_tables(&p);
+        plan_permutes(&p);
+    }
 
     char *memory = tk_shared(engine, lay_out(&p, NULL));
     const size_t scratch_bytes = p.token_parts ? PERMUTE_SCRATCH : p.table_tiles ? TABLE_SCRATCH : 0;
@@ -171,7 +189,12 @@ void tk_matmul_int8(const tk_call *call) {
 
     int dot_tokens = call->rows - p.table_tokens;
     p.round_tasks = tk_task_count(engine, dot_tokens, (size_t)w->depth * (1 + call->pending) / 2);
-    tk_parallel(engine, p.table_tiles + p.round_tasks, round_task, &p);
+    const int rounds_alone = p.round_tasks == 1 && !p.table_tiles && !p.token_parts && !p.column_sums;
+    if (!rounds_alone) tk_parallel(engine, p.table_tiles + p.round_tasks, round_task, &p);
+    if (p.column_sums) {
+        tk_multiply_live_columns(call, &p.x, p.column_sums);
+        return;
+    }
     if (p.token_parts) {
         tk_parallel(engine, p.all_row_blocks * p.token_parts, permute_task, &p);
         return;
@@ -180,6 +203,8 @@ void tk_matmul_int8(const tk_call *call) {
     const size_t panel_cycles = tk_panel_bytes(w) / 16 * (2 + min_int(dot_tokens, DOT_BLOCK));
     const int abreast = engine->tier->abreast;
     p.panel_parts = tk_task_count(engine, ceil_div(p.panels, abreast), abreast * panel_cycles);
+    if (p.planes) p.panel_parts = min_int(p.panel_parts, GATED_PARTS * engine->threads);
     const int dot_tasks = p.panel_parts * ceil_div(dot_tokens, DOT_BLOCK);
-    tk_parallel(engine, p.table_tiles * p.all_row_blocks + dot_tasks, table_or_dot_task, &p);
+    const int tasks = p.table_tiles * p.all_row_blocks + dot_tasks;
+    tk_parallel_after(engine, rounds_alone ? round_all : NULL, tasks, table_or_dot_task, &p);
 }

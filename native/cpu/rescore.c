@@ -9,10 +9,10 @@ enum { STRIDE = 61 }; /* of the sample. A prime does not fall in step with any p
 typedef struct {
     const tk_call *call;
     int keep;
-    int parts;      /* tasks for each token, in the current stage */
-    int32_t *bars;  /* (tokens) */
-    int *rows;      /* (tokens, width): each part lists its candidates from its first row on. At last, the best */
-    int *counts;    /* (tokens, parts): of those lists */
+    int parts;     /* tasks for each token, in the current stage */
+    int32_t *bars; /* (tokens) */
+    int *rows;     /* (tokens, width): each part lists its candidates from its first row on. At last, the best */
+    int *counts;   /* (tokens, parts): of those lists */
 } job;
 
 static size_t lay_out(job *j, char *memory) {
@@ -37,9 +37,11 @@ static void bar_task(const void *context, int token, int thread) {
 static void list_task(const void *context, int task, int thread) {
     const job *j = context;
     const size_t token = task / j->parts, width = j->call->op->width;
-    const int part = task % j->parts, first = tk_share(width, part, j->parts), end = tk_share(width, part + 1, j->parts);
+    const int part = task % j->parts, first = tk_share(width, part, j->parts),
+              end = tk_share(width, part + 1, j->parts);
     copy_floats(tk_output(j->call) + token * width + first, scores_of(j, token) + first, end - first);
-    j->counts[task] = tk_list_reaching(j->rows + token * width + first, scores_of(j, token), first, end, j->bars[token]);
+    j->counts[task] =
+        tk_list_reaching(j->rows + token * width + first, scores_of(j, token), first, end, j->bars[token]);
 }
 
 /* Leaves a token's best rows at the start of its list. Of equal scores, the first rows win. */

@@ -35,6 +35,11 @@ static tk_driver *const drivers[] = {
     [TK_MERGE] = tk_merge,
 };
 
+static void run_whole_op(const tk_call *call) {
+    tk_order_weights(call);
+    if (tk_ok(call->engine)) drivers[call->op->kind](call);
+}
+
 /* Calls a driver and, if the step is profiled, charges its time to the op of that number. */
 static void drive(tk_driver *driver, const tk_call *call, ptrdiff_t number) {
     tk_cost *cost = call->engine->cost = call->step->costs ? call->step->costs + number : NULL;
@@ -54,7 +59,7 @@ static void run_ops(tk_engine *engine, const tk_op *program, const tk_op *op, co
         tk_call call = {engine, op, step, rows, pending};
         if (pending && (op == end || op->kind != TK_MATMUL_INT8)) drive(tk_run_pending, &call, op - 1 - program);
         if (op == end || !tk_ok(engine)) return;
-        drive(drivers[op->kind], &call, op - program);
+        drive(run_whole_op, &call, op - program);
         op++;
     }
 }

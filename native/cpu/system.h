@@ -41,6 +41,8 @@ static inline int64_t nanoseconds(void) {
 static inline void *allocate_aligned(size_t alignment, size_t bytes) { return _aligned_malloc(bytes, alignment); }
 static inline void free_aligned(void *data) { _aligned_free(data); }
 static inline void release_mapped(const void *start, size_t bytes) {}
+static inline void hold_off_forks(void) {}
+static inline void allow_forks(void) {}
 
 #else
 #include <pthread.h>
@@ -89,6 +91,20 @@ static inline void release_mapped(const void *start, size_t bytes) {
     const uintptr_t page = 1 << 16; /* a multiple of every system's */
     const uintptr_t first = ((uintptr_t)start + page - 1) / page * page, end = ((uintptr_t)start + bytes) / page * page;
     if (first < end) madvise((void *)first, end - first, MADV_DONTNEED);
+}
+
+/* Between hold_off_forks and allow_forks, a fork by another thread waits. */
+static inline pthread_mutex_t *fork_lock(void) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    return &lock;
+}
+static inline void take_fork_lock(void) { pthread_mutex_lock(fork_lock()); }
+static inline void allow_forks(void) { pthread_mutex_unlock(fork_lock()); }
+static inline void watch_forks(void) { pthread_atfork(take_fork_lock, allow_forks, allow_forks); }
+static inline void hold_off_forks(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    take_fork_lock();
 }
 #endif
 

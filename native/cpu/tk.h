@@ -32,7 +32,16 @@ typedef struct {
  *     TK_I8     b = 8,  4 inputs a line, two's complement
  *
  * So a shift and a mask give the operand of a 4-way byte dot product with one row in each
- * lane, and no sum ever crosses lanes. */
+ * lane, and no sum ever crosses lanes.
+ *
+ * orders.c may keep a ternary matrix in another order, of which a token reads less:
+ *
+ *     TK_BASE3      as panels, but each 640 inputs take 32 lines and not 40. Byte j of a word of line l holds inputs
+ *                   4l + j of the five blocks of 128, as a base-3 fraction of 256. Inputs left over stay as they are
+ *     TK_BY_ROW     each row's words lie together
+ *     TK_BY_COLUMN  each column's codes do: a line has 16 panels, and row 4i + j of panel 4k + q is in byte
+ *                   16i + 4k + j, from bit 2q up */
+enum { TK_BY_PANEL, TK_BASE3, TK_BY_ROW, TK_BY_COLUMN };
 typedef struct {
     int32_t format, rows, cols;
     int32_t depth; /* cols, rounded up to 16 */
@@ -40,6 +49,8 @@ typedef struct {
     int32_t scale_format;
     void *lines;  /* (panels, depth * b / 32, 64) bytes, 64-byte aligned */
     void *scales; /* (panels, groups, 16) */
+    int32_t order;
+    int32_t streak, patience; /* tokens in a row that suited another order, and how many may before it changes */
 } tk_panels;
 
 /* An i4 matrix, cut in two so that a product can read half of most rows. */
@@ -103,9 +114,12 @@ typedef struct {
 /* One weight of a product, and where its result goes. Products that share their input are one op. */
 enum { TK_MOST_TARGETS = 4 };
 typedef struct {
-    const tk_panels *panels;
+    tk_panels *panels;
     const float *bias;
     int32_t out;
+    /* The order for the steps that it suits. TK_BY_ROW is for the second of two targets, whose results count only where
+     * the first's are positive. TK_BY_COLUMN is for a sole target, most of whose inputs are zero. */
+    int32_t best_order;
 } tk_target;
 
 /* What the host sets before each step. Only a StochasticUpdate has the last two. */

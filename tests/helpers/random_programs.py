@@ -6,6 +6,7 @@ A seed fixes everything. A trial takes a generator and a backend, and returns it
 import math
 from dataclasses import replace
 from typing import get_args
+from unittest import mock
 
 import numpy as np
 
@@ -225,6 +226,40 @@ def screening(rng, backend):
     keep = rng.size(rows // stride + 2)
     scores = b.emit(ops.ScreenedMatMul, rows, b.input(cols), b.input(rows), "weight", rounding, keep, stride)
     yield run(rng, backend, b, [scores], tokens), TIGHT
+
+
+def relu2_feed_forward(rng, widths, group=None, block=None):
+    """A program whose ternary weights can take every order."""
+    width, neurons = widths
+    shapes = {
+        "gate": (neurons, width),
+        "up": (neurons, width),
+        "down": (width, neurons),
+        "next": (rng.size(200), width),
+    }
+    b = Builder({name: rng.matrix(shape, Precision.T1_58, group or shape[1]) for name, shape in shapes.items()})
+    b.weights |= {f"{name}.bias": rng.vector(rows) for name, (rows, _) in shapes.items()} | {
+        "gain": rng.vector(neurons)
+    }
+
+    def product(name, x):
+        return b.emit(ops.MatMul, shapes[name][0], x, name, rng.pick([None, f"{name}.bias"]), block or x.width)
+
+    x = b.input(width)
+    hidden = b.emit(ops.Activate, neurons, product("gate", x), product("up", x), "relu2")
+    normed = b.emit(ops.Norm, neurons, hidden, "gain", None, EPSILON)
+    return b.finish(product("next", b.emit(ops.Add, width, x, product("down", normed))))
+
+
+def reordering(rng, backend):
+    """Steps of changing sizes, on weights that the CPU reorders for them."""
+    width = rng.pick([256, 768, 1280, 640 + rng.size(700)])
+    neurons = rng.pick([16 * rng.size(140), rng.size(1400)])
+    program = relu2_feed_forward(rng, (width, neurons), rng.pick([None, None, 128]), rng.pick([None, None, 128]))
+    with mock.patch("ternkit_cpu._orders.REORDER_FROM", 0):
+        executable = backend.compile(program)
+    for tokens in (1, 1, rng.size(140), rng.between(2, 5)):
+        yield executable.run(Step.of_rows(rng.floats(tokens, width)), None), ROUNDED
 
 
 def losses(rng, backend):
@@ -549,7 +584,7 @@ def merges(rng, backend):
 
 TRIALS = [products, lookups, backward_products, row_ops, rescoring, attention, attention_gradient, windows]
 TRIALS += [products, losses, models, training, updates]
-TRIALS += [window_attention, recurrent, experts, mixer_gradients, expert_gradients, merges, screening]
+TRIALS += [window_attention, recurrent, experts, mixer_gradients, expert_gradients, merges, screening, reordering]
 
 
 def check(seed, backend):

@@ -1,5 +1,12 @@
 /* Integer weights times int8 inputs, by byte dot products. */
 
+/* Stores values from -127 to 127 as bytes, and returns them as integers. */
+INLINE vi store_rounded(int8_t *to, vf values) {
+    const vi codes = (vi)((vu)(values + ROUNDER) << 24) >> 24;
+    store_i8(to, codes);
+    return codes;
+}
+
 /* Fills one token's codes, scales and sums. Each `block` of inputs gets a scale. */
 static void round_row(const tk_rounded *to, int token, const float *x, int cols, int block) {
     int8_t *codes = to->codes + (size_t)token * to->depth;
@@ -8,13 +15,11 @@ static void round_row(const tk_rounded *to, int token, const float *x, int cols,
         float factor = int8_factor(x + start, min_int(block, cols - start)), scale = 1.0f / factor;
         int end = start + block >= cols ? to->depth : start + block;
         for (int k = start; k < end; segment++) {
+            const int stop = min_int(k + to->segment, end), whole = min_int(stop, cols) - LANES;
             vi sum = {0};
-            for (int stop = min_int(k + to->segment, end); k < stop; k += LANES) {
-                vf value = k < cols ? load_some(x + k, cols - k) : (vf){0};
-                vi code = (vi)((vu)(value * factor + ROUNDER) << 24) >> 24;
-                store_i8(codes + k, code);
-                sum += code;
-            }
+            for (; k <= whole; k += LANES) sum += store_rounded(codes + k, load_f32(x + k) * factor);
+            for (; k < stop; k += LANES)
+                sum += store_rounded(codes + k, (k < cols ? load_some(x + k, cols - k) : (vf){0}) * factor);
             to->scales[segment] = scale;
             to->sums[segment] = (int32_t)sum_lanes(to_floats(sum)); /* below 2^24, so exact */
         }
@@ -32,11 +37,13 @@ INLINE vi splat_quad(const int8_t *x) {
 INLINE void dot_run(vi sums[][WIDEST], const char *line, size_t apart, const int8_t *x, size_t depth, int count,
                     const int format, const int panels, const int tokens) {
     const int bits = format_bits(format), quads = 8 / bits, across = panels * PER_LINE;
-    /* A lone token's odd ternary quads stay where they are, times 4: that saves two shifts a
-     * line. It needs a sum per quad, which also hides the latency of fused dot products. */
-    const int in_place = bits == 2 && tokens == 1;
-    const int chains = in_place || (FUSED_DOT && tokens == 1) ? 4 : 1;
-    vd parts[DOT_TOKENS][WIDEST]; /* by token or, for a lone one, by chain */
+    /* Few tokens keep several sums each, one for each quad in turn, which hides the latency of fused dot products.
+     * Odd 2-bit quads can then stay where they are, times 4, which saves two shifts a line. */
+    const int chains = tokens == 1 && (FUSED_DOT || bits == 2)              ? 4
+                       : FUSED_DOT && bits == 2 && 2 * tokens <= DOT_TOKENS ? 2
+                                                                            : 1;
+    const int in_place = bits == 2 && chains > 1;
+    vd parts[DOT_TOKENS][WIDEST]; /* by token, and then by chain */
     vi wide[DOT_TOKENS][WIDEST];  /* the same for TK_I8, whose sums need 32 bits */
     unrolled_for (int i = 0; i < tokens * chains; i++)
         unrolled_for (int v = 0; v < across; v++) parts[i][v] = (vd){0}, wide[i][v] = (vi){0};
@@ -59,7 +66,7 @@ INLINE void dot_run(vi sums[][WIDEST], const char *line, size_t apart, const int
                 codes[v] = (vi)((vu)load(line + v / PER_LINE * apart + v % PER_LINE * VECTOR_BYTES) >> shift & mask);
             unrolled_for (int t = 0; t < tokens; t++) {
                 vi inputs = splat_quad(from[t] + k + 4 * quad);
-                int i = t + quad % chains;
+                int i = t * chains + quad % chains;
                 unrolled_for (int v = 0; v < across; v++) {
                     if (format == TK_I8) {
                         wide[i][v] = dot_i8(wide[i][v], codes[v], inputs);
@@ -74,12 +81,15 @@ INLINE void dot_run(vi sums[][WIDEST], const char *line, size_t apart, const int
         }
     }
 
-    unrolled_for (int v = 0; v < across; v++) {
-        unrolled_for (int i = 1; i < chains; i++) {
-            parts[0][v] += in_place && i % 2 ? parts[i][v] >> 2 : parts[i][v];
-            wide[0][v] += wide[i][v];
+    unrolled_for (int t = 0; t < tokens; t++) {
+        const int first = t * chains;
+        unrolled_for (int v = 0; v < across; v++) {
+            unrolled_for (int i = 1; i < chains; i++) {
+                parts[first][v] += in_place && i % 2 ? parts[first + i][v] >> 2 : parts[first + i][v];
+                wide[first][v] += wide[first + i][v];
+            }
+            sums[t][v] += format == TK_I8 ? wide[first][v] : dot_total(parts[first][v]);
         }
-        unrolled_for (int t = 0; t < tokens; t++) sums[t][v] += format == TK_I8 ? wide[t][v] : dot_total(parts[t][v]);
     }
 }
 
@@ -146,8 +156,16 @@ INLINE void dot_tile(const tk_panels *w, const tk_rounded *x, const tk_tile *til
         for (; row < end_row; row += PANEL) {
             int t = first;
             for (; t + DOT_TOKENS <= end; t += DOT_TOKENS) dot_block(w, x, tile, row, t, format, 1, DOT_TOKENS, whole);
-            for (; t + 2 <= end; t += 2) dot_block(w, x, tile, row, t, format, 1, 2, whole);
-            if (t < end) dot_block(w, x, tile, row, t, format, 1, 1, whole);
+            /* The rest go in one pass. In a second, the memory would idle. */
+#define DOT_REST(n) \
+    if (n < DOT_TOKENS && end - t == n) dot_block(w, x, tile, row, t, format, 1, n % DOT_TOKENS, whole)
+            DOT_REST(1);
+            DOT_REST(2);
+            DOT_REST(3);
+            DOT_REST(4);
+            DOT_REST(5);
+            DOT_REST(6);
+            DOT_REST(7);
         }
     }
 }
@@ -165,15 +183,18 @@ static void dot_halves(const tk_panels *w, const tk_rounded *x, const tk_tile *t
 
 static void gather_panel(void *lines, const char *const rows[PANEL], const char *const next[PANEL], int words) {
     float *to = lines;
-    int word = 0;
-    for (; word + 4 <= words; word += 4) {
-        unrolled_for (int r = 0; r < 4; r++) prefetch(next[word % 16 + r], word / 16 * LINE);
-        unrolled_for (int r = 0; r < PANEL; r += 4) {
-            v4 square[4];
-            unrolled_for (int i = 0; i < 4; i++) memcpy(&square[i], rows[r + i] + 4 * word, sizeof(v4));
-            store_transposed(to + word * PANEL + r, PANEL, square);
+    const int whole_lines = words / 16;
+    for (int turn = 0; turn < turns_for(whole_lines); turn++) {
+        const int first = 16 * line_in_turn(turn);
+        for (int r = 0; r < PANEL && first + 16 <= words; r += 4) {
+            unrolled_for (int i = 0; i < 4; i++) prefetch_far(next[r + i], 4 * first);
+            unrolled_for (int word = 0; word < 16; word += 4) {
+                v4 square[4];
+                unrolled_for (int i = 0; i < 4; i++) memcpy(&square[i], rows[r + i] + 4 * (first + word), sizeof(v4));
+                store_transposed(to + (first + word) * PANEL + r, PANEL, square);
+            }
         }
     }
-    for (; word < words; word++)
+    for (int word = 16 * whole_lines; word < words; word++)
         for (int r = 0; r < PANEL; r++) memcpy(to + word * PANEL + r, rows[r] + 4 * word, 4);
 }

@@ -120,17 +120,6 @@ INLINE void look_up(const table_pass *pass, const int opens, const int closes, c
     }
 }
 
-/* to (32, 16) = from (16, 32) transposed. */
-INLINE void transpose(float *to, const float *from) {
-    for (int t = 0; t < TABLE_TOKENS; t += 4) {
-        unrolled_for (int r = 0; r < PANEL; r += 4) {
-            v4 in[4];
-            unrolled_for (int i = 0; i < 4; i++) memcpy(&in[i], from + (r + i) * TABLE_TOKENS + t, sizeof(v4));
-            store_transposed(to + t * PANEL + r, PANEL, in);
-        }
-    }
-}
-
 /* Writes the totals to y, scaling them first if they are still integers. */
 static void write_totals(const tk_panels *w, const tk_tile *tile, const float *totals, const float *input_scales) {
     enum { SPAN = 8 * PANEL }; /* rows written to a token at a time */
@@ -141,7 +130,7 @@ static void write_totals(const tk_panels *w, const tk_tile *tile, const float *t
             const char *stored = tk_panel_scales(w, first / PANEL + p, 0);
             unrolled_for (int v = 0; v < PER_LINE; v++)
                 store(scales + p * PANEL + v * LANES, (vi)load_scales(stored, v, w->scale_format));
-            transpose(by_token[p][0], totals);
+            transpose(by_token[p], totals, PANEL, TABLE_TOKENS);
         }
         for (int t = 0; t < tile->end_token - tile->first_token; t++) {
             float *y = tile->y + (size_t)(tile->first_token + t) * w->rows + first;

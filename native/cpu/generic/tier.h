@@ -1,6 +1,7 @@
 /* Builds the tier TIER from the primitives of one instruction set:
  *
  *   fmadd, max_f32, load_f16, load_bf16, load_i8, store_i8
+ *   zip_bytes(a, b, high)   interleaves the low or high halves of each 16 bytes; zip_pairs does so two bytes at a time
  *   dot_add(vd, codes, x)   adds the products of codes below 16 and signed bytes
  *   dot_total(vd)           the sum of each 32-bit lane's products
  *   dot_i8(vi, w, x)        adds the products of w + I8_ZERO and x, both signed bytes
@@ -10,6 +11,7 @@
  *   ABREAST                 optional: the tile's width, in panels or strips
  *   TABLE_FROM              see tk_tier
  *   PERMUTE_KERNEL          optional: the header that defines `permute`
+ *   BASE3                   optional, with FUSED_DOT: defined if a core multiplies base-3 bytes as fast as they come
  *   TILE_KERNEL             optional: the one that defines `dot_by_tiles`, which then stands in for `dot` */
 
 INLINE vf load_as(const void *p, int format) {
@@ -45,20 +47,26 @@ INLINE vi lane_numbers(void) {
 }
 
 typedef float v4 __attribute__((vector_size(16)));
-
-#ifdef __clang__
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (int32_t __attribute__((vector_size(16)))){__VA_ARGS__})
-#endif
+typedef int32_t v4i __attribute__((vector_size(16)));
 
 /* Stores the columns of a square of words as rows, `stride` words apart. */
 INLINE void store_transposed(float *to, size_t stride, const v4 in[4]) {
-    const v4 a = SHUFFLE(in[0], in[1], 0, 4, 1, 5), b = SHUFFLE(in[2], in[3], 0, 4, 1, 5);
-    const v4 c = SHUFFLE(in[0], in[1], 2, 6, 3, 7), d = SHUFFLE(in[2], in[3], 2, 6, 3, 7);
-    const v4 out[4] = {SHUFFLE(a, b, 0, 1, 4, 5), SHUFFLE(a, b, 2, 3, 6, 7), SHUFFLE(c, d, 0, 1, 4, 5),
-                       SHUFFLE(c, d, 2, 3, 6, 7)};
+    const v4i a = SHUFFLE(v4i, in[0], in[1], 0, 4, 1, 5), b = SHUFFLE(v4i, in[2], in[3], 0, 4, 1, 5);
+    const v4i c = SHUFFLE(v4i, in[0], in[1], 2, 6, 3, 7), d = SHUFFLE(v4i, in[2], in[3], 2, 6, 3, 7);
+    const v4i out[4] = {SHUFFLE(v4i, a, b, 0, 1, 4, 5), SHUFFLE(v4i, a, b, 2, 3, 6, 7), SHUFFLE(v4i, c, d, 0, 1, 4, 5),
+                        SHUFFLE(v4i, c, d, 2, 3, 6, 7)};
     unrolled_for (int i = 0; i < 4; i++) memcpy(to + i * stride, &out[i], sizeof(v4));
+}
+
+/* to (cols, rows) = from (rows, cols) transposed, in 32-bit words. 4 divides both sides. */
+INLINE void transpose(void *to, const void *from, const int rows, const int cols) {
+    for (int col = 0; col < cols; col += 4) {
+        unrolled_for (int r = 0; r < rows; r += 4) {
+            v4 in[4];
+            unrolled_for (int i = 0; i < 4; i++) memcpy(&in[i], (const float *)from + (r + i) * cols + col, sizeof(v4));
+            store_transposed((float *)to + col * rows + r, rows, in);
+        }
+    }
 }
 
 INLINE float sum_lanes(vf v) {
@@ -101,6 +109,15 @@ INLINE void prefetch_stream(const void *p, size_t skip) {
 #endif
 }
 
+/* The order in which to read the lines of a row whose neighbours are skipped. A processor that sees them read in
+ * sequence fetches on into the neighbours: on a Zen 4, rows of 10 lines take 62 ns so, and 45 in this order.
+ * In some turns the line is past the row's end. */
+INLINE int turns_for(int lines) { return (int)round_up(lines, 16); }
+INLINE int line_in_turn(int turn) {
+    static const uint8_t order[16] = {5, 13, 0, 9, 15, 2, 11, 7, 1, 14, 4, 8, 12, 3, 10, 6};
+    return turn / 16 * 16 + order[turn % 16];
+}
+
 /* How many panels or strips a tile takes side by side, so that they share each load of an input. */
 #ifndef ABREAST
 #define ABREAST 1
@@ -112,6 +129,7 @@ enum { WIDEST = ABREAST * PER_LINE }; /* the most vectors in a row of a tile */
 #include "rows.h"
 #include "delta.h"
 #include "table.h"
+#include "sparse.h"
 #include "gradients.h"
 #include "updates.h"
 #include "merge.h"
@@ -120,6 +138,9 @@ enum { WIDEST = ABREAST * PER_LINE }; /* the most vectors in a row of a tile */
 #endif
 #ifdef PERMUTE_KERNEL
 #include PERMUTE_KERNEL
+#endif
+#ifdef BASE3
+#include "base3.h"
 #endif
 #ifdef TILE_KERNEL
 #include TILE_KERNEL
@@ -131,6 +152,10 @@ const tk_tier TIER = {
     .round_row = round_row,
 #ifdef TILE_KERNEL
     .dot = dot_by_tiles,
+    .has_tiles = 1,
+#elif defined(BASE3)
+    .dot = dot_in_any_order,
+    .reorder[TK_BASE3] = reorder_base3,
 #else
     .dot = dot,
 #endif
@@ -142,6 +167,11 @@ const tk_tier TIER = {
 #ifdef PERMUTE_KERNEL
     .permute = permute,
 #endif
+    .reorder[TK_BY_ROW] = reorder_rows,
+    .reorder[TK_BY_COLUMN] = reorder_columns,
+    .sum_rows = sum_rows,
+    .sum_columns = sum_columns,
+    .scale_sums = scale_sums,
     .dense = dense,
     .strip = strip,
 #ifdef DOT_PAIRS

@@ -33,6 +33,13 @@ INLINE vi splat_int(int32_t x) { return x + (vi){0}; }
 INLINE vf to_floats(vi v) { return __builtin_convertvector(v, vf); }
 INLINE vi choose(vi mask, vi yes, vi no) { return (mask & yes) | (~mask & no); }
 
+/* The listed lanes of a and then b, both taken as integer vectors of `type`. */
+#ifdef __clang__
+#define SHUFFLE(type, a, b, ...) __builtin_shufflevector((type)(a), (type)(b), __VA_ARGS__)
+#else
+#define SHUFFLE(type, a, b, ...) __builtin_shuffle((type)(a), (type)(b), (type){__VA_ARGS__})
+#endif
+
 /* The signed halves of each 16-bit or 32-bit lane. */
 INLINE vs low_bytes(vs v) { return (vs)((vw)v << 8) >> 8; }
 INLINE vs high_bytes(vs v) { return v >> 8; }

@@ -32,3 +32,10 @@ INLINE void store_i8(void *p, vi v) {
     int8x8_t bytes = vmovn_s16(vcombine_s16(words, words));
     memcpy(p, &bytes, 4);
 }
+
+INLINE vi zip_bytes(vi a, vi b, const int high) {
+    return (vi)(high ? vzip2q_s8((int8x16_t)a, (int8x16_t)b) : vzip1q_s8((int8x16_t)a, (int8x16_t)b));
+}
+INLINE vi zip_pairs(vi a, vi b, const int high) {
+    return (vi)(high ? vzip2q_s16((int16x8_t)a, (int16x8_t)b) : vzip1q_s16((int16x8_t)a, (int16x8_t)b));
+}

@@ -5,6 +5,7 @@
 
 #define TIER tk_avx512_zen
 #define TIER_NAME "avx512-zen"
+#define BASE3
 #define PERMUTE_KERNEL "../tiers/permute.h"
 
 #include "../generic/tier.h"

@@ -114,6 +114,8 @@ INLINE void look_up_part(vs sums[DOWN][ACROSS], const vs *indices, const vs *tab
             }
         }
     }
+    /* Or GCC keeps a second copy of each sum, in another type, all through the loop. */
+    unrolled_for (int i = 0; i < DOWN * ACROSS; i++) PIN(sums[i / ACROSS][i % ACROSS]);
 }
 
 /* Adds panel p's half of `sums` to 32-bit totals. */

@@ -32,6 +32,16 @@ INLINE void store_i8(void *p, vi v) {
     for (int i = 0; i < LANES; i++) ((int8_t *)p)[i] = (int8_t)v[i];
 }
 
+typedef int8_t bytes16 __attribute__((vector_size(16)));
+
+INLINE vi zip_bytes(vi a, vi b, const int high) {
+    if (high) return (vi)SHUFFLE(bytes16, a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+    return (vi)SHUFFLE(bytes16, a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+}
+INLINE vi zip_pairs(vi a, vi b, const int high) {
+    return (vi)(high ? SHUFFLE(vs, a, b, 4, 12, 5, 13, 6, 14, 7, 15) : SHUFFLE(vs, a, b, 0, 8, 1, 9, 2, 10, 3, 11));
+}
+
 INLINE vd dot_add(vd sum, vi codes, vi x) {
     return sum + low_bytes((vs)codes) * low_bytes((vs)x) + high_bytes((vs)codes) * high_bytes((vs)x);
 }

@@ -16,3 +16,10 @@ INLINE void store_i8(void *p, vi v) {
     __m128i bytes = _mm_packs_epi16(words, words);
     memcpy(p, &bytes, 8);
 }
+
+INLINE vi zip_bytes(vi a, vi b, const int high) {
+    return (vi)(high ? _mm256_unpackhi_epi8((__m256i)a, (__m256i)b) : _mm256_unpacklo_epi8((__m256i)a, (__m256i)b));
+}
+INLINE vi zip_pairs(vi a, vi b, const int high) {
+    return (vi)(high ? _mm256_unpackhi_epi16((__m256i)a, (__m256i)b) : _mm256_unpacklo_epi16((__m256i)a, (__m256i)b));
+}

@@ -28,3 +28,10 @@ INLINE void store_i8(void *p, vi v) {
     bytes16 bytes = __builtin_convertvector(v, bytes16);
     memcpy(p, &bytes, sizeof bytes);
 }
+
+INLINE vi zip_bytes(vi a, vi b, const int high) {
+    return (vi)(high ? _mm512_unpackhi_epi8((__m512i)a, (__m512i)b) : _mm512_unpacklo_epi8((__m512i)a, (__m512i)b));
+}
+INLINE vi zip_pairs(vi a, vi b, const int high) {
+    return (vi)(high ? _mm512_unpackhi_epi16((__m512i)a, (__m512i)b) : _mm512_unpacklo_epi16((__m512i)a, (__m512i)b));
+}

@@ -99,7 +99,7 @@ def test_the_least_that_vulkan_promises(case, vulkan):
 def random_seeds(count):
     """Without the ops that it lacks, and the trial in which the host writes gradients, as a GPU keeps its own."""
     trials = random_programs.TRIALS
-    others = ("mixer_gradients", "expert_gradients", "merges", "screening", "updates")
+    others = ("mixer_gradients", "expert_gradients", "merges", "screening", "reordering", "updates")
     return [seed for seed in range(count) if trials[seed % len(trials)].__name__ not in others]
 
 
