@@ -17,6 +17,7 @@ Figures = dict[str, float]
 @dataclass(frozen=True)
 class Run:
     output: str
+    first_seconds: float  # until it printed anything
     seconds: float
     peak_mb: float
 
@@ -27,11 +28,13 @@ def run(*command: object) -> Run:
         [str(part) for part in command], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
     ) as process:
         assert process.stdout
-        output = process.stdout.read()
+        output = process.stdout.read(1)
+        first = time.perf_counter() - start
+        output += process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"failed: {' '.join(map(str, command))}")
-    return Run(output, time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6)
+    return Run(output, first, time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6)
 
 
 def ternkit_json(*arguments: object) -> Any:

@@ -8,9 +8,10 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from typing import Any
 
 import click
@@ -24,9 +25,9 @@ WORDS = "the river rises in hills north and reaches sea after long years of timb
 
 
 @contextmanager
-def server(*arguments: str, log: list[str] | None = None) -> Iterator[str]:
+def server(*arguments: str, log: list[str] | None = None, program: Sequence[str] = TERNKIT) -> Iterator[str]:
     """Gives its address. Its further lines are added to `log`."""
-    command = [*TERNKIT, "serve", *arguments, "--port", "0", "--threads", "2"]
+    command = [*program, "serve", *arguments, "--port", "0", "--threads", "2"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr
         try:
@@ -56,8 +57,9 @@ def main() -> None:
 @main.command()
 @click.argument("path")
 @click.option("--tokens", default=64)
-@click.option("--rounds", default=7)
-def speed(path: str, tokens: int, rounds: int) -> None:
+@click.option("--release", help="The `ternkit` command of edc69cc, installed apart.")
+@click.option("--rounds", default=11)
+def speed(path: str, tokens: int, release: str | None, rounds: int) -> None:
     """Tokens a second from the request to its end, streamed. No prompt shares a prefix with another."""
     model = ternkit.load(path, threads=2)
     targets = Targets()
@@ -72,11 +74,11 @@ def speed(path: str, tokens: int, rounds: int) -> None:
         text = "".join(model.generate(ids, tokens, temperature=0.7, seed=0))
         seconds = time.perf_counter() - start
         # A piece of text may be several tokens, and a stop token may come early. The server counts them.
-        made, served = client(ids)
+        made, served = client(address, ids)
         assert served == text, "the server's text is not that of generate"
         return {"tok_s": made / seconds}
 
-    def client(ids: list[int]) -> tuple[int, str]:
+    def client(address: str, ids: list[int]) -> tuple[int, str]:
         body = {"prompt": ids, "max_tokens": tokens, "temperature": 0.7, "seed": 0}
         with ask(
             address, "/v1/completions", body | {"stream": True, "stream_options": {"include_usage": True}}
@@ -85,17 +87,28 @@ def speed(path: str, tokens: int, rounds: int) -> None:
         text = "".join(choice["text"] for event in events for choice in event["choices"])
         return events[-1]["usage"]["completion_tokens"], text
 
-    def clients(count: int) -> Figures:
+    def clients(address: str, count: int) -> Figures:
         start = time.perf_counter()
-        made = sum(made for made, _ in pool.map(client, [prompt() for _ in range(count)]))
+        made = sum(made for made, _ in pool.map(client, [address] * count, [prompt() for _ in range(count)]))
         return {"tok_s": made / (time.perf_counter() - start)}
 
-    with server(path, "--slots", str(CLIENTS)) as address, ThreadPoolExecutor(CLIENTS) as pool:
-        library(), clients(1)  # the first steps touch memory
-        contenders = {"generate": library, "1 client": lambda: clients(1), "8 clients": lambda: clients(CLIENTS)}
-        alone, one, eight = (figures["tok_s"] for figures in interleave(contenders, rounds).values())
-    targets.at_least("8 clients over 1", eight / one, 1.7)
-    targets.at_least("1 client over generate", one / alone, 0.95)
+    with ExitStack() as stack:
+        pool = stack.enter_context(ThreadPoolExecutor(CLIENTS))
+        address = stack.enter_context(server(path, "--slots", str(CLIENTS)))
+        contenders = {
+            "generate": library,
+            "1 client": partial(clients, address, 1),
+            "8 clients": partial(clients, address, CLIENTS),
+        }
+        if release:
+            contenders["release, 1 client"] = partial(clients, stack.enter_context(server(path, program=[release])), 1)
+        for contender in contenders.values():
+            contender()  # the first steps touch memory
+        speeds = {name: figures["tok_s"] for name, figures in interleave(contenders, rounds).items()}
+    targets.at_least("8 clients over 1", speeds["8 clients"] / speeds["1 client"], 1.7)
+    targets.at_least("1 client over generate", speeds["1 client"] / speeds["generate"], 0.95)
+    if release:
+        targets.at_least("8 clients over the release's 1", speeds["8 clients"] / speeds["release, 1 client"], 3)
     targets.finish()
 
 

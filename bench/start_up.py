@@ -1,5 +1,7 @@
 """Time and memory to convert a full-size checkpoint, and to print the first token from the result."""
 
+from functools import partial
+
 import click
 
 from common import TERNKIT, Figures, Targets, interleave, run
@@ -8,23 +10,28 @@ from common import TERNKIT, Figures, Targets, interleave, run
 @click.command()
 @click.argument("checkpoint")
 @click.argument("model")
-def main(checkpoint: str, model: str) -> None:
+@click.option("--release", help="The `ternkit` command of edc69cc, installed apart.")
+@click.option("--rounds", default=11)
+def main(checkpoint: str, model: str, release: str | None, rounds: int) -> None:
     """Converts CHECKPOINT to MODEL."""
 
-    def cost(*arguments: object) -> Figures:
-        done = run(*TERNKIT, *arguments)
+    def convert() -> Figures:
+        done = run(*TERNKIT, "convert", checkpoint, model)
         return {"seconds": done.seconds, "peak_mb": done.peak_mb}
 
-    generate = ("generate", model, "-p", "Once upon a time", "--threads", 2, "-n")
-    results = interleave({"convert": lambda: cost("convert", checkpoint, model)}, rounds=3)
-    results |= interleave(
-        {"one token": lambda: cost(*generate, 1), "256 tokens": lambda: cost(*generate, 256)}, rounds=5
-    )
+    def generate(*program: str) -> Figures:
+        done = run(*program, "generate", model, "-p", "Once upon a time", "-n", 256, "--seed", 1, "--threads", 2)
+        return {"seconds": done.first_seconds, "peak_mb": done.peak_mb}
+
+    contenders = {"generate": partial(generate, *TERNKIT)}
+    if release:
+        contenders["release"] = partial(generate, release)
+    results = interleave({"convert": convert}, rounds=3) | interleave(contenders, rounds)
     targets = Targets()
     targets.at_most("seconds to convert", results["convert"]["seconds"], 60)
     targets.at_most("MB to convert", results["convert"]["peak_mb"], 1500)
-    targets.at_most("seconds to print one token and exit", results["one token"]["seconds"], 2.5)
-    targets.at_most("MB to generate", results["256 tokens"]["peak_mb"], 1200)
+    targets.at_most("seconds to the first token", results["generate"]["seconds"], 1.2)
+    targets.at_most("MB to generate 256 tokens", results["generate"]["peak_mb"], 850)
     targets.finish()
 
 

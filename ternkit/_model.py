@@ -1,12 +1,13 @@
 """The Python API: `load` and the model that it returns."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ternkit._base import about, as_path, checks_arguments, lazy, notes, require
+from ternkit._base import TernkitError, about, as_path, checks_arguments, lazy, notes, require, return_free_memory
 from ternkit._files.header import MODEL
 from ternkit._files.writer import role_of, write_file, write_trained
 from ternkit._generate.calls import Offer, Tool, ToolChoice
@@ -22,12 +23,14 @@ from ternkit._generate.writer import Writer
 from ternkit._plugins.adapters import open_adapted
 from ternkit._plugins.backends import open_backend
 from ternkit._plugins.importing import PathLike
+from ternkit._program import Backend
 from ternkit._runtime.runtime import Runtime
-from ternkit._text import Tokenizer
+from ternkit._text import Tokenizer, open_tokenizer
 from ternkit._weights import Conversion, Source, trainable
 
 DEFAULT_TOKENS = 256
 DEFAULT_REPLY_TOKENS = 1024
+_LARGE_TOKENIZER = 3_000_000  # bytes
 _Input = TypeVar("_Input")
 
 
@@ -272,14 +275,32 @@ def load(
     check_integer("cache_mb", cache_mb)
     opened = open_backend(backend, threads, device)
     source = _in_memory(path, threads, intent == "trainable", adapter)
+    tokenizer = _early_tokenizer(source)
     runtime = Runtime(source, opened, activations, kv_cache, exact_head, context, pooling)
-    guessing = None
-    if draft is not None:
-        draft_source = _in_memory(draft, threads)
+    guessing = None if draft is None else _open_draft(draft, threads, opened)
+    model = Model(runtime, intent == "trainable", guessing, cache_mb)
+    if tokenizer:
+        model._language.tokenizer = tokenizer
+    if guessing:
         with about(f"the draft model {draft}"):
-            guessing = Runtime(draft_source, opened)
-            check_draft(Language(guessing), Language(runtime))
-    return Model(runtime, intent == "trainable", guessing, cache_mb)
+            check_draft(Language(guessing), model._language)
+    return model
+
+
+def _early_tokenizer(source: Source) -> Tokenizer | None:
+    """Opens a large tokenizer before the weights fill memory, since parsing takes twice what it keeps."""
+    with suppress(TernkitError):  # it is reported when text is used
+        if len(source.text.tokenizer) >= _LARGE_TOKENIZER:
+            tokenizer = open_tokenizer(source.text.tokenizer)
+            return_free_memory()
+            return tokenizer
+    return None
+
+
+def _open_draft(path: PathLike, threads: int | None, backend: Backend) -> Runtime:
+    source = _in_memory(path, threads)
+    with about(f"the draft model {path}"):
+        return Runtime(source, backend)
 
 
 def _in_memory(

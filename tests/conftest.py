@@ -65,6 +65,7 @@ def vulkan(monkeypatch):
     need(VULKAN["available"], f"Vulkan with its validation layer: {VULKAN.get('reason')}")
     from ternkit_vulkan import _gpus
 
+    monkeypatch.setattr("ternkit_vulkan._GPU_FILES", ["null"])
     real = next(gpu for gpu in _gpus.gpus() if gpu.name == VULKAN["device"])
     return lambda *changes: monkeypatch.setattr(_gpus, "gpus", lambda: [replace(real, **own) for own in changes])
 

@@ -33,14 +33,14 @@ def test_examples_parse(tmp_path, monkeypatch):
     assert lines
     for line in lines:
         verb, *arguments = shlex.split(line, comments=True)
-        cli._group.commands[verb].make_context(verb, arguments)
+        cli._group().commands[verb].make_context(verb, arguments)
 
 
 def test_the_flags_that_the_prose_names_exist():
     """Those with an underscore are lm-evaluation-harness's."""
     known = {
         flag
-        for verb in cli._group.commands.values()
+        for verb in cli._group().commands.values()
         for option in verb.params
         for flag in option.opts + option.secondary_opts
     }

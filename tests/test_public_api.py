@@ -119,7 +119,7 @@ def current():
         if inspect.isclass(kind) and issubclass(kind, architecture.Stored):
             lines.update(arguments(f"part {kind.__struct_config__.tag}", kind))
     lines.update(f"hook {name}" for name in vars(Hooks) if name.startswith("ternkit_"))
-    for verb, command in cli._group.commands.items():
+    for verb, command in cli._group().commands.items():
         lines.update(flags(verb, command))
     return lines
 

@@ -82,6 +82,8 @@ class Lowering:
         data = self.weights[values].data if isinstance(values, str) else values
         array = np.require(data, np.float32, ["C", "A"])  # f32 is not copied, so that training's updates are seen
         self._owned.append(array)
+        if isinstance(values, str):
+            self.weights[values].release()
         return address(array)
 
     def matrix(self, name: str) -> Any:

@@ -4,7 +4,7 @@ from ternkit._base.amounts import amount, file_size
 from ternkit._base.arguments import as_path, checks_arguments
 from ternkit._base.errors import TernkitError, about, notes, os_errors, require
 from ternkit._base.mapping import MappedFile
-from ternkit._base.memory import fits_easily, require_memory
+from ternkit._base.memory import fits_easily, require_memory, return_free_memory
 from ternkit._base.prefixes import shared_length
 from ternkit._base.progress import progress_bar
 from ternkit._base.records import (

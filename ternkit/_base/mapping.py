@@ -34,4 +34,5 @@ class MappedFile:
         """Drops the pages of some bytes from memory. They come back if they are read again."""
         if os.name != "nt":  # which has no madvise
             start -= start % _LARGEST_PAGE
+            end += -end % _LARGEST_PAGE
             self.mapping.madvise(mmap.MADV_DONTNEED, start, end - start)

@@ -1,4 +1,7 @@
-"""Refusing work that cannot fit, before the system kills it."""
+"""Refusing work that cannot fit, before the system kills it, and giving back what is free."""
+
+import ctypes
+from contextlib import suppress
 
 from ternkit._base.amounts import file_size
 from ternkit._base.errors import require
@@ -18,3 +21,9 @@ def require_memory(needed: int, advice: str) -> None:
     present = psutil.virtual_memory().total
     shortage = f"this needs at least {file_size(needed)}, but the machine has {file_size(present)}"
     require(needed <= present, f"{shortage}; {advice}")
+
+
+def return_free_memory() -> None:
+    """Gives the system the gaps that many small allocations have left."""
+    with suppress(AttributeError, TypeError):  # only glibc keeps them, and has this function
+        ctypes.CDLL(None).malloc_trim(0)

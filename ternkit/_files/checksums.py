@@ -2,10 +2,11 @@
 
 import hashlib
 import struct
-import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
+
+from zlib_ng.zlib_ng import crc32
 
 from ternkit._base import MappedFile, TernkitError, require
 
@@ -35,7 +36,7 @@ class SectionWriter:
         crc = 0
         for part in parts:
             self._write(part)
-            crc = zlib.crc32(part, crc)
+            crc = crc32(part, crc)
         self._rows += _ROW.pack(self.position, crc)
 
     def finish(self) -> None:
@@ -84,7 +85,7 @@ def verify_sections(file: MappedFile, end: int, threads: int) -> int | None:
         for index in unchecked:
             crc = 0
             for chunk in _chunks(file, bounds[index], bounds[index + 1]):
-                crc = zlib.crc32(chunk, crc)
+                crc = crc32(chunk, crc)
             what = names.get(index, f"tensor {index}")
             require(crc == rows[index][1], f"damaged: the checksum of {what} does not match; fetch or convert it again")
 

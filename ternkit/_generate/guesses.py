@@ -29,9 +29,9 @@ def check_draft(draft: Language, model: Language) -> None:
     """Requires a language model whose ids mean the same as the model's. Either vocabulary may be padded."""
     draft.runtime.require_head()
     ours = model.tokenizer
-    theirs = draft.tokenizer
     if draft.runtime.source.text.tokenizer == model.runtime.source.text.tokenizer:
         return
+    theirs = draft.tokenizer
     for token in range(min(each.runtime.language_model.vocabulary for each in (draft, model))):
         text = theirs.decode([token])
         expected = ours.decode([token])

@@ -18,14 +18,14 @@ def backend_names() -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _offers(name: str) -> list[BackendOffer]:
+def _offers(name: str, wants_device: bool) -> list[BackendOffer]:
     """The offers that `auto`, a backend or a family stands for. One without a device fails only if it is named."""
     offers = []
     for entry in registry().backends:
         if isinstance(entry, BackendOffer):
             if name in ("auto", entry.name, entry.family):
                 offers.append(entry)
-        elif name in ("auto", entry.name):
+        elif name == entry.name or (name == "auto" and (wants_device or entry.worth_searching())):
             try:
                 offers += entry.find()
             except TernkitError as error:
@@ -50,7 +50,7 @@ def open_backend(choice: str, threads: int | None = None, device: int | str | No
     name, _, kernel = str.partition(choice, ":")  # a TypeError for anything but a string
     found = registry()
     count = thread_count(threads)
-    offers = _offers(name)
+    offers = _offers(name, device is not None)
     require(offers, f"no backend {name!r}; choose from auto, {', '.join(backend_names())}{found.failure_note()}")
     if device is not None:
         offers = _on_device(offers, str(device), choice)

@@ -1,7 +1,7 @@
 """The hooks that a plugin answers, and what it answers with."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import pluggy
@@ -35,6 +35,8 @@ class BackendFinder:
 
     name: str
     find: Callable[[], list[BackendOffer]]  # one for each device, or TernkitError with the reason for none
+    # A quick test. Where it is false, `auto` saves the search, unless the user has named a device.
+    worth_searching: Callable[[], bool] = field(default=lambda: True, kw_only=True)
 
 
 @dataclass(frozen=True)

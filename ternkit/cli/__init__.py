@@ -1,16 +1,18 @@
 """The `ternkit` command. Each verb has a module that parses, calls the library and prints."""
 
+import gc
 import logging
 import os
 import signal
 import sys
+from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 
 import click
 
 from ternkit._base import TernkitError, notes
-from ternkit.cli._completion import add_values
 
 __all__ = ["main"]
 
@@ -33,7 +35,10 @@ _VERBS = (
 )
 
 
+@cache
 def _command(verb: str) -> click.Command:
+    from ternkit.cli._completion import add_values
+
     command = import_module(f"ternkit.cli._{verb}").command
     command.short_help = command.help.partition("\n")[0]  # click would cut it short
     command.epilog = command.epilog.replace("Example:", "\b\nExample:")  # unwrapped, so that it can be pasted
@@ -41,10 +46,18 @@ def _command(verb: str) -> click.Command:
     return command
 
 
-@click.group(commands=[_command(verb) for verb in _VERBS], context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="ternkit")
-def _group() -> None:
-    """Convert, run, benchmark and train ternary (1.58-bit) models."""
+def _group(verbs: Sequence[str] = _VERBS) -> click.Group:
+    group = click.Group(
+        commands=[_command(verb) for verb in verbs],
+        help="Convert, run, benchmark and train ternary (1.58-bit) models.",
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    return click.version_option(package_name="ternkit")(group)
+
+
+def _group_for(arguments: list[str]) -> click.Group:
+    """Imports only the verb that `arguments` begin with, if any."""
+    return _group([verb for verb in arguments[:1] if verb in _VERBS] or _VERBS)
 
 
 def main() -> None:
@@ -57,6 +70,11 @@ def main() -> None:
         sys.stdout.reconfigure(encoding="utf-8")
     # Leaving by an exception removes any half-written file.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    # What imports make lives to the end. Searching it for garbage would delay the first token by a tenth.
+    gc.disable()
+    _group_for(sys.argv[1:])
+    gc.freeze()
+    gc.enable()
     sys.exit(_run(sys.argv[1:]))
 
 
@@ -66,7 +84,7 @@ def _run(arguments: list[str]) -> int:
     notes.addHandler(handler)
     notes.setLevel(logging.INFO)
     try:
-        return _group.main(arguments, "ternkit", standalone_mode=False) or 0
+        return _group_for(arguments).main(arguments, "ternkit", standalone_mode=False) or 0
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()
         return error.exit_code

@@ -78,17 +78,17 @@ def test_a_bad_plot_is_refused_before_the_work(refused, tmp_path):
     assert "the same file" in refused(*train, tmp_path / "a.png", "--log", tmp_path / "a.png")
 
 
-@pytest.mark.parametrize("verb", cli._group.commands)
+@pytest.mark.parametrize("verb", cli._group().commands)
 def test_each_help_has_an_example_that_parses(verb, run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"Example: (.*)", run(verb, "--help").out)
     assert examples and all(
-        f"Example: {example}" in cli._group.commands[verb].epilog.split("\n") for example in examples
+        f"Example: {example}" in cli._group().commands[verb].epilog.split("\n") for example in examples
     )
     for example in examples:
         program, name, *arguments = shlex.split(example.partition(" >")[0])
         assert (program, name) == ("ternkit", verb)
-        cli._group.commands[verb].make_context(verb, arguments)
+        cli._group().commands[verb].make_context(verb, arguments)
 
 
 def test_completion_in_bash(run):

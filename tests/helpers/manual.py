@@ -22,11 +22,11 @@ with a status other than 0.
 
 
 def reference():
-    top = click.Context(cli._group, info_name="ternkit", terminal_width=120)
+    top = click.Context(cli._group(), info_name="ternkit", terminal_width=120)
     sections = [_PREFACE]
-    rows = [f"| [`{verb}`](#{verb}) | {command.short_help} |\n" for verb, command in cli._group.commands.items()]
+    rows = [f"| [`{verb}`](#{verb}) | {command.short_help} |\n" for verb, command in cli._group().commands.items()]
     sections.append("| Command | Does |\n|---|---|\n" + "".join(rows))
-    for verb, command in cli._group.commands.items():
+    for verb, command in cli._group().commands.items():
         context = click.Context(command, top, verb, help_option_names=[])
         formatter = context.make_formatter()
         command.format_usage(context, formatter)

@@ -60,7 +60,7 @@ def test_a_backend_of_the_first_interface_still_conforms(offer):
 def test_a_backend_of_the_second_interface_still_conforms(offer):
     added = """CausalConv CausalConvGradient CausalConvTransposed Clip ClipGradient DeltaRule DeltaRuleGradient
         ExpertMatMul ExpertMatMulGradient ExpertMatMulTransposed Hadamard Merge Multiply PartialRope Route RouteGradient
-        WeightedSum WeightedSumGradient WindowAttention WindowAttentionGradient"""
+        ScreenedMatMul WeightedSum WeightedSumGradient WindowAttention WindowAttentionGradient"""
     offer(type("Second", (ReferenceBackend,), {"ops": ReferenceBackend.ops - {getattr(ops, n) for n in added.split()}}))
     assert len(conformance.cases(interface=2)) == 121  # as it was released
     for case in set(conformance.cases(interface=3)) - set(conformance.cases(interface=2)):

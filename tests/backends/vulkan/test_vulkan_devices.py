@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -29,6 +30,14 @@ def test_what_auto_takes(kind, taken, vulkan):
     vulkan({"kind": kind})
     assert (chosen("auto") == VULKAN["device"]) == taken
     assert chosen("vulkan") == VULKAN["device"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_auto_loads_no_driver_where_the_system_shows_no_gpu(vulkan, monkeypatch):
+    vulkan({"kind": "discrete"})
+    monkeypatch.setattr("ternkit_vulkan._GPU_FILES", ["no-such-device"])
+    assert chosen("auto") != VULKAN["device"]
+    assert chosen("auto", device=0) == chosen("vulkan") == VULKAN["device"]
 
 
 def test_choosing_a_device(vulkan, refused):

@@ -20,6 +20,7 @@ from ternkit_vulkan import _gpus
 
 found = [replace(_gpus.gpus()[0], name=name, kind="discrete") for name in ("Used", "Unused")]
 _gpus.gpus = lambda: found
+sys.modules["ternkit_vulkan"]._GPU_FILES = ["null"]
 logging.basicConfig(stream=sys.stdout, format="%(message)s", force=True)
 model = ternkit.load(sys.argv[1])
 before = model.logits([1, 2])
