@@ -8,7 +8,7 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -95,7 +95,7 @@ def speed(path: str, tokens: int, release: str | None, rounds: int) -> None:
     with ExitStack() as stack:
         pool = stack.enter_context(ThreadPoolExecutor(CLIENTS))
         address = stack.enter_context(server(path, "--slots", str(CLIENTS)))
-        contenders = {
+        contenders: dict[str, Callable[[], Figures]] = {
             "generate": library,
             "1 client": partial(clients, address, 1),
             "8 clients": partial(clients, address, CLIENTS),

@@ -1,57 +1,30 @@
 """A lowered program with its buffers: one native call a step."""
 
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import count
 from typing import Any
 
 import numpy as np
 
 from ternkit.plugin import CacheMemory, Cost, Executable, Program, Step, ops, require
+from ternkit_cpu._buffers import find_fleeting, number_buffers
 from ternkit_cpu._cache import Cache
 from ternkit_cpu._engine import Engine
-from ternkit_cpu._lowering import Instruction
 from ternkit_cpu._memory import allocate
 from ternkit_cpu._native import address, ffi, lib
 from ternkit_cpu._rules import lower
 from ternkit_cpu._weights import PanelStore
 
 
-def _number_buffers(instructions: Sequence[Instruction], outside: Collection[ops.Buffer]) -> dict[ops.Buffer, int]:
-    """Numbers the buffers, the caller's `outside` first. The others share a number when their lives do not overlap.
-
-    Threads take rows through a run of row ops at their own pace, so within one only buffers of one width may share.
-    After an op on whole buffers, a width that will not come again leaves its numbers to any other.
-    """
-    numbers = {buffer: number for number, buffer in enumerate(outside)}
-    last_use = {buffer: i for i, each in enumerate(instructions) for buffer in each.ins + each.outs}
-    last_made = {(buffer.selected, buffer.width): i for i, each in enumerate(instructions) for buffer in each.outs}
-    free: dict[bool, defaultdict[int, list[int]]] = {False: defaultdict(list), True: defaultdict(list)}  # by width
-    spare: dict[bool, list[int]] = {False: [], True: []}  # of any width; both are keyed by `selected`
-    unused = count(len(numbers))
-    for i, instruction in enumerate(instructions):
-        for buffer in instruction.outs:
-            if buffer not in numbers:
-                reusable = free[buffer.selected][buffer.width] or spare[buffer.selected]
-                numbers[buffer] = reusable.pop() if reusable else next(unused)
-        for buffer in dict.fromkeys(instruction.ins + instruction.outs):
-            if last_use[buffer] == i and buffer not in outside:
-                free[buffer.selected][buffer.width].append(numbers[buffer])
-        if instruction.kind >= lib.TK_ATTEND:
-            selected = instruction.selected
-            for width in [width for width in free[selected] if last_made[selected, width] <= i]:
-                spare[selected] += free[selected].pop(width)
-    return numbers
-
-
 class _Room:
     """A program's inner buffers, for steps of up to so many tokens and output rows."""
 
-    def __init__(self, inner: Sequence[ops.Buffer], outside: int, tokens: int, outputs: int) -> None:
+    def __init__(
+        self, inner: Sequence[ops.Buffer], outside: int, fixed_rows: Mapping[ops.Buffer, int], tokens: int, outputs: int
+    ) -> None:
         self.tokens = tokens
         self.outputs = outputs
-        sizes = [4 * buffer.width * (outputs if buffer.selected else tokens) for buffer in inner]
+        sizes = [4 * buffer.width * fixed_rows.get(buffer, outputs if buffer.selected else tokens) for buffer in inner]
         self.arrays = allocate(sizes, "a step's activations")
         self.pointers = ffi.new("float *[]", [*[ffi.NULL] * outside, *map(address, self.arrays)])
 
@@ -64,10 +37,13 @@ class CpuExecutable(Executable):
         self._chunk = program.chunk
         self._lowering = lower(program, store)
         outside = [*program.inputs, program.output]
-        numbers = _number_buffers(self._lowering.instructions, outside)
-        self._ops = ffi.new("tk_op[]", [instruction.as_fields(numbers) for instruction in self._lowering.instructions])
+        instructions = self._lowering.instructions
+        fleeting = find_fleeting(instructions, outside)
+        numbers = number_buffers(instructions, outside, fleeting)
+        self._ops = ffi.new("tk_op[]", [instruction.as_fields(numbers, fleeting) for instruction in instructions])
         widest = {numbers[buffer]: buffer for buffer in sorted(numbers, key=lambda buffer: buffer.width)}
-        self._new_room = partial(_Room, [widest[n] for n in range(len(outside), len(widest))], len(outside))
+        inner = [widest[number] for number in range(len(outside), len(widest))]
+        self._new_room = partial(_Room, inner, len(outside), dict.fromkeys(fleeting, engine.threads))
         self._room = self._new_room(0, 0)
 
     def _room_for(self, tokens: int, outputs: int) -> _Room:

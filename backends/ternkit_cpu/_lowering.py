@@ -37,7 +37,7 @@ class Instruction:
         """Whether it runs on the output rows, and not on every token."""
         return any(buffer.selected for buffer in self.outs + self.ins)
 
-    def as_fields(self, numbers: dict[ops.Buffer, int]) -> dict[str, Any]:
+    def as_fields(self, numbers: dict[ops.Buffer, int], fleeting: set[ops.Buffer]) -> dict[str, Any]:
         out = self.outs[0]
         return self.fields | {
             "kind": self.kind,
@@ -45,6 +45,8 @@ class Instruction:
             "out": numbers[out],
             "width": out.width,
             "in": [numbers[buffer] for buffer in self.ins] + [-1] * (4 - len(self.ins)),
+            "out_fleeting": out in fleeting,
+            "in_fleeting": [buffer in fleeting for buffer in self.ins[:2]],
             "in_width": self.ins[0].width if self.ins else 0,
             "other_width": self.ins[1].width if len(self.ins) > 1 else 0,
             "target_count": len(self.targets),

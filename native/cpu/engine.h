@@ -141,6 +141,12 @@ static inline float *tk_buffer(const tk_call *call, int index) { return index < 
 static inline const float *tk_input(const tk_call *call, int i) { return tk_buffer(call, call->op->in[i]); }
 static inline float *tk_output(const tk_call *call) { return call->step->buffers[call->op->out]; }
 
+/* A row of an op's first or second input, as the thread that runs it has it. NULL if there is no such input. */
+static inline const float *tk_input_row(const tk_call *call, const tk_op *op, int i, size_t row, size_t thread) {
+    const float *buffer = tk_buffer(call, op->in[i]);
+    return buffer ? buffer + (op->in_fleeting[i] ? thread : row) * (i ? op->other_width : op->in_width) : NULL;
+}
+
 /* Run the pending ops on one row, which so stays in cache for its consumer, or on all rows. */
 void tk_run_pending_row(const tk_call *call, int row, int thread);
 void tk_run_pending(const tk_call *call);

@@ -43,7 +43,7 @@ static void round_tokens(const product *p, int first, int end, int thread) {
     const int cols = call->op->in_width;
     for (int t = first; t < end; t++) {
         tk_run_pending_row(call, t, thread);
-        call->engine->tier->round_row(&p->x, t, tk_input(call, 0) + (size_t)t * cols, cols, call->op->block);
+        call->engine->tier->round_row(&p->x, t, tk_input_row(call, call->op, 0, t, thread), cols, call->op->block);
     }
     if (p->planes) tk_lay_out_planes(p->planes, p->x.codes, p->x.depth);
 }

@@ -89,10 +89,9 @@ static float activation_slope(int function, float alpha, float x) {
 static void run_row(const tk_call *call, const tk_op *op, size_t row, int thread) {
     const tk_tier *tier = call->engine->tier;
     const int n = op->width, token = op->selected ? call->step->rows[row] : (int)row;
-    const float *first = tk_buffer(call, op->in[0]), *second = tk_buffer(call, op->in[1]);
-    const float *third = tk_buffer(call, op->in[2]);
-    const float *x = first ? first + row * op->in_width : NULL, *other = second ? second + row * op->other_width : NULL;
-    float *out = tk_buffer(call, op->out), *y = out + row * n;
+    const float *x = tk_input_row(call, op, 0, row, thread), *other = tk_input_row(call, op, 1, row, thread);
+    const float *first = tk_buffer(call, op->in[0]), *third = tk_buffer(call, op->in[2]);
+    float *out = tk_buffer(call, op->out), *y = out + (op->out_fleeting ? (size_t)thread : row) * n;
 
     switch (op->kind) {
     case TK_GATHER: gather(call, op, y, token, thread); break;

@@ -126,12 +126,13 @@ static void bar_task(const void *context, int token, int thread) {
     j->bars[token] = tk_largest_sampled(results_of(j, token), op->width, op->stride, op->keep, sample);
 }
 
-/* Adds the products by the lower halves, for a part of one token's rows. They are gathered into panels. */
+/* Adds the products by the lower halves, for a part of one token's rows. They are gathered into panels.
+ * Neighbouring tasks have the same part, since tokens share many of their best rows. */
 static void finish_task(const void *context, int task, int thread) {
     const job *j = context;
     const tk_tier *tier = j->call->engine->tier;
     const tk_halves *halves = j->call->op->halves;
-    const int token = task / j->parts, part = task % j->parts, width = j->call->op->width;
+    const int token = task % j->call->rows, part = task / j->call->rows, width = j->call->op->width;
     const int first = tk_share(width, part, j->parts), end = tk_share(width, part + 1, j->parts);
     const tk_rounded x = tk_rounded_from(&j->x, token);
     const workspace w = workspace_of(j, thread);

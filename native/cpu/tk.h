@@ -148,6 +148,7 @@ typedef struct {
     int32_t selected; /* runs on the output rows, not on every token */
     int32_t out, width;
     int32_t in[4], in_width, other_width; /* the widths are those of in[0] and in[1] */
+    int32_t out_fleeting, in_fleeting[2]; /* such a buffer has a row for each thread, and not for each token */
     union {
         int32_t by_position; /* GATHER */
         int32_t start;       /* SLICE, PAD: the first column */

@@ -25,9 +25,10 @@ INLINE void dense_block(const tk_matrix *w, const float *x, const tk_tile *tile,
         } \
     } while (0)
 
+    const int has_next = row + DENSE_ROWS < w->rows; /* a prefetch from a page that was never touched is slow */
     size_t k = 0;
     for (; k + LANES <= (size_t)cols; k += LANES) {
-        if (tokens == 1) prefetch(rows[0], DENSE_ROWS * (w->row_bytes + k * size));
+        if (tokens == 1 && has_next) prefetch(rows[0], DENSE_ROWS * (w->row_bytes + k * size));
         DENSE_STEP(LANES);
     }
     if (k < (size_t)cols) DENSE_STEP(cols - (int)k);
