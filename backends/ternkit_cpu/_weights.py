@@ -106,11 +106,9 @@ class PanelStore:
 
     def _halve(self, tensor: Tensor) -> Held:
         line_bytes, scale_bytes = _sizes(tensor)
-        rows = round_up(tensor.shape[0], PANEL)
-        row_bytes = round_up((line_bytes // 2 + scale_bytes) // rows, 4)
-        lines, scales, lower = allocate([line_bytes // 2, scale_bytes, rows * row_bytes], "the weights")
+        lines, scales, lower = allocate([line_bytes // 2, scale_bytes, line_bytes // 2], "the weights")
         upper = _panels(tensor, lines, scales) | {"format": lib.TK_UPPER_BITS}
-        halves = ffi.new("tk_halves *", [upper, address(lower), row_bytes])
+        halves = ffi.new("tk_halves *", [upper, address(lower)])
         source = stored_matrix(tensor)
         pool = self._engine.pool
         with pool.lock:

@@ -33,6 +33,7 @@ struct tk_engine {
     atomic_int status;
     tk_cost *cost; /* that of the running op, if the step is profiled */
     tk_memory shared, scratch;
+    tk_memory copy; /* of a matrix that is being reordered. Few steps need it, and it is freed after each */
     size_t scratch_stride; /* bytes from one thread's scratch to the next one's */
 
     struct tk_pool *pool;
@@ -92,9 +93,11 @@ enum { GUARD = 4 * LINE }; /* forbidden bytes after each array */
 enum { GUARD = 0 };
 #endif
 
-/* On failure these two set the status, and return NULL and 0. */
+/* On failure these three set the status, and return NULL or 0. */
+void *tk_copy_room(tk_engine *engine, size_t bytes);
 void *tk_shared(tk_engine *engine, size_t bytes);
 int tk_reserve_scratch(tk_engine *engine, size_t bytes);
+void tk_free_copy_room(tk_engine *engine);
 
 static inline void *tk_scratch(const tk_engine *engine, int thread, size_t bytes) {
     char *start = engine->scratch.data + thread * engine->scratch_stride;

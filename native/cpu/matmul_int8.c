@@ -152,14 +152,16 @@ static void plan_tables(product *p) {
 }
 
 /* Each block of rows builds every token's tables again, and each part of the tokens decodes every
- * row again. Threads take parts of the tokens where there are enough: the results then stay on their cores. */
+ * row again. Threads take parts of the tokens where there are enough: the results then stay on their cores.
+ * Parts of 128 cost no more than larger ones, and let a fast core take over from a slow one. */
 static void plan_permutes(product *p) {
     const tk_engine *engine = p->call->engine;
     const tk_op *op = p->call->op;
     int tokens = p->call->rows, rows = op->targets[0].panels->rows;
     if (!engine->tier->permute || op->format != TK_TRITS) return;
     if (tokens < PERMUTE_FROM || op->segment < PERMUTE_STEP || rows < LOOKUP_ROWS) return;
-    int parts = max_int(1, min_int(engine->threads, tokens / 64)), blocks = ceil_div(rows, PERMUTE_ROWS);
+    const int parts = max_int(tokens / 128, min_int(engine->threads, tokens / PERMUTE_FROM));
+    int blocks = ceil_div(rows, PERMUTE_ROWS);
     while (tk_uneven(engine, blocks * parts)) blocks++;
     p->token_parts = parts;
     for (int i = 0; i < op->target_count; i++) {

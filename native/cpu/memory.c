@@ -22,6 +22,14 @@ void *tk_shared(tk_engine *e, size_t bytes) {
     return e->shared.data;
 }
 
+void *tk_copy_room(tk_engine *e, size_t bytes) { return grow(e, &e->copy, bytes) ? e->copy.data : NULL; }
+
+void tk_free_copy_room(tk_engine *e) {
+    release_mapped(e->copy.data, e->copy.bytes); /* or the allocator may keep its pages */
+    free_aligned(e->copy.data);
+    e->copy = (tk_memory){0};
+}
+
 /* The stride never shrinks: a thread keeps its own pages from op to op, and with them its cache lines. */
 int tk_reserve_scratch(tk_engine *e, size_t bytes) {
     const size_t stride = round_up(bytes + GUARD, PAGE);

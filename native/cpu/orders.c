@@ -34,7 +34,7 @@ static void reorder_part(const void *context, int first, int end, int thread) {
 static void reorder(tk_engine *engine, tk_panels *w, int order) {
     const int back = order == TK_BY_PANEL, panels = ceil_div(w->rows, PANEL);
     const size_t bytes = panels * tk_panel_bytes(w);
-    const reordering r = {engine->tier, w, tk_shared(engine, bytes), back ? w->order : order, back};
+    const reordering r = {engine->tier, w, tk_copy_room(engine, bytes), back ? w->order : order, back};
     const int items = r.order == TK_BY_COLUMN ? w->depth / 16 : panels;
     if (!r.copy) return;
     tk_share_out(engine, panels, tk_panel_bytes(w) / 4, copy_panels, &r);

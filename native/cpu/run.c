@@ -79,5 +79,6 @@ EXPORT int tk_run(tk_engine *engine, const tk_op *ops, int count, const tk_step 
             run_ops(engine, ops, op, end, &part, part.outputs);
         }
     }
+    tk_free_copy_room(engine);
     return atomic_load(&engine->status);
 }

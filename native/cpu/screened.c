@@ -1,17 +1,8 @@
 /* A product by i4 weights that reads the upper two bits of every code, and the lower two only in the best rows. */
 #include "engine.h"
 
-static size_t word_bytes(const tk_panels *w) { return w->depth / 4; } /* of a row, in either half */
 static int groups_of(const tk_panels *w) { return ceil_div(w->depth, w->group); }
-static char *lower_row(const tk_halves *h, int row) { return (char *)h->lower + row * h->lower_row_bytes; }
-
-/* Copies `count` scales, each `to_step` and `from_step` scales after the last. */
-static void copy_scales(char *to, int to_step, const char *from, int from_step, int count, int format) {
-    if (format == TK_F32)
-        for (int i = 0; i < count; i++) memcpy(to + 4 * i * to_step, from + 4 * i * from_step, 4);
-    else
-        for (int i = 0; i < count; i++) memcpy(to + 2 * i * to_step, from + 2 * i * from_step, 2);
-}
+static char *lower_row(const tk_halves *h, size_t row) { return (char *)h->lower + row * (h->upper.depth / 4); }
 
 /* ---- Packing ---- */
 
@@ -42,11 +33,9 @@ static void pack_panels(const void *context, int first, int end, int thread) {
             for (int r = 0; r < PANEL; r++) upper[at + r] = squeezed(pair[r] >> 2, pair[PANEL + r] >> 2);
             for (int r = 0; r < PANEL; r++) lower[at + r] = squeezed(pair[r], pair[PANEL + r]);
         }
-        for (int r = 0; r < min_int(PANEL, w->rows - panel * PANEL); r++) {
-            char *row = lower_row(j->to, panel * PANEL + r);
-            const char *scales = tk_panel_scales(w, panel, 0) + r * format_bytes(w->scale_format);
-            for (size_t word = 0; word < words / PANEL; word++) memcpy(row + 4 * word, lower + word * PANEL + r, 4);
-            copy_scales(row + word_bytes(w), 1, scales, PANEL, groups_of(w), w->scale_format);
+        for (int r = 0; r < PANEL; r++) {
+            uint32_t *row = (uint32_t *)lower_row(j->to, panel * PANEL + r);
+            for (size_t word = 0; word < words / PANEL; word++) row[word] = lower[word * PANEL + r];
         }
     }
 }
@@ -126,28 +115,40 @@ static void bar_task(const void *context, int token, int thread) {
     j->bars[token] = tk_largest_sampled(results_of(j, token), op->width, op->stride, op->keep, sample);
 }
 
-/* Adds the products by the lower halves, for a part of one token's rows. They are gathered into panels.
- * Neighbouring tasks have the same part, since tokens share many of their best rows. */
+/* Makes a panel of the lower halves of the first 16 of `count` rows, and fetches the next 16. */
+static void gather_rows(const tk_tier *tier, const tk_panels *panel, const tk_halves *halves, const int *rows,
+                        int count) {
+    const int size = format_bytes(panel->scale_format), step = PANEL * size, scale_bytes = groups_of(panel) * step;
+    const char *words[2 * PANEL], *scales[2 * PANEL];
+    for (int r = 0; r < 2 * PANEL; r++) {
+        const int row = rows[min_int(r, count - 1)];
+        words[r] = lower_row(halves, row);
+        scales[r] = (const char *)halves->upper.scales + (size_t)(row / PANEL) * scale_bytes + row % PANEL * size;
+    }
+    tier->gather_panel(panel->lines, words, words + PANEL, panel->depth / 16);
+    for (int r = 0; r < PANEL; r++) {
+        char *to = (char *)panel->scales + r * size;
+        for (int at = 0; at < scale_bytes; at += LINE) __builtin_prefetch(scales[PANEL + r] + at, 0, 2);
+        if (size == 4)
+            for (int at = 0; at < scale_bytes; at += step) memcpy(to + at, scales[r] + at, 4);
+        else
+            for (int at = 0; at < scale_bytes; at += step) memcpy(to + at, scales[r] + at, 2);
+    }
+}
+
+/* Adds the products by the lower halves, for a part of one token's rows. Neighbouring tasks have the same part, since
+ * tokens share many of their best rows. */
 static void finish_task(const void *context, int task, int thread) {
     const job *j = context;
     const tk_tier *tier = j->call->engine->tier;
-    const tk_halves *halves = j->call->op->halves;
     const int token = task % j->call->rows, part = task / j->call->rows, width = j->call->op->width;
     const int first = tk_share(width, part, j->parts), end = tk_share(width, part + 1, j->parts);
     const tk_rounded x = tk_rounded_from(&j->x, token);
     const workspace w = workspace_of(j, thread);
-    const int format = w.panel.scale_format;
     float *y = results_of(j, token), products[PANEL];
     const int count = tk_list_reaching(w.rows, y, first, end, j->bars[token]);
     for (int start = 0; start < count; start += PANEL) {
-        const char *rows[2 * PANEL];
-        for (int r = 0; r < 2 * PANEL; r++) rows[r] = lower_row(halves, w.rows[min_int(start + r, count - 1)]);
-        tier->gather_panel(w.panel.lines, rows, rows + PANEL, w.panel.depth / 16);
-        for (int r = 0; r < PANEL; r++) {
-            char *scales = (char *)w.panel.scales + r * format_bytes(format);
-            __builtin_prefetch(rows[PANEL + r] + halves->lower_row_bytes - 1);
-            copy_scales(scales, PANEL, rows[r] + word_bytes(&w.panel), 1, groups_of(&w.panel), format);
-        }
+        gather_rows(tier, &w.panel, j->call->op->halves, w.rows + start, count - start);
         tier->dot_halves(&w.panel, &x, &(tk_tile){.end_row = PANEL, .end_token = 1, .y = products});
         for (int r = 0; r < min_int(PANEL, count - start); r++) y[w.rows[start + r]] += products[r];
     }

@@ -86,7 +86,7 @@ static inline int64_t nanoseconds(void) {
 static inline void *allocate_aligned(size_t alignment, size_t bytes) { return aligned_alloc(alignment, bytes); }
 static inline void free_aligned(void *data) { free(data); }
 
-/* Drops the whole pages among some bytes of a mapped file from memory. They come back if they are read again. */
+/* Drops the whole pages among some bytes from memory. A mapped file's come back if they are read again. */
 static inline void release_mapped(const void *start, size_t bytes) {
     const uintptr_t page = 1 << 16; /* a multiple of every system's */
     const uintptr_t first = ((uintptr_t)start + page - 1) / page * page, end = ((uintptr_t)start + bytes) / page * page;

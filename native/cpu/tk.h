@@ -55,9 +55,8 @@ typedef struct {
 
 /* An i4 matrix, cut in two so that a product can read half of most rows. */
 typedef struct {
-    tk_panels upper;         /* TK_UPPER_BITS */
-    void *lower;             /* for each row, its words of TK_LOWER_BITS and then its scales again */
-    int64_t lower_row_bytes; /* a multiple of 4 */
+    tk_panels upper; /* TK_UPPER_BITS */
+    void *lower;     /* TK_LOWER_BITS, in the order TK_BY_ROW. Its scales are the upper half's */
 } tk_halves;
 
 /* Keys are (layers, slots, kv_heads, capacity / 16, head_dim, 16) and values are

@@ -118,7 +118,9 @@ class Sampler:
             tokens = np.argpartition(logits, -top_k)[-top_k:]
             logits = logits[tokens]
         with np.errstate(over="ignore"):
-            weights = np.exp((logits - peak) / np.float32(min(max(options.temperature, 1e-30), 1e30)))
+            weights = logits - peak
+            weights /= np.float32(min(max(options.temperature, 1e-30), 1e30))
+            np.exp(weights, out=weights)
         if options.top_p == 1 and options.min_p == 0:
             return tokens, weights
         kept = _nucleus(weights, options.top_p) if options.top_p < 1 else np.arange(len(weights))

@@ -14,8 +14,8 @@ from ternkit._program import Buffer, Builder, ops
 from ternkit._tensors import Precision, Scales, Tensor, quantize, row_blocks
 
 KEEP = 1024  # rows scored exactly
-KEEP_SCREENED = 512  # the same after screening, beside whose error the other 512 would gain little
-PASS_SCREENING = 12288  # rows, on average, that are scored with all four bits
+KEEP_SCREENED = 256  # the same after screening, whose own error is the larger
+PASS_SCREENING = 16384  # rows, on average, that are scored with all four bits
 # head = LOADINGS @ BASIS + COARSE, and REMOVAL = -BASIS.T
 NAMES = ("head.basis", "head.removal", "head.loadings", "head.coarse")
 BASIS, REMOVAL, LOADINGS, COARSE = NAMES

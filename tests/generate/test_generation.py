@@ -113,7 +113,7 @@ def test_speculation_gives_the_same_tokens_in_fewer_steps(temperature, tmp_path)
     assert results[0][1] > results[1][1] >= results[2][1]
 
 
-@pytest.mark.parametrize("vocabulary", [20000, 40000])  # the larger is screened
+@pytest.mark.parametrize("vocabulary", [20000, 50000])  # the larger is screened
 def test_the_shortlist_is_exact_where_it_matters(vocabulary, tmp_path):
     checkpoints.save(tmp_path, "bitnet", "multiplying", vocab_size=vocabulary, tie_word_embeddings=True)
     ternkit.convert(tmp_path, tmp_path / "m.nnmodel")
