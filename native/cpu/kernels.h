@@ -107,8 +107,8 @@ typedef struct {
 
 typedef struct {
     const char *name;
-    int has_tiles; /* a matrix unit, with which several tokens gain nothing by skipping weights */
-    int abreast;   /* panels or strips that `dot` and `strip` take side by side: at most MOST_ABREAST */
+    int skips_in_batches; /* `sum_columns`, a token at a time, beats the dense kernels on several tokens too */
+    int abreast;          /* panels or strips that `dot` and `strip` take side by side: at most MOST_ABREAST */
 
     /* ---- Integer weights times int8 inputs ---- */
     void (*round_row)(const tk_rounded *to, int token, const float *x, int cols, int block);

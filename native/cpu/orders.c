@@ -1,8 +1,8 @@
 /* Keeping each ternary matrix in the order that suits the work.
  *
  * A lone token waits for memory, and gains by every order that lets it read less. Several tokens wait for arithmetic,
- * and gain only by skipping columns. All other kernels want panels. So a matrix is reordered in place as the work
- * changes, and is never held twice. The sums are the same in every order. */
+ * and gain only by skipping columns, on some tiers. All other kernels want panels. So a matrix is reordered in place as
+ * the work changes, and is never held twice. The sums are the same in every order. */
 #include "engine.h"
 
 #include "system.h"
@@ -62,7 +62,7 @@ void tk_order_weights(const tk_call *call) {
     for (int i = 0; i < call->op->target_count; i++) {
         const tk_target *target = &call->op->targets[i];
         const int order = target->best_order;
-        const int suits = tier->reorder[order] && (is_lone || (order == TK_BY_COLUMN && !tier->has_tiles));
+        const int suits = tier->reorder[order] && (is_lone || (order == TK_BY_COLUMN && tier->skips_in_batches));
         order_weight(call->engine, target->panels, suits ? order : TK_BY_PANEL, call->rows);
     }
 }

@@ -87,7 +87,8 @@ static void column_task(const void *context, int task, int thread) {
     const int first_token = tk_share(j->call->rows, token_part, j->token_parts);
     const int tokens = tk_share(j->call->rows, token_part + 1, j->token_parts) - first_token;
     const int first = tk_share(w->depth, part, j->column_parts), last = tk_share(w->depth, part + 1, j->column_parts);
-    const int size = tokens == 1 ? MOST_NEURONS : min_int(MOST_NEURONS, (tokens > 16 ? 2 : 1) * BLOCK_BYTES / bytes);
+    const int size =
+        tokens < STREAM_FROM ? MOST_NEURONS : min_int(MOST_NEURONS, (tokens > 16 ? 2 : 1) * BLOCK_BYTES / bytes);
     int offsets[MOST_NEURONS + COLUMNS_AHEAD + 4];
     int8_t inputs[MOST_NEURONS + 4];
     for (int t = 0; t < tokens; t++) memset(sums_of(j, first_token + t, part), 0, w->rows * sizeof *j->sums);

@@ -149,10 +149,12 @@ enum { WIDEST = ABREAST * PER_LINE }; /* the most vectors in a row of a tile */
 const tk_tier TIER = {
     .name = TIER_NAME,
     .abreast = ABREAST,
+#ifndef TILE_KERNEL
+    .skips_in_batches = FUSED_DOT && VECTOR_BYTES == LINE,
+#endif
     .round_row = round_row,
 #ifdef TILE_KERNEL
     .dot = dot_by_tiles,
-    .has_tiles = 1,
 #elif defined(BASE3)
     .dot = dot_in_any_order,
     .reorder[TK_BASE3] = reorder_base3,

@@ -46,6 +46,13 @@ def test_every_tier_conforms(tier, every_tier):
     assert "exact-sums-t1_58" in python(CHECK, f"cpu:{tier}", "", env={"TERNKIT_CPU_LIBRARY": str(every_tier)})
 
 
+@pytest.mark.parametrize("tier", [tier for tier in TIERS if tier not in tiers()])
+def test_every_tier_skips_without_changing_a_bit(tier, every_tier):
+    test = f"{Path(__file__).with_name('test_orders.py')}::test_skipping_changes_no_bit[{tier}]"
+    code = "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))"
+    assert "1 passed" in python(code, test, env={"TERNKIT_CPU_LIBRARY": str(every_tier)})
+
+
 @pytest.mark.parametrize("tier", ["amx", "neon-i8mm"])
 def test_tiles_give_the_bits_of_vectors(tier, request):
     env = {"PYTHONPATH": str(ROOT / "tests/helpers")}

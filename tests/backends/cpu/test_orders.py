@@ -37,7 +37,7 @@ def lone_order(tier):
 @pytest.mark.parametrize("tier", tiers())
 def test_skipping_changes_no_bit(tier, monkeypatch):
     plain, reordered = both_ways(tier, monkeypatch)
-    columns = lib.TK_BY_PANEL if tier in ("amx", "neon-i8mm") else lib.TK_BY_COLUMN
+    columns = lib.TK_BY_COLUMN if tier in ("avx512-vnni", "avx512-zen") else lib.TK_BY_PANEL
     for seed, tokens in enumerate([1] * 30 + [2, 3, 5, 17, 70, 200, 1]):
         assert reordered.run(step(tokens, seed), None).tobytes() == plain.run(step(tokens, seed), None).tobytes()
         if tokens == 1:
