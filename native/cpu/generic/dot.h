@@ -39,9 +39,7 @@ INLINE void dot_run(vi sums[][WIDEST], const char *line, size_t apart, const int
     const int bits = format_bits(format), quads = 8 / bits, across = panels * PER_LINE;
     /* Few tokens keep several sums each, one for each quad in turn, which hides the latency of fused dot products.
      * Odd 2-bit quads can then stay where they are, times 4, which saves two shifts a line. */
-    const int chains = tokens == 1 && (FUSED_DOT || bits == 2)              ? 4
-                       : FUSED_DOT && bits == 2 && 2 * tokens <= DOT_TOKENS ? 2
-                                                                            : 1;
+    const int chains = !FUSED_DOT ? 1 : tokens == 1 ? 4 : bits == 2 && 2 * tokens <= DOT_TOKENS ? 2 : 1;
     const int in_place = bits == 2 && chains > 1;
     vd parts[DOT_TOKENS][WIDEST]; /* by token, and then by chain */
     vi wide[DOT_TOKENS][WIDEST];  /* the same for TK_I8, whose sums need 32 bits */
