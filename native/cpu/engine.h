@@ -3,6 +3,7 @@
  *   run.c        replays a program, one driver after another
  *   engine.c     the thread pool
  *   memory.c     scratch memory
+ *   orders.c     reorders ternary weights for the work at hand
  *   kernels.h    what a tier provides: generic/ has the kernels, tiers/ each instruction set's primitives */
 #ifndef TK_ENGINE_H
 #define TK_ENGINE_H

@@ -45,12 +45,16 @@ typedef struct {
     int32_t *sums;                 /* (tokens, column_parts, rows) */
 } column_job;
 
+/* Each part of the tokens reads all the weights, and each part of the columns has sums of its own for every token. So
+ * the threads share out the tokens as far as each gets half of TASK_TOKENS, and the columns beyond that. */
 static column_job plan_columns(const tk_call *call) {
-    const tk_engine *engine = call->engine;
-    column_job j = {call, call->op->targets[0].panels, .token_parts = ceil_div(call->rows, TASK_TOKENS)};
-    const int worthwhile = tk_task_count(engine, j.w->depth / 16, (size_t)call->rows * j.w->rows / 4);
-    for (j.column_parts = 1; j.column_parts < worthwhile && tk_uneven(engine, j.token_parts * j.column_parts);)
-        j.column_parts++;
+    const int threads = call->engine->threads;
+    column_job j = {call, call->op->targets[0].panels, .token_parts = 1};
+    int ways = min_int(threads, ceil_div(call->rows, TASK_TOKENS / 2));
+    while (threads % ways) ways--;
+    const int worthwhile = tk_task_count(call->engine, j.w->depth / 16, (size_t)call->rows * j.w->rows / 4);
+    j.token_parts = (int)round_up(ceil_div(call->rows, TASK_TOKENS), ways);
+    j.column_parts = min_int(threads / ways, worthwhile);
     return j;
 }
 

@@ -43,7 +43,7 @@ loading = together(
     adapter,
     click.option("--kv-cache", type=click.Choice(CACHE_PRECISIONS), help="[default: f16]"),
 )
-exact_head = click.option("--exact-head", is_flag=True, help="Score every token exactly, not only the best 1024.")
+exact_head = click.option("--exact-head", is_flag=True, help="Score every token exactly, not only the likeliest.")
 pooling = click.option(
     "--pooling", type=click.Choice(POOLINGS), help="Embed the last token's state, or the mean.  [default: the model's]"
 )
