@@ -10,7 +10,7 @@ from ternkit._tensors import PACKED, Precision, Scales, Tensor
 from ternkit._weights import random_matrix
 
 # Rows, inputs, tokens.
-_SHAPES = [(1, 1, 1), (17, 5, 3), (33, 576, 9), (7, 3200, 2), (19, 5460, 1), (211, 300, 65), (1901, 49, 47)]
+_SHAPES = [(1, 1, 1), (17, 5, 3), (33, 576, 9), (7, 3200, 2), (19, 5460, 1), (211, 300, 65), (1901, 49, 79)]
 _WHOLE_RUNS = [(608, 150, 29), (41, 35, 544)]
 _COARSE = 1e-3  # tolerance
 
@@ -38,7 +38,7 @@ def _exact_sums(precision: Precision, opener: Opener) -> None:
     backend = opener(2)
     random = np.random.default_rng(1)
     lowest, highest = precision.code_range
-    for rows, cols, tokens in [(5, 32768, 5), (195, 4099, 35), (21, 257, 1), (200, 15, 32), (3, 1040, 11)]:
+    for rows, cols, tokens in [(5, 32768, 5), (195, 4099, 67), (21, 257, 1), (200, 15, 32), (3, 1040, 11)]:
         codes = random.integers(lowest, highest + 1, (rows, cols), np.int8)
         x = random.integers(-127, 128, (tokens, cols))
         codes[0] = highest

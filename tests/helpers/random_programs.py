@@ -128,7 +128,7 @@ def products(rng, backend, large=False):
     block = rng.pick([0, cols, cols, 16, 32, 48, 128, 256, 512])
     if large:
         cols = rng.size(600)
-        tokens = 9 + rng.size(130)
+        tokens = rng.pick([9, 62]) + rng.size(130)
         rows = rng.pick([190, 190, 255, 1790, 3454]) + rng.size(130)
         precision = Precision.T1_58
         block = rng.pick([cols, cols, 16, 128, 256])

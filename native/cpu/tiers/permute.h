@@ -188,8 +188,8 @@ static void permute(const tk_panels *w, const tk_rounded *x, const tk_tile *tile
     const int panels = ceil_div(tile->end_row - tile->first_row, PANEL);
     const size_t stride = tk_panel_bytes(w);
     const char *lines = (const char *)w->lines + tile->first_row / PANEL * stride;
-    vs *tables = scratch,
-       *unfinished = tables + MOST_LOOKUPS * DOWN * 2; /* (steps, DOWN, ACROSS): sums between parts */
+    vs *tables = scratch;
+    vs *unfinished = tables + MOST_LOOKUPS * DOWN * 2; /* (steps, DOWN, ACROSS): sums between parts */
     vs(*indices)[2][MOST_LOOKUPS * ACROSS] = (void *)(unfinished + steps * DOWN * ACROSS); /* by step and part */
     _Alignas(LINE) int32_t doubled[DOWN][PART + LANES] = {{0}};
     lookups plans[2];
@@ -229,8 +229,8 @@ static void permute(const tk_panels *w, const tk_rounded *x, const tk_tile *tile
         for (int token = tile->first_token; token < tile->end_token; token += DOWN) {
             const int tokens = min_int(DOWN, tile->end_token - token);
             for (int part = 0; part < parts; part++) {
-                const int closes = part + 1 == parts, stop = min_int(fetched + quota, panels),
-                          each = ceil_div(quota, steps);
+                const int closes = part + 1 == parts;
+                const int stop = min_int(fetched + quota, panels), each = ceil_div(quota, steps);
                 double_inputs(doubled, x, token, tokens, k + part * PART, lengths[part]);
                 build_part(tables, &plans[part], doubled);
                 for (int step = 0, row = tile->first_row; step < steps; step++, row += PERMUTE_STEP) {

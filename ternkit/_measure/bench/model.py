@@ -13,7 +13,7 @@ from ternkit._base import require
 from ternkit._measure.bench.figures import speedups
 from ternkit._runtime.runtime import Runtime
 
-_CHECKED_TOKENS = 33  # enough for the kernels of long prompts
+_CHECKED_TOKENS = 65  # enough for the kernels of long prompts
 
 
 class Phases:

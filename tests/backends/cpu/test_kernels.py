@@ -79,7 +79,7 @@ def test_the_largest_sums_of_the_widest_layer_are_exact(precision, rows, codes):
     pair = Tensor.from_codes(precision, pair, Scales(np.ones((1, 1), np.float32), MAX_WIDTH))
     b = Builder({"weight": replace(pair, shape=(rows, MAX_WIDTH), data=np.tile(pair.data, (rows // 2, 1)))})
     program = b.finish(b.emit(ops.MatMul, rows, b.input(MAX_WIDTH), "weight", None, MAX_WIDTH))
-    x = np.resize([127, -127], 33)
+    x = np.resize([127, -127], 65)
     step = Step.of_rows(np.broadcast_to(x[:, None], (len(x), MAX_WIDTH)))
     for tier in TIERS:
         result = open_backend(tier, 2).compile(program).run(step, None)
