@@ -1,11 +1,11 @@
 """Convert, run, benchmark and train ternary (1.58-bit) models."""
 
-import importlib
-import typing
+import importlib as _importlib
+import typing as _typing
 
 __all__ = ["Model", "Reply", "TernkitError", "convert", "load", "train"]
 
-if typing.TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from ternkit._base import TernkitError
     from ternkit._convert.convert import convert
     from ternkit._generate.reply import Reply
@@ -26,7 +26,7 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'ternkit' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"ternkit.{_HOMES[name]}"), name)
+    return getattr(_importlib.import_module(f"ternkit.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

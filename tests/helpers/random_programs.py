@@ -10,6 +10,7 @@ from unittest import mock
 
 import numpy as np
 
+from chooser import FLOATS, Chooser
 from ternkit._model import Model
 from ternkit._networks.architecture import parameters_of
 from ternkit._networks.cnn import CnnSpec, Convolution, Pooling, image_after
@@ -23,7 +24,7 @@ from ternkit._program.program import Step
 from ternkit._program.reference import ReferenceBackend
 from ternkit._runtime.runtime import Runtime
 from ternkit._tensors.precision import Precision, Profile
-from ternkit._tensors.tensor import Scales, Tensor
+from ternkit._tensors.tensor import Tensor
 from ternkit._training.data.examples import Batch, sequences
 from ternkit._training.gradients import gradient_of
 from ternkit._training.optimizer import Optimizer
@@ -32,10 +33,8 @@ from ternkit._training.trainer import Trainer
 from ternkit._weights.conversion import Conversion
 from ternkit._weights.latents import trainable
 from ternkit._weights.source import Source
-from ternkit._weights.synthetic import random_matrix, random_weights
+from ternkit._weights.synthetic import random_weights
 
-EDGES = [4, 8, 10, 12, 16, 20, 24, 28, 32, 48, 64, 80, 128, 192, 256, 384, 512, 1792, 3456, 4096]  # of kernels' tiles
-FLOATS = [Precision.F32, Precision.F16, Precision.BF16]
 INTEGERS = [Precision.T1_58, Precision.T1_58, Precision.I4, Precision.I8]
 CACHES = [Precision.F32, Precision.F16, Precision.I8]
 FUNCTIONS = get_args(ops.Function)
@@ -47,59 +46,6 @@ COARSE = 5e-3
 ROUNDED = 0.1  # a sum's last bit can tip a value that is then rounded to 8 bits
 OWN = math.inf  # only compared between thread counts
 EPSILON = 0.1  # a smaller one lets the norm of two or three values magnify their last bits
-
-
-class Chooser(np.random.Generator):
-    def pick(self, options):
-        return options[self.integers(len(options))]
-
-    def coin(self):
-        return self.random() < 0.5
-
-    def between(self, least, most):
-        return int(self.integers(least, most + 1))
-
-    def size(self, most):
-        """Often 1, or next to a tile's edge."""
-        near = [edge + off for edge in EDGES for off in (-1, 0, 1) if edge + off <= most]
-        return self.pick([1, self.between(1, most), self.between(1, most), *[self.pick(near or [most])] * 4])
-
-    def sizes(self, volume, *most):
-        """Their product is at most `volume`, and any of them may be the large one."""
-        chosen = [1] * len(most)
-        for i in self.permutation(len(most)):
-            chosen[i] = self.size(min(most[i], volume // math.prod(chosen)))
-        return chosen
-
-    def floats(self, *shape):
-        return self.standard_normal(shape, np.float32)
-
-    def vector(self, size):
-        return Tensor.from_floats(self.uniform(0.5, 1.5, size).astype(self.pick(FLOATS).dtype))
-
-    def misplaced(self, array):
-        """Half of the time at an odd address, as in neuralnet.cpp's files."""
-        moved = np.empty(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
-        moved[:] = array
-        return moved if self.coin() else array
-
-    def matrix(self, shape, precision, group=None):
-        """With any grid and type of scales."""
-        tensor = random_matrix(self, shape, precision, group or self.pick([None, None, 16, 32, 48, 128, 256, 512]))
-        if precision.is_float:
-            return replace(tensor, data=self.misplaced(tensor.data))
-        values = tensor.scales.factors(slice(self.pick([1, None])))
-        divide = self.coin()
-        values = (1 / values if divide else values).astype(self.pick(FLOATS).dtype)
-        return replace(tensor, scales=Scales(self.misplaced(values), tensor.scales.group, divide))
-
-    def weight(self, shape, precision, group=None):
-        """Integers may also be the latents that round to them."""
-        tensor = self.matrix(shape, precision, group)
-        latents = self.pick([None, None, Precision.F32, Precision.BF16])
-        if precision.is_float or not latents:
-            return tensor
-        return Tensor(latents, shape, tensor.floats().astype(latents.dtype), tensor.scales, rounds_to=precision)
 
 
 def run(rng, backend, b, results, tokens, **indices):
@@ -563,7 +509,7 @@ def updates(rng, backend):
         executable.run(Step.of_sequence(np.zeros(1), 0, 0), None)
         yield np.array([optimizer.gradient_norm()]), TIGHT
     for name, tensor in source.weights.items():
-        # Chooser that fall on an edge move a bf16 weight, or an 8-bit moment, by one step.
+        # Values that fall on an edge move a bf16 weight, or an 8-bit moment, by one step.
         rough = tensor.precision is Precision.BF16 or options.optimizer in get_args(ops.BlockOptimizer)
         yield tensor.floats() - weights[name].floats(), 2**-7 if rough else 1e-4
     yield np.array([optimizer.flip_rate()]), OWN

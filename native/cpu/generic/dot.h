@@ -33,13 +33,19 @@ INLINE vi splat_quad(const int8_t *x) {
     return splat_int(quad);
 }
 
+/* The sums that each token keeps, for its quads in turn. Few tokens need several to hide a dot product's latency. */
+INLINE int chains_for(const int tokens, const int bits) {
+    if (!FUSED_DOT) return 1;
+    if (tokens == 1) return 4;
+    return bits == 2 && 2 * tokens <= DOT_TOKENS ? 2 : 1;
+}
+
 /* Adds the products of `count` inputs, few enough for 16-bit lanes, to `sums`. Panels are `apart` bytes apart. */
 INLINE void dot_run(vi sums[][WIDEST], const char *line, size_t apart, const int8_t *x, size_t depth, int count,
                     const int format, const int panels, const int tokens) {
     const int bits = format_bits(format), quads = 8 / bits, across = panels * PER_LINE;
-    /* Few tokens keep several sums each, one for each quad in turn, which hides the latency of fused dot products.
-     * Odd 2-bit quads can then stay where they are, times 4, which saves two shifts a line. */
-    const int chains = !FUSED_DOT ? 1 : tokens == 1 ? 4 : bits == 2 && 2 * tokens <= DOT_TOKENS ? 2 : 1;
+    const int chains = chains_for(tokens, bits);
+    /* With sums of their own, odd 2-bit quads can stay where they are, times 4. That saves two shifts a line. */
     const int in_place = bits == 2 && chains > 1;
     vd parts[DOT_TOKENS][WIDEST]; /* by token, and then by chain */
     vi wide[DOT_TOKENS][WIDEST];  /* the same for TK_I8, whose sums need 32 bits */

@@ -6,7 +6,8 @@ import threading
 import numpy as np
 import pytest
 
-from random_programs import Chooser, relu2_feed_forward
+from chooser import Chooser
+from random_programs import relu2_feed_forward
 from ternkit._plugins.backends import open_backend
 from ternkit._program.program import Step
 from ternkit_cpu import _orders
