@@ -18,6 +18,7 @@ from support import COMMAND, ROOT, need_program
 from ternkit import cli
 
 TINY = ["--data", ROOT / "LICENSE", "--layers", 1, "--width", 12, "--vocabulary", 260, "--context", 8]
+GREEDY = ["generate", "-p", "And", "--temperature", "0"]  # a sampled text may be empty, which adds a note on stderr
 
 
 @pytest.fixture
@@ -124,7 +125,7 @@ def test_progress_is_coloured_unless_no_color(no_color):
 
 
 def test_a_closed_pipe_ends_quietly():
-    command = [*COMMAND, "generate", "-p", "And", "-n", "50"]
+    command = [*COMMAND, *GREEDY, "-n", "50"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert process.stderr.read() == b"" and process.wait() == 1
@@ -137,7 +138,7 @@ def test_a_closed_stdin_is_an_empty_one():
 
 @pytest.mark.parametrize("closed", [(1,), (2,), (0, 1, 2)])
 def test_a_closed_stdout_or_stderr_only_loses_its_text(closed, bitnet_folder, tmp_path):
-    for arguments in (["generate", "-p", "And", "-n", "3"], ["convert", bitnet_folder, tmp_path / "m.nnmodel"]):
+    for arguments in ([*GREEDY, "-n", "3"], ["convert", bitnet_folder, tmp_path / "m.nnmodel"]):
         done = subprocess.run(
             [*COMMAND, *arguments], preexec_fn=lambda: [*map(os.close, closed)], capture_output=True, check=False
         )
