@@ -28,7 +28,7 @@ def _find() -> list[BackendOffer]:
     from ternkit_vulkan._gpus import gpus
 
     return [
-        BackendOffer("vulkan", partial(VulkanBackend, gpu), _PRIORITIES.get(gpu.kind), device=gpu.name)
+        BackendOffer("vulkan", partial(VulkanBackend.checked, gpu), _PRIORITIES.get(gpu.kind), device=gpu.name)
         for gpu in gpus()
     ]
 

@@ -3,17 +3,21 @@
 import time
 from collections import deque
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
-from ternkit.plugin import Backend, CacheMemory, CacheShape, Executable, Program, Tensor, require
+from msgspec.structs import asdict
+
+from ternkit.plugin import Backend, CacheMemory, CacheShape, Executable, Program, Tensor
 from ternkit_vulkan._cache import Cache, Storage
 from ternkit_vulkan._device import open_device
 from ternkit_vulkan._executable import VulkanExecutable
+from ternkit_vulkan._first_use import check_once
 from ternkit_vulkan._gpus import Gpu
-from ternkit_vulkan._lowering import RULES
-from ternkit_vulkan._memory import Heap
+from ternkit_vulkan._kernels import Tiles, choose_kernel, kernel_names, saved_tiles
+from ternkit_vulkan._lowering import OPS
+from ternkit_vulkan._memory import Heap, capacity
 from ternkit_vulkan._plan import Plan, Workspace
-from ternkit_vulkan._products import sums_are_right
 from ternkit_vulkan._weights import Store
 
 _STREAM_BYTES = 128 << 20  # the source and the target together are beyond any cache
@@ -21,42 +25,50 @@ _STREAM_PASSES = 8
 
 
 class VulkanBackend(Backend):
-    ops = frozenset(RULES)
+    ops = OPS
     chunk = 512
 
-    def __init__(self, gpu: Gpu, kernel: str | None, threads: int) -> None:
-        self._kernels = ["plain", "int8-dot"] if gpu.int8_dot else ["plain"]
-        runnable = f"{gpu.name} runs {', '.join(self._kernels)}"
-        require(kernel in (None, *self._kernels), f"it has no kernel {kernel!r}; {runnable}")
+    def __init__(self, gpu: Gpu, kernel: str | None, threads: int, tiles: Tiles | None = None) -> None:
+        self._kernel = choose_kernel(gpu, kernel, tiles or saved_tiles(gpu))
         self._device = open_device(gpu)
-        self._kernel = kernel or self._kernels[-1]
         self._threads = threads
         with self._device.held():
             self._space = Workspace(self._device)
         self._store = Store(self._space)
         self._spares = deque[Storage](maxlen=1)
-        remedy = "update its driver" + (", or try --backend vulkan:plain" if self._kernel != "plain" else "")
-        require(sums_are_right(self), f"{gpu.name} computes wrong sums; {remedy}")
+
+    @classmethod
+    def checked(cls, gpu: Gpu, kernel: str | None, threads: int, tiles: Tiles | None = None) -> "VulkanBackend":
+        """A backend that has passed the check of a first use. Another runs that, so that its memory is freed."""
+        backend = cls(gpu, kernel, threads, tiles)
+        check_once(gpu, backend._kernel, partial(cls, gpu, kernel, threads, tiles))
+        return backend
 
     def describe(self) -> dict[str, Any]:
         gpu = self._device.gpu
-        uses_dot = self._kernel == "int8-dot"
+        kernel = self._kernel
         return {
             "name": "vulkan",
             "device": gpu.name,
             "device_type": gpu.kind,
-            "kernel": self._kernel,
-            "kernels": self._kernels,
+            "driver": gpu.driver,
+            "kernel": kernel.name,
+            "kernels": kernel_names(gpu),
             "threads": self._threads,
-            "int8_dot": uses_dot,
-            "int8_dot_accelerated": uses_dot and gpu.int8_dot_accelerated,
+            "int8_dot": kernel.int8_dot,
+            "int8_dot_accelerated": kernel.int8_dot and gpu.int8_dot_accelerated,
+            "int8_matrices": kernel.int8_matrices,
+            "f16_matrices": kernel.f16_matrices,
+            "fragments": gpu.fragments._asdict() if gpu.fragments else None,
+            "tiles": asdict(kernel.tiles),
             "subgroup_size": gpu.subgroup_size,
-            "memory_mb": gpu.memory // 10**6,
+            "timestamps": bool(gpu.tick_bits),
+            "memory_mb": capacity(gpu) // 10**6,
         }
 
     def compile(self, program: Program) -> Executable:
         with self._device.held():
-            return VulkanExecutable(program, self._space, self._store, self._kernel == "int8-dot")
+            return VulkanExecutable(program, self._space, self._store, self._kernel)
 
     def allocate_cache(self, shape: CacheShape) -> CacheMemory:
         with self._device.held():

@@ -1,12 +1,13 @@
 """Commands, the barriers between them, and their recording."""
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby, pairwise
 from typing import Any
 
 import vulkan as vk
 
+from ternkit.plugin import ops
 from ternkit_vulkan._device import Device
 from ternkit_vulkan._memory import Region
 from ternkit_vulkan._pipelines import Constants, Pipelines
@@ -18,7 +19,8 @@ _READS = vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_TRANSFER_READ_BIT
 _TO_DEVICE = vk.VkMemoryBarrier(srcAccessMask=_WRITES, dstAccessMask=_READS | _WRITES)
 _TO_HOST = vk.VkMemoryBarrier(srcAccessMask=_WRITES, dstAccessMask=vk.VK_ACCESS_HOST_READ_BIT)
 _LONGEST_STAGE = 256  # commands; bounds the search for overlaps
-_SUBMISSION_GROUPS = 1 << 18  # workgroups; of BitNet 2B4T, a decode step has a quarter of this
+# Multiply-adds. That is 0.3 s of a weak integrated GPU, and 14 decoded tokens of BitNet 2B4T.
+_SUBMISSION_WORK = 1 << 35
 _NULL = vk.ffi.NULL
 
 
@@ -29,6 +31,9 @@ class Dispatch:
     arguments: bytes
     grid: tuple[int, ...]
     bindings: Mapping[int, Region]  # without those that its constants leave unused
+    work: int  # multiply-adds, roughly
+    part_of: object  # dispatches with the same one, if not None, write different elements of one result
+    members: tuple[ops.Op, ...]  # the program's ops that it works for
 
     @property
     def touches(self) -> list[tuple[Region, bool]]:
@@ -40,6 +45,8 @@ class Dispatch:
 class Copy:
     source: Region
     target: Region
+    work = 0
+    part_of = None
 
     @property
     def touches(self) -> list[tuple[Region, bool]]:
@@ -50,51 +57,68 @@ Command = Dispatch | Copy
 Stage = list[Command]  # the commands between two barriers
 
 
-def _conflicts(region: Region, writes: bool, touched: Mapping[Region, bool]) -> bool:
-    return any((writes or written) and region.overlaps(other) for other, written in touched.items())
+def _conflicts(command: Command, touched: Mapping[tuple[Region, object], bool]) -> bool:
+    return any(
+        (writes or written) and region.overlaps(other) and (whole is None or whole is not command.part_of)
+        for region, writes in command.touches
+        for (other, whole), written in touched.items()
+    )
 
 
 def stages(commands: Iterable[Command]) -> list[Stage]:
     """Cuts commands into stages, within which they may run in any order: none writes what another reads or writes."""
     result: list[Stage] = [[]]
-    touched: dict[Region, bool] = {}
+    touched: dict[tuple[Region, object], bool] = {}
+    work = 0
     for command in commands:
-        own = command.touches
-        if len(result[-1]) == _LONGEST_STAGE or any(_conflicts(region, writes, touched) for region, writes in own):
+        if len(result[-1]) == _LONGEST_STAGE or work >= _SUBMISSION_WORK or _conflicts(command, touched):
             result.append([])
             touched.clear()
+            work = 0
         result[-1].append(command)
-        for region, writes in own:
-            touched[region] = writes or touched.get(region, False)
+        work += command.work
+        for region, writes in command.touches:
+            touched[region, command.part_of] = writes or touched.get((region, command.part_of), False)
     return result
 
 
 def submissions(all_stages: Iterable[Stage]) -> list[list[Stage]]:
     """Groups stages into submissions. A driver resets a GPU that is busy with one for some seconds."""
     result: list[list[Stage]] = [[]]
-    workgroups = 0
+    work = 0
     for stage in all_stages:
-        if workgroups >= _SUBMISSION_GROUPS:
+        own = sum(command.work for command in stage)
+        if work and work + own > _SUBMISSION_WORK:
             result.append([])
-            workgroups = 0
+            work = 0
         result[-1].append(stage)
-        workgroups += sum(math.prod(command.grid) for command in stage if isinstance(command, Dispatch))
+        work += own
     return result
+
+
+Labeller = Callable[[Stage], Hashable]  # neighbouring stages with the same label are timed as one section
 
 
 class Recording:
     """Commands in command buffers. Inner loops call the C functions directly: the wrappers cost ten times as much."""
 
-    def __init__(self, device: Device, commands: Sequence[Command], unused: Region) -> None:
+    def __init__(
+        self, device: Device, commands: Sequence[Command], unused: Region, label: Labeller | None = None
+    ) -> None:
         self._device = device
         self._kept = (commands, unused)  # the memory that it refers to must outlive it
         dispatches = [command for command in commands if isinstance(command, Dispatch)]
         sets = dict(zip(dispatches, self._descriptor_sets(dispatches, unused), strict=True))
-        parts = submissions(stages(commands))
+        all_stages = stages(commands)
+        self.sections = [list(section) for _, section in groupby(all_stages, label)] if label else []
+        self._timestamps = self._query_pool(len(self.sections) + 1) if label else None
+        queries = {id(section[0]): number for number, section in enumerate(self.sections)}
+        parts = submissions(all_stages)
         buffers = self._command_buffers(len(parts))
         for buffer, part in zip(buffers, parts, strict=True):
             vk.vkBeginCommandBuffer(buffer, vk.VkCommandBufferBeginInfo())
             for stage in part:
+                self._timestamp(buffer, queries.get(id(stage)))
                 _barrier(buffer, _DEVICE_WORK, _TO_DEVICE)  # it waits for earlier submissions too
                 for command in stage:
                     if isinstance(command, Dispatch):
@@ -102,6 +126,7 @@ class Recording:
                     else:
                         _copy(buffer, command.source, command.target)
             if part is parts[-1]:
+                self._timestamp(buffer, len(self.sections) or None)
                 _barrier(buffer, vk.VK_PIPELINE_STAGE_HOST_BIT, _TO_HOST)
             vk.vkEndCommandBuffer(buffer)
         self._submissions = [vk.VkSubmitInfo(pCommandBuffers=[buffer]) for buffer in buffers]
@@ -114,6 +139,25 @@ class Recording:
                 vk.vkQueueSubmit(self._device.queue, 1, submission, None)
         finally:
             vk.vkQueueWaitIdle(self._device.queue)
+
+    def seconds(self) -> list[float]:
+        """What each section took in the last submission, by the device's clock."""
+        gpu = self._device.gpu
+        ticks = vk.ffi.new("uint64_t[]", len(self.sections) + 1)
+        flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
+        vk.vkGetQueryPoolResults(self._device.handle, self._timestamps, 0, len(ticks), 8 * len(ticks), ticks, 8, flags)
+        return [(end - start) % (1 << gpu.tick_bits) * gpu.tick for start, end in pairwise(ticks)]
+
+    def _query_pool(self, count: int) -> Any:
+        info = vk.VkQueryPoolCreateInfo(queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=count)
+        return self._device.create(self, vk.vkCreateQueryPool, vk.vkDestroyQueryPool, info)
+
+    def _timestamp(self, buffer: Any, query: int | None) -> None:
+        """Has the device note when all earlier commands have ended."""
+        if query == 0:
+            vk.vkCmdResetQueryPool(buffer, self._timestamps, 0, len(self.sections) + 1)
+        if query is not None:
+            vk.vkCmdWriteTimestamp(buffer, vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, self._timestamps, query)
 
     def _command_buffers(self, count: int) -> list[Any]:
         info = vk.VkCommandPoolCreateInfo(queueFamilyIndex=self._device.gpu.family)

@@ -9,6 +9,7 @@ import numpy as np
 from ternkit.plugin import Tensor, ops
 from ternkit_vulkan._cache import Cache
 from ternkit_vulkan._gpus import Gpu
+from ternkit_vulkan._kernels import Kernel
 from ternkit_vulkan._memory import Region
 from ternkit_vulkan._plan import Grid, Plan, Temporary, groups
 from ternkit_vulkan._weights import Matrix, Store
@@ -34,12 +35,13 @@ class Context:
     weights: Mapping[str, Tensor]
     constants: dict[ops.Op, Region]  # kept with the program
     cache: Cache | None
-    int8_dot: bool
+    kernel: Kernel
     tokens: int  # the most that the recording serves
     buffers: dict[ops.Buffer, Temporary] = field(default_factory=dict)
     schedules: dict[str, Temporary] = field(default_factory=dict)  # weights that the host sets for each step
     ordered: Temporary | None = None  # of sequences.glsl, if the program has recurrent ops
-    batches: dict[tuple[Temporary, int], Temporary] = field(default_factory=dict)  # by their routes and experts
+    # group_picks' results, by the routes, the experts and the size of a batch.
+    batches: dict[tuple[Temporary, int, int], dict[str, Temporary]] = field(default_factory=dict)
     quantized: Quantized | None = None  # the latest, for the products that share an input
 
     def __getitem__(self, buffer: ops.Buffer) -> Temporary:
@@ -65,15 +67,18 @@ class Context:
         return groups(width, threads), self.rows
 
     def threads(self, width: int) -> int:
-        """The size of a workgroup that has a whole row. A reduction passes through at most 32 subgroups."""
+        """The size of a workgroup that has a whole row."""
         wanted = 64 if width <= 512 else 256 if width <= 2048 else 1024
-        return min(wanted, self.gpu.threads, max(64, 32 * self.gpu.subgroup_size))
+        return min(wanted, self.gpu.threads // 64 * 64)
 
     def matrix(self, name: str, gradient: bool = False) -> Matrix:
         return self.store.matrix(self.weights[name], gradient)
 
     def vector(self, name: str) -> Region:
         return self.store.vector(self.weights[name])
+
+    def optional_vector(self, name: str | None) -> Region | None:
+        return self.vector(name) if name else None
 
     def constant(self, op: ops.Op, array: np.ndarray | None) -> Region | None:
         if array is not None and op not in self.constants:

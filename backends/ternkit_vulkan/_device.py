@@ -11,7 +11,7 @@ from typing import Any
 import vulkan as vk
 
 from ternkit.plugin import require
-from ternkit_vulkan._gpus import DOT_EXTENSION, Gpu, checked
+from ternkit_vulkan._gpus import BUDGET_EXTENSION, DOT_EXTENSION, MATRIX_EXTENSIONS, Gpu, checked, matrix_features
 from ternkit_vulkan._pipelines import Pipelines
 
 _PORTABILITY_SUBSET = "VK_KHR_portability_subset"  # must be enabled wherever it is offered
@@ -20,16 +20,17 @@ _PORTABILITY_SUBSET = "VK_KHR_portability_subset"  # must be enabled wherever it
 class Device:
     def __init__(self, gpu: Gpu) -> None:
         require(gpu.family is not None, f"{gpu.name} runs no compute shaders")
-        require(gpu.subgroup_sums, f"{gpu.name} lacks subgroup arithmetic")
         self.gpu = gpu
         self._lock = threading.RLock()
-        self.allocated: list[int] = []  # the bytes of device memory in each block
-        wanted = {DOT_EXTENSION: gpu.int8_dot, _PORTABILITY_SUBSET: _PORTABILITY_SUBSET in gpu.extensions}
-        dot = vk.VkPhysicalDeviceShaderIntegerDotProductFeatures(shaderIntegerDotProduct=True)
+        self.allocated: list[tuple[int, int]] = []  # each block's heap and bytes
+        wanted = {name: name in gpu.extensions for name in (_PORTABILITY_SUBSET, BUDGET_EXTENSION)}
+        wanted |= {DOT_EXTENSION: gpu.int8_dot, **dict.fromkeys(MATRIX_EXTENSIONS, bool(gpu.fragments))}
+        dot = vk.VkPhysicalDeviceShaderIntegerDotProductFeatures(shaderIntegerDotProduct=True) if gpu.int8_dot else None
+        features = matrix_features(True, dot) if gpu.fragments else [dot]
         # A struct in a list is copied, but not what it points to. That lives only as long as the original has a name.
         queues = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=gpu.family, pQueuePriorities=[1.0])
         info = vk.VkDeviceCreateInfo(
-            pNext=dot if gpu.int8_dot else None,
+            pNext=features[0],
             pQueueCreateInfos=[queues],
             ppEnabledExtensionNames=[name for name, used in wanted.items() if used],
         )

@@ -12,6 +12,13 @@ import vulkan as vk
 from ternkit.plugin import TernkitError, require
 
 DOT_EXTENSION = "VK_KHR_shader_integer_dot_product"
+MATRIX_EXTENSIONS = (
+    "VK_KHR_cooperative_matrix",
+    "VK_KHR_vulkan_memory_model",
+    "VK_KHR_shader_float16_int8",
+    "VK_EXT_subgroup_size_control",
+)
+BUDGET_EXTENSION = "VK_EXT_memory_budget"
 _PORTABILITY = "VK_KHR_portability_enumeration"  # without it the loader hides MoltenVK
 _VALIDATION = "VK_LAYER_KHRONOS_validation"
 _VERSION = vk.VK_MAKE_VERSION(1, 1, 0)
@@ -31,7 +38,16 @@ vk.exception_codes[-1000069000] = vk.VkErrorOutOfPoolMemory  # the package has i
 
 class MemoryType(NamedTuple):
     flags: int
-    heap_bytes: int
+    heap: int
+
+
+class Fragments(NamedTuple):
+    """What a subgroup multiplies at once on matrix hardware."""
+
+    tokens: int
+    rows: int
+    int8_terms: int
+    f16_terms: int
 
 
 @dataclass(frozen=True)
@@ -45,14 +61,17 @@ class Gpu:
     family: int | None  # of the queues that compute
     int8_dot: bool
     int8_dot_accelerated: bool
+    fragments: Fragments | None  # None without cooperative matrices of a shape that the shaders can use
     subgroup_size: int
-    subgroup_sums: bool
     cuts_loops: bool  # lavapipe silently ends a thread's loops after 65,535 iterations in all
-    memory: int  # bytes
+    tick: float  # seconds, of its timestamps
+    tick_bits: int  # of a timestamp; 0 if it has none
+    heaps: tuple[int, ...]  # bytes
     memory_types: tuple[MemoryType, ...]
     allocations: int  # at a time
     binding_bytes: int
     bindings: int  # storage buffers in one shader
+    shared_bytes: int  # of one workgroup
     threads: int  # in one workgroup
     groups: int  # along one axis of a dispatch
 
@@ -102,13 +121,60 @@ def _instance() -> Any:
     return instance
 
 
-def _memory_types(handle: Any) -> tuple[MemoryType, ...]:
-    memory = vk.vkGetPhysicalDeviceMemoryProperties(handle)
-    types = memory.memoryTypes[0 : memory.memoryTypeCount]
-    return tuple(MemoryType(kind.propertyFlags, memory.memoryHeaps[kind.heapIndex].size) for kind in types)
+def matrix_features(enabled: bool, last: Any) -> list[Any]:
+    """The structs with the features that the matrix shaders need, chained to each other and then to `last`."""
+    sizes = vk.VkPhysicalDeviceSubgroupSizeControlFeatures(pNext=last, computeFullSubgroups=enabled)
+    types = vk.VkPhysicalDeviceShaderFloat16Int8Features(pNext=sizes, shaderFloat16=enabled, shaderInt8=enabled)
+    model = vk.VkPhysicalDeviceVulkanMemoryModelFeatures(pNext=types, vulkanMemoryModel=enabled)
+    matrices = vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(pNext=model, cooperativeMatrix=enabled)
+    model.vulkanMemoryModelDeviceScope = enabled  # which the other shaders' atomics then need
+    return [matrices, model, types, sizes]
 
 
-def _probe(handle: Any) -> Gpu:
+def _has_matrix_features(handle: Any) -> bool:
+    matrices, model, types, sizes = matrix_features(False, None)
+    vk.vkGetPhysicalDeviceFeatures2(handle, vk.VkPhysicalDeviceFeatures2(pNext=matrices))
+    has_model = model.vulkanMemoryModel and model.vulkanMemoryModelDeviceScope
+    has_types = types.shaderFloat16 and types.shaderInt8
+    return all([matrices.cooperativeMatrix, has_model, has_types, sizes.computeFullSubgroups])
+
+
+def _matrix_shapes(instance: Any, handle: Any) -> Any:
+    """Calls the C function directly, since the package's wrapper leaves out each struct's type."""
+    name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
+    query = vk.ffi.cast(f"PFN_{name}", vk.lib.vkGetInstanceProcAddr(instance, name.encode()))
+    count = vk.ffi.new("uint32_t *")
+    query(handle, count, vk.ffi.NULL)
+    blank = (vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR,)
+    listed = vk.ffi.new("VkCooperativeMatrixPropertiesKHR[]", [blank] * count[0])
+    query(handle, count, listed)
+    return listed
+
+
+def _fragments(instance: Any, handle: Any, subgroup_size: int) -> Fragments | None:
+    """The largest fragments that the device has both for int8 with int32 sums, and for f16 with f32 sums."""
+    listed = _matrix_shapes(instance, handle)
+
+    def shapes(operands: int, sums: int) -> list[tuple[int, int, int]]:
+        return [
+            (each.MSize, each.NSize, each.KSize)
+            for each in listed
+            if (each.AType, each.BType, each.CType, each.ResultType) == (operands, operands, sums, sums)
+            and each.scope == vk.VK_SCOPE_SUBGROUP_KHR
+            and not each.saturatingAccumulation
+            and {each.MSize, each.NSize, each.KSize} <= {8, 16, 32}
+        ]
+
+    found = [
+        Fragments(tokens, rows, int8_terms, f16_terms)
+        for tokens, rows, int8_terms in shapes(vk.VK_COMPONENT_TYPE_SINT8_KHR, vk.VK_COMPONENT_TYPE_SINT32_KHR)
+        for *same, f16_terms in shapes(vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR)
+        if same == [tokens, rows] and tokens * rows <= 32 * subgroup_size  # each subgroup has one of a 64 x 64 tile
+    ]
+    return max(found, default=None)
+
+
+def _probe(instance: Any, handle: Any) -> Gpu:
     extensions = frozenset(found.extensionName for found in vk.vkEnumerateDeviceExtensionProperties(handle, None))
     dot = vk.VkPhysicalDeviceShaderIntegerDotProductFeatures()
     dot_speed = vk.VkPhysicalDeviceShaderIntegerDotProductProperties()
@@ -119,9 +185,12 @@ def _probe(handle: Any) -> Gpu:
     vk.vkGetPhysicalDeviceFeatures2(handle, vk.VkPhysicalDeviceFeatures2(pNext=dot if has_dot else None))
     facts = chain.properties
     limits = facts.limits
-    types = _memory_types(handle)
+    memory = vk.vkGetPhysicalDeviceMemoryProperties(handle)
+    types = memory.memoryTypes[0 : memory.memoryTypeCount]
     name = vk.ffi.string(facts.deviceName).decode(errors="replace")
     families = vk.vkGetPhysicalDeviceQueueFamilyProperties(handle)
+    family = next((i for i, each in enumerate(families) if each.queueFlags & vk.VK_QUEUE_COMPUTE_BIT), None)
+    has_matrices = extensions.issuperset(MATRIX_EXTENSIONS) and _has_matrix_features(handle)
     return Gpu(
         handle=handle,
         process=os.getpid(),
@@ -129,17 +198,20 @@ def _probe(handle: Any) -> Gpu:
         kind=_KINDS[facts.deviceType],
         extensions=extensions,
         driver=f"{facts.deviceID:x}-{facts.driverVersion:x}-{bytes(facts.pipelineCacheUUID).hex()}",
-        family=next((i for i, family in enumerate(families) if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT), None),
+        family=family,
         int8_dot=bool(dot.shaderIntegerDotProduct),
         int8_dot_accelerated=bool(dot_speed.integerDotProduct4x8BitPackedSignedAccelerated),
+        fragments=_fragments(instance, handle, subgroups.subgroupSize) if has_matrices else None,
         subgroup_size=subgroups.subgroupSize,
-        subgroup_sums=bool(subgroups.supportedOperations & vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT),
         cuts_loops=name.startswith("llvmpipe"),
-        memory=max((t.heap_bytes for t in types if t.flags & vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT), default=0),
-        memory_types=types,
+        tick=limits.timestampPeriod * 1e-9,
+        tick_bits=0 if family is None else families[family].timestampValidBits,
+        heaps=tuple(heap.size for heap in memory.memoryHeaps[0 : memory.memoryHeapCount]),
+        memory_types=tuple(MemoryType(kind.propertyFlags, kind.heapIndex) for kind in types),
         allocations=limits.maxMemoryAllocationCount,
         binding_bytes=min(limits.maxStorageBufferRange, _LARGEST_BINDING),
         bindings=min(limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers),
+        shared_bytes=limits.maxComputeSharedMemorySize,
         threads=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
         groups=min(limits.maxComputeWorkGroupCount),
     )
@@ -153,6 +225,6 @@ def gpus() -> list[Gpu]:
             handles = vk.vkEnumeratePhysicalDevices(instance)
         except vk.VkErrorInitializationFailed:  # the loader's answer when its drivers see no hardware
             handles = []
-        found = [_probe(h) for h in handles if vk.vkGetPhysicalDeviceProperties(h).apiVersion >= _VERSION]
+        found = [_probe(instance, h) for h in handles if vk.vkGetPhysicalDeviceProperties(h).apiVersion >= _VERSION]
     require(found, _NO_DEVICE)
     return found

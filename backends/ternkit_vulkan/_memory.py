@@ -10,7 +10,7 @@ import vulkan as vk
 
 from ternkit.plugin import TernkitError, require
 from ternkit_vulkan._device import Device
-from ternkit_vulkan._gpus import Gpu
+from ternkit_vulkan._gpus import BUDGET_EXTENSION, Gpu
 
 _ALIGNMENT = 256  # the most that a device may ask of a binding's offset
 _SMALLEST_BLOCK = 1 << 20
@@ -18,38 +18,68 @@ _USUAL_BLOCK = 128 << 20
 _USAGE = (
     vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
 )
+_LOCAL = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
 _VISIBLE = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
-# Best first. Vulkan guarantees the last of each; reading uncached memory is many times slower.
-HOST_FLAGS = (_VISIBLE | vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT, _VISIBLE)
-DEVICE_FLAGS = (vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT,)
+_CACHED = vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT  # without it, the host reads many times slower
+_ORDINARY = _LOCAL | _VISIBLE | _CACHED  # other flags mark memory for special uses
 
 
 def round_up(size: int, step: int) -> int:
     return -(-size // step) * step
 
 
-def memory_type(gpu: Gpu, allowed: int, wanted: Sequence[int]) -> int:
-    """The best type in the mask `allowed`, on the largest heap: a GPU may have a small one with the same flags."""
-    types = gpu.memory_types
-    for flags in wanted:
-        fitting = [i for i, kind in enumerate(types) if allowed >> i & 1 and kind.flags & flags == flags]
-        if fitting:
-            return max(fitting, key=lambda i: types[i].heap_bytes)
-    raise TernkitError(f"{gpu.name} has no memory for buffers")
+def memory_types(gpu: Gpu, host: bool) -> list[int]:
+    """The types that suit a block, best first. Of those with the same flags, a larger heap's is the better.
+
+    Only an integrated GPU goes on in the host's memory, which is the same as its own. Any other would be many times
+    slower there.
+    """
+    wanted = [_VISIBLE | _CACHED, _VISIBLE] if host else [_LOCAL, 0] if gpu.kind == "integrated" else [_LOCAL]
+    ordinary = [(number, kind) for number, kind in enumerate(gpu.memory_types) if not kind.flags & ~_ORDINARY]
+    ordinary.sort(key=lambda item: -gpu.heaps[item[1].heap])
+    return list(dict.fromkeys(number for flags in wanted for number, kind in ordinary if kind.flags & flags == flags))
 
 
-def _check_room(device: Device, size: int) -> None:
-    """Refuses a block past the GPU's limits. Some drivers would silently go on in host memory, many times slower."""
+def capacity(gpu: Gpu) -> int:
+    """The bytes of all heaps that may hold weights."""
+    return sum(gpu.heaps[heap] for heap in {gpu.memory_types[number].heap for number in memory_types(gpu, host=False)})
+
+
+def _budgets(gpu: Gpu) -> list[int]:
+    """The bytes of each heap that the driver would still give, which other programs lower."""
+    if BUDGET_EXTENSION not in gpu.extensions:
+        return list(gpu.heaps)
+    report = vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT()
+    vk.vkGetPhysicalDeviceMemoryProperties2(gpu.handle, vk.VkPhysicalDeviceMemoryProperties2(pNext=report))
+    return [budget - used for budget, used in zip(report.heapBudget, report.heapUsage, strict=True)]
+
+
+def _type_with_room(device: Device, types: Sequence[int], size: int) -> int | None:
+    budgets = _budgets(device.gpu)
+    for number in types:
+        heap = device.gpu.memory_types[number].heap
+        taken = sum(held for where, held in device.allocated if where == heap)
+        if size <= min(budgets[heap], device.gpu.heaps[heap] - taken):
+            return number
+    return None
+
+
+def _chosen_type(device: Device, allowed: int, size: int, host: bool) -> int:
+    """The best type in the mask `allowed` that has room. Some drivers would silently go on in the host's memory."""
     gpu = device.gpu
-    blocks = device.allocated
-    if sum(blocks) + size > gpu.memory or len(blocks) >= gpu.allocations:
+    types = [number for number in memory_types(gpu, host) if allowed >> number & 1]
+    require(types, f"{gpu.name} has no memory for buffers")
+    if _type_with_room(device, types, size) is None or len(device.allocated) >= gpu.allocations:
         gc.collect()
-    require(
-        sum(blocks) + size <= gpu.memory,
-        f"{gpu.name} has too little memory: this needs more than its {gpu.memory / 1e6:,.0f} MB;"
-        " use --backend cpu, or a smaller job",
+    many = f"{gpu.name} allows {gpu.allocations:,} allocations; keep fewer models open"
+    require(len(device.allocated) < gpu.allocations, many)
+    if (number := _type_with_room(device, types, size)) is not None:
+        return number
+    needed = size + sum(held for _, held in device.allocated)
+    raise TernkitError(
+        f"{gpu.name} has too little memory: this needs over {needed / 1e6:,.0f} MB, more than is free of its"
+        f" {capacity(gpu) / 1e6:,.0f}; use --backend cpu, or a smaller job"
     )
-    require(len(blocks) < gpu.allocations, f"{gpu.name} allows {gpu.allocations:,} allocations; keep fewer models open")
 
 
 class Block:
@@ -57,16 +87,15 @@ class Block:
 
     def __init__(self, device: Device, size: int, host: bool) -> None:
         self.size = size
-        device_bytes = 0 if host else size
-        _check_room(device, device_bytes)
         info = vk.VkBufferCreateInfo(size=size, usage=_USAGE)
         self.buffer = device.create(self, vk.vkCreateBuffer, vk.vkDestroyBuffer, info)
         needs = vk.vkGetBufferMemoryRequirements(device.handle, self.buffer)
-        kind = memory_type(device.gpu, needs.memoryTypeBits, HOST_FLAGS if host else DEVICE_FLAGS)
+        kind = _chosen_type(device, needs.memoryTypeBits, needs.size, host)
         info = vk.VkMemoryAllocateInfo(allocationSize=needs.size, memoryTypeIndex=kind)
         memory = device.create(self, vk.vkAllocateMemory, vk.vkFreeMemory, info)
-        device.allocated.append(device_bytes)
-        weakref.finalize(self, device.allocated.remove, device_bytes)
+        entry = (device.gpu.memory_types[kind].heap, needs.size)
+        device.allocated.append(entry)
+        weakref.finalize(self, device.allocated.remove, entry)
         vk.vkBindBufferMemory(device.handle, self.buffer, memory, 0)
         self.mapped = vk.vkMapMemory(device.handle, memory, 0, size, 0) if host else None
 

@@ -1,19 +1,17 @@
 """Compiled shaders, kept for the process and, as far as the driver allows, on disk for the next."""
 
 import struct
-import tempfile
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-import platformdirs
 import vulkan as vk
 
 from ternkit.plugin import require
 from ternkit_vulkan._gpus import Gpu
+from ternkit_vulkan._saved import save, saved_path
 from ternkit_vulkan._shaders import Shader
 
 Constants = tuple[tuple[int, int], ...]  # each specialisation constant's number and value
@@ -35,7 +33,7 @@ class Pipelines:
         self._device = device
         self._gpu = gpu
         self._unsaved = False
-        self._path = platformdirs.user_cache_path("ternkit") / f"vulkan-{gpu.driver}.bin"
+        self._path = saved_path(gpu, "bin")
         self.layout = cache(self._layout)
         self.pipeline = cache(self._pipeline)
         data = self._saved()
@@ -60,11 +58,7 @@ class Pipelines:
         if vk.lib.vkGetPipelineCacheData(self._device, self._cache, size, vk.ffi.from_buffer(data)) != vk.VK_SUCCESS:
             return
         with suppress(OSError):  # without a cache folder, the next start is only slower
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
-                whole = Path(folder, "cache")
-                whole.write_bytes(_checksum(bytes(data[: size[0]])) + data[: size[0]])
-                whole.replace(self._path)
+            save(self._path, _checksum(bytes(data[: size[0]])) + data[: size[0]])
 
     def _layout(self, shader: Shader) -> Layout:
         gpu = self._gpu
@@ -86,6 +80,7 @@ class Pipelines:
         values = vk.ffi.new("uint32_t[]", [value for _, value in constants])
         entries = [vk.VkSpecializationMapEntry(number, 4 * i, 4) for i, (number, _) in enumerate(constants)]
         stage = vk.VkPipelineShaderStageCreateInfo(
+            flags=vk.lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT if shader.uses_matrices else 0,
             stage=vk.VK_SHADER_STAGE_COMPUTE_BIT,
             module=layout.module,
             pName="main",

@@ -1,17 +1,19 @@
 """Commands whose temporary buffers have no memory yet."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from ternkit.plugin import require
-from ternkit_vulkan._commands import Command, Copy, Dispatch, Recording
+from ternkit.plugin import ops, require
+from ternkit_vulkan._commands import Command, Copy, Dispatch, Labeller, Recording
 from ternkit_vulkan._device import Device
 from ternkit_vulkan._memory import Arena, Heap, Region
 from ternkit_vulkan._shaders import shader
 
 TOKENS, SELECTED, FIXED = range(3)  # which of a step's counts bounds a RowRange
 _GRID_ROW = 1 << 15
+_GROUP_WORK = 1 << 14  # a workgroup that only streams memory takes about as long as this many multiply-adds
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,11 +71,17 @@ class Plan:
     space: Workspace
     rows: RowRange = RowRange(FIXED, 0, 0)  # of the dispatches that are added next
     step: Operand | None = None  # their Step of common.glsl
+    members: tuple[ops.Op, ...] = ()  # the ops that they work for
     # Each dispatch, or None for a copy, with its operands by binding.
     _entries: list[tuple[Dispatch | None, dict[int, Operand]]] = field(default_factory=list)
 
-    def run(self, name: str, grid: Grid, **values: Operand | float | None) -> None:
-        """Adds a dispatch. `values` are the shader's buffers, arguments and constants, by the names in its source."""
+    def run(
+        self, name: str, grid: Grid, work: int = 0, /, *, part_of: object = None, **values: Operand | float | None
+    ) -> None:
+        """Adds a dispatch. `values` are the shader's buffers, arguments and constants, by the names in its source.
+
+        `work` and `part_of` are those of a Dispatch.
+        """
         module = shader(name)
         gpu = self.space.device.gpu
         require(max(grid) <= gpu.groups, f"this step is too large for {gpu.name}")
@@ -92,7 +100,9 @@ class Plan:
                 arguments[key] = value
             elif value is not None:
                 constants.append((module.constants[key], int(value)))
-        dispatch = Dispatch(module, tuple(sorted(constants)), module.pushed(arguments), (*grid, 1, 1)[:3], {})
+        work = max(work, _GROUP_WORK * math.prod(grid))
+        call = (module, tuple(sorted(constants)), module.pushed(arguments), (*grid, 1, 1)[:3])
+        dispatch = Dispatch(*call, {}, work, part_of, self.members)
         self._entries.append((dispatch, operands))
 
     def copy(self, source: Operand, target: Operand) -> None:
@@ -119,10 +129,10 @@ class Plan:
         regions = self.space.scratch.place(sizes)
         return {temporary: regions[number] for temporary, number in numbers.items()}
 
-    def record(self) -> Recording:
+    def record(self, label: Labeller | None = None) -> Recording:
         placed = self._placed()
         commands = list[Command]()
         for dispatch, operands in self._entries:
             bound = {n: placed[x] if isinstance(x, Temporary) else x for n, x in operands.items()}
             commands.append(replace(dispatch, bindings=bound) if dispatch else Copy(bound[0], bound[1]))
-        return Recording(self.space.device, commands, self.space.unused)
+        return Recording(self.space.device, commands, self.space.unused, label)

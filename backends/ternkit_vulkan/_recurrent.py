@@ -1,4 +1,4 @@
-"""The recurrent ops, which carry a state from token to token."""
+"""The recurrent ops, which carry a state from token to token, and the delta rule's gradient."""
 
 from typing import Any
 
@@ -6,10 +6,11 @@ import numpy as np
 
 from ternkit.plugin import ops, require
 from ternkit_vulkan._context import Context, Rule
-from ternkit_vulkan._plan import groups
+from ternkit_vulkan._plan import Temporary, groups
 
 _COLUMNS = 16  # these two as in delta_rule.comp
 _LANES = 8
+_GATES_BYTES = 20  # of the struct in delta.glsl
 _LONGEST_RUN = 4096  # tokens of a sequence in one step, where loops are cut short: lavapipe counts 9 turns for each
 
 
@@ -62,7 +63,35 @@ def _delta_rule(op: ops.DeltaRule, c: Context) -> None:
     }
     grid = (groups(heads.value_dim, _COLUMNS), heads.value_heads, min(c.rows, c.cache.shape.slots))
     for state in _states(op, c, heads.value_heads * 4 * quads * heads.value_dim):
-        c.plan.run("delta_rule", grid, **vars(heads), **values, **state)
+        c.plan.run("delta_rule", grid, 3 * c.rows * heads.state_size, **vars(heads), **values, **state)
 
 
-RULES: dict[type[ops.Op], Rule] = {ops.CausalConv: _causal_conv, ops.DeltaRule: _delta_rule}
+def _delta_rule_gradient(op: ops.DeltaRuleGradient, c: Context) -> None:
+    heads = op.heads
+    rows = c.rows * heads.value_heads
+    q, k, dq, dk_of_s, dk_of_g = (Temporary(4 * rows * heads.key_dim) for _ in range(5))
+    errors, d_changes = (Temporary(4 * rows * heads.value_dim) for _ in range(2))
+    common: dict[str, Any] = {"x": c[op.x], "gates": Temporary(_GATES_BYTES * rows), "q": q, "k": k, **vars(heads)}
+    rates: dict[str, Any] = {"decay": c[op.decay], "log_rate": c.vector(op.log_rate), "factor": heads.key_dim**-0.5}
+    c.plan.run("delta_gates", c.columns(heads.value_heads, 64), beta=c[op.beta], **common, **rates)
+
+    def scan(number: int, count: int, length: int, **operands: Any) -> None:
+        grid = (groups(count, 64), heads.value_heads, c.rows)
+        constants = {"SCAN": number, "LENGTH": length, "ALIGNED": length % 4 == 0}
+        c.plan.run("delta_scan", grid, 4 * c.rows * heads.state_size, dy=c[op.dy], **common | constants | operands)
+
+    of_columns: dict[str, Any] = {"errors": errors, "d_changes": d_changes}
+    scan(0, heads.value_dim, heads.key_dim, y=errors)  # numbered as in delta_scan.comp
+    scan(1, heads.value_dim, heads.key_dim, y=d_changes)
+    scan(2, heads.key_dim, heads.value_dim, y=dk_of_s, dq=dq, **of_columns)
+    scan(3, heads.key_dim, heads.value_dim, y=dk_of_g, **of_columns)
+    values = common | rates | of_columns | {"dq": dq, "dk_of_s": dk_of_s, "dk_of_g": dk_of_g, "y": c.result(op)}
+    for number in range(3):
+        c.plan.run("delta_gradient", c.columns(heads.value_heads, 64), PASS=number, **values)
+
+
+RULES: dict[type[ops.Op], Rule] = {
+    ops.CausalConv: _causal_conv,
+    ops.DeltaRule: _delta_rule,
+    ops.DeltaRuleGradient: _delta_rule_gradient,
+}

@@ -37,6 +37,10 @@ class Shader:
     def binding_numbers(self) -> list[int]:
         return sorted(set(self.bindings.values()))
 
+    @property
+    def uses_matrices(self) -> bool:
+        return self.name.startswith("matrix_")
+
     def pushed(self, values: Mapping[str, float]) -> bytes:
         """The push constants as bytes. Those left out of `values` are 0."""
         return struct.pack("".join(self.arguments.values()), *(values.get(name, 0) for name in self.arguments))

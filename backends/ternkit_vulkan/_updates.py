@@ -1,14 +1,15 @@
 """The ops that change weights, gradients and optimiser state."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Any, get_args
 
 from ternkit.plugin import Precision, ops, require
 from ternkit_vulkan._context import Context, Rule
+from ternkit_vulkan._memory import round_up
 from ternkit_vulkan._plan import FIXED, Operand, Plan, RowRange, Temporary, flat, groups
 from ternkit_vulkan._products import FORWARD, GRADIENT, TRANSPOSED, gemm
-from ternkit_vulkan._weights import FORMATS, Matrix, Part, requantize
+from ternkit_vulkan._weights import FORMATS, UNIT, Matrix, Part, requantize
 
 AnyUpdate = ops.Update | ops.StochasticUpdate
 _UPDATES = ("sgd", "sgd_momentum", "adam", "adamw", "adamwquant", "direction", "given")  # as in update.comp
@@ -33,9 +34,10 @@ def _sum_squares(plan: Plan, matrix: Matrix, total: Operand) -> None:
     _add_up(plan, sums, total)
 
 
-def _sum_rows(op: ops.SumRows, c: Context) -> None:
-    operands = {"dy": c[op.dy], "x": c.optional(op.x), "gradient": c.vector(op.gradient)}
-    c.plan.run("sum_rows", (groups(op.dy.width, 16),), PAIRED=bool(op.x), width=op.dy.width, **operands)
+def _sum_rows(op: ops.SumRows | ops.CausalConvGradient, c: Context) -> None:
+    operands: dict[str, Any] = {"dy": c[op.dy], "x": c.optional(op.x), "gradient": c.vector(op.gradient)}
+    grid = (groups(op.dy.width, 16), getattr(op, "taps", 1))
+    c.plan.run("sum_rows", grid, PAIRED=bool(op.x), width=op.dy.width, **operands)
 
 
 def _gather_gradient(op: ops.GatherGradient, c: Context) -> None:
@@ -104,29 +106,24 @@ def _averaging(op: AnyUpdate) -> dict[str, float]:
     return {"beta1": beta1, "beta2": beta2, "share1": share1, "share2": 1 - beta2}
 
 
+def _overlaps(one: Matrix, other: Matrix) -> Iterator[tuple[Part, Part, int, int]]:
+    """For matrices whose rows have other lengths, and so other parts: each pair, its first common row, and how many."""
+    for part, other_part in product(one.parts, other.parts):
+        first = max(part.first_row, other_part.first_row)
+        end = min(part.first_row + part.rows, other_part.first_row + other_part.rows)
+        if first < end:
+            yield part, other_part, first, end - first
+
+
 def _advance_blocks(op: ops.StochasticUpdate, c: Context) -> None:
-    """Turns the gradient into a block optimiser's step. The state's rows have another length, so its parts differ."""
+    """Turns the gradient into a block optimiser's step."""
     gradient = c.matrix(op.gradient, gradient=True)
-    for part, state in product(gradient.parts, c.matrix(op.moments[0]).parts):
-        first = max(part.first_row, state.first_row)
-        rows = min(part.first_row + part.rows, state.first_row + state.rows) - first
-        if rows > 0:
-            c.plan.run(
-                "blocks",
-                flat(rows * groups(gradient.cols, _BLOCK)),
-                HC8=op.optimizer == "hc8",
-                gradient=part.values,
-                state=state.values,
-                schedule=c.schedules[op.schedule],
-                rows=rows,
-                cols=gradient.cols,
-                first_row=first,
-                gradient_row=first - part.first_row,
-                state_row=first - state.first_row,
-                seed=op.seed,
-                epsilon=op.epsilon,
-                **_averaging(op),
-            )
+    for part, state, first, rows in _overlaps(gradient, c.matrix(op.moments[0])):
+        values: dict[str, Any] = {"gradient": part.values, "state": state.values, "schedule": c.schedules[op.schedule]}
+        values |= {"rows": rows, "cols": gradient.cols, "first_row": first, **_averaging(op)}
+        values |= {"gradient_row": first - part.first_row, "state_row": first - state.first_row}
+        grid = flat(rows * groups(gradient.cols, _BLOCK))
+        c.plan.run("blocks", grid, HC8=op.optimizer == "hc8", seed=op.seed, epsilon=op.epsilon, **values)
 
 
 def _advance_scales(op: AnyUpdate, c: Context, part: Part, shared: Mapping[str, Any]) -> Temporary:
@@ -190,8 +187,30 @@ def _requantize(op: ops.Requantize, c: Context) -> None:
     _add_up(c.plan, requantize(c.plan, tensor, matrix), c.vector(op.changes))
 
 
+def _merge(op: ops.Merge, c: Context) -> None:
+    weight = c.matrix(op.weight)
+    stored = c.store.stored_codes(c.weights[op.weight])
+    b = c.matrix(op.b)
+    experts = c.weights[op.a].shape[0] // b.cols
+    pieces = list(_overlaps(weight, b))
+    row_words = round_up(weight.cols, UNIT) * weight.precision.code_bits // 32
+    changes = Temporary(4 * sum(groups(rows * row_words, 128) for *_, rows in pieces))
+    shared: dict[str, Any] = {"a": c.vector(op.a), "changes": changes, "height": weight.rows // experts}
+    shared |= {"rank": b.cols, "seed": op.seed, "factor": op.factor}
+    done = 0
+    for part, of_b, first, rows in pieces:
+        values = weight.operands(part) | shared | {"stored": stored[part.first_row], "b": of_b.values}
+        values |= {"rows": rows, "first_row": first, "first_sum": done}
+        values |= {"weight_row": first - part.first_row, "b_row": first - of_b.first_row}
+        work = 10 * rows * weight.cols * b.cols  # an exact term takes about that many plain ones
+        c.plan.run("merge", flat(rows * row_words, 128), work, **values)
+        done += groups(rows * row_words, 128)
+    _add_up(c.plan, changes, c.vector(op.changes))
+
+
 RULES: dict[type[ops.Op], Rule] = {
     ops.SumRows: _sum_rows,
+    ops.CausalConvGradient: _sum_rows,
     ops.GatherGradient: _gather_gradient,
     ops.ScaleGradient: _scale_gradient,
     ops.SumSquares: lambda op, c: _sum_squares(c.plan, c.matrix(op.weight), c.vector(op.total)),
@@ -199,4 +218,5 @@ RULES: dict[type[ops.Op], Rule] = {
     ops.StochasticUpdate: _update,
     ops.RoundToWidth: _round_to_width,
     ops.Requantize: _requantize,
+    ops.Merge: _merge,
 }

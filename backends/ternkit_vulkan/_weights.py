@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from ternkit.plugin import Precision, Tensor, require
 from ternkit_vulkan._commands import Copy
 from ternkit_vulkan._memory import Region, round_up
-from ternkit_vulkan._plan import Operand, Plan, Temporary, Workspace, flat, groups, spans
+from ternkit_vulkan._plan import Plan, Temporary, Workspace, flat, groups, spans
 
 FORMATS = {p: number for number, p in enumerate(map(Precision, ("f32", "f16", "bf16", "t1_58", "i4", "i8")))}
 UNIT = 64  # rows are padded to a multiple of this many codes
@@ -37,7 +38,7 @@ class Matrix:
     parts: list[Part]
     stored: Region | None  # the scales of latents as a file has them, widened to f32
 
-    def operands(self, part: Part) -> dict[str, Operand | int | None]:
+    def operands(self, part: Part) -> dict[str, Any]:
         """The values that give `part` to a shader that includes matrix.glsl or integers.glsl."""
         sizes = {"rows": part.rows, "cols": self.cols, "group": self.group, "first_row": part.first_row}
         return {"words": part.words or part.values, "scales": part.scales, "FORMAT": FORMATS[self.precision], **sizes}
@@ -73,6 +74,7 @@ class Store:
         self._space = space
         self._matrices = WeakKeyDictionary[Tensor, Matrix]()
         self._widened = WeakKeyDictionary[Tensor, Region]()
+        self._stored_codes = WeakKeyDictionary[Tensor, dict[int, Region]]()
         self._gradients = WeakValueDictionary[int, Region]()  # by their address on the host
         self.changed = WeakSet[Tensor]()  # newer on the device than on the host
 
@@ -92,6 +94,15 @@ class Store:
         require(not others, f"a vector of {tensor.data.size} values is more than the device can bind")
         assert first.values
         return first.values
+
+    def stored_codes(self, tensor: Tensor) -> dict[int, Region]:
+        """A copy of each part's codes from before any Merge changed them, by the part's first row."""
+        if tensor not in self._stored_codes:
+            words = {part.first_row: part.words for part in self.matrix(tensor).parts if part.words}
+            copies = {row: self._space.heap.take(region.size) for row, region in words.items()}
+            self._space.copy([Copy(words[row], copies[row]) for row in words])
+            self._stored_codes[tensor] = copies
+        return self._stored_codes[tensor]
 
     def constant(self, array: np.ndarray) -> Region:
         return self._upload(np.ascontiguousarray(array, np.float32), self._space.heap.take(4 * array.size))

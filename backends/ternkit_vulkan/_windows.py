@@ -6,6 +6,7 @@ from typing import Any
 from ternkit.plugin import ops, require
 from ternkit_vulkan import _products
 from ternkit_vulkan._context import Context, Rule
+from ternkit_vulkan._fusion import Product
 from ternkit_vulkan._plan import TOKENS, Grid, RowRange, Temporary
 
 _COUNT, _UNFOLD, _FOLD, _POOL, _POOL_GRADIENT = range(5)  # as in windows.comp
@@ -39,7 +40,8 @@ def _multiply(c: Context, w: ops.Window, product: ops.Op) -> None:
 
 def _conv(op: ops.Conv, c: Context) -> None:
     y = ops.Buffer("pixels", c.weights[op.weight].shape[0])
-    _multiply(c, op.window, ops.MatMul(y, _im2col(c, op.x, op.window), op.weight, op.bias))
+    patches = _im2col(c, op.x, op.window)
+    _multiply(c, op.window, Product(y, patches, ops.MatMul(y, patches, op.weight, op.bias)))
     c.buffers[op.out] = c[y]
 
 

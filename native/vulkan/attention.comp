@@ -1,86 +1,173 @@
-// One token's attention over a share of the tiles that it sees: numbers split, split + 16, and so on. The shares never
-// depend on the batch, and they give a single token enough workgroups to fill a GPU. attention_join adds them up.
-// A workgroup has 4 neighbouring heads, which mostly read the same keys, and 32 threads for each: first one for each
-// key of a tile, then one for each quad of the result. The grid is (heads / 4, tokens, splits).
+// Attention for TOKENS neighbouring tokens, which read each key and value once for all of them.
+// A workgroup has 4 neighbouring heads, which mostly read the same keys, and a team of 32 threads for each: first one
+// for each key of a tile, then one for each quad of the result. The grid is (heads / 4, tokens / TOKENS, splits).
+//
+// Few tokens fill a GPU only with a workgroup for each split, and attention_join then merges their shares. With many,
+// a workgroup JOINS: it takes all splits in turn. In a step of one token, it also STORES the new keys and values.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
 
-#include "rounding.glsl"
-#include "window.glsl"
-
 layout(local_size_x = 128) in;
-layout(constant_id = 1) const bool ALIGNED = true;
-layout(constant_id = 3) const uint OWN_QUADS = 1;  // of the result, for each thread
+layout(constant_id = 3) const uint TOKENS = 1;
 layout(constant_id = 4) const bool SLOPED = false;
+layout(constant_id = 5) const bool JOINS = false;
+layout(constant_id = 6) const bool STORES = false;
 layout(push_constant) uniform Arguments {
   RANGE;
-  uint head_dim, heads, kv_heads, tiles, first_track, tracks, splits, window;
-  float factor;
+  uint heads, kv_heads, tiles, first_track, tracks, window;
+  float factor, epsilon, query_scale, direction;
 };
+#include "heads.glsl"
+#include "ranks.glsl"
+#include "rounding.glsl"
+#include "shares.glsl"
 #include "cache.glsl"
+#include "window.glsl"
 
-READS_QUADS(1, queries)
-READS(2, uint, cache);
-READS(2, uvec2, cache2);
-READS(2, vec4, cache4);
-READS(3, float, slopes);
-// (tokens, heads, splits, quads + 1): the weighted values, then the top score and the weights' sum
-WRITES(4, vec4, shares);
+READS(3, uint, cache);
+READS(3, uvec2, cache2);
+READS(3, uvec4, cache4);
+READS(4, float, slopes);
+WRITES(5, vec4, shares);  // (tokens, heads, splits, quads + 1): each quad's sum, then the top and the total
+WRITES(6, float, y);
 
-shared float scores[4][TILE], weights[4][TILE];
+const uint OWN_QUADS = (QUADS + TILE - 1) / TILE;  // of the result, for each thread
+const uint NEW_QUADS = STORES ? QUADS : 1;
+
+shared vec4 own_queries[4][QUADS][TOKENS];
+shared vec4 newest[4][2][NEW_QUADS];  // the key and value being stored, which no workgroup can read from the cache yet
+shared float weights[4][TILE][TOKENS];
+shared uint tops[2][4][TOKENS];  // the rank of a tile's highest score. Tiles take turns, and each clears the next's
+uint turn = 0;
+
+#define TEAM (THREAD / TILE)
+#define LANE (THREAD % TILE)
+#define HEAD (4 * gl_WorkGroupID.x + TEAM)
+#define EACH_TOKEN(n) [[unroll]] for (uint n = 0; n < TOKENS; n++)
+#define EACH_OWN(i, quad) [[unroll]] for (uint i = 0, quad = LANE; i < OWN_QUADS; i++, quad += TILE)
+
+// The tokens at hand, all of one sequence. If they are fewer than TOKENS, the last is repeated.
+uint positions[TOKENS];
+uint first_key, last_key;  // that any of them sees
+uint track;
+bool works;  // whether this team's head exists, and is in this part of the cache
+Share own[TOKENS][OWN_QUADS];
 
 vec4 cached(uint tile, uint side, uint position, uint quad) {
+  if (STORES && position == last_key) return newest[TEAM][side][quad];
   uint at = tile + quad_offset(side, position, quad);
-  if (FORMAT == F32) return cache4[at / 4];
-  if (FORMAT == I8) return vec4(unpack_bytes(cache[at])) * uintBitsToFloat(cache[tile + scale_offset(side, position)]);
-  uvec2 pairs = cache2[at / 2];
-  return vec4(unpackHalf2x16(pairs.x), unpackHalf2x16(pairs.y));
+  if (FORMAT == F32) return decoded(Stored(cache4[at / 4], 1));
+  if (FORMAT == F16) return decoded(Stored(cache2[at / 2].xyxy, 1));
+  return decoded(Stored(uvec4(cache[at]), uintBitsToFloat(cache[tile + scale_offset(side, position)])));
 }
 
-#define EACH_OWN(i, quad) [[unroll]] for (uint i = 0, quad = lane; i < OWN_QUADS; i++, quad += TILE)
-
-void main() {
-  if (gl_WorkGroupID.y >= LIVE_ROWS) return;
-  uint token = first + gl_WorkGroupID.y, position = tokens[token].position, split = gl_WorkGroupID.z;
-  uint oldest = oldest_key(position, window), first_start = (oldest / TILE + split) * TILE;
-  if (first_start > position) return;
-  uint team = THREAD / TILE, lane = THREAD % TILE, head = 4 * gl_WorkGroupID.x + team;
-  uint track = track_of(token, head / (heads / kv_heads));
-  bool works = head < heads && track < tracks;
-
-  float top = LOWEST, total = 0;
-  vec4 sums[OWN_QUADS];
-  EACH_OWN(i, quad) sums[i] = vec4(0);
-  for (uint start = first_start; start <= position; start += splits * TILE) {
-    uint tile = tile_start(track, start), count = works ? min(TILE, position + 1 - start) : 0;
-    uint skipped = max(oldest, start) - start;  // the window has left these keys behind
-    float score = LOWEST;
-    if (lane >= skipped && lane < count) {
-      score = 0;
-      for (uint quad = 0; quad < QUADS; quad++) {
-        vec4 query = queries_quad(token * heads + head, 4 * quad, head_dim);
-        score = add_products(score, query, cached(tile, KEYS, lane, quad));
-      }
-      score = score * factor - (SLOPED ? slopes[head] * (position - start - lane) : 0);
-    }
-    scores[team][lane] = score;
-    barrier();
-    float old_top = top;
-    for (uint key = skipped; key < count; key++) top = max(top, scores[team][key]);
-    weights[team][lane] = exp(score - top);
-    barrier();
-    float shrink = exp(max(old_top - top, -200.0));
-    total *= shrink;
-    EACH_OWN(i, quad) sums[i] *= shrink;
-    for (uint key = skipped; key < count; key++) {
-      float weight = weights[team][key];
-      total += weight;
-      EACH_OWN(i, quad) sums[i] += weight * cached(tile, VALUES, key, min(quad, QUADS - 1));
+// Of the heads that share a key, the first writes it to the cache.
+void store_newest(uint token) {
+  Head key = head_of(KEYS, token, token * kv_heads + HEAD / (heads / kv_heads));
+  for (uint quad = LANE; quad < QUADS; quad += TILE) {
+    [[loop]] for (uint side = KEYS; side <= VALUES; side++) {
+      Stored stored = encoded(side, key, quad);
+      newest[TEAM][side][quad] = decoded(stored);
+      if (HEAD % (heads / kv_heads) == 0) store(track, side, last_key, quad, stored);
     }
   }
-  if (!works) return;
-  uint share = ((gl_WorkGroupID.y * heads + head) * splits + split) * (QUADS + 1);
-  EACH_OWN(i, quad) if (quad < QUADS) shares[share + quad] = sums[i];
-  if (lane == 0) shares[share + QUADS] = vec4(top, total, 0, 0);
+}
+
+bool sees(uint n, uint key) { return works && key >= oldest_key(positions[n], window) && key <= positions[n]; }
+
+// Adds the tile from position `start` on to `own`.
+void add_tile(uint start) {
+  uint tile = tile_start(track, start), key = start + LANE;
+  precise float score[TOKENS];
+  EACH_TOKEN(n) score[n] = 0;
+  if (works && key >= first_key && key <= last_key) {
+    for (uint quad = 0; quad < QUADS; quad++) {
+      vec4 v = cached(tile, KEYS, key, quad);
+      EACH_TOKEN(n) score[n] = add_products(score[n], own_queries[TEAM][quad][n], v);
+    }
+    EACH_TOKEN(n) score[n] = score[n] * factor - (SLOPED ? slopes[HEAD] * (positions[n] - key) : 0);
+  }
+  EACH_TOKEN(n) atomicMax(tops[turn][TEAM][n], rank_of(sees(n, key) ? score[n] : LOWEST));
+  barrier();
+
+  float top[TOKENS];
+  EACH_TOKEN(n) {
+    top[n] = max(own[n][0].top, score_of(tops[turn][TEAM][n]));
+    precise float below_top = score[n] - top[n];
+    weights[TEAM][LANE][n] = sees(n, key) ? exp(below_top) : 0;
+    EACH_OWN(i, quad) own[n][i] = merged(own[n][i], Share(top[n], 0, vec4(0)));
+  }
+  turn ^= 1;
+  if (LANE < TOKENS) tops[turn][TEAM][LANE] = 0;
+  barrier();
+
+  for (key = max(start, first_key); works && key <= min(start + TILE - 1, last_key); key++) {
+    EACH_OWN(i, quad) {
+      vec4 v = cached(tile, VALUES, key, min(quad, QUADS - 1));
+      EACH_TOKEN(n) {
+        float weight = weights[TEAM][key - start][n];
+        own[n][i] = Share(top[n], added(own[n][i].total, weight), fma(vec4(weight), v, own[n][i].sum));
+      }
+    }
+  }
+}
+
+// Sets `own` to a split's share.
+void add_split(uint split) {
+  EACH_TOKEN(n) EACH_OWN(i, quad) own[n][i] = NO_SHARE;
+  for (uint start = split_start(split, first_key); start <= last_key; start += SPLITS * TILE) add_tile(start);
+}
+
+void write_results(uint token, uint count) {
+  Share whole[TOKENS][OWN_QUADS];
+  EACH_TOKEN(n) EACH_OWN(i, quad) whole[n][i] = NO_SHARE;
+  [[loop]] for (uint split = 0; split < SPLITS; split++) {
+    add_split(split);
+    EACH_TOKEN(n) EACH_OWN(i, quad) whole[n][i] = merged(whole[n][i], own[n][i]);
+  }
+  EACH_TOKEN(n) EACH_OWN(i, quad) [[unroll]] for (uint j = 0; j < 4; j++) {
+    uint at = ((token + n) * heads + HEAD) * HEAD_DIM + 4 * quad + j;
+    if (works && n < count && 4 * quad + j < HEAD_DIM) y[at] = result_of(whole[n][i])[j];
+  }
+}
+
+void write_shares(uint token, uint count) {
+  add_split(gl_WorkGroupID.z);
+  EACH_TOKEN(n) {
+    if (!works || n >= count) continue;
+    uint start = (((token - first + n) * heads + HEAD) * gl_NumWorkGroups.z + gl_WorkGroupID.z) * (QUADS + 1);
+    EACH_OWN(i, quad) if (quad < QUADS) shares[start + quad] = own[n][i].sum;
+    if (LANE == 0) shares[start + QUADS] = vec4(own[n][0].top, own[n][0].total, 0, 0);
+  }
+}
+
+// For `count` tokens of one sequence.
+void attend(uint token, uint count) {
+  EACH_TOKEN(n) positions[n] = tokens[token + min(n, count - 1)].position;
+  first_key = oldest_key(positions[0], window);
+  last_key = positions[TOKENS - 1];
+  if (!JOINS && split_start(gl_WorkGroupID.z, first_key) > last_key) return;
+  track = track_of(token, HEAD / (heads / kv_heads));
+  works = HEAD < heads && track < tracks;
+  [[loop]] for (uint n = 0; works && n < TOKENS; n++) {
+    uint own_token = token + min(n, count - 1);
+    Head query = head_of(QUERIES, own_token, own_token * heads + HEAD);
+    for (uint quad = LANE; quad < QUADS; quad += TILE) own_queries[TEAM][quad][n] = quad_of(query, quad);
+  }
+  if (STORES && works && last_key / TILE % SPLITS == gl_WorkGroupID.z) store_newest(token);
+  barrier();
+  if (JOINS) write_results(token, count);
+  else write_shares(token, count);
+}
+
+void main() {
+  if (LANE < TOKENS) tops[turn][TEAM][LANE] = 0;
+  uint token = first + gl_WorkGroupID.y * TOKENS, end = min(token + TOKENS, first + LIVE_ROWS);
+  while (token < end) {
+    uint count = 1;
+    while (token + count < end && tokens[token + count].slot == tokens[token].slot) count++;
+    attend(token, count);
+    token += count;
+  }
 }

@@ -1,8 +1,9 @@
-// Adds up the shares of a token's attention. A thread has one quad of one head.
+// Merges the shares of a token's attention. A thread has one quad of one head.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
 
+#include "shares.glsl"
 #include "window.glsl"
 
 layout(local_size_x = 64) in;
@@ -15,17 +16,12 @@ void main() {
   uint quads = ceiling(head_dim, 4), head = gl_GlobalInvocationID.x / quads, quad = gl_GlobalInvocationID.x % quads;
   if (gl_WorkGroupID.y >= LIVE_ROWS || head >= heads) return;
   uint token = first + gl_WorkGroupID.y, position = tokens[token].position;
-  uint used = min(splits, position / 32 - oldest_key(position, window) / 32 + 1);
-  uint start = (gl_WorkGroupID.y * heads + head) * splits * (quads + 1);
-  float top = LOWEST, total = 0;
-  vec4 sum = vec4(0);
-  for (uint split = 0; split < used; split++) top = max(top, shares[start + split * (quads + 1) + quads].x);
-  for (uint split = 0; split < used; split++) {
-    vec4 stats = shares[start + split * (quads + 1) + quads];
-    float weight = exp(stats.x - top);
-    total += weight * stats.y;
-    sum += weight * shares[start + split * (quads + 1) + quad];
+  Share whole = NO_SHARE;
+  [[unroll]] for (uint split = 0; split < SPLITS; split++) {
+    if (split_start(split, oldest_key(position, window)) > position) continue;
+    uint start = ((gl_WorkGroupID.y * heads + head) * splits + split) * (quads + 1);
+    whole = merged(whole, Share(shares[start + quads].x, shares[start + quads].y, shares[start + quad]));
   }
   [[unroll]] for (uint i = 0; i < 4; i++)
-    if (4 * quad + i < head_dim) y[(token * heads + head) * head_dim + 4 * quad + i] = sum[i] / total;
+    if (4 * quad + i < head_dim) y[(token * heads + head) * head_dim + 4 * quad + i] = result_of(whole)[i];
 }

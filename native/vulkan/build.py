@@ -1,6 +1,6 @@
 """Compiles the shaders into the SPIR-V that ships. With --check it only compares, and exits with 1 on a difference.
 
-It needs glslangValidator 12.0.0, as in Debian 12's glslang-tools; other versions give other bytes.
+It needs glslangValidator 16.6.0, which conda-forge has as `glslang`; other versions give other bytes.
 """
 
 import subprocess

@@ -16,6 +16,7 @@ layout(push_constant) uniform Arguments {
   uint key_heads, value_heads, key_dim, value_dim, first_slot, slots;
   float factor;  // on the result
 };
+#include "delta.glsl"
 #include "sequences.glsl"
 
 READS_QUADS(2, x)  // a row is the queries, the keys and the values
@@ -26,7 +27,6 @@ WRITES(6, vec4, state);  // (slots, value heads, key_dim / 4, value_dim), so tha
 WRITES(7, float, y);
 
 const uint COLUMNS = 16, LANES = 8;
-const float EPSILON = 1e-6;
 
 #define LANE (THREAD / COLUMNS)
 #define COLUMN (gl_WorkGroupID.x * COLUMNS + THREAD % COLUMNS)
@@ -53,14 +53,6 @@ void load(uint entry) {
   }
   float v = x[row + 2 * keys + HEAD * value_dim + min(COLUMN, value_dim - 1)];
   ahead = Scalars(token, v, decay[token * value_heads + HEAD], beta[token * value_heads + HEAD]);
-}
-
-// log(1 + e^v), by the series of log(1 + e) = 2 atanh(e / (2 + e)). Near 1, a device's log may be off by 2^-21.
-float softplus(float v) {
-  precise float small = exp(-abs(v)), z = small / (2 + small), series = 0;
-  [[unroll]] for (int power = 13; power > 0; power -= 2) series = fma(series, z * z, 1.0 / power);
-  precise float result = max(v, 0) + 2 * z * series;
-  return result;
 }
 
 void main() {
@@ -102,7 +94,7 @@ void main() {
 
     precise vec2 to_unit = inversesqrt(dots.xy + EPSILON);  // the factors that give k and q a length of 1
     precise float keep = exp(max(-rate * softplus(now.decay), -200.0));
-    precise float share = 1 / (1 + exp(min(-now.beta, 80.0)));  // division is only defined below 2^126
+    precise float share = sigmoid(now.beta);
     precise float change = share * (now.v - keep * held.x * to_unit.x) * to_unit.x;  // S gains this times the raw k
     EACH_OWN(i, quad) matrix[i] = keep * matrix[i] + change * k[i];
     precise float result = (keep * held.y + change * dots.z) * to_unit.y * factor;

@@ -1,4 +1,4 @@
-// The floats that int8 codes stand for.
+// The floats that int8 codes stand for. The grid is (width / 128, rows, inputs), as a row may hold several inputs.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
@@ -13,8 +13,8 @@ READS(2, float, steps);
 WRITES(3, float, y);
 
 void main() {
-  uint k = gl_GlobalInvocationID.x, row = gl_WorkGroupID.y;
-  if (row >= LIVE_ROWS || k >= width) return;
+  uint k = gl_GlobalInvocationID.x, row = gl_WorkGroupID.y * gl_NumWorkGroups.z + gl_WorkGroupID.z;
+  if (gl_WorkGroupID.y >= LIVE_ROWS || k >= width) return;
   int code = unpack_bytes(codes[row * ceiling(width, 64) * 16 + k / 4])[k % 4];
   y[row * width + k] = code * steps[row * ceiling(width, block) + k / block];
 }

@@ -6,60 +6,43 @@
 #include "product.glsl"
 #include "integers.glsl"
 #include "tiled.glsl"
+#include "int8_lines.glsl"
 
-shared uvec4 staged[2][4][TILE];  // weights or inputs, run, line
-shared float factors[2][4][TILE];
-
-// This thread's line of the next unit, which loads while the present one is multiplied.
-uvec4 ahead[4];
-float ahead_factors[4];
-
-// `line` is this thread's row of the weights or of the inputs.
-void load(uint line, uint unit) {
-  if (SIDE == 0) {
-    load_weights(line, unit, ahead);
-    EACH_RUN(run) if (ends_segment(run)) ahead_factors[run] = weight_scale(line, unit, run);
-  } else {
-    EACH_RUN(run) ahead[run] = input_run(line, unit, run);
-    EACH_RUN(run) if (ends_segment(run)) ahead_factors[run] = input_step(line, unit, run);
-  }
-}
+shared uvec4 staged[4][LINES];
+shared float factors[4][LINES];
 
 void main() {
-  if (!find_share(TILE, TILE)) return;
-  uint line = SIDE == 0 ? weight_row(LINE) : input_row(LINE), units = ceiling(cols, UNIT);
-  int dots[8][4];
-  precise float sums[8][4], totals[8][4];
+  if (!find_share(TILE_ROWS, TILE_TOKENS)) return;
+  uint units = ceiling(cols, UNIT);
+  int dots[OWN_ACROSS][OWN_DOWN];
+  precise float sums[OWN_ACROSS][OWN_DOWN], totals[OWN_ACROSS][OWN_DOWN];
   EACH_RESULT(i, j) dots[i][j] = 0, sums[i][j] = 0, totals[i][j] = 0;
-  load(line, 0);
-  for (uint done = 0, unit = 0; done < units; done++, unit = next_unit(unit, units)) {
-    EACH_RUN(run) staged[SIDE][run][LINE] = ahead[run];
-    EACH_RUN(run) if (ends_segment(run)) factors[SIDE][run][LINE] = ahead_factors[run];
+  load(0);
+  for (uint done = 0, unit = 0; done < units; done++, unit = unit_after(unit, units)) {
+    EACH_LINE(own, line) EACH_RUN(run) {
+      staged[run][line] = ahead[own][run];
+      if (ends_segment(run)) factors[run][line] = ahead_factors[own][run];
+    }
     barrier();
-    load(line, min(next_unit(unit, units), units - 1));
-    for (uint run = 0; run < 4; run++) {
-      uvec4 inputs[4];
-      EACH_DOWN(j) inputs[j] = staged[1][run][DOWN(j)];
+    load(unit_after(unit, units));
+    [[loop]] for (uint run = 0; run < 4; run++) {
+      uvec4 inputs[OWN_DOWN];
+      EACH_DOWN(j) inputs[j] = staged[run][TILE_ROWS + DOWN(j)];
       EACH_ACROSS(i) {
-        uvec4 weights = staged[0][run][ACROSS(i)];
+        uvec4 weights = staged[run][ACROSS(i)];
         EACH_DOWN(j) dots[i][j] += run_dot(weights, inputs[j]);
       }
       if (!ends_segment(run)) continue;
-      float step[4];
-      EACH_DOWN(j) step[j] = factors[1][run][DOWN(j)];
+      float step[OWN_DOWN];
+      EACH_DOWN(j) step[j] = factors[run][TILE_ROWS + DOWN(j)];
       EACH_ACROSS(i) {
-        float scale = factors[0][run][ACROSS(i)];
+        float scale = factors[run][ACROSS(i)];
         EACH_DOWN(j) sums[i][j] = add_scaled(sums[i][j], sum_of(dots[i][j]), scale, step[j]), dots[i][j] = 0;
       }
     }
-    if (RUNS != 0 && unit + LANES >= units) EACH_RESULT(i, j) totals[i][j] += sums[i][j], sums[i][j] = 0;
+    if (RUNS != 0 && ends_lane(unit, units)) EACH_RESULT(i, j) totals[i][j] += sums[i][j], sums[i][j] = 0;
     barrier();
   }
-  float results[8][4];
-  EACH_RESULT(i, j) results[i][j] = RUNS == 0 ? sum_of(dots[i][j]) : totals[i][j];
-  EACH_RESULT_IN_TURN(i, j) {
-    float sum = results[i][j];
-    if (RUNS == 0) sum = add_scaled(0, sum, scales[weight_row(ACROSS(i))], steps[input_row(DOWN(j))]);
-    finish(DOWN(j), ACROSS(i), sum);
-  }
+  if (RUNS == 0) EACH_RESULT(i, j) totals[i][j] = sum_of(dots[i][j]);
+  FINISH_EACH(finish_scaled, totals)
 }

@@ -8,26 +8,27 @@ layout(constant_id = 1) const bool ALIGNED = true;
 #include "matrix.glsl"
 #include "narrow.glsl"
 
-READS_QUADS(3, x)
-
 void main() {
   if (!find_share(TEAMS * ROWS, TOKENS)) return;
-  uint input_rows[MOST_TOKENS];
+  uint input_rows[TOKENS];
   EACH_TOKEN(n) input_rows[n] = input_row(n);
-  float sums[MOST_TOKENS][ROWS];
+  Norm norm = norm_of(input_rows[0], cols);
+  float sums[TOKENS][ROWS];
   EACH_TOKEN(n) EACH_ROW(r) sums[n][r] = 0;
   for (uint start = 16 * LANE; start < cols; start += 16 * LANES) {
     float scale[ROWS];
-    EACH_ROW(r) scale[r] = scale_at(weight_row(FIRST_ROW + r), start);
+    EACH_ROW(r) scale[r] = scale_at(weight_row(TEAM * ROWS + r), start);
     [[unroll]] for (uint quad = 0; quad < 4; quad++) {
       vec4 weights[ROWS];
-      EACH_ROW(r) weights[r] = weight_quad(weight_row(FIRST_ROW + r), start + 4 * quad, scale[r]);
+      EACH_ROW(r) weights[r] = weight_quad(weight_row(TEAM * ROWS + r), start + 4 * quad, scale[r]);
       EACH_TOKEN(n) {
-        vec4 inputs = x_quad(input_rows[n], start + 4 * quad, cols);
+        vec4 inputs = normed_quad(input_rows[n], start + 4 * quad, cols, norm);
         EACH_ROW(r) sums[n][r] = add_products(sums[n][r], weights[r], inputs);
       }
     }
   }
-  float sum = team_sum(sums);
-  if (LANE < ROWS * TOKENS) finish(LANE / ROWS, FIRST_ROW + LANE % ROWS, sum);
+  EACH_TOKEN(n) EACH_ROW(r) of_lane[n * ROWS + r][THREAD] = floatBitsToUint(sums[n][r]);
+  barrier();
+  uint n = LANE / ROWS, r = LANE % ROWS;
+  if (n < TOKENS) finish(n, TEAM * ROWS + r, team_sum(n, r));
 }

@@ -1,4 +1,4 @@
-// Sorts the picks by expert, into batches of up to `size`. A workgroup has one expert.
+// Sorts the picks by expert, into batches of up to `size`. A workgroup has one expert, and a thread a run of picks.
 //
 // An expert's first batch has the number (the picks of all earlier experts) / size + expert. That leaves room for all
 // of theirs, and each workgroup can count it alone. The batches in between are marked empty.
@@ -11,28 +11,35 @@ layout(push_constant) uniform Arguments { RANGE; uint experts, chosen, size, bat
 #include "routes.glsl"
 
 WRITES(1, uint, batches);
+WRITES(2, Chosen, by_expert);
 
-shared uint earlier, placed;  // picks: of earlier experts, and of this one so far
+shared uvec2 counted[128];  // by each thread: the picks of earlier experts, and of this one
 
-#define EACH_OWN(i, start, end) for (uint i = start + THREAD; i < end; i += 128)
+#define EACH_OWN(pick) for (uint pick = THREAD * run; pick < min((THREAD + 1) * run, picks); pick++)
 
 void main() {
-  uint expert = gl_WorkGroupID.x, picks = LIVE_ROWS * chosen, words = BATCH_PICKS + size, found = 0;
-  if (THREAD == 0) earlier = 0, placed = 0;
+  uint expert = gl_WorkGroupID.x, picks = LIVE_ROWS * chosen, run = ceiling(picks, 128);
+  uvec2 found = uvec2(0);
+  EACH_OWN(pick) found += uvec2(expert_of(pick) < expert, expert_of(pick) == expert);
+  counted[THREAD] = found;
   barrier();
-  EACH_OWN(pick, 0, picks) found += uint(expert_of(pick) < expert);
-  atomicAdd(earlier, found);
-  barrier();
+  uint earlier = 0, own = 0, place = 0;
+  for (uint thread = 0; thread < 128; thread++) {
+    if (thread == THREAD) place = own;
+    earlier += counted[thread].x;
+    own += counted[thread].y;
+  }
+
   uint start = earlier / size + expert;
-  EACH_OWN(pick, 0, picks) {
+  EACH_OWN(pick) {
     if (expert_of(pick) != expert) continue;
-    uint place = atomicAdd(placed, 1);  // in any order, since no result depends on its place
-    batches[(start + place / size) * words + BATCH_PICKS + place % size] = pick;
+    batches[batch_start(start + place / size, size) + BATCH_PICKS + place % size] = pick;
+    place++;
   }
-  barrier();
-  uint end = expert + 1 < experts ? (earlier + placed) / size + expert + 1 : batch_count;
-  EACH_OWN(batch, start, end) {
-    batches[batch * words + BATCH_EXPERT] = expert;
-    batches[batch * words + BATCH_COUNT] = min(size, placed - min(placed, (batch - start) * size));
+  uint end = expert + 1 < experts ? (earlier + own) / size + expert + 1 : batch_count;
+  for (uint batch = start + THREAD; batch < end; batch += 128) {
+    batches[batch_start(batch, size) + BATCH_EXPERT] = expert;
+    batches[batch_start(batch, size) + BATCH_COUNT] = min(size, own - min(own, (batch - start) * size));
   }
+  if (THREAD == 0) by_expert[expert] = Chosen(start, own);
 }

@@ -1,4 +1,4 @@
-// The fast Hadamard transform of each `run` columns and, if CODED, the rounding of its result to int8.
+// The fast Hadamard transform of each `run` columns, with a norm before it if NORMED, and rounding to int8 if CODED.
 // A workgroup makes a span of 512 columns, and a thread one quad. The grid is (width / 512, rows).
 #version 450
 #extension GL_GOOGLE_include_directive : require
@@ -14,8 +14,10 @@ layout(push_constant) uniform Arguments {
   RANGE;
   uint width, run;
   uint block;  // inputs per int8 scale; none of these blocks is in two spans
-  float factor;
+  float factor, epsilon;
 };
+#include "reduce.glsl"
+#include "norm.glsl"
 
 READS_QUADS(1, x)
 READS_QUADS(2, signs)
@@ -28,13 +30,16 @@ const uint SPAN = 512;
 shared vec4 quads[2][SPAN / 4];  // stages take turns on these two, so that each needs one barrier
 shared uint peaks[SPAN / 16];
 
+vec4 unnormed_quad(uint row, uint k, uint width) { return x_quad(row, k, width); }
+
 // Columns k to k + 3, after the butterflies between spans. Each span of a run adds up the others for itself.
 vec4 across_spans(uint row, uint k) {
   uint spans = ceiling(run, SPAN), own = k / SPAN % spans;
+  Norm norm = norm_of(row, width);
   precise vec4 sum = vec4(0);
   for (uint span = 0; span < spans; span++) {
     uint column = k - own * SPAN + span * SPAN;
-    vec4 v = x_quad(row, column, width);
+    precise vec4 v = normed_quad(row, column, width, norm);
     if (!INVERSE) v *= signs_quad(0, column, width);
     sum += bitCount(own & span) % 2 == 0 ? v : -v;
   }
@@ -61,7 +66,7 @@ void store_codes(uint row, uint k, vec4 v) {
   atomicMax(peaks[own], peak_bits(v));
   barrier();
   vec2 scales = int8_scales(peaks[own]);
-  if (k < depth) codes[(row * depth + k) / 4] = pack_bytes(ivec4(int8_codes(v, scales.x)));
+  if (k < depth) codes[(row * depth + k) / 4] = int8_bytes(v, scales.x);
   if (k < width && k % block == 0) steps[row * ceiling(width, block) + k / block] = scales.y;
 }
 

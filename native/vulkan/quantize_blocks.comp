@@ -23,8 +23,7 @@ void main() {
     peak = max(peak, peak_bits(x_quad(row, k, width)));
   vec2 scales = int8_scales(peak);
   uvec4 run;
-  [[unroll]] for (uint i = 0; i < 4; i++)
-    run[i] = pack_bytes(ivec4(int8_codes(x_quad(row, start + 4 * i, width), scales.x)));
+  [[unroll]] for (uint i = 0; i < 4; i++) run[i] = int8_bytes(x_quad(row, start + 4 * i, width), scales.x);
   codes[(row * depth + start) / 16] = run;
   if (start % block == 0 && start < width) steps[row * ceiling(width, block) + own] = scales.y;
 }

@@ -26,7 +26,7 @@ int code_of(float latent, float scale) {
   size = size == 0 ? 1 : size;
   if (abs(latent) < 0.25 * size) return 0;  // this and the clamp keep the quotient a normal number
   int code = int(roundEven(divided(clamp(latent, -256 * size, 256 * size), size))) * side;
-  return FORMAT == I4 ? clamp(code, -8, 7) : clamp(code, -127, 127);
+  return clamp(code, LOWEST_CODE, HIGHEST_CODE);
 }
 
 void main() {

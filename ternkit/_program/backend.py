@@ -1,5 +1,6 @@
 """What a backend provides."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
@@ -54,10 +55,11 @@ class CacheMemory(ABC):
 class Cost:
     """What some ops that a backend runs as one have cost in a step."""
 
-    ops: tuple[Op, ...]
+    ops: tuple[Op, ...]  # none for copies between a GPU and the host
     seconds: float
     serial_seconds: float  # the part in which only one thread had work
     barriers: int  # times that the threads waited for each other
+    dispatches: int = 0  # runs of a GPU's shaders
 
 
 class Executable(ABC):
@@ -67,9 +69,15 @@ class Executable(ABC):
     def run(self, step: Step, cache: CacheMemory | None) -> np.ndarray:
         """Runs one step, whose indices the core has checked, and returns the output as a new f32 array."""
 
+    def time(self, step: Step, cache: CacheMemory | None) -> float:
+        """Runs one step, and returns the seconds that its ops took. A device with a clock of its own can use that."""
+        start = time.perf_counter()
+        self.run(step, cache)
+        return time.perf_counter() - start
+
     def profile(self, step: Step, cache: CacheMemory | None) -> tuple[np.ndarray, list[Cost]]:
         """Like `run`, and also says where the time went. A backend need not have it."""
-        raise TernkitError("this backend cannot say where a step's time goes; choose cpu")
+        raise TernkitError("this backend cannot say where a step's time goes; choose cpu or vulkan")
 
 
 class Backend(ABC):

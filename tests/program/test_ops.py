@@ -32,10 +32,7 @@ def test_an_unknown_op_is_refused_by_name(backend):
 
 
 # It runs the models that have these ops, and does not train them.
-NOT_ON_VULKAN = {"CausalConvTransposed", "CausalConvGradient", "DeltaRuleGradient", "ClipGradient"}
-NOT_ON_VULKAN |= {"RouteGradient", "ExpertMatMulTransposed", "ExpertMatMulGradient", "WeightedSumGradient"}
-NOT_ON_VULKAN |= {"Merge"}  # `train --merge`
-NOT_ON_VULKAN |= {"ScreenedMatMul"}  # its head reads all four bits
+NOT_ON_VULKAN = {"ScreenedMatMul"}  # its head reads all four bits
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -36,16 +36,16 @@ uint roundable_bits(float x) {
   return bits & SIGN | min(bits & ~SIGN, QUIET_NAN);
 }
 
-// Defines name_quad(row, k, width): columns k to k + 3 of a row, with zeros past its end.
+// Defines name_quad(row, column, width): four columns of a row, with zeros past its end.
 // It needs the constant ALIGNED, which says that widths are multiples of 4.
 #define READS_QUADS(number, name)                                                                       \
   READS(number, float, name);                                                                           \
   READS(number, vec4, name##4);                                                                         \
-  vec4 name##_quad(uint row, uint k, uint width) {                                                      \
-    uint at = row * width + k;                                                                          \
-    if (k >= width) return vec4(0);                                                                     \
+  vec4 name##_quad(uint row, uint column, uint width) {                                                 \
+    uint at = row * width + column;                                                                     \
+    if (column >= width) return vec4(0);                                                                \
     if (ALIGNED) return name##4[at / 4];                                                                \
-    uint last = width - 1 - k;                                                                          \
+    uint last = width - 1 - column;                                                                     \
     vec4 v = vec4(name[at], name[at + min(1, last)], name[at + min(2, last)], name[at + min(3, last)]); \
     return mix(v, vec4(0), greaterThan(uvec4(0, 1, 2, 3), uvec4(last)));                                \
   }
@@ -54,5 +54,10 @@ uint roundable_bits(float x) {
 // build.py extends it to fma.
 float add_products(float sum, vec4 a, vec4 b) {
   precise float result = fma(a.w, b.w, fma(a.z, b.z, fma(a.y, b.y, fma(a.x, b.x, sum))));
+  return result;
+}
+
+float added(float a, float b) {
+  precise float result = a + b;
   return result;
 }

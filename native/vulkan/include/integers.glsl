@@ -1,6 +1,6 @@
 // Integer weights times int8 inputs. A unit is 4 runs of 16 inputs, and a run is one uvec4 of bytes.
 
-layout(constant_id = 2) const uint FORMAT = T1_58;
+layout(constant_id = 13) const uint FORMAT = T1_58;
 // Runs under one pair of scales: 1, 2 or 4. With 0 a row has one pair, and its whole sum is an integer.
 layout(constant_id = 5) const uint RUNS = 0;
 #include "codes.glsl"
@@ -30,26 +30,27 @@ int run_dot(uvec4 a, uvec4 b) {
 }
 
 #define EACH_RUN(run) [[unroll]] for (uint run = 0; run < 4; run++)
+#define EACH_STORED(i) [[unroll]] for (uint i = 0; i < BITS / 2; i++)
 
-void load_weights(uint row, uint unit, out uvec4 runs[4]) {
-  uvec4 stored[4];
-  [[unroll]] for (uint i = 0; i < BITS / 2; i++) stored[i] = words[row * row_words(cols) / 4 + unit * BITS / 2 + i];
-  EACH_RUN(run) [[unroll]] for (uint i = 0; i < 4; i++) {
+// Where `words` has a row's unit, which is BITS / 2 of them.
+uint unit_start(uint row, uint unit) { return row * row_words(cols) / 4 + unit * BITS / 2; }
+
+uvec4 weight_run(uvec4 stored[4], uint run) {
+  uvec4 bytes;
+  [[unroll]] for (uint i = 0; i < 4; i++) {
     uint quad = 4 * run + i, word = quad / QUADS_PER_WORD;
-    runs[run][i] = quad_of(stored[word / 4][word % 4], quad % QUADS_PER_WORD);
+    bytes[i] = quad_of(stored[word / 4][word % 4], quad % QUADS_PER_WORD);
   }
+  return bytes;
 }
 
 uvec4 input_run(uint token, uint unit, uint run) { return codes[(token * ceiling(cols, UNIT) + unit) * 4 + run]; }
 
 bool ends_segment(uint run) { return RUNS != 0 && (run + 1) % max(RUNS, 1) == 0; }
 
-float weight_scale(uint row, uint unit, uint run) {
-  return scales[row * ceiling(cols, group) + min(unit * UNIT + 16 * run, cols - 1) / group];
-}
-
-float input_step(uint token, uint unit, uint run) {
-  return steps[token * ceiling(cols, block) + min(unit * UNIT + 16 * run, cols - 1) / block];
+// Where a matrix with one value for each `size` inputs has that of a run.
+uint scale_index(uint row, uint unit, uint run, uint size) {
+  return row * ceiling(cols, size) + min(unit * UNIT + 16 * run, cols - 1) / size;
 }
 
 float sum_of(int dot) { return float(dot >> 8 - BITS); }  // undoes run_dot's factor

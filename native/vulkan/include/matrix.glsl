@@ -1,6 +1,6 @@
 // Reads weights of any format as floats. It needs the arguments `cols` and `group`, and the constant ALIGNED.
 
-layout(constant_id = 2) const uint FORMAT = F32;
+layout(constant_id = 13) const uint FORMAT = F32;
 #include "codes.glsl"
 
 READS_QUADS(1, floats)

@@ -1,21 +1,27 @@
-// The shape of a GEMV: a workgroup is 8 teams of 16 lanes, and a team has 2 rows and 1 or 4 tokens.
+// The shape of a GEMV: a workgroup's threads form teams, and a team has ROWS rows and 1 or 4 tokens.
+// With one token, the workgroup can do the norm of its input for itself, which saves a barrier.
 
 layout(constant_id = 4) const uint TOKENS = 1;
-const uint ROWS = 2, TEAMS = 8, MOST_TOKENS = 4;
+layout(constant_id = 20) const uint ROWS = 2;
+layout(constant_id = 21) const uint TEAM_SIZE = 16;  // LANES, unless the whole sum is an integer
+const uint TEAMS = 128 / TEAM_SIZE;
+#include "reduce.glsl"
+#include "norm.glsl"
 
-#define LANE (THREAD % LANES)
-#define TEAM (THREAD / LANES)
-#define FIRST_ROW (TEAM * ROWS)
+READS_QUADS(3, x)
+
+#define LANE (THREAD % TEAM_SIZE)
+#define TEAM (THREAD / TEAM_SIZE)
 #define EACH_ROW(r) [[unroll]] for (uint r = 0; r < ROWS; r++)
 #define EACH_TOKEN(n) [[unroll]] for (uint n = 0; n < TOKENS; n++)
 
-shared float of_lane[ROWS * MOST_TOKENS][TEAMS * LANES + 1];  // the spare column keeps rows in different banks
+vec4 unnormed_quad(uint row, uint k, uint width) { return x_quad(row, k, width); }
 
-// Lane n * ROWS + r gets the team's sum for token n and row r.
-float team_sum(float sums[MOST_TOKENS][ROWS]) {
-  EACH_TOKEN(n) EACH_ROW(r) of_lane[n * ROWS + r][THREAD] = sums[n][r];
-  barrier();
+// The bits of each thread's sum for token n and row r, at n * ROWS + r. The spare column keeps banks apart.
+shared uint of_lane[ROWS * TOKENS][128 + 1];
+
+float team_sum(uint n, uint r) {
   precise float total = 0;
-  [[unroll]] for (uint i = 0; i < LANES; i++) total += of_lane[LANE % (ROWS * TOKENS)][TEAM * LANES + i];
+  [[unroll]] for (uint i = 0; i < LANES; i++) total += uintBitsToFloat(of_lane[n * ROWS + r][TEAM * TEAM_SIZE + i]);
   return total;
 }

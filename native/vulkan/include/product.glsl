@@ -1,14 +1,10 @@
-// What the products share: their arguments, a workgroup's share of the work, and the order of a sum.
-//
-// A sum is cut into units, which are dealt out in turn to 16 lanes. Each lane adds its own units in order, and then
-// the lanes are added in order. A GEMV gives each lane a thread and a GEMM walks them one after another, so a token's
-// result is the same in a batch of any size.
-//
+// What the forward products share: their arguments, a workgroup's share of the work, and what follows a sum.
 // In a product by experts, picks (see routes.glsl) take the place of tokens, and `all_rows` are those of one expert.
 
 const uint NO_EXPERTS = 0, BY_PICK = 1, BY_BATCH = 2;  // what the grid's second axis counts, if not runs of tokens
 layout(local_size_x = 128) in;
 layout(constant_id = 7) const uint ROUTING = NO_EXPERTS;
+layout(constant_id = 8) const bool ADDS = false;  // `residual` is added to the result
 layout(push_constant) uniform Arguments {
   RANGE;
   uint rows, cols, group;  // of the weights, or of this part of them
@@ -18,16 +14,16 @@ layout(push_constant) uniform Arguments {
   uint biased;
   uint experts, chosen;
   uint sharing;  // picks that read the same input
+  float epsilon;
 };
+#include "activation.glsl"
+#include "lanes.glsl"
 #include "routes.glsl"
 
 READS(5, float, bias);
 WRITES(6, float, y);
 READS(7, uint, batches);
-
-const uint LANES = 16;
-
-uint next_unit(uint unit, uint units) { return unit + LANES < units ? unit + LANES : unit % LANES + 1; }
+READS(10, float, residual);
 
 // A workgroup's share, which find_share sets. Below, `n` counts from its first token, and `r` from its first row.
 uint live_tokens;
@@ -50,7 +46,7 @@ bool find_share(uint height, uint size) {
     live_tokens = 1;
     expert = expert_of(token_start);
   } else {
-    uint batch = gl_WorkGroupID.y * (BATCH_PICKS + size);
+    uint batch = batch_start(gl_WorkGroupID.y, size);
     live_tokens = batches[batch + BATCH_COUNT];
     expert = batches[batch + BATCH_EXPERT];
     token_start = batch + BATCH_PICKS;
@@ -66,10 +62,15 @@ uint result_row(uint n) { return ROUTING == BY_BATCH ? batches[token_start + n] 
 uint input_row(uint n) { return result_row(min(n, live_tokens - 1)) / (ROUTING == NO_EXPERTS ? 1 : sharing); }
 uint weight_row(uint r) { return min(row_start + r, rows - 1); }
 
-// y is (tokens, all_rows).
-void finish(uint n, uint r, float sum) {
+// Stores function(sum + bias) * up + residual, with the bits that separate ops would give. y is (tokens, all_rows).
+void finish_gated(uint n, uint r, float sum, float up) {
   uint column = column_start + r;
   if (n >= live_tokens || row_start + r >= rows || column >= all_rows) return;
+  uint at = result_row(n) * all_rows + column;
   precise float result = biased != 0 ? sum + bias[column] : sum;
-  y[result_row(n) * all_rows + column] = result;
+  if (FUNCTION != NO_FUNCTION) result = activated(result) * up;
+  if (ADDS) result += residual[at];
+  y[at] = result;
 }
+
+void finish(uint n, uint r, float sum) { finish_gated(n, r, sum, 1); }

@@ -53,13 +53,10 @@ vec2 int8_scales(uint peak) {
   return vec2(factor, divided(1.0, factor));
 }
 
-vec4 int8_codes(vec4 v, float factor) {
+// Four int8 codes, as the bytes of a word.
+uint int8_bytes(vec4 v, float factor) {
   precise vec4 scaled = v * factor;
-  return roundEven(scaled);
-}
-
-uint pack_bytes(ivec4 codes) {
-  uvec4 bytes = uvec4(codes & 255) << uvec4(0, 8, 16, 24);
+  uvec4 bytes = uvec4(ivec4(roundEven(scaled)) & 255) << uvec4(0, 8, 16, 24);
   return bytes.x | bytes.y | bytes.z | bytes.w;
 }
 

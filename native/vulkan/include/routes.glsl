@@ -5,6 +5,13 @@
 
 const uint BATCH_EXPERT = 0, BATCH_COUNT = 1, BATCH_PICKS = 2;
 
+uint batch_start(uint batch, uint size) { return batch * (BATCH_PICKS + size); }
+
+// An expert's picks, in ascending order, fill consecutive batches.
+struct Chosen {
+  uint first_batch, picks;
+};
+
 READS(7, float, routes);  // a Route's result
 
 uint expert_of(uint pick) { return min(uint(routes[pick + pick / chosen * chosen]), experts - 1); }

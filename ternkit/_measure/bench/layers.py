@@ -1,7 +1,6 @@
 """Checks a workload on a backend, then times it alone or in turns with a rival."""
 
 import statistics
-import time
 import zlib
 from dataclasses import dataclass, replace
 from typing import Any
@@ -108,9 +107,7 @@ class _Trial:
         self._executable = compile_on(backend, workload.program(copies, self._runs))
 
     def run(self) -> None:
-        start = time.perf_counter()
-        self._executable.run(self._step, self._cache)
-        self.seconds.append((time.perf_counter() - start) / self._runs)
+        self.seconds.append(self._executable.time(self._step, self._cache) / self._runs)
 
 
 def _filled_cache(workload: Workload, backend: Backend) -> CacheMemory | None:

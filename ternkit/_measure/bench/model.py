@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ternkit._base import require
+from ternkit._base import TernkitError, require
 from ternkit._measure.bench.figures import speedups
+from ternkit._program import Step
 from ternkit._runtime.runtime import Runtime
 
 _CHECKED_TOKENS = 65  # enough for the kernels of long prompts
@@ -51,6 +52,18 @@ class Phases:
             token = self._feed(token)
         return count / (time.perf_counter() - start)
 
+    def counts(self) -> dict[str, int | None]:
+        """What the backend does for a decoded token, as far as it can say."""
+        self.cache.truncate(self.depth)
+        try:
+            costs = self.runtime.profile(Step.of_sequence(self.ids[:1], self.depth, 1), self.cache)
+        except TernkitError:
+            costs = []
+        return {
+            "dispatches_per_token": sum(cost.dispatches for cost in costs) or None,
+            "barriers_per_token": sum(cost.barriers for cost in costs) if costs else None,
+        }
+
 
 def benchmark(phases: Phases, repeats: int, rival: Phases | None = None) -> dict[str, Any]:
     """Times both phases, in turns with any `rival`. Speeds are medians; a spread is (max - min) / median."""
@@ -74,6 +87,7 @@ def benchmark(phases: Phases, repeats: int, rival: Phases | None = None) -> dict
     return {
         **figures,
         "peak_rss_mb": peak_resident_bytes() / 1e6,
+        **phases.counts(),
         "prompt_tokens": phases.tokens["prefill"],
         "decode_tokens": phases.tokens["decode"],
         "depth": phases.depth,

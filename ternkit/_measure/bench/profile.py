@@ -53,6 +53,8 @@ def _name(cost: Cost) -> str:
     """Products go by their layers, without the block's number. Ops on single rows have one name for all."""
     if layers := [re.sub(r"^blocks\.\d+\.|\.weight$", "", op.weight) for op in cost.ops if isinstance(op, _PRODUCTS)]:
         return " + ".join([layers[0], *(layer.rpartition(".")[2] for layer in layers[1:])])
+    if not cost.ops:
+        return "copies"
     last = cost.ops[-1]
     return type(last).__name__ if isinstance(last, _MIXERS | ops.Rescore) else "norms, activations and sums"
 

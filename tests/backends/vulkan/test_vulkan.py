@@ -23,10 +23,7 @@ pytestmark = [pytest.mark.usefixtures("vulkan"), pytest.mark.slow]
 # Only these reach the byte dot product in ways that differ, and only these use subgroups.
 DOTTING = ["exact-sums-t1_58", "exact-sums-i4", "exact-sums-i8", "product-t1_58-groups-blocks", "model-bitnet"]
 SUMMING = ["route", "exact-sums-t1_58", "round-i8", "layer-norm", "rescore", "updates-adamwquant"]
-# These need the gradient of an op that Vulkan only runs forwards.
-UNTRAINED = ["gradients-hybrid", "gradients-experts", "gradients-experts-f32"]
-UNTRAINED += [case for case in conformance.cases(interface=3) if case.startswith("merge-")]  # and these the op Merge
-CASES = [case for case in conformance.cases(interface=3) if case not in [*UNTRAINED, "screened"]]  # an op that it lacks
+CASES = [case for case in conformance.cases(interface=3) if case != "screened"]  # an op that it lacks
 CHECK = """
 import sys
 from ternkit import conformance
@@ -57,14 +54,6 @@ def used_memory(monkeypatch):
 @pytest.mark.parametrize("case", CASES)
 def test_conforms(case, used_memory):
     conformance.check(case, "vulkan")
-
-
-@pytest.mark.parametrize("case", UNTRAINED)
-def test_a_gradient_that_it_lacks_is_refused_by_name(case):
-    lacking = "DeltaRuleGradient" if case == "gradients-hybrid" else "ExpertMatMulGradient"
-    lacking = "Merge" if case.startswith("merge-") and "experts" not in case else lacking
-    with pytest.raises(ternkit.TernkitError, match=f"^backend vulkan lacks the op .*{lacking}.*; choose another$"):
-        conformance.check(case, "vulkan")
 
 
 @pytest.mark.parametrize("case", DOTTING)
@@ -99,7 +88,7 @@ def test_the_least_that_vulkan_promises(case, vulkan):
 def random_seeds(count):
     """Without the ops that it lacks, and the trial in which the host writes gradients, as a GPU keeps its own."""
     trials = random_programs.TRIALS
-    others = ("mixer_gradients", "expert_gradients", "merges", "screening", "reordering", "updates")
+    others = ("screening", "reordering", "updates")
     return [seed for seed in range(count) if trials[seed % len(trials)].__name__ not in others]
 
 
