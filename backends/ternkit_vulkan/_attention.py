@@ -24,10 +24,10 @@ def _head_values(op: Attending, c: Context) -> dict[str, Any]:
     """The values of heads.glsl and cache.glsl that are the same for each part of the cache."""
     assert c.cache
     size = op.attention.head_dim
-    values: dict[str, Any] = {"HEAD_DIM": size, "FORMAT": FORMATS[c.cache.shape.precision]}
+    values: dict[str, Any] = {"head_dim": size, "ALIGNED": size % 4 == 0, "FORMAT": FORMATS[c.cache.shape.precision]}
     values |= {"queries": c[op.queries], "keys": c[op.keys], "values": c[op.values], "kv_heads": op.keys.width // size}
     if op.table:
-        values |= {"TURNED": op.table.width, "table": c[op.table], "direction": 1}
+        values |= {"turned": op.table.width, "table": c[op.table], "direction": 1}
     if op.query_norm and op.key_norm:
         gains = {"query_gain": c.vector(op.query_norm.gain), "key_gain": c.vector(op.key_norm.gain)}
         values |= {"NORMED": True, "epsilon": op.key_norm.epsilon, **gains}
@@ -36,7 +36,7 @@ def _head_values(op: Attending, c: Context) -> dict[str, Any]:
 
 def _shared_bytes(head_dim: int, tokens: int, stores: bool) -> int:
     """Of attention.comp."""
-    quads = groups(head_dim, 4)
+    quads = groups(head_dim, 4 * TILE) * TILE
     return 64 * quads * tokens + 128 * (quads if stores else 1) + 544 * tokens
 
 
@@ -68,8 +68,9 @@ def _attention(op: Attending, c: Context) -> None:
         c.plan.run("cache_store", c.columns(values["kv_heads"] * quads, 64), new_cache=region, **values, **part)
 
     tokens = _tokens_at_once(c, size)
-    values |= {"TOKENS": tokens, "STORES": stores, "heads": heads, "window": window, "factor": size**-0.5}
-    values |= {"SLOPED": attention.slopes is not None, "slopes": c.constant(attention, attention.slopes)}
+    values |= {"TOKENS": tokens, "STORES": stores, "OWN_QUADS": groups(quads, TILE)}
+    values |= {"heads": heads, "window": window, "factor": size**-0.5}
+    values |= {"sloped": attention.slopes is not None, "slopes": c.constant(attention, attention.slopes)}
 
     def attend(splits: int, **result: Any) -> None:
         grid = (groups(heads, 4), groups(c.rows, tokens), splits)

@@ -37,7 +37,8 @@ _BITNET = {"mixer": _ATTENTION | {"sub_norm": {}}, "ffn": {"width": 128, "activa
 _WINDOWED = {"mixer": _ATTENTION | {"window": 40, "head_norm_epsilon": 1e-6}, "ffn": {"width": 128}}
 _ROTATION = {"block": 32, "layers": ["blocks.0.attention.q", "blocks.0.ffn.down"], "signs": ["+--+" * 32]}
 _EXPERTS = {"mixer": _DELTA_NET, "ffn": {"width": 128, "experts": {"count": 4, "chosen": 2}}}
-_LAYERS: dict[str, tuple[dict[str, Any], int]] = {  # with the inputs per scale, or 0 for a row
+_Layers = dict[str, tuple[dict[str, Any], int]]  # a spec's fields, and the inputs per scale or 0 for a row
+_LAYERS: _Layers = {
     "a BitNet layer": ({"blocks": [_BITNET], "int8_inputs": {}}, 0),
     "a rotated layer with a window": ({"blocks": [_WINDOWED], "rotation": _ROTATION}, 64),
     "a delta net with experts": ({"blocks": [_EXPERTS]}, 64),
@@ -46,7 +47,10 @@ _passed: set[Path] = set()  # for a user without a cache folder
 
 
 def check_once(gpu: Gpu, kernel: Kernel, open_backend: Callable[[], Backend]) -> None:
-    """Raises TernkitError if a result is wrong. A pass is remembered for this driver, kernel and set of shaders."""
+    """Raises TernkitError if a result is wrong. A pass is remembered for this driver, kernel and set of shaders.
+
+    A software device gets no layers: it would compile them for half a minute, and the project's tests run on it.
+    """
     checksum = zlib.crc32(repr(kernel).encode())
     for shader in sorted((files("ternkit_vulkan") / "spirv").iterdir(), key=lambda path: path.name):
         checksum = zlib.crc32(shader.read_bytes(), checksum)
@@ -54,7 +58,7 @@ def check_once(gpu: Gpu, kernel: Kernel, open_backend: Callable[[], Backend]) ->
     with suppress(OSError):
         if mark in _passed or mark.exists():
             return
-    wrong = next(_faults(open_backend()), None)
+    wrong = next(_faults(open_backend(), {} if gpu.kind == "software" else _LAYERS), None)
     remedy = "update its driver" + (", or try --backend vulkan:plain" if kernel.name != "plain" else "")
     require(not wrong, f"{gpu.name} computes {wrong}; {remedy}")
     _passed.add(mark)
@@ -62,10 +66,10 @@ def check_once(gpu: Gpu, kernel: Kernel, open_backend: Callable[[], Backend]) ->
         save(mark, b"")
 
 
-def _faults(backend: Backend) -> Iterator[str]:
+def _faults(backend: Backend, layers: _Layers) -> Iterator[str]:
     if not _sums_are_exact(backend):
         yield "wrong sums"
-    for name, (fields, group) in _LAYERS.items():
+    for name, (fields, group) in layers.items():
         spec = validated({"vocabulary": 64, "context": 256, "width": 128, "layers": 1} | fields, TransformerSpec)
         random = np.random.default_rng(0)
         weights = {parameter.name: _random_weight(random, parameter, group) for parameter in parameters_of(spec)}

@@ -48,12 +48,13 @@ def _product(op: Product, c: Context) -> None:
     shape = shape_of(c, weight, product.block, c.rows, weight.rows, 2 if op.up else 1)
     values = input_values(c, op.x, weight, product.block, bool(op.norm)) | norm_values(c, op.norm) | shape.constants
     values |= {"biased": bool(product.bias), "bias": c.optional_vector(product.bias), "all_rows": weight.rows}
-    values |= {"FUNCTION": function_of(op.activation), "ADDS": bool(op.residual), "residual": c.optional(op.residual)}
+    values |= {"has_residual": bool(op.residual), "residual": c.optional(op.residual)}
+    values |= {"FUNCTION": function_of(op.activation), "GATED": bool(op.up) or None}
     y = c.result(op)
     for number, part in enumerate(weight.parts):
         if op.up:
             up = c.matrix(op.up.weight).parts[number]
-            values |= {"GATED": True, "up_words": up.words, "up_scales": up.scales}
+            values |= {"up_words": up.words, "up_scales": up.scales}
         grid = (groups(part.rows, shape.rows), groups(c.rows, shape.tokens))
         work = part.rows * weight.cols * c.rows * (2 if op.up else 1)
         c.plan.run(shape.shader, grid, work, part_of=y, y=y, **values, **weight.operands(part))

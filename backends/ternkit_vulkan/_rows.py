@@ -48,12 +48,13 @@ def _elementwise(op: ops.Elementwise | ops.ElementwiseGradient, c: Context) -> N
 def _by_head(op: Rope | ops.HeadNorm, c: Context, head_dim: int, **values: Any) -> None:
     heads = op.x.width // head_dim
     grid = c.columns(heads * groups(head_dim, 4), 64)
-    c.plan.run("heads", grid, queries=c[op.x], y=c.result(op), HEAD_DIM=head_dim, heads=heads, query_scale=1, **values)
+    values |= {"head_dim": head_dim, "heads": heads, "ALIGNED": head_dim % 4 == 0, "query_scale": 1}
+    c.plan.run("heads", grid, queries=c[op.x], y=c.result(op), **values)
 
 
 def _rope(op: Rope, c: Context) -> None:
     _, table = op.reads
-    _by_head(op, c, rope_head_dim(op), table=c[table], TURNED=table.width, direction=-1 if op.backwards else 1)
+    _by_head(op, c, rope_head_dim(op), table=c[table], turned=table.width, direction=-1 if op.backwards else 1)
 
 
 def _head_norm(op: ops.HeadNorm, c: Context) -> None:

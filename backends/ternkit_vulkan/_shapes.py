@@ -24,14 +24,15 @@ class Shape:
     constants: dict[str, int]
 
 
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
+def _room_for(count: int) -> int:
+    """Rounded up, so that most widths share a pipeline."""
+    return max(64, 1 << (count - 1).bit_length())
 
 
 def rounding_room(c: Context, cols: int, block: int) -> dict[str, int] | None:
     """The constants with which gemv_int8 rounds its own input, if there is one token and it fits shared memory."""
-    units = _power_of_two(groups(cols, UNIT))  # so that widths share pipelines
-    blocks = _power_of_two(groups(cols, block))
+    units = _room_for(groups(cols, UNIT))
+    blocks = _room_for(groups(cols, block))
     fits = UNIT * units + 12 * blocks + _GEMV_SHARED_BYTES <= c.gpu.shared_bytes
     return {"ROUNDS": True, "MOST_UNITS": units, "MOST_BLOCKS": blocks} if c.rows == 1 and fits else None
 

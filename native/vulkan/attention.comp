@@ -10,12 +10,12 @@
 
 layout(local_size_x = 128) in;
 layout(constant_id = 3) const uint TOKENS = 1;
-layout(constant_id = 4) const bool SLOPED = false;
+layout(constant_id = 4) const uint OWN_QUADS = 1;  // of the result, for each thread
 layout(constant_id = 5) const bool JOINS = false;
 layout(constant_id = 6) const bool STORES = false;
 layout(push_constant) uniform Arguments {
   RANGE;
-  uint heads, kv_heads, tiles, first_track, tracks, window;
+  uint head_dim, turned, heads, kv_heads, tiles, first_track, tracks, window, sloped;
   float factor, epsilon, query_scale, direction;
 };
 #include "heads.glsl"
@@ -32,10 +32,10 @@ READS(4, float, slopes);
 WRITES(5, vec4, shares);  // (tokens, heads, splits, quads + 1): each quad's sum, then the top and the total
 WRITES(6, float, y);
 
-const uint OWN_QUADS = (QUADS + TILE - 1) / TILE;  // of the result, for each thread
-const uint NEW_QUADS = STORES ? QUADS : 1;
+const uint MOST_QUADS = OWN_QUADS * TILE, NEW_QUADS = STORES ? MOST_QUADS : 1;
+const uint LOADS = TOKENS == 1 ? 4 : 1;  // at a time: one token has too little arithmetic to hide the wait for each
 
-shared vec4 own_queries[4][QUADS][TOKENS];
+shared vec4 own_queries[4][MOST_QUADS][TOKENS];  // with zeros past a head's end
 shared vec4 newest[4][2][NEW_QUADS];  // the key and value being stored, which no workgroup can read from the cache yet
 shared float weights[4][TILE][TOKENS];
 shared uint tops[2][4][TOKENS];  // the rank of a tile's highest score. Tiles take turns, and each clears the next's
@@ -45,6 +45,7 @@ uint turn = 0;
 #define LANE (THREAD % TILE)
 #define HEAD (4 * gl_WorkGroupID.x + TEAM)
 #define EACH_TOKEN(n) [[unroll]] for (uint n = 0; n < TOKENS; n++)
+#define EACH_LOAD(i) [[unroll]] for (uint i = 0; i < LOADS; i++)
 #define EACH_OWN(i, quad) [[unroll]] for (uint i = 0, quad = LANE; i < OWN_QUADS; i++, quad += TILE)
 
 // The tokens at hand, all of one sequence. If they are fewer than TOKENS, the last is repeated.
@@ -82,11 +83,12 @@ void add_tile(uint start) {
   precise float score[TOKENS];
   EACH_TOKEN(n) score[n] = 0;
   if (works && key >= first_key && key <= last_key) {
-    for (uint quad = 0; quad < QUADS; quad++) {
-      vec4 v = cached(tile, KEYS, key, quad);
-      EACH_TOKEN(n) score[n] = add_products(score[n], own_queries[TEAM][quad][n], v);
+    for (uint quad = 0; quad < QUADS; quad += LOADS) {
+      vec4 v[LOADS];
+      EACH_LOAD(i) v[i] = cached(tile, KEYS, key, min(quad + i, QUADS - 1));
+      EACH_LOAD(i) EACH_TOKEN(n) score[n] = add_products(score[n], own_queries[TEAM][quad + i][n], v[i]);
     }
-    EACH_TOKEN(n) score[n] = score[n] * factor - (SLOPED ? slopes[HEAD] * (positions[n] - key) : 0);
+    EACH_TOKEN(n) score[n] = score[n] * factor - (sloped != 0 ? slopes[HEAD] * (positions[n] - key) : 0);
   }
   EACH_TOKEN(n) atomicMax(tops[turn][TEAM][n], rank_of(sees(n, key) ? score[n] : LOWEST));
   barrier();
@@ -102,12 +104,14 @@ void add_tile(uint start) {
   if (LANE < TOKENS) tops[turn][TEAM][LANE] = 0;
   barrier();
 
-  for (key = max(start, first_key); works && key <= min(start + TILE - 1, last_key); key++) {
+  uint last = min(start + TILE - 1, last_key);
+  for (key = max(start, first_key); works && key <= last; key += LOADS) {
     EACH_OWN(i, quad) {
-      vec4 v = cached(tile, VALUES, key, min(quad, QUADS - 1));
-      EACH_TOKEN(n) {
-        float weight = weights[TEAM][key - start][n];
-        own[n][i] = Share(top[n], added(own[n][i].total, weight), fma(vec4(weight), v, own[n][i].sum));
+      vec4 v[LOADS];
+      EACH_LOAD(j) v[j] = cached(tile, VALUES, min(key + j, last), min(quad, QUADS - 1));
+      EACH_LOAD(j) EACH_TOKEN(n) {
+        float weight = key + j <= last ? weights[TEAM][min(key + j, last) - start][n] : 0;
+        own[n][i] = Share(top[n], added(own[n][i].total, weight), fma(vec4(weight), v[j], own[n][i].sum));
       }
     }
   }
@@ -127,8 +131,8 @@ void write_results(uint token, uint count) {
     EACH_TOKEN(n) EACH_OWN(i, quad) whole[n][i] = merged(whole[n][i], own[n][i]);
   }
   EACH_TOKEN(n) EACH_OWN(i, quad) [[unroll]] for (uint j = 0; j < 4; j++) {
-    uint at = ((token + n) * heads + HEAD) * HEAD_DIM + 4 * quad + j;
-    if (works && n < count && 4 * quad + j < HEAD_DIM) y[at] = result_of(whole[n][i])[j];
+    uint at = ((token + n) * heads + HEAD) * head_dim + 4 * quad + j;
+    if (works && n < count && 4 * quad + j < head_dim) y[at] = result_of(whole[n][i])[j];
   }
 }
 
@@ -153,7 +157,7 @@ void attend(uint token, uint count) {
   [[loop]] for (uint n = 0; works && n < TOKENS; n++) {
     uint own_token = token + min(n, count - 1);
     Head query = head_of(QUERIES, own_token, own_token * heads + HEAD);
-    for (uint quad = LANE; quad < QUADS; quad += TILE) own_queries[TEAM][quad][n] = quad_of(query, quad);
+    for (uint quad = LANE; quad < MOST_QUADS; quad += TILE) own_queries[TEAM][quad][n] = quad_of(query, quad);
   }
   if (STORES && works && last_key / TILE % SPLITS == gl_WorkGroupID.z) store_newest(token);
   barrier();

@@ -6,7 +6,7 @@
 layout(local_size_x = 64) in;
 layout(push_constant) uniform Arguments {
   RANGE;
-  uint kv_heads, tiles, first_track, tracks;
+  uint head_dim, turned, kv_heads, tiles, first_track, tracks;
   float epsilon, query_scale, direction;
 };
 #include "heads.glsl"
@@ -18,6 +18,6 @@ void main() {
   uint token = gl_WorkGroupID.y, kv_head = gl_GlobalInvocationID.x / QUADS, quad = gl_GlobalInvocationID.x % QUADS;
   if (token >= LIVE_ROWS || kv_head >= kv_heads || track_of(token, kv_head) >= tracks) return;
   Head key = head_of(KEYS, token, token * kv_heads + kv_head);
-  [[unroll]] for (uint side = KEYS; side <= VALUES; side++)
+  [[loop]] for (uint side = KEYS; side <= VALUES; side++)
     store(track_of(token, kv_head), side, tokens[token].position, quad, encoded(side, key, quad));
 }

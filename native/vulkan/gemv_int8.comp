@@ -24,7 +24,7 @@ shared uvec4 own_codes[4][MOST_UNITS];  // by run and then by unit, so that neig
 shared uint peaks[MOST_BLOCKS];
 shared vec2 own_scales[MOST_BLOCKS];
 
-#define EACH_OWN_BLOCK(i) for (uint i = THREAD; i < MOST_BLOCKS; i += 128)
+#define EACH_OWN_BLOCK(i) for (uint i = THREAD; i * block < cols; i += 128)
 
 // Fills own_codes and own_scales. A thread makes whole runs, since a write to part of a uvec4 may rewrite the rest.
 void round_input(uint row) {
@@ -34,10 +34,10 @@ void round_input(uint row) {
   uint peak = 0;
   EACH_OWN_QUAD(k, cols) {
     uint own = peak_bits(normed_quad(row, k, cols, norm));
-    if (MOST_BLOCKS == 1) peak = max(peak, own);
+    if (block == cols) peak = max(peak, own);
     else atomicMax(peaks[k / block], own);
   }
-  if (MOST_BLOCKS == 1) atomicMax(peaks[0], peak);
+  if (block == cols) atomicMax(peaks[0], peak);
   barrier();
   EACH_OWN_BLOCK(i) own_scales[i] = int8_scales(peaks[i]);
   barrier();

@@ -4,7 +4,7 @@
 #include "common.glsl"
 
 layout(local_size_x = 64) in;
-layout(push_constant) uniform Arguments { RANGE; uint heads; float epsilon, query_scale, direction; };
+layout(push_constant) uniform Arguments { RANGE; uint heads, head_dim, turned; float epsilon, query_scale, direction; };
 #include "heads.glsl"
 
 WRITES(1, float, y);
@@ -14,5 +14,5 @@ void main() {
   if (token >= LIVE_ROWS || head >= heads) return;
   uint row = token * heads + head;
   vec4 v = quad_of(head_of(QUERIES, token, row), quad);
-  [[unroll]] for (uint i = 0; i < 4; i++) if (4 * quad + i < HEAD_DIM) y[row * HEAD_DIM + 4 * quad + i] = v[i];
+  [[unroll]] for (uint i = 0; i < 4; i++) if (4 * quad + i < head_dim) y[row * head_dim + 4 * quad + i] = v[i];
 }

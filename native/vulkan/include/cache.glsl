@@ -38,7 +38,7 @@ vec4 decoded(Stored stored) {
 }
 
 vec4 new_quad(uint side, Head key, uint quad) {
-  return side == KEYS ? quad_of(key, quad) : values_quad(key.row, 4 * quad, HEAD_DIM);
+  return side == KEYS ? quad_of(key, quad) : values_quad(key.row, 4 * quad, head_dim);
 }
 
 // A quad of a new key, or of the value that goes with it.

@@ -4,14 +4,13 @@
 const uint NO_EXPERTS = 0, BY_PICK = 1, BY_BATCH = 2;  // what the grid's second axis counts, if not runs of tokens
 layout(local_size_x = 128) in;
 layout(constant_id = 7) const uint ROUTING = NO_EXPERTS;
-layout(constant_id = 8) const bool ADDS = false;  // `residual` is added to the result
 layout(push_constant) uniform Arguments {
   RANGE;
   uint rows, cols, group;  // of the weights, or of this part of them
   uint first_row;          // of the part
   uint all_rows;
   uint block;  // inputs per int8 scale
-  uint biased;
+  uint biased, has_residual;
   uint experts, chosen;
   uint sharing;  // picks that read the same input
   float epsilon;
@@ -69,7 +68,7 @@ void finish_gated(uint n, uint r, float sum, float up) {
   uint at = result_row(n) * all_rows + column;
   precise float result = biased != 0 ? sum + bias[column] : sum;
   if (FUNCTION != NO_FUNCTION) result = activated(result) * up;
-  if (ADDS) result += residual[at];
+  if (has_residual != 0) result += residual[at];
   y[at] = result;
 }
 
