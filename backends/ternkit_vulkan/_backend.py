@@ -59,6 +59,7 @@ class VulkanBackend(Backend):
             "int8_dot_accelerated": kernel.int8_dot and gpu.int8_dot_accelerated,
             "int8_matrices": kernel.int8_matrices,
             "f16_matrices": kernel.f16_matrices,
+            "batch_independent": not kernel.f16_matrices,
             "fragments": gpu.fragments._asdict() if gpu.fragments else None,
             "tiles": asdict(kernel.tiles),
             "subgroup_size": gpu.subgroup_size,

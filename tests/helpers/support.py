@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import lzma
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -33,6 +34,14 @@ def need(present, what):
 
 def need_program(name):
     need(shutil.which(name), name)
+
+
+def vulkan_kernel(name):
+    """The name of the backend with that kernel, which the device must have."""
+    if name.startswith("matrix") and name not in VULKAN["kernels"] and platform.machine() != "x86_64":
+        pytest.skip("conda-forge's lavapipe, which has cooperative matrices, is for x86-64")
+    need(name in VULKAN["kernels"], f"a Vulkan device that runs the kernel {name}; see .ci/vulkan")
+    return f"vulkan:{name}"
 
 
 def outside_file(name):

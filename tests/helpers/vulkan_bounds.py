@@ -8,6 +8,9 @@ import os
 import sys
 
 os.environ |= {"TERNKIT_VULKAN_VALIDATE": "1", "VK_LAYER_ENABLES": "VK_VALIDATION_FEATURE_ENABLE_GPU_ASSISTED_EXT"}
+# The lavapipe of .ci/vulkan crashes on the code that its layer adds to shaders, so this takes the system's two.
+if os.environ.pop("VK_LAYER_PATH", None):
+    os.environ.pop("VK_ICD_FILENAMES", None)
 
 import pytest
 

@@ -50,8 +50,9 @@ def test_gradients_match_autograd(path, backend):
     assert_gradients_match_autograd(path, backend)
 
 
-def test_windows_train_on_vulkan_too(bitnet_file, tmp_path, vulkan):
-    assert_gradients_match_autograd(write_model(tmp_path / "m.nnmodel", "windowed", bitnet_file), "vulkan")
+@pytest.mark.slow
+def test_gradients_on_vulkan_match_autograd(path, vulkan):
+    assert_gradients_match_autograd(path, "vulkan")
 
 
 def assert_gradients_match_autograd(path, backend):

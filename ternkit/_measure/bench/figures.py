@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ternkit._program import Backend
 from ternkit._tensors import Precision, Tensor
 
 
@@ -17,3 +18,8 @@ def resident_bytes(tensor: Tensor) -> int:
     """The bytes that kernels read: two bits a trit, unlike in the file."""
     rows, cols = tensor.shape
     return tensor.nbytes + (rows * cols // 4 - tensor.data.nbytes if tensor.precision is Precision.T1_58 else 0)
+
+
+def is_batch_independent(backend: Backend) -> bool:
+    """False for a kernel that the user chose although it rounds the inputs of many tokens to f16."""
+    return bool(backend.describe().get("batch_independent", True))

@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from ternkit._base import require
-from ternkit._measure.bench.figures import resident_bytes, speedups
+from ternkit._measure.bench.figures import is_batch_independent, resident_bytes, speedups
 from ternkit._measure.bench.workloads import Workload
 from ternkit._program import Backend, Builder, CacheMemory, ReferenceBackend, Step, compile_on, ops
-from ternkit._tensors import Tensor
+from ternkit._tensors import Precision, Tensor
 from ternkit._training.gradients import gradient_of
 from ternkit._weights import random_weights, relative_difference
 
 _COLD_BYTES = 512 << 20  # beyond any cache
 _MAX_COPIES = 4096
+_F16_ERROR = 2**-10  # the most that rounding changes a value, even toward zero
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,8 @@ class _Trial:
         expected = reference.compile(once).run(self._step, _filled_cache(workload, reference))
         self.error = relative_difference(result, expected)
         self.hash = f"{zlib.crc32(result.tobytes()):08x}"
-        is_right = self.error <= workload.tolerance
+        rounds_inputs = workload.precision is Precision.F16 and not is_batch_independent(backend)
+        is_right = self.error <= max(workload.tolerance, _F16_ERROR * rounds_inputs)
         require(is_right, f"{workload.name} differs from the reference by {self.error:.2g}: not timing it")
 
         weight_bytes = sum(map(resident_bytes, weights.values()))

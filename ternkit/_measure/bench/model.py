@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ternkit._base import TernkitError, require
-from ternkit._measure.bench.figures import speedups
+from ternkit._measure.bench.figures import is_batch_independent, speedups
 from ternkit._program import Step
 from ternkit._runtime.runtime import Runtime
 
@@ -108,7 +108,8 @@ def _check_output(runtime: Runtime, ids: np.ndarray) -> None:
     cache.truncate(0)
     for token in range(len(ids)):
         (alone,) = runtime.extend(cache, ids[token : token + 1], 1, exact=False)
-    require(np.allclose(together, alone, rtol=1e-5, atol=1e-5), "prefill and decode disagree: the backend is faulty")
+    slack = 1e-5 if is_batch_independent(runtime.backend) else 0.01 * np.ptp(together)
+    require(np.allclose(together, alone, rtol=1e-5, atol=slack), "prefill and decode disagree: the backend is faulty")
 
 
 def peak_resident_bytes() -> int:

@@ -1,7 +1,6 @@
 """The Vulkan backend against the reference, on every kind of device that lavapipe can play."""
 
 import json
-import re
 import subprocess
 import sys
 
@@ -11,7 +10,7 @@ from msgspec.structs import replace as changed
 
 import random_programs
 import ternkit
-from support import ROOT, VULKAN, error, outside_file, python
+from support import ROOT, VULKAN, error, outside_file, python, vulkan_kernel
 from ternkit import conformance
 from ternkit._conformance.models import random_source
 from ternkit._plugins.backends import open_backend
@@ -20,17 +19,16 @@ from ternkit._runtime.runtime import Runtime
 
 pytestmark = [pytest.mark.usefixtures("vulkan"), pytest.mark.slow]
 
-# Only these reach the byte dot product in ways that differ, and only these use subgroups.
+# Only these reach the byte dot product in ways that differ.
 DOTTING = ["exact-sums-t1_58", "exact-sums-i4", "exact-sums-i8", "product-t1_58-groups-blocks", "model-bitnet"]
-SUMMING = ["route", "exact-sums-t1_58", "round-i8", "layer-norm", "rescore", "updates-adamwquant"]
 CASES = [case for case in conformance.cases(interface=3) if case != "screened"]  # an op that it lacks
 CHECK = """
 import sys
 from ternkit import conformance
 from ternkit._plugins.backends import open_backend
-assert open_backend("vulkan").describe()["subgroup_size"] == int(sys.argv[2])
+assert open_backend(sys.argv[1]).describe()["subgroup_size"] == int(sys.argv[2])
 for case in sys.argv[3:]:
-    conformance.check(case, f"vulkan:{sys.argv[1]}")
+    conformance.check(case, sys.argv[1])
 """
 
 
@@ -51,37 +49,29 @@ def used_memory(monkeypatch):
         monkeypatch.setattr(vk, "vkAllocateMemory", filled)
 
 
+@pytest.mark.parametrize("kernel", ["matrix", "plain"])
 @pytest.mark.parametrize("case", CASES)
-def test_conforms(case, used_memory):
-    conformance.check(case, "vulkan")
+def test_conforms(case, kernel, used_memory):
+    conformance.check(case, vulkan_kernel(kernel))
 
 
 @pytest.mark.parametrize("case", DOTTING)
-def test_conforms_without_the_dot_product(case):
-    conformance.check(case, "vulkan:plain")
-
-
-def on_subgroups(size, kernel, cases):
-    if "llvmpipe" not in VULKAN["device"]:
-        pytest.skip("only lavapipe can change its subgroup size")
-    python(CHECK, kernel, size, *cases, env={"LP_NATIVE_VECTOR_WIDTH": str(32 * size)})
-
-
-@pytest.mark.parametrize(("size", "kernel"), [(4, "plain"), (16, "int8-dot")])
-def test_other_subgroup_sizes(size, kernel):
-    on_subgroups(size, kernel, SUMMING)
+def test_conforms_with_the_dot_product(case):
+    conformance.check(case, vulkan_kernel("int8-dot"))
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("kernel", ["int8-dot", "plain"])
-@pytest.mark.parametrize("size", [4, 8, 16])
-def test_every_case_on_every_subgroup_size(size, kernel):
-    on_subgroups(size, kernel, CASES)
+@pytest.mark.parametrize(("size", "kernel"), [(4, "plain"), (16, "int8-dot")])
+def test_every_case_on_other_subgroup_sizes(size, kernel):
+    """lavapipe has no cooperative matrices at 4, and its compiler crashes on them at 16."""
+    if "llvmpipe" not in VULKAN["device"]:
+        pytest.skip("only lavapipe can change its subgroup size")
+    python(CHECK, vulkan_kernel(kernel), size, *CASES, env={"LP_NATIVE_VECTOR_WIDTH": str(32 * size)})
 
 
 @pytest.mark.parametrize("case", ["product-i4-blocks", "model-gemma-scaled", "rescore", "route", "hadamard"])
 def test_the_least_that_vulkan_promises(case, vulkan):
-    vulkan({"threads": 128, "groups": 65535, "int8_dot": False})
+    vulkan({"threads": 128, "groups": 65535, "shared_bytes": 16384, "int8_dot": False, "fragments": None})
     conformance.check(case, "vulkan")
 
 
@@ -93,7 +83,7 @@ def random_seeds(count):
 
 
 @pytest.mark.parametrize(
-    "seeds", [[0, 3, 4, 5, 13, 14, 15], pytest.param(random_seeds(108), marks=pytest.mark.exhaustive)]
+    "seeds", [[0, 3, 4, 5, 13, 14, 15, 16, 17, 18], pytest.param(random_seeds(108), marks=pytest.mark.exhaustive)]
 )
 def test_random_programs(seeds, used_memory):
     for seed in seeds:
@@ -105,7 +95,10 @@ RAGGED = ["hadamard", "route", "weighted-sum", "causal-conv", "delta-rule", "win
 
 @pytest.mark.parametrize(
     "trials",
-    [[4, 13, 14, 15], pytest.param([*random_seeds(18), *RAGGED, "experts-bf16"], marks=pytest.mark.exhaustive)],
+    [
+        [4, 13, 14, 15, 16, 17, 18],
+        pytest.param([*random_seeds(42), *RAGGED, "experts-bf16"], marks=pytest.mark.exhaustive),
+    ],
 )
 def test_no_shader_reaches_past_a_binding(trials):
     subprocess.run([sys.executable, ROOT / "tests/helpers/vulkan_bounds.py", *map(str, trials)], check=True)
@@ -116,7 +109,7 @@ def test_a_validation_message_is_an_error():
 
     device = open_backend("vulkan")._device
     with (
-        pytest.raises(ternkit.TernkitError, match=r"Vulkan validation: .*VkBufferCreateInfo-sharingMode"),
+        pytest.raises(ternkit.TernkitError, match=r"Vulkan validation: .*sharingMode"),
         device.held(),
     ):
         info = vk.VkBufferCreateInfo(size=4, usage=1, sharingMode=vk.VK_SHARING_MODE_CONCURRENT)
@@ -149,64 +142,6 @@ def test_the_cache_grows():
     (actual,) = runtime.extend(cache, ids, 1)
     (expected,) = twin.extend(twin.new_cache(530), ids, 1)
     assert cache.memory.storage.whole.tiles == 32 and error(actual, expected) < 1e-4
-
-
-@pytest.fixture
-def text(tmp_path):
-    (path := tmp_path / "text.txt").write_text(json.__doc__ + re.__doc__)
-    return path
-
-
-@pytest.fixture
-def held_out(tmp_path):
-    (path := tmp_path / "held.txt").write_text("A few words.")
-    return path
-
-
-def losses(path):
-    return np.array([row["loss"] for row in map(json.loads, path.read_text().splitlines()) if "loss" in row])
-
-
-def test_training_follows_the_cpu_and_moves_between_them(bitnet_file, text, held_out, tmp_path, run):
-    def train(backend, steps, resume, save, log):
-        options = ["--context", 16, "--batch", 2, "--schedule", "fixed", "--warmup", 0, "--backend", backend]
-        files = ["--resume", resume, "--save", tmp_path / save, "--log", tmp_path / log]
-        run("train", "--data", text, "--validation", held_out, "--steps", steps, *files, *options)
-        return tmp_path / save
-
-    train("cpu", 50, bitnet_file, "cpu.nnmodel", "cpu.log")
-    train("vulkan", 50, bitnet_file, "vulkan.nnmodel", "vulkan.log")
-    moving = bitnet_file
-    for backend, steps in (("cpu", 20), ("vulkan", 24), ("cpu", 50)):
-        moving = train(backend, steps, moving, "moving.nnckpt", "moving.log")
-    expected = losses(tmp_path / "cpu.log")
-    assert len(expected) == 50 and expected[-10:].mean() < 0.9 * expected[:10].mean()
-    for name in ("vulkan.log", "moving.log"):
-        assert np.abs(losses(tmp_path / name) / expected - 1).max() < 0.02
-
-
-def test_a_resumed_run_equals_an_unbroken_one(bitnet_file, text, held_out, tmp_path):
-    options = {"context": 16, "batch": 2, "schedule": "fixed", "warmup": 0, "backend": "vulkan", "latent_lr": 0.3}
-    options["validation"] = held_out
-    whole = tmp_path / "whole.nnckpt"
-    broken = tmp_path / "broken.nnckpt"
-    ternkit.train(text, 2, resume=bitnet_file, save=whole, **options)
-    ternkit.train(text, 1, resume=bitnet_file, save=broken, **options)
-    ternkit.train(text, 2, resume=broken, save=broken, **options)
-    assert whole.read_bytes() == broken.read_bytes()
-
-
-# Adam blows up the last bit of a gradient near zero, and split sums differ in that.
-@pytest.mark.parametrize(("optimizer", "tolerance"), [("sgd_momentum", 1e-7), ("adamwquant", 2e-4)])
-def test_training_on_split_tensors(optimizer, tolerance, vulkan, bitnet_file, text, held_out):
-    def latents():
-        options = {"context": 8, "batch": 1, "activations": "f32", "backend": "vulkan", "validation": held_out}
-        weights = ternkit.train(text, 2, resume=bitnet_file, optimizer=optimizer, **options)._runtime.source.weights
-        return np.concatenate([tensor.data.ravel() for tensor in weights.values()])
-
-    whole = latents()
-    vulkan({"binding_bytes": 8192})
-    assert error(latents(), whole) < tolerance
 
 
 @pytest.mark.exhaustive

@@ -115,9 +115,10 @@ def test_a_nan_of_all_ones_stays_one_in_bf16(vulkan):
 
 def test_no_driver_may_regroup_the_sums_of_a_product():
     need_program("spirv-dis")
-    paths = list((ROOT / "backends" / "ternkit_vulkan" / "spirv").glob("gem*.spv"))
-    assert len(paths) == 6
+    folder = ROOT / "backends" / "ternkit_vulkan" / "spirv"
+    paths = [*folder.glob("gem*.spv"), folder / "matrix_int8.spv", folder / "attention.spv"]
+    assert len(paths) == 9
     for path in paths:
         text = assembly(path.read_bytes())
-        sums = set(re.findall(r"(%\w+) = OpExtInst %float %1 Fma ", text))
+        sums = set(re.findall(r"(%\w+) = OpExtInst %\w+ %1 Fma ", text))
         assert sums and sums <= set(re.findall(r"OpDecorate (%\w+) NoContraction", text)), path.name

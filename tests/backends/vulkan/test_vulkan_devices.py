@@ -6,12 +6,14 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import starmap
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import ternkit
-from support import COMMAND, VULKAN, python
+from support import COMMAND, VULKAN, python, vulkan_kernel
 from ternkit._plugins.backends import open_backend
 from ternkit._program import ops
 from ternkit._program.builder import Builder
@@ -51,18 +53,47 @@ def test_choosing_a_device(vulkan, refused):
     assert "backend cpu has no GPU" in refused(*GENERATE, "--backend", "cpu", "--device", 0)
 
 
-def test_the_dot_product_is_probed_and_can_be_turned_off(vulkan, refused):
+def test_the_kernel_follows_the_hardware(vulkan, refused, monkeypatch):
     def flags(backend):
         described = open_backend(backend).describe()
-        return described["kernel"], described["int8_dot"], described["int8_dot_accelerated"]
+        return [described["kernel"], *(key for key, value in described.items() if value is True and key in hardware)]
 
-    if "llvmpipe" in VULKAN["device"]:
-        assert flags("vulkan") == ("int8-dot", True, False)
+    hardware = ("int8_dot", "int8_dot_accelerated", "int8_matrices", "f16_matrices")
+    vulkan_kernel("matrix")
+    monkeypatch.setattr("ternkit_vulkan._backend.check_once", lambda *arguments: None)
     vulkan({"int8_dot_accelerated": True})
-    assert flags("vulkan") == ("int8-dot", True, True) and flags("vulkan:plain") == ("plain", False, False)
+    assert flags("vulkan") == ["matrix", *hardware[:3]] and flags("vulkan:matrix-f16") == ["matrix-f16", *hardware]
+    assert flags("vulkan:int8-dot") == ["int8-dot", *hardware[:2]] and flags("vulkan:plain") == ["plain"]
+    vulkan({"int8_dot_accelerated": False})
+    assert flags("vulkan") == ["matrix", "int8_matrices"]
+    vulkan({"int8_dot_accelerated": True, "fragments": None})
+    assert flags("vulkan") == ["int8-dot", *hardware[:2]]
+    vulkan({"int8_dot_accelerated": False, "fragments": None})
+    assert flags("vulkan") == ["plain"] and flags("vulkan:int8-dot") == ["int8-dot", "int8_dot"]
+    assert "no kernel 'matrix'" in refused(*GENERATE, "--backend", "vulkan:matrix")
     vulkan({"int8_dot": False})
-    assert flags("vulkan") == ("plain", False, False)
     assert "no kernel 'int8-dot'" in refused(*GENERATE, "--backend", "vulkan:int8-dot")
+
+
+@pytest.mark.parametrize(
+    ("subgroup", "offered", "chosen"),
+    [
+        (32, {"int8": [(16, 8, 32), (16, 16, 32)], "f16": [(16, 8, 8), (16, 16, 16)]}, (16, 16, 32, 16)),
+        (64, {"int8": [(16, 16, 16)], "f16": [(16, 16, 16)]}, (16, 16, 16, 16)),
+        (32, {"int8": [(8, 16, 32)], "f16": [(8, 16, 16)]}, (8, 16, 32, 16)),
+        (32, {"int8": [], "f16": [(16, 16, 16)]}, None),
+        (16, {"int8": [(4, 16, 4), (32, 32, 32)], "f16": [(4, 16, 4), (32, 32, 32)]}, None),
+    ],
+)
+def test_the_fragments_that_are_chosen(subgroup, offered, chosen, monkeypatch):
+    import vulkan as vk
+
+    from ternkit_vulkan import _gpus
+
+    types = {"int8": (3, 3, 5, 5), "f16": (0, 0, 1, 1)}  # VkComponentTypeKHR, of A, B, C and the result
+    listed = [(0, vk.ffi.NULL, *shape, *types[kind], False, 3) for kind, shapes in offered.items() for shape in shapes]
+    monkeypatch.setattr(_gpus, "_matrix_shapes", lambda *_: vk.ffi.new("VkCooperativeMatrixPropertiesKHR[]", listed))
+    assert _gpus._fragments(None, None, subgroup) == chosen
 
 
 def test_benchmarks_name_the_device_and_the_kernel(run, bitnet_file):
@@ -77,9 +108,9 @@ def test_benchmarks_name_the_device_and_the_kernel(run, bitnet_file):
 @pytest.mark.parametrize(
     ("facts", "reason"),
     [
-        ({"memory": 3 << 20}, "too little memory"),
+        ({"heaps": (3 << 20,) * 16}, "too little memory"),
         ({"bindings": 4}, "binds 4 buffers at a time"),
-        ({"subgroup_sums": False}, "lacks subgroup arithmetic"),
+        ({"shared_bytes": 2048}, "too large for the shared memory"),
         ({"family": None}, "runs no compute shaders"),
         ({"allocations": 2}, "allows 2 allocations"),
         ({"memory_types": ()}, "has no memory for buffers"),
@@ -92,7 +123,7 @@ def test_a_device_that_is_too_small(facts, reason, vulkan, refused):
 
 
 def test_auto_says_when_it_passes_over_a_gpu(vulkan, run):
-    vulkan({"kind": "discrete", "subgroup_sums": False})
+    vulkan({"kind": "discrete", "family": None})
     assert f"Not using {VULKAN['device']}" in run(*GENERATE).err
 
 
@@ -119,15 +150,40 @@ def test_the_queues_priority_outlives_the_call_that_reads_it(vulkan, monkeypatch
     assert priorities == [1]
 
 
-def test_memory_is_chosen_as_a_discrete_gpu_lists_it():
+def test_memory_is_chosen_as_a_gpu_lists_it():
     from ternkit_vulkan._gpus import MemoryType, gpus
-    from ternkit_vulkan._memory import DEVICE_FLAGS, HOST_FLAGS, memory_type
+    from ternkit_vulkan._memory import capacity, memory_types
 
-    local, mapped, cached = 1, 2 | 4, 8  # VkMemoryPropertyFlagBits
-    listed = [(0, 32), (local, 1), (local, 8), (local | mapped, 1), (mapped, 32), (mapped | cached, 32), (local, 8)]
-    gpu = replace(gpus()[0], memory_types=tuple(MemoryType(flags, size << 30) for flags, size in listed))
-    assert [memory_type(gpu, allowed, DEVICE_FLAGS) for allowed in (0b1111111, 0b1111011)] == [2, 6]
-    assert [memory_type(gpu, allowed, HOST_FLAGS) for allowed in (0b1111111, 0b1011111)] == [5, 4]
+    local, mapped, cached, protected = 1, 2 | 4, 8, 32  # VkMemoryPropertyFlagBits
+    listed = [(0, 0), (local | mapped, 2), (local, 1), (mapped, 0), (mapped | cached, 0), (local | protected, 1)]
+    discrete = replace(gpus()[0], kind="discrete", heaps=(32, 8, 1), memory_types=[*starmap(MemoryType, listed)])
+    assert memory_types(discrete, host=False) == [2, 1] and memory_types(discrete, host=True) == [4, 3, 1]
+    integrated = replace(discrete, kind="integrated")
+    assert memory_types(integrated, host=False) == [2, 1, 0, 3, 4]
+    assert (capacity(discrete), capacity(integrated)) == (9, 41)
+
+
+def test_a_full_heap_gives_way_to_the_next_and_other_programs_count(monkeypatch):
+    from ternkit_vulkan import _gpus, _memory
+
+    gpu = replace(_gpus.gpus()[0], heaps=(100, 50), memory_types=(_gpus.MemoryType(1, 0), _gpus.MemoryType(1, 1)))
+    device = SimpleNamespace(gpu=gpu, allocated=[(0, 60)])
+    monkeypatch.setattr(_memory, "_budgets", lambda gpu: budgets)
+    budgets = [100, 50]
+    assert [_memory._chosen_type(device, 0b11, size, host=False) for size in (40, 41)] == [0, 1]
+    budgets = [10, 30]
+    assert _memory._chosen_type(device, 0b11, 30, host=False) == 1
+    with pytest.raises(ternkit.TernkitError, match="too little memory"):
+        _memory._chosen_type(device, 0b11, 31, host=False)
+
+
+def test_the_budget_is_the_drivers():
+    from ternkit_vulkan._gpus import BUDGET_EXTENSION, gpus
+    from ternkit_vulkan._memory import _budgets
+
+    vulkan_kernel("matrix")  # an older lavapipe reports none
+    gpu = next(gpu for gpu in gpus() if gpu.name == VULKAN["device"])
+    assert BUDGET_EXTENSION in gpu.extensions and 0 < _budgets(gpu)[0] < gpu.heaps[0]
 
 
 @pytest.mark.parametrize(
@@ -148,14 +204,6 @@ def test_a_step_past_a_limit_is_refused_before_it_runs(facts, tokens, reason, vu
     monkeypatch.delattr("vulkan.vkQueueSubmit")
     with pytest.raises(ternkit.TernkitError, match=reason):
         program.run(Step.of_rows(np.zeros((tokens, 32)), np.zeros((tokens, 4))), None)
-
-
-def test_wrong_sums_are_found_on_opening(monkeypatch, refused):
-    from ternkit_vulkan._executable import VulkanExecutable
-
-    real = VulkanExecutable.run
-    monkeypatch.setattr(VulkanExecutable, "run", lambda *arguments: np.abs(real(*arguments)))
-    assert "computes wrong sums" in refused(*GENERATE, "--backend", "vulkan")
 
 
 @pytest.mark.parametrize(
@@ -184,13 +232,13 @@ def test_a_driver_that_fails_once(call, result, reason, monkeypatch, bitnet_file
 def test_memory_is_given_back(bitnet_file):
     allocated = open_backend("vulkan")._device.allocated
     gc.collect()
-    before = sum(allocated)
+    before = len(allocated)
     model = ternkit.load(bitnet_file, "vulkan")
     model.logits([1, 2])
-    assert sum(allocated) > before
+    assert len(allocated) > before
     del model
     gc.collect()
-    assert sum(allocated) == before
+    assert len(allocated) == before
 
 
 def test_no_driver(tmp_path):
@@ -225,9 +273,9 @@ def test_compiled_pipelines_are_kept_and_damage_is_ignored(tmp_path, monkeypatch
     monkeypatch.setattr(vk, "vkCreatePipelineCache", watched)
     monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / name)
     vulkan(*({"name": name} for name in ("first", "second", "third")))
-    open_backend("vulkan", device="first")
-    open_backend("vulkan", device="second")
-    (saved,) = (tmp_path / "ternkit").iterdir()
+    for name in ("first", "second"):
+        open_backend("vulkan", device=name)
+    (saved,) = (tmp_path / "ternkit").glob("*.bin")
     saved.write_bytes(saved.read_bytes()[:-1])
     open_backend("vulkan", device="third")
     assert [size > 0 for size in sizes] == [False, True, False]

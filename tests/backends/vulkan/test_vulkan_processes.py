@@ -59,7 +59,8 @@ def test_threads_share_a_model(bitnet_file):
 
 def test_a_child_of_fork_is_told_and_auto_takes_the_cpu(bitnet_file):
     reason = "Vulkan does not survive a fork; start the process with 'spawn'"
-    assert python(FORK, bitnet_file).splitlines() == [
+    unvalidated = {"TERNKIT_VULKAN_VALIDATE": ""}  # the layer aborts when a child exits without its threads
+    assert python(FORK, bitnet_file, env=unvalidated).splitlines() == [
         reason,
         f"backend vulkan is unavailable: {reason}",
         f"Not using Used: {reason}",
