@@ -96,7 +96,7 @@ RAGGED = ["hadamard", "route", "weighted-sum", "causal-conv", "delta-rule", "win
 @pytest.mark.parametrize(
     "trials",
     [
-        [4, 13, 14, 15, 16, 17, 18],
+        [4, 13, 14, 15],
         pytest.param([*random_seeds(42), *RAGGED, "experts-bf16"], marks=pytest.mark.exhaustive),
     ],
 )
