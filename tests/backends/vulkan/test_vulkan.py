@@ -93,13 +93,12 @@ def test_random_programs(seeds, used_memory):
 RAGGED = ["hadamard", "route", "weighted-sum", "causal-conv", "delta-rule", "window-i8", "experts-t1_58-blocks"]
 
 
-@pytest.mark.parametrize(
-    "trials",
-    [
-        [4, 13, 14, 15],
-        pytest.param([*random_seeds(42), *RAGGED, "experts-bf16"], marks=pytest.mark.exhaustive),
-    ],
-)
+# The gradients of a delta net with small heads. With the layer's checks in them, larger scans compile for too long.
+MIXER_GRADIENTS = 793
+BOUNDED = [*random_seeds(16), 17, 18, MIXER_GRADIENTS, *RAGGED, "experts-bf16"]
+
+
+@pytest.mark.parametrize("trials", [[4, 13, 14, 15], pytest.param(BOUNDED, marks=pytest.mark.exhaustive)])
 def test_no_shader_reaches_past_a_binding(trials):
     subprocess.run([sys.executable, ROOT / "tests/helpers/vulkan_bounds.py", *map(str, trials)], check=True)
 

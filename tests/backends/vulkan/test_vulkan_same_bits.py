@@ -30,7 +30,9 @@ def test_fusing(name, monkeypatch):
         runtime = Runtime(source, open_backend("vulkan"))
         cache = runtime.new_cache(41)
         steps = [Step.of_sequence(np.arange(count) + 5, at, 1) for at, count in ((0, 37), (37, 3), (40, 1))]
-        dispatches = sum(cost.dispatches for cost in runtime.profile(Step.of_sequence(np.ones(1), 0, 1), runtime.new_cache(41)))
+        dispatches = sum(
+            cost.dispatches for cost in runtime.profile(Step.of_sequence(np.ones(1), 0, 1), runtime.new_cache(41))
+        )
         return dispatches, np.concatenate([runtime.step(step, cache) for step in steps])
 
     few, fused = logits()
