@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ternkit.plugin import ops, require
-from ternkit_vulkan._cache import TILE
+from ternkit_vulkan._cache import TILE, KeysAndValues, Tracks
 from ternkit_vulkan._context import Context, Rule
 from ternkit_vulkan._fusion import Attending
 from ternkit_vulkan._plan import Temporary, groups, spans
@@ -49,53 +49,60 @@ def _tokens_at_once(c: Context, head_dim: int) -> int:
     return tokens
 
 
+def _attend(op: Attending, c: Context, kept: KeysAndValues, splits: int, values: dict[str, Any]) -> None:
+    """Runs attention.comp on each part of the cache. The parts have different heads or sequences."""
+    grid = (groups(values["heads"], 4), groups(c.rows, values["TOKENS"]), splits)
+    parts = kept.layers[op.attention.layer]
+    work = 2 * c.rows * op.queries.width * min(values["window"], kept.tiles * TILE) // len(parts)
+    whole = object()
+    for tracks in parts:
+        own = _part_values(tracks, stores=values["STORES"]) | {"cache": tracks.region}
+        c.plan.run("attention", grid, work, part_of=whole, **values, **own)
+
+
+def _part_values(tracks: Tracks, stores: bool) -> dict[str, Any]:
+    return {"first_track": tracks.first, "tracks": tracks.count, "new_cache": tracks.region if stores else None}
+
+
+def _attend_by_splits(op: Attending, c: Context, kept: KeysAndValues, values: dict[str, Any]) -> None:
+    """Each split has its own workgroups, and a second dispatch joins their shares."""
+    splits = _SPLITS if isinstance(op.attention, ops.WindowAttention) else min(kept.tiles, _SPLITS)
+    sizes = {name: values[name] for name in ("head_dim", "heads", "window")}
+    quads = groups(sizes["head_dim"], 4)
+    row_bytes = 16 * sizes["heads"] * splits * (quads + 1)
+    most = max(1, min(_SHARE_BYTES, c.gpu.binding_bytes) // row_bytes)
+    rows = c.plan.rows
+    shares = Temporary(min(most, rows.count) * row_bytes)
+    y = c.result(op)
+    for first, count in spans(rows.count, most):
+        c.plan.rows = replace(rows, first=first, count=count)
+        _attend(op, c, kept, splits, values | {"shares": shares})
+        c.plan.run("attention_join", c.columns(sizes["heads"] * quads, 64), shares=shares, y=y, splits=splits, **sizes)
+    c.plan.rows = rows
+
+
 def _attention(op: Attending, c: Context) -> None:
     assert c.cache
     attention = op.attention
-    windowed = isinstance(attention, ops.WindowAttention)
-    kept = c.cache.storage.rings if windowed else c.cache.storage.whole
+    kept = c.cache.storage.rings if isinstance(attention, ops.WindowAttention) else c.cache.storage.whole
     size = attention.head_dim
     quads = groups(size, 4)
-    heads = op.queries.width // size
-    window = getattr(attention, "window", _NO_WINDOW)
     values = _head_values(op, c) | {"tiles": kept.tiles}
-    parts = [
-        (tracks.region, {"first_track": tracks.first, "tracks": tracks.count})
-        for tracks in kept.layers[attention.layer]
-    ]
     stores = c.rows == 1 and _shared_bytes(size, 1, stores=True) <= c.gpu.shared_bytes
-    for region, part in [] if stores else parts:
-        c.plan.run("cache_store", c.columns(values["kv_heads"] * quads, 64), new_cache=region, **values, **part)
+    if not stores:
+        grid = c.columns(values["kv_heads"] * quads, 64)
+        for tracks in kept.layers[attention.layer]:
+            c.plan.run("cache_store", grid, **values, **_part_values(tracks, stores=True))
 
     tokens = _tokens_at_once(c, size)
-    values |= {"TOKENS": tokens, "STORES": stores, "OWN_QUADS": groups(quads, TILE)}
-    values |= {"heads": heads, "window": window, "factor": size**-0.5}
+    values |= {"TOKENS": tokens, "STORES": stores, "OWN_QUADS": groups(quads, TILE), "factor": size**-0.5}
+    values |= {"heads": op.queries.width // size, "window": getattr(attention, "window", _NO_WINDOW)}
     values |= {"sloped": attention.slopes is not None, "slopes": c.constant(attention, attention.slopes)}
-
-    def attend(splits: int, **result: Any) -> None:
-        grid = (groups(heads, 4), groups(c.rows, tokens), splits)
-        work = 2 * c.rows * op.queries.width * min(window, kept.tiles * TILE) // len(parts)
-        whole = object()
-        for region, part in parts:
-            caches = {"cache": region, "new_cache": region if stores else None}
-            c.plan.run("attention", grid, work, part_of=whole, **values | caches | part | result)
-
-    y = c.result(op)
     iterations = tokens * (kept.tiles + 1) * (quads + 2 * TILE + 8)  # at most, of a thread that takes all splits
     if c.rows >= _JOINING_TOKENS and not (c.gpu.cuts_loops and iterations >= _MOST_ITERATIONS):
-        attend(1, JOINS=True, y=y)
-        return
-    splits = _SPLITS if windowed else min(kept.tiles, _SPLITS)
-    rows = c.plan.rows
-    row_bytes = 16 * heads * splits * (quads + 1)
-    most = max(1, min(_SHARE_BYTES, c.gpu.binding_bytes) // row_bytes)
-    shares = Temporary(min(most, rows.count) * row_bytes)
-    for first, count in spans(rows.count, most):
-        c.plan.rows = replace(rows, first=first, count=count)
-        attend(splits, shares=shares)
-        sizes = {"head_dim": size, "heads": heads, "splits": splits, "window": window}
-        c.plan.run("attention_join", c.columns(heads * quads, 64), shares=shares, y=y, **sizes)
-    c.plan.rows = rows
+        _attend(op, c, kept, 1, values | {"JOINS": True, "y": c.result(op)})
+    else:
+        _attend_by_splits(op, c, kept, values)
 
 
 def _gradient(op: _Backward, c: Context) -> None:

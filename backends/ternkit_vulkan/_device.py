@@ -11,7 +11,8 @@ from typing import Any
 import vulkan as vk
 
 from ternkit.plugin import require
-from ternkit_vulkan._gpus import BUDGET_EXTENSION, DOT_EXTENSION, MATRIX_EXTENSIONS, Gpu, checked, matrix_features
+from ternkit_vulkan._gpus import BUDGET_EXTENSION, DOT_EXTENSION, Gpu, checked
+from ternkit_vulkan._matrices import MATRIX_EXTENSIONS, matrix_features
 from ternkit_vulkan._pipelines import Pipelines
 
 _PORTABILITY_SUBSET = "VK_KHR_portability_subset"  # must be enabled wherever it is offered

@@ -4,9 +4,10 @@ from typing import Any
 
 from ternkit.plugin import ops
 from ternkit_vulkan._context import Context, Rule
+from ternkit_vulkan._inputs import dequantized
 from ternkit_vulkan._plan import Temporary, groups
 from ternkit_vulkan._products import GRADIENT, TILE, TRANSPOSED, input_values
-from ternkit_vulkan._rows import SUM, dequantized
+from ternkit_vulkan._rows import SUM
 from ternkit_vulkan._shapes import shape_of
 
 _BY_PICK, _BY_BATCH = 1, 2  # as in product.glsl

@@ -3,13 +3,13 @@
 from itertools import groupby
 
 from ternkit.plugin import Program, ops
-from ternkit_vulkan import _attention, _experts, _products, _recurrent, _rows, _updates, _windows
+from ternkit_vulkan import _attention, _experts, _inputs, _products, _recurrent, _rows, _updates, _windows
 from ternkit_vulkan._context import Context, Rule
 from ternkit_vulkan._fusion import FUSED, Fuser, members
 from ternkit_vulkan._memory import Region
 from ternkit_vulkan._plan import SELECTED, TOKENS, RowRange, spans
 
-_MODULES = (_rows, _products, _attention, _recurrent, _experts, _updates, _windows)
+_MODULES = (_rows, _inputs, _products, _attention, _recurrent, _experts, _updates, _windows)
 _RULES: dict[type[ops.Op], Rule] = {kind: rule for module in _MODULES for kind, rule in module.RULES.items()}
 OPS = frozenset(kind for ruled in _RULES for kind in FUSED.get(ruled, [ruled]))
 

@@ -5,8 +5,8 @@ from typing import Any
 from ternkit.plugin import ops, require
 from ternkit_vulkan._context import Context, Rule
 from ternkit_vulkan._fusion import Product
+from ternkit_vulkan._inputs import function_of, is_quantized, norm_values, quantized
 from ternkit_vulkan._plan import Plan, Temporary, groups
-from ternkit_vulkan._rows import function_of, is_quantized, norm_values, quantized
 from ternkit_vulkan._shapes import rounding_room, shape_of
 from ternkit_vulkan._weights import Matrix
 

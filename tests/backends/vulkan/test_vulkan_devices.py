@@ -88,12 +88,14 @@ def test_the_kernel_follows_the_hardware(vulkan, refused, monkeypatch):
 def test_the_fragments_that_are_chosen(subgroup, offered, chosen, monkeypatch):
     import vulkan as vk
 
-    from ternkit_vulkan import _gpus
+    from ternkit_vulkan import _matrices
 
     types = {"int8": (3, 3, 5, 5), "f16": (0, 0, 1, 1)}  # VkComponentTypeKHR, of A, B, C and the result
     listed = [(0, vk.ffi.NULL, *shape, *types[kind], False, 3) for kind, shapes in offered.items() for shape in shapes]
-    monkeypatch.setattr(_gpus, "_matrix_shapes", lambda *_: vk.ffi.new("VkCooperativeMatrixPropertiesKHR[]", listed))
-    assert _gpus._fragments(None, None, subgroup) == chosen
+    monkeypatch.setattr(
+        _matrices, "_matrix_shapes", lambda *_: vk.ffi.new("VkCooperativeMatrixPropertiesKHR[]", listed)
+    )
+    assert _matrices.largest_fragments(None, None, subgroup) == chosen
 
 
 def test_benchmarks_name_the_device_and_the_kernel(run, bitnet_file):
