@@ -11,7 +11,7 @@ from typing import Any
 
 from ternkit.plugin import Program, ops
 from ternkit_vulkan._context import Context
-from ternkit_vulkan._shapes import MOST_GEMV_TOKENS, rounding_room
+from ternkit_vulkan._shapes import MOST_GEMV_TOKENS, own_rounding
 
 Activation = ops.Activate | ops.TanhGelu
 Rope = ops.Rope | ops.PartialRope
@@ -65,7 +65,7 @@ class Attending(ops.Op):
     attention: AnyAttention
 
 
-# The ops that always become one of those, if only alone.
+# The ops that each fused op stands for even when they take nothing in, and so have no rule of their own.
 FUSED: dict[type[ops.Op], list[type[ops.Op]]] = {
     Product: [ops.MatMul],
     Row: [ops.Norm],
@@ -94,10 +94,10 @@ class Fuser:
         # The results that must be in memory. One that nothing reads is made all the same, as a benchmark needs.
         self._wanted = {op.out for op in run if not inside[op.out] or inside[op.out] < self._readers[op.out]}
         written = {name for op in program.ops for name in op.weights_written}
-        # An op that is taken in runs later than it stood, when such a weight might have changed.
+        # An op that is taken in runs later, so it must read no weight that the program changes.
         self._makers = {op.out: op for op in run if written.isdisjoint(op.weights_read)}
         self._places = {op.out: place for place, op in enumerate(run)}
-        self._blocks: dict[ops.Buffer, int] = {}  # of the first product that reads each
+        self._blocks: dict[ops.Buffer, int] = {}  # the int8 block of the first product that reads each buffer
 
     def fused(self) -> list[ops.Op]:
         result = []
@@ -136,7 +136,7 @@ class Fuser:
         return op if isinstance(op, ops.Norm) and self._c.rows == 1 else None
 
     def _product(self, op: ops.MatMul) -> Product:
-        reads_floats = not op.block or rounding_room(self._c, op.x.width, op.block)
+        reads_floats = not op.block or own_rounding(self._c, op.x.width, op.block)
         norm = self._norm_of_one_token(op.x) if reads_floats else None
         return Product(op.out, norm.x if norm else op.x, op, norm)
 

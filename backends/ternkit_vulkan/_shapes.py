@@ -29,8 +29,8 @@ def _room_for(count: int) -> int:
     return max(64, 1 << (count - 1).bit_length())
 
 
-def rounding_room(c: Context, cols: int, block: int) -> dict[str, int] | None:
-    """The constants with which gemv_int8 rounds its own input, if there is one token and it fits shared memory."""
+def own_rounding(c: Context, cols: int, block: int) -> dict[str, int] | None:
+    """The constants that make gemv_int8 round its own input. None unless one token's codes fit shared memory."""
     units = _room_for(groups(cols, UNIT))
     blocks = _room_for(groups(cols, block))
     fits = UNIT * units + 12 * blocks + _GEMV_SHARED_BYTES <= c.gpu.shared_bytes

@@ -74,7 +74,7 @@ def _orthogonalise(plan: Plan, direction: Matrix) -> None:
 
     def multiply(kind: int, tokens: int, left: Operand, right: Operand, shape: tuple[int, int], y: Operand) -> None:
         plan.rows = RowRange(FIXED, 0, tokens)
-        gemm(plan, kind, x=left, floats=right, rows=shape[0], cols=shape[1], all_rows=shape[0], y=y)
+        gemm(plan, kind, left, floats=right, rows=shape[0], cols=shape[1], all_rows=shape[0], y=y)
 
     _sum_squares(plan, direction, norm)
     grid = flat(rows * cols, 128)

@@ -1,4 +1,5 @@
 from functools import partial
+from typing import Any
 
 import click
 
@@ -21,16 +22,23 @@ def command(check: bool, backend: str, threads: int | None, device: str | None, 
     chooses = (backend, threads, device) != ("auto", None, None)
     require(check or not chooses, "--backend, --threads and --device choose what --check tests; add that")
     rows = describe_backends()
-    found = report(partial(open_backend, backend, device=device), thread_count(threads)) if check else None
-    if as_json:
-        print_json(found | {"backends": rows} if found else rows)
+    if check:
+        _print_report(report(partial(open_backend, backend, device=device), thread_count(threads)), rows, as_json)
+    elif as_json:
+        print_json(rows)
     else:
         print_records(rows, _COLUMNS)
-    if found and not as_json:
+
+
+def _print_report(found: dict[str, Any], rows: list[dict[str, Any]], as_json: bool) -> None:
+    """Prints it after the list of backends, and then fails if a check did."""
+    if as_json:
+        print_json(found | {"backends": rows})
+    else:
+        print_records(rows, _COLUMNS)
         click.echo()
         print_table([*found["system"].items(), *found["backend"].items()])
         click.echo()
         print_records(found["checks"], _CHECK_COLUMNS)
-    if found:
-        failed = [each["check"] for each in found["checks"] if not each["passed"]]
-        require(not failed, f"backend {found['backend']['name']} failed: {'; '.join(failed)}")
+    failed = [each["check"] for each in found["checks"] if not each["passed"]]
+    require(not failed, f"backend {found['backend']['name']} failed: {'; '.join(failed)}")

@@ -38,7 +38,7 @@ def test_fusing(name, monkeypatch):
     few, fused = logits()
     monkeypatch.setattr("ternkit_vulkan._fusion.Fuser._only_for_this", lambda *arguments: None)
     monkeypatch.setattr("ternkit_vulkan._fusion.Fuser._norm_of_one_token", lambda *arguments: None)
-    monkeypatch.setattr("ternkit_vulkan._products.rounding_room", lambda *arguments: None)
+    monkeypatch.setattr("ternkit_vulkan._products.own_rounding", lambda *arguments: None)
     many, apart = logits()
     assert np.array_equal(fused, apart) and many > few + 10
 
