@@ -9,7 +9,7 @@ from ternkit_cpu._cache import Cache
 from ternkit_cpu._engine import Engine
 from ternkit_cpu._executable import CpuExecutable
 from ternkit_cpu._memory import allocate
-from ternkit_cpu._native import address, lib, tiers
+from ternkit_cpu._native import FORMATS, address, lib, tiers
 from ternkit_cpu._rules import RULES
 from ternkit_cpu._weights import PanelStore
 
@@ -25,6 +25,7 @@ _STREAM_BYTES = 512 << 20  # beyond any cache
 
 class CpuBackend(Backend):
     ops = frozenset(RULES)
+    precisions = frozenset(FORMATS)
     chunk = 512
 
     def __init__(self, name: str, kernel: str | None, threads: int) -> None:

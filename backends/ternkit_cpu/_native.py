@@ -26,6 +26,8 @@ FORMATS = {
     Precision.F16: lib.TK_F16,
     Precision.BF16: lib.TK_BF16,
     Precision.I8: lib.TK_I8,
+    Precision.I6: lib.TK_I6,
+    Precision.I5: lib.TK_I5,
     Precision.I4: lib.TK_I4,
     Precision.T1_58: lib.TK_TRITS,
 }

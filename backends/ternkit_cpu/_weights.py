@@ -50,6 +50,8 @@ def _sizes(tensor: Tensor) -> tuple[int, int]:
     assert tensor.scales
     rows, depth = (round_up(size, PANEL) for size in tensor.shape)
     scale_bytes = tensor.scales.values.shape[1] * _scale_precision(tensor.scales).dtype.itemsize
+    if tensor.effective in (Precision.I5, Precision.I6):
+        depth = round_up(depth, lib.TK_BUNDLE)
     return rows * depth * tensor.effective.code_bits // 8, rows * scale_bytes
 
 

@@ -18,7 +18,7 @@ from ternkit_vulkan._kernels import Tiles, choose_kernel, kernel_names, saved_ti
 from ternkit_vulkan._lowering import OPS
 from ternkit_vulkan._memory import Heap, capacity
 from ternkit_vulkan._plan import Plan, Workspace
-from ternkit_vulkan._weights import Store
+from ternkit_vulkan._weights import FORMATS, Store
 
 _STREAM_BYTES = 128 << 20  # the source and the target together are beyond any cache
 _STREAM_PASSES = 8
@@ -26,6 +26,7 @@ _STREAM_PASSES = 8
 
 class VulkanBackend(Backend):
     ops = OPS
+    precisions = frozenset(FORMATS)
     chunk = 512
 
     def __init__(self, gpu: Gpu, kernel: str | None, threads: int, tiles: Tiles | None = None) -> None:

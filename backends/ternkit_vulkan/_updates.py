@@ -6,10 +6,9 @@ from typing import Any, get_args
 
 from ternkit.plugin import Precision, ops, require
 from ternkit_vulkan._context import Context, Rule
-from ternkit_vulkan._memory import round_up
 from ternkit_vulkan._plan import FIXED, Operand, Plan, RowRange, Temporary, flat, groups
 from ternkit_vulkan._products import FORWARD, GRADIENT, TRANSPOSED, gemm
-from ternkit_vulkan._weights import FORMATS, UNIT, Matrix, Part, requantize
+from ternkit_vulkan._weights import FORMATS, Matrix, Part, requantize, row_bundles
 
 AnyUpdate = ops.Update | ops.StochasticUpdate
 _UPDATES = ("sgd", "sgd_momentum", "adam", "adamw", "adamwquant", "direction", "given")  # as in update.comp
@@ -171,7 +170,7 @@ def _requantize(op: ops.Requantize, c: Context) -> None:
     matrix = c.matrix(op.weight)
     scales = tensor.scales
     assert scales
-    if matrix.precision is Precision.T1_58:  # the scales of i4 and i8 stay
+    if matrix.precision is Precision.T1_58:  # the scales of wider codes stay
         sizes = {"cols": matrix.cols, "group": matrix.group}
         per_row = scales.values.shape[1]
         shared = len(scales.values) < matrix.rows
@@ -193,8 +192,8 @@ def _merge(op: ops.Merge, c: Context) -> None:
     b = c.matrix(op.b)
     experts = c.weights[op.a].shape[0] // b.cols
     pieces = list(_overlaps(weight, b))
-    row_words = round_up(weight.cols, UNIT) * weight.precision.code_bits // 32
-    changes = Temporary(4 * sum(groups(rows * row_words, 128) for *_, rows in pieces))
+    bundles = row_bundles(weight.precision, weight.cols)
+    changes = Temporary(4 * sum(groups(rows * bundles, 128) for *_, rows in pieces))
     shared: dict[str, Any] = {"a": c.vector(op.a), "changes": changes, "height": weight.rows // experts}
     shared |= {"rank": b.cols, "seed": op.seed, "factor": op.factor}
     done = 0
@@ -203,8 +202,8 @@ def _merge(op: ops.Merge, c: Context) -> None:
         values |= {"rows": rows, "first_row": first, "first_sum": done}
         values |= {"weight_row": first - part.first_row, "b_row": first - of_b.first_row}
         work = 10 * rows * weight.cols * b.cols  # an exact term takes about that many plain ones
-        c.plan.run("merge", flat(rows * row_words, 128), work, **values)
-        done += groups(rows * row_words, 128)
+        c.plan.run("merge", flat(rows * bundles, 128), work, **values)
+        done += groups(rows * bundles, 128)
     _add_up(c.plan, changes, c.vector(op.changes))
 
 

@@ -12,10 +12,16 @@ from ternkit_vulkan._commands import Copy
 from ternkit_vulkan._memory import Region, round_up
 from ternkit_vulkan._plan import Plan, Temporary, Workspace, flat, groups, spans
 
-FORMATS = {p: number for number, p in enumerate(map(Precision, ("f32", "f16", "bf16", "t1_58", "i4", "i8")))}
+FORMATS = {Precision(p): number for number, p in enumerate(["f32", "f16", "bf16", "t1_58", "i4", "i8", "i5", "i6"])}
 UNIT = 64  # rows are padded to a multiple of this many codes
 _MOST_ROWS = 1 << 17  # of a part, which keeps its grid within any device's
 _STAGED_BYTES = 32 << 20
+_BUNDLES = {"t1_58": (16, 4), "i4": (8, 4), "i5": (16, 12), "i6": (16, 12), "i8": (4, 4)}  # their codes and bytes
+
+
+def row_bundles(precision: Precision, cols: int) -> int:
+    """The bundles in a row of codes. A shader that writes codes has a thread for each."""
+    return round_up(cols, UNIT) // _BUNDLES[precision][0]
 
 
 @dataclass(frozen=True)
@@ -47,10 +53,10 @@ class Matrix:
 def requantize(plan: Plan, tensor: Tensor, matrix: Matrix) -> Temporary:
     """Rounds latents to codes, and returns floats whose sum is the number that changed."""
     assert tensor.scales
-    words = [part.words.size // 4 for part in matrix.parts if part.words]
-    changes = Temporary(4 * sum(groups(count, 128) for count in words))
+    bundles = [part.rows * row_bundles(matrix.precision, matrix.cols) for part in matrix.parts]
+    changes = Temporary(4 * sum(groups(count, 128) for count in bundles))
     done = 0
-    for part, count in zip(matrix.parts, words, strict=True):
+    for part, count in zip(matrix.parts, bundles, strict=True):
         plan.run(
             "requantize",
             flat(count, 128),
@@ -182,14 +188,15 @@ class Store:
             return Part(first, count, self._floats(data, gradient), None, None)
         factors = tensor.scales.factors(rows)
         scales = self.constant(np.broadcast_to(factors, (count, factors.shape[1])))
-        words = self._space.heap.take(count * round_up(cols, UNIT) * tensor.effective.code_bits // 8)
+        bundles = count * row_bundles(tensor.effective, cols)
+        words = self._space.heap.take(bundles * _BUNDLES[tensor.effective][1])
         if tensor.is_latent:
             return Part(first, count, self._floats(data, False), words, scales)
         (stored,) = self._space.scratch.place([round_up(data.nbytes, 4)])
         plan = Plan(self._space)
         plan.run(
             "repack",
-            flat(words.size // 4, 128),
+            flat(bundles, 128),
             stored=self._upload(data, stored),
             words=words,
             rows=count,

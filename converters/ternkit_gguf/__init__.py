@@ -10,6 +10,7 @@ from ternkit.plugin import (
     Importer,
     Oracle,
     OwnRuntime,
+    Precision,
     Source,
     Spec,
     Tensor,
@@ -53,7 +54,11 @@ def ternkit_importers() -> list[Importer]:
 
 @hookimpl
 def ternkit_exporters() -> list[Exporter]:
-    return [Exporter("gguf", _write, ".gguf", _VARIANTS, runtime_tokenizer=_runtime_tokenizer)]
+    return [
+        Exporter(
+            "gguf", _write, ".gguf", _VARIANTS, runtime_tokenizer=_runtime_tokenizer, precisions=frozenset(Precision)
+        )
+    ]
 
 
 @hookimpl

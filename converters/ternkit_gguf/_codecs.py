@@ -81,7 +81,7 @@ class Codec:
     block: int
     size: int
     scale_first: bool
-    precision: Precision  # the narrowest that holds its codes
+    precision: Precision  # that its codes are read as
     unpack: Callable[[np.ndarray], np.ndarray]
     pack: Callable[[np.ndarray], np.ndarray] | None = None
 
@@ -157,6 +157,11 @@ def _five_bits(data: np.ndarray) -> np.ndarray:
     return _NIBBLES.unpack(data[:, 4:]) + 8 * _signs(data[:, :4])
 
 
+def _pack_five_bits(codes: np.ndarray) -> np.ndarray:
+    fifth = np.packbits(codes >= 0, axis=1, bitorder="little")
+    return np.concatenate([fifth, _NIBBLES.pack((codes & 15) - 8)], axis=1)
+
+
 def _six_bits(data: np.ndarray) -> np.ndarray:
     return BitFields(64, (0, 4), 0).unpack(data[:, :128]) + 16 * BitFields(32, _RISING, 2).unpack(data[:, 128:192])
 
@@ -179,7 +184,7 @@ Q2_0_G128 = Codec("Q2_0 (128)", 42, 128, 34, True, Precision.I4, _Q2.unpack)  # 
 PQ2_0 = Codec("PQ2_0", 142, 128, 34, True, Precision.I4, _Q2.unpack, _Q2.pack)
 PTQ1_0 = Codec("PTQ1_0", 143, 128, 28, False, Precision.T1_58, _PTQ1.unpack, _PTQ1.pack)
 Q4_0 = Codec("Q4_0", 2, 32, 18, True, Precision.I4, _NIBBLES.unpack, _NIBBLES.pack)
-Q5_0 = Codec("Q5_0", 6, 32, 22, True, Precision.I8, _five_bits)
+Q5_0 = Codec("Q5_0", 6, 32, 22, True, Precision.I8, _five_bits, _pack_five_bits)
 Q8_0 = Codec("Q8_0", 8, 32, 34, True, Precision.I8, lambda x: x.astype(np.int8), lambda codes: codes.view(np.uint8))
 Q6_K = _SubBlocks("Q6_K", 14, 256, 210, False, Precision.I8, _six_bits)
 IQ1_BN = _ScaledRows("IQ1_BN", 134, 64, 13, True, Precision.T1_58, _iq1_bn, scale=Precision.F16)

@@ -12,7 +12,8 @@ TERNARY_TYPES = ("TQ1_0", "TQ2_0", "Q2_0", "PQ2_0", "PTQ1_0", "I2_S")
 _CODECS = {codec.name: codec for codec in CODECS.values() if codec.pack}
 _FLOATS = {precision.upper(): (kind, precision) for kind, precision in FLOATS.items()}
 # The types that hold each precision's codes, smallest first. TQ1_0 is smaller still, but slower.
-_HOLDERS = {Precision.T1_58: ["TQ2_0", "Q2_0", "Q4_0"], Precision.I4: ["Q4_0"], Precision.I8: ["Q8_0"]}
+_HOLDERS = {Precision.T1_58: ["TQ2_0", "Q2_0", "Q4_0"], Precision.I4: ["Q4_0"], Precision.I5: ["Q5_0"]}
+_HOLDERS |= {Precision.I6: ["Q8_0"], Precision.I8: ["Q8_0"]}
 _SCALE_ERROR = 0.01  # within its range, f16 rounds by 0.0005 at most
 
 
@@ -62,7 +63,7 @@ def _scale_obstacle(factors: np.ndarray) -> str | None:
 
 
 def _keeps_codes(tensor: Tensor, name: str) -> bool:
-    return not tensor.precision.is_float and (tensor.precision, name) != (Precision.I8, "Q4_0")
+    return not tensor.precision.is_float and (name != "Q4_0" or tensor.precision.code_bits <= 4)
 
 
 def encode(tensor: Tensor, name: str) -> Encoded:

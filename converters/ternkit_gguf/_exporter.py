@@ -32,7 +32,7 @@ from ternkit_gguf._spec_keys import REMEDY, spec_keys
 from ternkit_gguf._text_keys import text_keys
 
 # general.file_type, by the type of most projections
-_FILE_TYPES = {"F32": 0, "F16": 1, "Q4_0": 2, "Q8_0": 7, "BF16": 32, "TQ1_0": 36, "TQ2_0": 37, "Q2_0": 41}
+_FILE_TYPES = {"F32": 0, "F16": 1, "Q4_0": 2, "Q8_0": 7, "Q5_0": 8, "BF16": 32, "TQ1_0": 36, "TQ2_0": 37, "Q2_0": 41}
 _FILE_TYPES |= {"I2_S": 40, "PQ2_0": 141, "PTQ1_0": 143}  # in the forks
 _RUNTIME_REMARKS = {
     "Q2_0": "Q2_0 needs a recent llama.cpp; --to gguf:Q4_0 holds the same weights for an older one.",

@@ -34,7 +34,7 @@ _IN_FOLDER = "model.safetensors"  # as transformers' Trainer and Accelerate name
 class Grid(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """How a matrix of latents is rounded."""
 
-    codes: Literal["t1_58", "i4", "i8"]
+    codes: Literal["t1_58", "i4", "i5", "i6", "i8"]
     scales: Literal["f32", "f16", "bf16"]
     group: Annotated[int, msgspec.Meta(gt=0)]
     divide: bool

@@ -5,6 +5,7 @@
 #ifndef TK_KERNELS_H
 #define TK_KERNELS_H
 #include "scalar.h"
+#include "split.h"
 
 enum {
     PANEL = 16,     /* rows of a weight panel; keys of a cache block */
@@ -183,7 +184,8 @@ typedef struct {
     /* Rounds latents to a panel's codes, a byte each. */
     void (*encode)(uint8_t *codes, const float *latents, int n, float scale, int format);
     void (*update)(const tk_update *u, size_t first, int n); /* from TK_ADAMWQUANT to TK_HC8, one whole row */
-    /* Moves the codes in a panel's `words`. a is (cols, rank), b (rank, 16), and gains (groups, 16) factor / scale. */
+    /* Moves the codes in a panel's `words`. a is (cols, rank), b (rank, 16), and gains (groups, 16) factor / scale.
+     * The codes of a split format have a byte each here. */
     void (*merge)(const tk_op *op, int first_row, const double *a, const double *b, const float *gains,
                   uint32_t *words);
 } tk_tier;
@@ -193,7 +195,7 @@ static inline size_t tk_interleaved_bytes(const tk_rounded *x) {
 }
 
 static inline size_t tk_panel_bytes(const tk_panels *w) {
-    return (size_t)w->depth * format_bits(w->format) * PANEL / 8;
+    return round_up(w->depth, is_split(w->format) ? TK_BUNDLE : 1) * format_bits(w->format) * PANEL / 8;
 }
 
 static inline size_t tk_base3_panel_bytes(const tk_panels *w) {

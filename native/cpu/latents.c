@@ -28,6 +28,11 @@ int tk_pack_latents(const tk_tier *tier, const tk_matrix *m, const tk_panels *to
             count = min_int(min_int(SPAN, m->cols - k), m->group - k % m->group);
             const float *latents = latents_at(m, (size_t)row * m->cols + k, count, room);
             tier->encode((uint8_t *)quads, latents, count, tk_scale_at(m, row, k / m->group), to->format);
+            if (is_split(to->format)) {
+                for (int i = 0; i < count; i += 4)
+                    changed += replace_split_quad(word, LINE, k + i, to->format, quads[i / 4]);
+                continue;
+            }
             for (const uint32_t *q = quads; q < quads + ceil_div(count, 4); q += quads_per_word, word += PANEL) {
                 uint32_t packed = word_of(q, bits), differ = packed ^ *word;
                 if (!differ) continue;
@@ -85,7 +90,7 @@ static void repack_panels(const void *context, int first, int end, int thread) {
     atomic_fetch_add(j->changed, changed);
 }
 
-/* A ternary weight's scales follow its latents; those of i4 and i8 stay. */
+/* A ternary weight's scales follow its latents; those of wider codes stay. */
 void tk_requantize(const tk_call *call) {
     const tk_matrix *m = call->op->matrix;
     const int panels = ceil_div(m->rows, PANEL), panel_cycles = m->cols * PANEL;

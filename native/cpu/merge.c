@@ -19,7 +19,7 @@ static size_t lay_out(workspace *w, const tk_op *op, char *memory) {
     const tk_matrix *m = op->matrix;
     tk_arena arena = {.start = memory};
     w->stored = tk_take(&arena, PANEL * m->row_bytes);
-    w->words = tk_take(&arena, tk_panel_bytes(op->targets[0].panels));
+    w->words = tk_take(&arena, (size_t)op->targets[0].panels->depth * PANEL); /* a byte a code at most */
     w->b = tk_take(&arena, (size_t)op->rank * PANEL * sizeof(double));
     w->gains = tk_take_floats(&arena, (size_t)ceil_div(m->cols, m->group) * PANEL);
     return arena.used;
@@ -35,6 +35,12 @@ static void read_codes(tk_engine *engine, const tk_op *op, const workspace *w, i
     as_one_row.data = (const char *)part.data + first * part.row_bytes;
     as_one_row.row_bytes *= rows;
     tk_read_row(engine, &as_one_row, 0, w->stored);
+    if (is_split(part.format)) {
+        for (int k = 0; k < part.cols; k += 4)
+            for (int r = 0; r < PANEL; r++)
+                w->words[k / 4 * PANEL + r] = r < rows ? split_quad_at(w->stored + r * part.row_bytes, 4, k, part.format) : 0;
+        return;
+    }
     part.data = w->stored;
     part.rows = rows;
     tk_pack_codes(&part, memset(w->words, 0, bytes), bytes / sizeof(uint32_t), 0);
@@ -51,6 +57,14 @@ static int64_t replace_words(uint32_t *to, const uint32_t *from, size_t count, i
         changed += __builtin_popcount(differ & lowest_bits);
         to[i] = from[i];
     }
+    return changed;
+}
+
+/* Likewise for a split format, from words with a byte for each code. */
+static int64_t replace_split(uint32_t *to, const uint32_t *from, const tk_matrix *m) {
+    int64_t changed = 0;
+    for (int k = 0; k < m->cols; k += 4)
+        for (int r = 0; r < PANEL; r++) changed += replace_split_quad(to + r, LINE, k, m->format, *from++);
     return changed;
 }
 
@@ -82,7 +96,8 @@ static void merge_panels(const void *context, int first_panel, int end_panel, in
             j->call->engine->tier->merge(op, first, a, w.b, w.gains, w.words);
         }
         uint32_t *words = (uint32_t *)((char *)to->lines + panel * bytes);
-        atomic_fetch_add(j->changed, replace_words(words, w.words, bytes / sizeof *words, format_bits(to->format)));
+        if (is_split(m->format)) atomic_fetch_add(j->changed, replace_split(words, w.words, m));
+        else atomic_fetch_add(j->changed, replace_words(words, w.words, bytes / sizeof *words, format_bits(to->format)));
     }
 }
 

@@ -14,7 +14,10 @@ static inline int max_int(int a, int b) { return a > b ? a : b; }
 static inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
 static inline size_t round_up(size_t a, size_t b) { return (a + b - 1) / b * b; }
 
+static inline int is_split(int format) { return format == TK_I5 || format == TK_I6; }
+
 static inline int format_bits(int format) {
+    if (is_split(format)) return format == TK_I5 ? 5 : 6;
     return format == TK_F32 ? 32 : format >= TK_TRITS ? 2 : format == TK_I4 ? 4 : format == TK_I8 ? 8 : 16;
 }
 
@@ -104,6 +107,12 @@ static inline float int8_factor(const float *x, int n) { return 127.0f / peak_of
 static inline int8_t to_int8(float x) { return (int8_t)bits_of(x + ROUNDER); }
 
 /* What a panel adds to a weight's integer value. */
-static inline int code_offset(int format) { return format == TK_TRITS ? 1 : format == TK_I4 ? 8 : 0; }
+static inline int code_offset(int format) {
+    return format == TK_TRITS ? 1 : format == TK_I4 || is_split(format) ? 1 << (format_bits(format) - 1) : 0;
+}
+
+/* The range of a weight's integer value. */
+static inline int highest_value(int format) { return (1 << (format_bits(format) - 1)) - 1; }
+static inline int lowest_value(int format) { return format == TK_I8 ? -127 : -code_offset(format); }
 
 #endif

@@ -54,6 +54,11 @@ static void decode_codes(const tk_tier *tier, const tk_matrix *m, const uint8_t 
         int64_t values[PANEL];
         tk_decode_bitfields(nibbles, 2, bytes + k / 2, 1, ceil_div(count, 2), values);
         for (int i = 0; i < count; i++) codes[i] = (uint8_t)values[i];
+    } else if (is_split(m->format)) {
+        for (int i = 0; i < count; i += 4) {
+            const uint32_t quad = split_quad_at(bytes, 4, k + i, m->format);
+            memcpy(codes + i, &quad, 4);
+        }
     } else {
         memcpy(codes, bytes + k, count);
     }

@@ -7,9 +7,9 @@
 #include <stdint.h>
 
 /* The formats of values. No file has the last two, which are the upper and the lower two bits of TK_I4's codes. */
-enum { TK_F32, TK_F16, TK_BF16, TK_I8, TK_I4, TK_TRITS, TK_UPPER_BITS, TK_LOWER_BITS };
+enum { TK_F32, TK_F16, TK_BF16, TK_I8, TK_I6, TK_I5, TK_I4, TK_TRITS, TK_UPPER_BITS, TK_LOWER_BITS };
 
-/* A matrix as a model file stores it: row-major floats, bytes, nibbles or base-3 trits. */
+/* A matrix as a model file stores it: row-major floats, bytes, bundles, nibbles or base-3 trits. */
 typedef struct {
     int32_t format, rows, cols;
     int64_t row_bytes;
@@ -34,6 +34,10 @@ typedef struct {
  * So a shift and a mask give the operand of a 4-way byte dot product with one row in each
  * lane, and no sum ever crosses lanes.
  *
+ * TK_I5 and TK_I6 are split formats, with the codes w + 16 and w + 32. A bundle of 32 inputs takes 4 lines with their
+ * low nibbles (b = 4), and then 1 or 2 lines with their upper bits (b = 1 or 2). A panel has whole bundles. A file
+ * stores a row as the same words.
+ *
  * orders.c may keep a ternary matrix in another order, of which a token reads less:
  *
  *     TK_BASE3      as panels, but each 640 inputs take 32 lines and not 40. Byte j of a word of line l holds inputs
@@ -42,6 +46,7 @@ typedef struct {
  *     TK_BY_COLUMN  each column's codes do: a line has 16 panels, and row 4i + j of panel 4k + q is in byte
  *                   16i + 4k + j, from bit 2q up */
 enum { TK_BY_PANEL, TK_BASE3, TK_BY_ROW, TK_BY_COLUMN };
+enum { TK_BUNDLE = 32 };
 typedef struct {
     int32_t format, rows, cols;
     int32_t depth; /* cols, rounded up to 16 */

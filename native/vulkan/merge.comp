@@ -1,5 +1,5 @@
 // Sets a packed weight's codes to clip(stored + floor(noise + factor * B A / scale)), as the op Merge describes.
-// A thread makes one word, and a workgroup counts the codes that it changed.
+// A thread makes one bundle, and a workgroup counts the codes that it changed.
 #version 450
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
@@ -57,18 +57,19 @@ int merged(int code, uint row, uint k, float per_scale) {
 }
 
 void main() {
-  uint own = FLAT_GROUP * 128 + THREAD, row = own / row_words(cols), start = own % row_words(cols) * (32 / BITS);
-  if (FLAT_GROUP * 128 >= rows * row_words(cols)) return;
+  uint own = FLAT_GROUP * 128 + THREAD, row = own / row_bundles(cols), start = own % row_bundles(cols) * BUNDLE_CODES;
+  if (FLAT_GROUP * 128 >= rows * row_bundles(cols)) return;
   uint changed = 0;
   if (row < rows && start < cols) {
-    uint at = weight_row * row_words(cols) + own, old = words[at], word = 0;
+    uint at = weight_row * row_bundles(cols) + own;
+    uvec3 base = BUNDLE(stored, at), old = BUNDLE(words, at), bundle = uvec3(0);
     float scale = scales[(weight_row + row) * ceiling(cols, group) + start / group];
     float per_scale = scale == 0 || factor == 0 ? 0 : divided(factor, scale);
-    [[loop]] for (uint i = 0; i < min(32 / BITS, cols - start); i++) {
-      word |= placed(merged(code_in(stored[at], i), row, start + i, per_scale), i);
-      changed += uint(((word ^ old) & placed(-1, i)) != 0);
+    [[loop]] for (uint i = 0; i < min(BUNDLE_CODES, cols - start); i++) {
+      bundle |= placed(merged(code_in(base, i), row, start + i, per_scale), i);
+      changed += uint(code_in(bundle ^ old, i) != 0);
     }
-    words[at] = word;
+    SET_BUNDLE(words, at, bundle);
   }
   float count = group_sum(float(changed));
   if (THREAD == 0) changes[first_sum + FLAT_GROUP] = count;

@@ -1,4 +1,4 @@
-// Rounds latents to the layout of codes.glsl under their stored scales. A thread makes one word, and a workgroup
+// Rounds latents to the layout of codes.glsl under their stored scales. A thread makes one bundle, and a workgroup
 // counts the codes that it changed.
 #version 450
 #extension GL_GOOGLE_include_directive : require
@@ -30,20 +30,21 @@ int code_of(float latent, float scale) {
 }
 
 void main() {
-  uint at = FLAT_GROUP * 128 + THREAD, row = at / row_words(cols), start = at % row_words(cols) * (32 / BITS);
-  if (FLAT_GROUP * 128 >= rows * row_words(cols)) return;
-  uint word = 0, changed = 0, groups = ceiling(cols, group);
+  uint at = FLAT_GROUP * 128 + THREAD, row = at / row_bundles(cols), start = at % row_bundles(cols) * BUNDLE_CODES;
+  if (FLAT_GROUP * 128 >= rows * row_bundles(cols)) return;
+  uvec3 bundle = uvec3(0);
+  uint changed = 0, groups = ceiling(cols, group);
   if (row < rows && start < cols) {
     float scale = stored[(first_row + row) % scale_rows * groups + start / group];
     scale = divide != 0 ? divided(1, scale) : scale;
     if (start % group == 0) scales[row * groups + start / group] = scale;
-    uint old = words[at];
-    [[loop]] for (uint i = 0; i < 32 / BITS; i++) {
-      if (start + i < cols) word |= placed(code_of(latent_at(row * cols + start + i), scale), i);
-      changed += uint(((word ^ old) & placed(-1, i)) != 0);
+    uvec3 old = BUNDLE(words, at);
+    [[loop]] for (uint i = 0; i < BUNDLE_CODES; i++) {
+      if (start + i < cols) bundle |= placed(code_of(latent_at(row * cols + start + i), scale), i);
+      changed += uint(code_in(bundle ^ old, i) != 0);
     }
   }
-  if (row < rows) words[at] = word;
+  if (row < rows) SET_BUNDLE(words, at, bundle);
   float count = group_sum(float(changed));
   if (THREAD == 0) changes[first_sum + FLAT_GROUP] = count;
 }

@@ -5,7 +5,10 @@ ADDED_IN_3 = """
     weighted-sum experts-f32 experts-bf16 experts-t1_58-float experts-t1_58-blocks experts-i4-blocks experts-i8-blocks
     model-mixed-blocks model-hybrid model-windowed model-experts model-experts-f32 gradients-mixed-blocks
     gradients-hybrid gradients-windowed gradients-experts gradients-experts-f32 merge-bitnet merge-llama-i4
-    merge-llama-i8 merge-experts screened
+    merge-llama-i8 merge-experts screened product-i5-float product-i5-blocks product-i6-float product-i6-blocks
+    batches-i5-float batches-i5-blocks batches-i6-float batches-i6-blocks exact-sums-i5 exact-sums-i6
+    transposed-coarse-i5 gather-i5 gather-i6 model-llama-i5 model-llama-i6 gradients-llama-i5 gradients-llama-i6
+    updates-llama-i5 updates-llama-i6 merge-llama-i5 merge-llama-i6
 """
 OF_INTERFACE_1 = """
     product-f32 product-f16 product-bf16 product-t1_58-float product-t1_58-groups-float product-t1_58-int8

@@ -74,6 +74,8 @@ MODELS: dict[str, tuple[Spec, Precision, int | None]] = {  # last, the inputs pe
     "bitnet": (_decoder(activation="relu2", sub_norms=True, int8_inputs=True, head="tied"), Precision.T1_58, None),
     "llama-groups": (_decoder(), Precision.T1_58, 32),
     "llama-i4": (_decoder(), Precision.I4, 32),
+    "llama-i5": (_decoder(), Precision.I5, 32),
+    "llama-i6": (_decoder(head="tied"), Precision.I6, 32),
     "llama-i8": (_decoder(head="tied"), Precision.I8, 32),
     "gemma-scaled": (_decoder(head="tied", **_GEMMA, **_SCALES), Precision.T1_58, 32),
     "gpt-learned": (

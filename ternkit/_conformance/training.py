@@ -154,13 +154,14 @@ def _merge(name: str, opener: Opener) -> None:
     expect_close(actual, loss(Runtime(trainable(Conversion(plain)), opener(1))), 0, "the loss")
 
 
+_INTEGERS = ("llama-i4", "llama-i5", "llama-i6")
 CASES: dict[str, Case] = {
     **{f"gradients-{name}": partial(_gradients, name) for name in MODELS},
     **{f"updates-{kind}": partial(_updates, "mlp", kind, Precision.F32) for kind in get_args(ops.Optimizer)},
     "updates-f16-moments": partial(_updates, "mlp", "adamw", Precision.F16),
-    **{f"updates-{name}": partial(_updates, name, "sgd", Precision.F32) for name in ("llama-groups", "llama-i4")},
+    **{f"updates-{name}": partial(_updates, name, "sgd", Precision.F32) for name in ("llama-groups", *_INTEGERS)},
     **{f"stochastic-{kind}": partial(_stochastic_updates, kind) for kind in _STOCHASTIC},
-    **{f"merge-{name}": partial(_merge, name) for name in ("bitnet", "llama-i4", "llama-i8", "experts")},
+    **{f"merge-{name}": partial(_merge, name) for name in ("bitnet", *_INTEGERS, "llama-i8", "experts")},
     "bf16-latents": _bf16_latents,
     "round-to-width": _round_to_width,
 }

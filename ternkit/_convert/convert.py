@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 
 from ternkit._base import about, as_path, checks_arguments, notes, progress_bar, require
@@ -18,14 +17,15 @@ from ternkit._measure.probe import divergence
 from ternkit._networks import parameters_of, shortlist
 from ternkit._networks.adapted import base_of, has_adapter
 from ternkit._plugins.adapters import adapter_format, open_adapted
-from ternkit._plugins.exporting import choose_exporter, own_side_files, streamed
+from ternkit._plugins.exporting import choose_exporter, own_side_files, streamed, widened
 from ternkit._plugins.formats import AdapterFormat, Exporter
 from ternkit._plugins.importing import BUILT_IN, DEFAULT_MODEL, PathLike, open_source
 from ternkit._tensors import LazyWeights, Precision, ProfileField, relative_error
 from ternkit._weights import Conversion, Source, as_stored
 from ternkit._weights.adapters import adapter_of, summed
 
-Measure = Callable[[Source], float]  # the KL divergence of a result from its source
+# From a result to its KL divergence from its source, and for each kind of held-out text, that and the equal top tokens.
+Measure = Callable[[Source], tuple[float, dict[str, tuple[float, float]]]]
 _SHARD = re.compile(r"-\d+-of-\d+")  # in the names of a checkpoint's files
 
 
@@ -39,6 +39,8 @@ class Report:
     plan: dict[str, str] = field(default_factory=dict)  # the precision that a budget gave each matrix
     # A sentence for each kind of text on which the format's own runtime gets other ids than the source's tokenizer.
     token_changes: list[str] = field(default_factory=list)
+    # After calibration, for each kind of held-out text: the KL divergence, and the share of equal top tokens.
+    held_out: dict[str, tuple[float, float]] = field(default_factory=dict)
 
 
 @checks_arguments
@@ -49,13 +51,14 @@ def convert(
     precision: str | None = None,
     embedding: str | None = None,
     to: str | None = None,
-    calibrate: PathLike | None = None,
+    calibrate: PathLike | list[PathLike] | None = None,
     calibrate_tokens: int | None = None,
     budget: int | str | None = None,
     distil_tokens: int | None = None,
     distil_minutes: float | None = None,
     threads: int | None = None,
     adapter: PathLike | None = None,
+    rotate: bool | None = None,
 ) -> Report:
     """Writes the model at `src` (a file, a folder or a hub id) as a packed `.nnmodel`, or in another format.
 
@@ -64,11 +67,13 @@ def convert(
     become i8 in a `.nnmodel`. `embedding` is that of the token table and of an untied output head.
     `adapter` is a LoRA to apply first. "peft" and "gguf:lora" write a model's adapter alone.
 
-    `calibrate` names a text on which i4 and t1_58 are rounded with care. It and the arguments after it are the options
-    of `ternkit convert`; `budget` is the file's largest size, in bytes or as text such as "95MB".
+    `budget` is the file's largest size, in bytes or as text such as "95MB". `calibrate` names a text, "self" for the
+    model's own, or a list of those; on it, weights of 6 bits and fewer are rounded with care. These, `rotate` and the
+    arguments between them are the options of `ternkit convert`.
     """
-    text = None if calibrate is None else as_path(calibrate)
-    calibration = Calibration(text, calibrate_tokens, budget, distil_tokens, distil_minutes, threads)
+    several = calibrate if isinstance(calibrate, list) else [] if calibrate is None else [calibrate]
+    texts = tuple(map(as_path, several))
+    calibration = Calibration(texts, calibrate_tokens, budget, distil_tokens, distil_minutes, threads, rotate)
     changes: dict[ProfileField, Precision] = {"param": Precision.parse(precision)} if precision else {}
     return convert_with(src, dst, changes, embedding, to, calibration, adapter)
 
@@ -85,7 +90,7 @@ def convert_with(
     path = as_path(dst)
     require(adapter is None or not _is_same(path, as_path(adapter)), f"{path} is the adapter; choose another name")
     if alone := adapter_format(to):
-        rounds = changes or embedding or calibration.calibrate
+        rounds = changes or embedding or calibration.is_wanted
         require(not rounds, f"--to {alone.name} writes the adapter as it is, so it takes no precision or calibration")
         require(not _is_same(path, as_path(src)), f"{path} is the source; choose another name")
         return _write_adapter(open_adapted(src, adapter), path, alone)
@@ -98,26 +103,43 @@ def convert_with(
     original = open_adapted(src, adapter)
     replaces_source = _is_part(path, exporter, Path(src), original)
     require(not replaces_source, f"{path} is the source, or part of it; choose another name")
-    sums = has_adapter(original.spec) and (calibration.calibrate or (exporter and not exporter.holds_adapter))
+    sums = has_adapter(original.spec) and (calibration.is_wanted or (exporter and not exporter.holds_adapter))
     if sums:
         original = summed(Conversion(original).before())
     # A float checkpoint asks to become i8, which suits a .nnmodel. An export keeps its floats.
     conversion = Conversion(as_stored(original) if exporter else original, changes, table_precision)
-    uncalibrated = (table_precision, None if calibration.calibrate else changes.get("param"))
-    if Precision.T1_58 in uncalibrated and original.profile.param is not Precision.T1_58:
+    to_ternary = Precision.T1_58 in (table_precision, changes.get("param"))
+    if to_ternary and not calibration.is_wanted and original.profile.param is not Precision.T1_58:
         notes.warning("Warning: this model was not trained to be ternary, and plain rounding ruins it.")
-    measure: Measure = partial(divergence, conversion.before())
-    if calibration.calibrate:
-        from ternkit._convert.calibration.steps import calibrate  # its libraries would slow every start
-
-        conversion, measure = calibrate(conversion, calibration)
-    with about("with its adapter added, as floats") if sums else nullcontext():
+    with (
+        _prepared(conversion, calibration, path, bool(exporter)) as (conversion, measure),
+        about("with its adapter added, as floats") if sums else nullcontext(),
+    ):
         report = _export(conversion, path, exporter, variant, measure) if exporter else _pack(conversion, path, measure)
     if sums:
         notes.info("The result holds no adapter: that was first added to its weights, as f32.")
     if original.spec.network().takes_tokens and not original.text.tokenizer:
         notes.info("The source has no tokenizer: the file will take token ids, but no text.")
     return report
+
+
+@contextmanager
+def _prepared(
+    conversion: Conversion, calibration: Calibration, path: Path, exports: bool
+) -> Iterator[tuple[Conversion, Measure]]:
+    """Yields the conversion to write, which is calibrated if that is wanted, and how to measure its result."""
+    if not calibration.is_wanted:
+        yield conversion, lambda result: (divergence(conversion.before(), result), {})
+        return
+    from ternkit._convert.calibration.steps import calibrated  # its libraries would slow every start
+
+    with calibrated(conversion, calibration, path, exports) as (prepared, compare):
+
+        def measure(result: Source) -> tuple[float, dict[str, tuple[float, float]]]:
+            held_out = compare(result)
+            return calibration.divergence(held_out), held_out
+
+        yield prepared, measure
 
 
 def _is_same(path: Path, other: Path) -> bool:
@@ -139,7 +161,7 @@ def _pack(conversion: Conversion, path: Path, measure: Measure) -> Report:
     result = conversion.after()
     with _progress(result) as written:
         write_file(path, result, written=written)
-    return _report(conversion, lambda: measure(Conversion(open_source(path)).before()))
+    return _report(conversion, measure, lambda: Conversion(open_source(path)).before())
 
 
 def _export(conversion: Conversion, path: Path, exporter: Exporter, variant: str | None, measure: Measure) -> Report:
@@ -147,14 +169,14 @@ def _export(conversion: Conversion, path: Path, exporter: Exporter, variant: str
     result = conversion.after()
     with staging(path, not exporter.suffix, own_side_files(exporter, path)) as staged:
         with _progress(result) as written:
-            changed = exporter.write(streamed(result, written), staged, variant)
+            changed = exporter.write(streamed(widened(result, exporter), written), staged, variant)
         for name in changed:
             original = before.weights[name]
             if error := relative_error(original, changed[name]):
                 conversion.errors[name] = error
             original.release()
         exported = LazyWeights(before.weights, lambda name: changed[name] if name in changed else result.weights[name])
-        report = _report(conversion, lambda: measure(replace(result, weights=exported)))
+        report = _report(conversion, measure, lambda: replace(result, weights=exported))
         if exporter.runtime_tokenizer and result.text.tokenizer:
             vocabulary = result.spec.network().as_language_model().vocabulary
             changes = token_changes(result.text.tokenizer, exporter.runtime_tokenizer(staged), vocabulary)
@@ -187,9 +209,10 @@ def _progress(source: Source) -> Iterator[Callable[[str], None]]:
         yield lambda name: advance(sizes.pop(name, 0))
 
 
-def _report(conversion: Conversion, loss: Callable[[], float]) -> Report:
+def _report(conversion: Conversion, measure: Measure, result: Callable[[], Source]) -> Report:
     plan = {name: str(precision) for name, precision in conversion.plan.items()}
     if not conversion.errors:
         return Report(True, 0.0, {}, plan)
     errors = dict(sorted(conversion.errors.items(), key=lambda item: -item[1]))
-    return Report(False, loss(), errors, plan)
+    kl_divergence, held_out = measure(result())
+    return Report(False, kl_divergence, errors, plan, held_out=held_out)

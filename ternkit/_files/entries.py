@@ -15,6 +15,7 @@ ALIGNMENT = 64
 _HEAD = "BBQQQQ"  # kind, precision, rows, cols, aux bytes, payload bytes
 _GRID = "BBQQ"  # the scales' precision, whether they divide, their rows, inputs per group
 _TAGS = {Precision.F32: 0, Precision.F16: 2, Precision.BF16: 3, Precision.T1_58: 4, Precision.I4: 16, Precision.I8: 17}
+_TAGS |= {Precision.I5: 18, Precision.I6: 19}
 _LATENTS = {OUR_LATENT: Precision.F32, OUR_BF16_LATENT: Precision.BF16}
 _PRECISIONS = {tag: precision for precision, tag in _TAGS.items()}
 

@@ -40,10 +40,7 @@ def results(source: Source, inputs: np.ndarray, backend: Backend) -> Iterator[tu
     program = program_of(source)
     stream = Stream(program, source.spec.network(), inputs[None], backend)
     for op in program.ops:
-        weights = {name: source.weights[name] for name in op.weights_read}
-        stream.advance(op, weights)
-        while weights:
-            weights.popitem()[1].release()
+        stream.advance(op, source.weights)
         yield op, stream.buffers[op.out]
 
 

@@ -18,23 +18,25 @@ class Stream:
         self._backend = backend
         self._last_reader = {buffer: op.out for op in program.ops for buffer in op.reads}
         self._cache = None
+        self.buffers: dict[Buffer, np.ndarray] = {}
         if network.takes_tokens:
             shape = network.as_language_model().cache_shape(1, inputs.shape[1], Precision.F32)
             self._cache = backend.allocate_cache(shape)
             self._steps = [Step.of_sequence(ids, 0, len(ids)) for ids in inputs]
         else:
             self._steps = [Step.of_rows(rows) for rows in inputs]
-        self.buffers: dict[Buffer, np.ndarray] = {x: np.concatenate(inputs, dtype=np.float32) for x in program.inputs}
-
-    def result(self, ops: tuple[Op, ...], weights: Mapping[str, Tensor]) -> np.ndarray:
-        """Runs `ops`, which come next, and returns the last one's result. The stream stays where it is."""
-        reads = tuple(dict.fromkeys(x for op in ops for x in op.reads if x in self.buffers))
-        executable = compile_on(self._backend, Program(ops, weights, reads, ops[-1].out))
-        inputs = [np.split(self.buffers[x], len(self._steps)) for x in reads]
-        steps = [replace(step, inputs=tuple(parts)) for step, *parts in zip(self._steps, *inputs, strict=True)]
-        return np.concatenate([executable.run(step, self._cache) for step in steps])
+            self.buffers = {x: np.concatenate(inputs, dtype=np.float32) for x in program.inputs}
 
     def advance(self, op: Op, weights: Mapping[str, Tensor]) -> None:
-        """Runs the next op, and drops the buffers that no later op reads."""
-        self.buffers[op.out] = self.result((op,), weights)
+        """Runs the next op. Then it drops the buffers that no later op reads, and the mapped pages of its weights."""
+        used = {name: weights[name] for name in op.weights_read}
+        reads = tuple(dict.fromkeys(op.reads))
+        executable = compile_on(self._backend, Program((op,), used, reads, op.out))
+        result = np.empty((len(self._steps), len(self._steps[0].ids), op.out.width), np.float32)
+        inputs = [np.split(self.buffers[x], len(self._steps)) for x in reads]
+        for rows, step, *parts in zip(result, self._steps, *inputs, strict=True):
+            rows[:] = executable.run(replace(step, inputs=tuple(parts)), self._cache)
+        self.buffers[op.out] = result.reshape(-1, op.out.width)
         self.buffers = {x: values for x, values in self.buffers.items() if self._last_reader.get(x) is not op.out}
+        for tensor in used.values():
+            tensor.release()

@@ -11,7 +11,7 @@ from ternkit._files.header import CHECKPOINT, SUFFIXES
 from ternkit._plugins.formats import Exporter
 from ternkit._plugins.registry import registry
 from ternkit._program import Builder, Program
-from ternkit._tensors import LazyWeights, Tensor
+from ternkit._tensors import LazyWeights, Precision, Tensor, quantize
 from ternkit._weights import Source
 
 _OWN = "nnmodel"
@@ -50,6 +50,20 @@ def own_side_files(exporter: Exporter | None, path: Path) -> list[Path]:
     return [side for side in sides if side.name.startswith(path.name)]
 
 
+def widened(source: Source, exporter: Exporter) -> Source:
+    """A view in which the precisions that `exporter` does not take are i8, with the same values."""
+
+    def taken(precision: Precision) -> Precision:
+        return precision if precision in exporter.precisions else Precision.I8
+
+    def tensor(name: str) -> Tensor:
+        found = source.weights[name]
+        return quantize(found, taken(found.precision))
+
+    profile = replace(source.profile, param=taken(source.profile.param))
+    return replace(source, profile=profile, weights=LazyWeights(source.weights, tensor))
+
+
 def streamed(source: Source, reading: Callable[[str], None] = lambda name: None) -> Source:
     """A view in which asking for a tensor drops the mapped pages of the one before."""
     mapped: list[Tensor] = []
@@ -66,9 +80,14 @@ def streamed(source: Source, reading: Callable[[str], None] = lambda name: None)
     return replace(source, weights=LazyWeights(source.weights, tensor))
 
 
-def program_of(source: Source, rounding: bool = False) -> Program:
-    """The forward pass as a program in f32. With `rounding`, a Round op feeds layers trained on int8 inputs."""
+def float_builder(source: Source, rounding: bool = False, training: bool = False) -> Builder:
+    """An empty program that computes in f32, and has only stand-ins for the weights."""
     # Layers choose further rounding by their weight's precision. A float in its place asks for none.
     floats = LazyWeights(source.weights, lambda name: Tensor.from_floats(np.zeros(1, np.float32)))
-    builder = Builder(floats, rounding=rounding)
+    return Builder(floats, rounding=rounding, training=training)
+
+
+def program_of(source: Source, rounding: bool = False) -> Program:
+    """The forward pass as a program in f32. With `rounding`, a Round op feeds layers trained on int8 inputs."""
+    builder = float_builder(source, rounding)
     return replace(builder.finish(source.spec.network()(builder)), weights=source.weights)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ternkit._base import TernkitError, require
 from ternkit._networks import Spec
-from ternkit._tensors import Tensor
+from ternkit._tensors import BASIC, Precision, Tensor
 from ternkit._weights import Source
 from ternkit._weights.adapters import Factors
 
@@ -35,6 +35,8 @@ class Exporter:
     runtime_tokenizer: Callable[[Path], bytes] | None = field(default=None, kw_only=True)
     # Whether `write` takes a model with an adapter. If not, the core first adds that to the weights, as floats.
     holds_adapter: bool = field(default=False, kw_only=True)
+    # The precisions that `write` takes. The core gives it the others as i8, with the same values.
+    precisions: frozenset[Precision] = field(default=BASIC, kw_only=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,6 +20,7 @@ from ternkit._networks.transformer import TransformerSpec
 from ternkit._plugins.formats import AdapterFormat, Exporter, HfFamily, Oracle
 from ternkit._plugins.hooks import INTERFACE_VERSION, BackendFinder, BackendOffer, Hooks, Importer, hookimpl
 from ternkit._program import Backend, ReferenceBackend
+from ternkit._tensors import Precision
 
 
 class _Models:
@@ -37,7 +38,9 @@ class _Models:
 
     @hookimpl
     def ternkit_exporters(self) -> list[Exporter]:
-        return [Exporter("safetensors", write_single, ".safetensors", holds_adapter=True)]
+        return [
+            Exporter("safetensors", write_single, ".safetensors", holds_adapter=True, precisions=frozenset(Precision))
+        ]
 
 
 class _Reference:

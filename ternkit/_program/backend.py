@@ -3,15 +3,18 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from ternkit._base import TernkitError, require
 from ternkit._program.ops import Op
 from ternkit._program.program import Program, Step
-from ternkit._tensors import Precision, Tensor
+from ternkit._tensors import BASIC, LazyWeights, Precision, Tensor, quantize
+
+_WIDENED = WeakKeyDictionary[Tensor, Tensor]()  # so that all programs of a model share one copy
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,7 @@ class Backend(ABC):
     """Runs programs on a device. A token's result must not depend on batch, chunking, thread count or cache reuse."""
 
     ops: frozenset[type[Op]]  # those that it can run
+    precisions = BASIC  # of the weights that it takes. Others reach it as i8, with the same values
     chunk = 128  # tokens per step at which a long prompt runs best
 
     @abstractmethod
@@ -109,4 +113,17 @@ class Backend(ABC):
 def compile_on(backend: Backend, program: Program) -> Executable:
     missing = sorted({type(op).__name__ for op in program.ops if type(op) not in backend.ops})
     require(not missing, f"backend {backend.describe()['name']} lacks the op {', '.join(missing)}; choose another")
-    return backend.compile(program)
+    written = {name for op in program.ops for name in op.weights_written}
+
+    def taken(name: str) -> Tensor:
+        tensor = program.weights[name]
+        if tensor.effective in backend.precisions:
+            return tensor
+        trains = tensor.is_latent or name in written
+        require(not trains, f"backend {backend.describe()['name']} cannot train {tensor.effective}; choose another")
+        if tensor not in _WIDENED:
+            _WIDENED[tensor] = quantize(tensor, Precision.I8)
+        return _WIDENED[tensor]
+
+    takes_all = backend.precisions == set(Precision)
+    return backend.compile(program if takes_all else replace(program, weights=LazyWeights(program.weights, taken)))

@@ -20,6 +20,8 @@ class Precision(StrEnum):
     T1_58 = "t1_58"
     I4 = "i4"
     I8 = "i8"
+    I5 = "i5"
+    I6 = "i6"
 
     @classmethod
     def parse(cls, name: str) -> "Precision":
@@ -48,12 +50,12 @@ class Precision(StrEnum):
 
     @property
     def code_bits(self) -> int:
-        """The bits that hold a code of t1_58, i4 or i8 in a backend's memory."""
+        """The fewest whole bits that hold a code, for a precision that is no float."""
         return PACKED[self].bits
 
     @property
     def code_range(self) -> tuple[int, int]:
-        """The lowest and the highest code of t1_58, i4 or i8."""
+        """The lowest and the highest code, for a precision that is no float."""
         return PACKED[self].code_range
 
     def holds(self, other: "Precision") -> bool:
@@ -66,8 +68,21 @@ _DTYPES: dict[Precision, np.dtype[Any]] = {
     Precision.F16: np.dtype(np.float16),
     Precision.BF16: np.dtype(ml_dtypes.bfloat16),
 }
-PACKED = {Precision.T1_58: packing.TRITS, Precision.I4: packing.NIBBLES, Precision.I8: packing.BYTES}  # coarsest first
-CALIBRATED = (Precision.T1_58, Precision.I4)  # those that calibration rounds; i8 loses too little to gain by it
+PACKED = {  # coarsest first
+    Precision.T1_58: packing.TRITS,
+    Precision.I4: packing.NIBBLES,
+    Precision.I5: packing.FIVE_BITS,
+    Precision.I6: packing.SIX_BITS,
+    Precision.I8: packing.BYTES,
+}
+CALIBRATED = tuple(PACKED)[:-1]  # those that calibration rounds; i8 loses too little to gain by it
+BASIC = frozenset(Precision) - {Precision.I5, Precision.I6}  # those that every backend and exporter takes
+
+
+def has_wider_codes(precision: Precision, than: Precision) -> bool:
+    """Whether both are packed, and `precision` holds every code of `than`."""
+    return precision in PACKED and than in PACKED and precision.code_bits >= than.code_bits
+
 
 ProfileField = Literal["param", "compute", "stable", "optimizer"]
 PROFILE_FIELDS: tuple[ProfileField, ...] = ("param", "compute", "stable", "optimizer")

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ternkit._base import require
-from ternkit._tensors.precision import PACKED, Precision
+from ternkit._tensors.precision import PACKED, Precision, has_wider_codes
 from ternkit._tensors.tensor import GROUP_STEP, Scales, Tensor, finite_weights, in_groups, row_blocks, row_bytes
 
 # Codes are chosen against the rounded scale, so a scale needs range more than digits.
@@ -17,7 +17,7 @@ _quietly = np.errstate(all="ignore")
 
 @_quietly
 def quantize(tensor: Tensor, precision: Precision, group: int = PACKED[Precision.I4].group) -> Tensor:
-    """`tensor` in another precision. Ternary scales are per row; `group` is for i4 and i8."""
+    """`tensor` in another precision. Ternary scales are per row; `group` is for the other integers."""
     rows, cols = tensor.shape
     if precision is tensor.precision:
         return tensor
@@ -29,16 +29,15 @@ def quantize(tensor: Tensor, precision: Precision, group: int = PACKED[Precision
             data[block] = finite_weights(tensor.floats(block))
             require(np.isfinite(data[block]).all(), f"its values overflow {precision}; use f32")
         return Tensor.from_floats(data)
-    if tensor.scales and tensor.precision in (Precision.T1_58, Precision.I4):
-        return _packed(tensor.shape, precision, tensor.codes, tensor.scales)  # wider codes hold these exactly
+    if tensor.scales and has_wider_codes(precision, tensor.precision):
+        return _packed(tensor.shape, precision, tensor.codes, tensor.scales)
 
     group = min(group, cols)
     scales = np.empty((rows, -(-cols // group)), _INTEGER_SCALES)
-    choose = {Precision.I4: _i4_scales, Precision.I8: _i8_scales}[precision]
 
     def codes(block: slice) -> np.ndarray:
         groups = in_groups(finite_weights(tensor.floats(block)), group)
-        scales[block] = choose(groups)
+        scales[block] = _i8_scales(groups) if precision is Precision.I8 else _fitted_scales(groups, precision)
         rounded = _nearest_codes(groups, scales[block].astype(np.float32)[..., None], *precision.code_range)
         return rounded.astype(np.int8).reshape(len(groups), -1)[:, :cols]
 
@@ -184,13 +183,14 @@ def _i8_scales(groups: np.ndarray) -> np.ndarray:
     return np.abs(groups).max(axis=2) / Precision.I8.code_range[1]
 
 
-def _i4_scales(groups: np.ndarray) -> np.ndarray:
-    """Puts each group's extreme near code -8, tries some clipping, and fits the scale by least squares."""
+def _fitted_scales(groups: np.ndarray, precision: Precision) -> np.ndarray:
+    """Puts each group's extreme near the lowest code, tries some clipping, and fits the scale by least squares."""
+    lowest, highest = precision.code_range
     extreme = np.take_along_axis(groups, np.abs(groups).argmax(axis=2, keepdims=True), axis=2)[..., 0]
     best = np.zeros_like(extreme)
     best_gain = np.zeros_like(extreme)
-    for reach in (7.4, 8.0, 8.6, 9.4):
-        codes = _nearest_codes(groups, extreme[..., None] / -reach, *Precision.I4.code_range)
+    for beyond in (-0.6, 0, 0.6, 1.4):
+        codes = _nearest_codes(groups, extreme[..., None] / (lowest - beyond), lowest, highest)
         overlap = np.einsum("rgk,rgk->rg", codes, groups)
         scale = overlap / np.maximum(np.einsum("rgk,rgk->rg", codes, codes), 1)
         gain = scale * overlap  # the fall in squared error

@@ -28,7 +28,8 @@ def in_groups(values: np.ndarray, group: int) -> np.ndarray:
 def row_bytes(precision: Precision, cols: int) -> int:
     if precision.is_float:
         return cols * precision.dtype.itemsize
-    return -(-cols // PACKED[precision].per_byte)
+    codes, size = PACKED[precision].bundle
+    return -(-cols // codes) * size
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +91,7 @@ class Tensor:
 
     @classmethod
     def from_codes(cls, precision: Precision, codes: np.ndarray, scales: Scales) -> "Tensor":
-        """Packs int8 codes (rows, cols): trits, -8..7 or -127..127."""
+        """Packs int8 codes (rows, cols), which must be within the precision's `code_range`."""
         return cls(precision, (codes.shape[0], codes.shape[1]), PACKED[precision].pack(codes), scales)
 
     @property

@@ -241,7 +241,7 @@ def _require_effect(request: Request, options: Options, optimizer: Optimizer, so
     require(not (only_ternary and "lr" in request.given), "only ternary weights train here: set --latent-lr, not --lr")
     require(
         options.latents == "f32" or any(source.weights[name].is_latent for name in optimizer.parameters),
-        "--latents needs a ternary, i4 or i8 weight to train; float weights train in f32",
+        "--latents needs a ternary or integer weight to train; float weights train in f32",
     )
 
 

@@ -1,20 +1,17 @@
 """Distillation: targets that mix the data's label with a teacher's likeliest classes."""
 
-import hashlib
 from collections.abc import Iterator
 from dataclasses import replace
 
-import msgspec
 import numpy as np
 
 from ternkit._base import require
-from ternkit._networks import parameters_of
 from ternkit._networks.layout import have_same_meaning
 from ternkit._program import Step
 from ternkit._runtime.runtime import Runtime
 from ternkit._tensors import log_softmax
 from ternkit._training.data.examples import Batch
-from ternkit._weights import Source
+from ternkit._weights import Source, digest_of
 
 _TOP_CLASSES = 64
 
@@ -46,15 +43,7 @@ class Teacher:
 
     def digest(self) -> str:
         """The SHA-256 of the teacher's spec and parameters."""
-        source = self._runtime.source
-        digest = hashlib.sha256(msgspec.json.encode(source.spec))
-        for parameter in parameters_of(source.spec):
-            tensor = source.weights[parameter.name]
-            digest.update(tensor.data.view(np.uint8).data)
-            if tensor.scales:
-                digest.update(tensor.scales.values.view(np.uint8).data)
-            tensor.release()
-        return digest.hexdigest()
+        return digest_of(self._runtime.source)
 
     def annotate(self, batch: Batch) -> Batch:
         classes = []

@@ -7,18 +7,19 @@ from collections.abc import Iterator
 
 from ternkit._base import TernkitError, thread_count
 from ternkit._networks.adapted import has_adapter
+from ternkit._networks.transformer import rotation_of
 from ternkit._plugins.formats import Oracle
 from ternkit._plugins.importing import open_source
 from ternkit._plugins.registry import registry
 from ternkit._program import Backend
 from ternkit._verify.findings import Finding
 from ternkit._verify.outputs import Outputs
-from ternkit._verify.rotation import in_one_basis
 from ternkit._verify.specs import compare_architectures
 from ternkit._verify.text import Reading, compare_ids, compare_stops, compare_templates
 from ternkit._verify.weights import compare_weights
 from ternkit._weights import Conversion, Source
 from ternkit._weights.adapters import summed
+from ternkit._weights.rotation import folded, rotated, rotation_for
 
 _SAMPLED_TOKENS = 2000  # of the vocabulary, for another runtime's tokenizer
 
@@ -29,7 +30,7 @@ def verify(
     """Yields each check's finding, with the pair that it is about."""
     ours = Conversion(open_source(model, threads)).before()
     theirs = Conversion(open_source(src, threads)).before()
-    compared, original = in_one_basis(*_comparable(ours, theirs))
+    compared, original = _in_one_basis(*_comparable(ours, theirs))
     outputs = Outputs(original, backend)
     for finding in _against_source(compared, original, outputs):
         yield f"{model} against {src}", finding
@@ -51,6 +52,16 @@ def _comparable(a: Source, b: Source) -> tuple[Source, Source]:
     if has_adapter(a.spec) == has_adapter(b.spec):
         return a, b
     return (summed(a), b) if has_adapter(a.spec) else (a, summed(b))
+
+
+def _in_one_basis(model: Source, source: Source) -> tuple[Source, Source]:
+    """Both models as they are, unless only one is rotated: `--rotate` adds a rotation, and `--to hf` folds one."""
+    rotation = rotation_of(model.spec)
+    if rotation and rotation_of(source.spec):
+        return model, source
+    if rotation and rotation == rotation_for(source, {f"{layer}.weight" for layer in rotation.layers}):
+        return model, rotated(source, rotation)
+    return folded(model), folded(source)
 
 
 def _against_source(model: Source, source: Source, outputs: Outputs) -> Iterator[Finding]:

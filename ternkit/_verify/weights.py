@@ -6,7 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from ternkit._networks import Parameter, parameters_of
-from ternkit._tensors import CALIBRATED, PACKED, Precision, Tensor, quantize, relative_error, row_blocks
+from ternkit._tensors import (
+    CALIBRATED,
+    PACKED,
+    Precision,
+    Tensor,
+    has_wider_codes,
+    quantize,
+    relative_error,
+    row_blocks,
+)
 from ternkit._verify.findings import Finding, and_more
 from ternkit._weights import Source
 
@@ -34,7 +43,7 @@ class _Difference:
     error: float
     symptom: str = ""  # if rounding does not explain it
     alike: bool = False  # whether calibration could
-    is_coarse: bool = False  # a linear layer that was rounded to a precision that can be calibrated
+    is_coarse: bool = False  # a matrix that was rounded to a precision that can be calibrated
     compensates: Precision | None = None  # that precision, if its codes are not the nearest
 
 
@@ -80,8 +89,7 @@ def _difference(parameter: Parameter, model: Source, source: Source) -> _Differe
         if _identical(ours, theirs) or not (error := _error(ours, theirs)):
             return _Difference(0)
         rounded = _is_rounding(ours, theirs) or (parameter.role == "table" and _was_quantised(ours, theirs, error))
-        narrowed = ours.precision in CALIBRATED and theirs.precision not in (ours.precision, Precision.T1_58)
-        is_coarse = narrowed and parameter.role == "linear"
+        is_coarse = ours.precision in CALIBRATED and not has_wider_codes(ours.precision, theirs.precision)
         return _Difference(
             error,
             "" if rounded else _symptom(ours, theirs, error),

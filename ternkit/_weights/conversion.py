@@ -8,8 +8,13 @@ from ternkit._networks import Parameter, parameters_of, shortlist
 from ternkit._tensors import LazyWeights, Precision, ProfileField, Tensor, from_latent, quantize, relative_error
 from ternkit._weights.source import Source, as_stored, requested_precision
 
-# What token tables become beside linear layers of these precisions. They are sensitive: four bits are too few.
-_TABLES: dict[Precision | None, Precision | None] = {Precision.T1_58: None, Precision.I4: Precision.I8}
+# What token tables become beside linear layers of these precisions. They are sensitive, and need more bits.
+_TABLES: dict[Precision | None, Precision | None] = {
+    Precision.T1_58: None,
+    Precision.I4: Precision.I8,
+    Precision.I5: Precision.I8,
+    Precision.I6: Precision.I8,
+}
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,7 @@ class Conversion:
     embedding: Precision | None = None
     errors: dict[str, float] = field(default_factory=dict)  # the relative error of each tensor rounded so far
     plan: dict[str, Precision] = field(default_factory=dict)
-    ready: dict[str, Tensor] = field(default_factory=dict)  # results that take the place of plain rounding
+    ready: Mapping[str, Tensor] = field(default_factory=dict)  # results that take the place of plain rounding
 
     def __post_init__(self) -> None:
         network = self.original.spec.network()

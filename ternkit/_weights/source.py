@@ -1,7 +1,11 @@
 """A whole model as data, wherever it came from."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+
+import msgspec
+import numpy as np
 
 from ternkit._networks import MAX_COUNT, Spec, parameters_of
 from ternkit._tensors import Precision, Profile, Tensor
@@ -52,3 +56,15 @@ def as_stored(source: Source) -> Source:
     first = next(parameter for parameter in parameters_of(source.spec) if parameter.role == "linear")
     profile = replace(source.profile, param=source.weights[first.name].effective)
     return replace(source, profile=profile, converted=True)
+
+
+def digest_of(source: Source) -> str:
+    """The SHA-256 of a model's spec and parameters."""
+    digest = hashlib.sha256(msgspec.json.encode(source.spec))
+    for parameter in parameters_of(source.spec):
+        tensor = source.weights[parameter.name]
+        digest.update(tensor.data.view(np.uint8).data)
+        if tensor.scales:
+            digest.update(tensor.scales.values.view(np.uint8).data)
+        tensor.release()
+    return digest.hexdigest()

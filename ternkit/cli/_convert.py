@@ -33,11 +33,19 @@ _WORST_SHOWN = 3
 @click.option(
     "--calibrate",
     type=click.Path(path_type=Path),
-    help="A text, folder or chat .jsonl on which to measure errors, and to round i4 and t1_58 with care.",
+    multiple=True,
+    metavar="TEXT",
+    help="Round with care, on a text, folder or chat .jsonl, or on `self`, the model's own text. It may be repeated."
+    "  [default: self, for --budget and distilling]",
 )
 @click.option("--calibrate-tokens", type=int, help=f"The size of the sample of that text.  [default: {DEFAULT_TOKENS}]")
 @click.option("--distil-tokens", type=int, help="Then train towards SRC on this many tokens of the text.")
 @click.option("--distil-minutes", type=float, help="Or for this long; with both, until the first is reached.")
+@click.option(
+    "--rotate/--no-rotate",
+    default=None,
+    help="Rotate the calibrated layers' inputs, so that they round better.  [default: with `self`, in a .nnmodel]",
+)
 @click.option("--threads", type=int, help="For --calibrate.  [default: the physical cores that this process may use]")
 def command(src: str, dst: str, embedding: str | None, to: str | None, adapter: str | None, **calibration: Any) -> None:
     """Write SRC (a file, a folder or a hub id) as DST: a .nnmodel, or another format.
@@ -47,7 +55,10 @@ def command(src: str, dst: str, embedding: str | None, to: str | None, adapter: 
     report = convert_with(src, dst, _options.profile_changes(), embedding, to, Calibration(**calibration), adapter)
     if report.plan:
         print_table([("tensor", "precision", "blocks"), *_plan_rows(report.plan)])
-    kind = "held-out KL" if calibration["calibrate"] else "KL"
+    if report.held_out:
+        rows = [(kind, f"{kl:.3g}", f"{same:.1%}") for kind, (kl, same) in report.held_out.items()]
+        print_table([("held-out text", "KL divergence", "same top token"), *rows])
+    kind = "held-out KL" if report.held_out else "KL"
     outcome = "lossless" if report.lossless else f"lossy, {kind} divergence {report.kl_divergence:.3g} nats a token"
     if report.token_changes and not report.errors:
         outcome = "the weights are exact, but token ids differ"

@@ -101,7 +101,7 @@ def _preset(name: str, purpose: str) -> Decorator:
 
 
 precision = together(
-    _precision("param", "Of the linear layers' weights: t1_58, i4, i8, f16, bf16 or f32.", "--precision"),
+    _precision("param", "Of the linear layers' weights: t1_58, i4, i5, i6, i8, f16, bf16 or f32.", "--precision"),
     _precision("compute", "Of products and activations: f16 or f32."),
     _precision("stable", "Of norms, softmax and loss: f16 or f32."),
     _precision("optimizer", "Of the optimiser's state: f16 or f32."),

@@ -97,6 +97,43 @@ INLINE void dot_run(vi sums[][WIDEST], const char *line, size_t apart, const int
     }
 }
 
+/* Quad `quad` of the 16 inputs from k on, for the rows whose words are at `words` in a split panel's first line. */
+INLINE vi split_codes(const char *words, size_t k, const int quad, const int format) {
+    const tk_field low = low_field(k, quad, format), upper = upper_field(k, quad, format);
+    const vu nibbles = (vu)load(words + low.word * LINE) >> low.shift & low.mask;
+    /* Only the first shift depends on k, so the four quads share it. */
+    const int shared = upper_field(k, 0, format).shift, own = upper_field(0, quad, format).shift;
+    const vu rest = (vu)load(words + upper.word * LINE) >> shared;
+    return (vi)(nibbles | ((own < 4 ? rest << (4 - own) : rest >> (own - 4)) & upper.mask << 4));
+}
+
+/* `dot_run` for a split format, on the inputs from k to `end`. */
+INLINE void dot_split(vi sums[][WIDEST], const char *lines, size_t apart, const int8_t *x, size_t depth, size_t k,
+                      size_t end, const int format, const int panels, const int tokens) {
+    const int across = panels * PER_LINE, run = format == TK_I5 ? 4 : 2; /* run * 2 * code * 127 fits 16 bits */
+    for (; k < end; k += 16) {
+        unrolled_for (int p = 0; p < panels; p++)
+            unrolled_for (int i = 0; i < 3; i++)
+                prefetch_stream(lines + p * apart + k * format_bits(format) * 2 + i * LINE, (panels - 1) * apart);
+        vd parts[DOT_TOKENS][WIDEST];
+        unrolled_for (int quad = 0; quad < 4; quad++) {
+            unrolled_for (int v = 0; v < across; v++) {
+                const vi codes = split_codes(lines + v / PER_LINE * apart + v % PER_LINE * VECTOR_BYTES, k, quad, format);
+                unrolled_for (int t = 0; t < tokens; t++) {
+                    const vi inputs = splat_quad(x + t * depth + k + 4 * quad);
+                    if (FUSED_DOT) {
+                        sums[t][v] = (vi)dot_add((vd)sums[t][v], codes, inputs);
+                    } else {
+                        parts[t][v] = dot_add(quad % run ? parts[t][v] : (vd){0}, codes, inputs);
+                        PIN(parts[t][v]);
+                        if (quad % run == run - 1) sums[t][v] += dot_total(parts[t][v]);
+                    }
+                }
+            }
+        }
+    }
+}
+
 /* `panels` panels times `tokens` tokens. `whole` promises that each segment is a single run. */
 INLINE void dot_block(const tk_panels *w, const tk_rounded *x, const tk_tile *tile, int row, int token,
                       const int format, const int panels, const int tokens, const int whole) {
@@ -123,7 +160,8 @@ INLINE void dot_block(const tk_panels *w, const tk_rounded *x, const tk_tile *ti
         do {
             int count = whole ? end - k : min_int(run, end - k);
             const char *line = lines + (size_t)k * format_bits(format) * 2;
-            dot_run(sums, line, apart, codes + k, depth, count, format, panels, tokens);
+            if (is_split(format)) dot_split(sums, lines, apart, codes, depth, k, k + count, format, panels, tokens);
+            else dot_run(sums, line, apart, codes + k, depth, count, format, panels, tokens);
             k += count;
         } while (!whole && k < end);
 
@@ -177,6 +215,8 @@ INLINE void dot_tile(const tk_panels *w, const tk_rounded *x, const tk_tile *til
 static void dot(const tk_panels *w, const tk_rounded *x, const tk_tile *tile) {
     if (w->format == TK_TRITS) dot_tile(w, x, tile, TK_TRITS, 0);
     else if (w->format == TK_I8) dot_tile(w, x, tile, TK_I8, 1);
+    else if (w->format == TK_I6) dot_tile(w, x, tile, TK_I6, 1);
+    else if (w->format == TK_I5) dot_tile(w, x, tile, TK_I5, 1);
     else if (x->segment <= 32) dot_tile(w, x, tile, TK_I4, 1);
     else dot_tile(w, x, tile, TK_I4, 0);
 }

@@ -136,9 +136,28 @@ INLINE void unpack_as(float *to, const tk_panels *w, int panel, int first, int e
     }
 }
 
+INLINE void unpack_split(float *to, const tk_panels *w, int panel, int first, int end, const int format) {
+    const char *lines = (const char *)w->lines + panel * tk_panel_bytes(w);
+    for (int k = first; k < end; k += 16, to += 16 * PANEL) {
+        const char *scales = tk_panel_scales(w, panel, k);
+        unrolled_for (int v = 0; v < PER_LINE; v++) {
+            const vf scale = load_scales(scales, v, w->scale_format);
+            unrolled_for (int quad = 0; quad < 4; quad++) {
+                const vi codes = split_codes(lines + v * VECTOR_BYTES, k, quad, format);
+                unrolled_for (int j = 0; j < 4; j++) {
+                    const vi value = (codes >> 8 * j & 255) - code_offset(format);
+                    store(to + (4 * quad + j) * PANEL + v * LANES, (vi)(to_floats(value) * scale));
+                }
+            }
+        }
+    }
+}
+
 static void unpack(float *to, const tk_panels *w, int panel, int first, int end) {
     if (w->format == TK_TRITS) unpack_as(to, w, panel, first, end, TK_TRITS);
     else if (w->format == TK_I4) unpack_as(to, w, panel, first, end, TK_I4);
+    else if (w->format == TK_I5) unpack_split(to, w, panel, first, end, TK_I5);
+    else if (w->format == TK_I6) unpack_split(to, w, panel, first, end, TK_I6);
     else unpack_as(to, w, panel, first, end, TK_I8);
 }
 
@@ -165,9 +184,25 @@ INLINE void unpack_rows_as(float *to, const tk_panels *w, int col, int first, in
     }
 }
 
+/* The transpose of what `unpack` gives for 16 inputs. */
+static void unpack_split_rows(float *to, const tk_panels *w, int col, int first, int end) {
+    for (int panel = first; panel < end; panel++, to += PANEL * PANEL) {
+        float by_input[PANEL * PANEL];
+        unpack(by_input, w, panel, col, col + PANEL);
+        unrolled_for (int k = 0; k < PANEL; k += 4) {
+            unrolled_for (int r = 0; r < PANEL; r += 4) {
+                v4 square[4];
+                unrolled_for (int i = 0; i < 4; i++) memcpy(&square[i], by_input + (k + i) * PANEL + r, sizeof(v4));
+                store_transposed(to + r * PANEL + k, PANEL, square);
+            }
+        }
+    }
+}
+
 static void unpack_rows(float *to, const tk_panels *w, int col, int first, int end) {
     if (w->format == TK_TRITS) unpack_rows_as(to, w, col, first, end, TK_TRITS);
     else if (w->format == TK_I4) unpack_rows_as(to, w, col, first, end, TK_I4);
+    else if (is_split(w->format)) unpack_split_rows(to, w, col, first, end);
     else unpack_rows_as(to, w, col, first, end, TK_I8);
 }
 

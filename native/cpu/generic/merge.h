@@ -20,8 +20,9 @@ INLINE vi clamped(vi x, int32_t low, int32_t high) {
 static void merge(const tk_op *op, int first_row, const double *a, const double *b, const float *gains,
                   uint32_t *words) {
     const tk_matrix *m = op->matrix;
-    const int bits = format_bits(m->format), per_word = 32 / bits, is_signed = m->format == TK_I8;
-    const int32_t lowest = is_signed ? -127 : 0, highest = is_signed ? 127 : m->format == TK_I4 ? 15 : 2;
+    const int bits = is_split(m->format) ? 8 : format_bits(m->format), per_word = 32 / bits;
+    const int is_signed = m->format == TK_I8, offset = code_offset(m->format);
+    const int32_t lowest = lowest_value(m->format) + offset, highest = highest_value(m->format) + offset;
     const uint32_t mask = (1u << bits) - 1;
     uint32_t key = op->seed, starts[PANEL]; /* what is hashed for each row's first column */
     SCRAMBLE(key);

@@ -3,7 +3,7 @@
 
 /* Writes whole vectors: `codes` must reach to a multiple of 16. */
 static void encode(uint8_t *codes, const float *latents, int n, float scale, int format) {
-    const float threshold = fabsf(scale) / 2, lowest = format == TK_I4 ? -8 : -127, highest = format == TK_I4 ? 7 : 127;
+    const float threshold = fabsf(scale) / 2, lowest = lowest_value(format), highest = highest_value(format);
     for (int i = 0; i < n; i += LANES) {
         vf x = load_some(latents + i, n - i);
         vi code = (x < -threshold) - (x > threshold); /* a true comparison is -1 */

@@ -16,26 +16,27 @@ INLINE vi mmla(vi sums, int8x16_t x, int8x16_t w) {
 #endif
 }
 
-/* Quad `quad` of four rows, counted from the words at `words`. */
-INLINE int32x4_t quad_codes(const char *words, const int quad, const int format) {
+/* Quad `quad` of the 16 inputs from k on, for the four rows whose words are at `words` in a panel's first line. */
+INLINE int32x4_t quad_codes(const char *words, size_t k, const int quad, const int format) {
+    if (is_split(format)) return (int32x4_t)split_codes(words, k, quad, format);
     const int bits = format_bits(format), quads = 8 / bits;
-    return (int32x4_t)((vu)load(words + quad / quads * LINE) >> (quad % quads * bits) &
+    return (int32x4_t)((vu)load(words + k * bits * 2 + quad / quads * LINE) >> (quad % quads * bits) &
                        ((1u << bits) - 1) * 0x01010101u);
 }
 
-/* Adds the products of 16 inputs to `sums`, which are by pair of tokens and pair of rows. */
-INLINE void mmla_step(vi sums[][TILE_ROWS / 2], const char *words, const int8_t *x, size_t depth, const int format,
-                      const int pairs) {
+/* Adds the products of the 16 inputs from k on to `sums`, which are by pair of tokens and pair of rows. */
+INLINE void mmla_step(vi sums[][TILE_ROWS / 2], const char *words, const int8_t *x, size_t depth, size_t k,
+                      const int format, const int pairs) {
     unrolled_for (int quad = 0; quad < 4; quad += 2) {
         int8x16_t rows[TILE_ROWS / 2];
         unrolled_for (int v = 0; v < 2; v++) {
-            const int32x4_t first = quad_codes(words + v * VECTOR_BYTES, quad, format);
-            const int32x4_t second = quad_codes(words + v * VECTOR_BYTES, quad + 1, format);
+            const int32x4_t first = quad_codes(words + v * VECTOR_BYTES, k, quad, format);
+            const int32x4_t second = quad_codes(words + v * VECTOR_BYTES, k, quad + 1, format);
             rows[2 * v] = (int8x16_t)vzip1q_s32(first, second);
             rows[2 * v + 1] = (int8x16_t)vzip2q_s32(first, second);
         }
         unrolled_for (int p = 0; p < pairs; p++) {
-            const int8_t *inputs = x + 2 * p * depth + 4 * quad;
+            const int8_t *inputs = x + 2 * p * depth + k + 4 * quad;
             const int8x16_t both = vcombine_s8(vld1_s8(inputs), vld1_s8(inputs + depth));
             unrolled_for (int r = 0; r < TILE_ROWS / 2; r++) sums[p][r] = mmla(sums[p][r], both, rows[r]);
         }
@@ -53,9 +54,8 @@ INLINE void mmla_block(const tk_panels *w, const tk_rounded *x, const tk_tile *t
         const char *scales = tk_panel_scales(w, row / PANEL, k);
         vi sums[MOST_PAIRS][TILE_ROWS / 2] = {{{0}}};
         for (const int end = min_int(k + x->segment, x->depth); k < end; k += 16) {
-            const char *at = words + (size_t)k * format_bits(format) * 2;
-            prefetch_stream(at, 0);
-            mmla_step(sums, at, codes + k, x->depth, format, pairs);
+            prefetch_stream(words + (size_t)k * format_bits(format) * 2, 0);
+            mmla_step(sums, words, codes, x->depth, k, format, pairs);
         }
         unrolled_for (int v = 0; v < 2; v++) {
             const vf scale = load_scales(scales, half + v, w->scale_format);
@@ -94,5 +94,7 @@ static void dot_by_tiles(const tk_panels *w, const tk_rounded *x, const tk_tile 
     if (tile->end_token - tile->first_token < 4) dot(w, x, tile);
     else if (w->format == TK_TRITS) mmla_tile(w, x, tile, TK_TRITS);
     else if (w->format == TK_I4) mmla_tile(w, x, tile, TK_I4);
+    else if (w->format == TK_I5) mmla_tile(w, x, tile, TK_I5);
+    else if (w->format == TK_I6) mmla_tile(w, x, tile, TK_I6);
     else mmla_tile(w, x, tile, TK_I8);
 }

@@ -2,7 +2,7 @@
  *
  * A plane of a panel's line is already in the order of a line of a tile. So the vector unit only spreads the weights to
  * signed bytes, a little ahead of the tile unit. A step multiplies `step` inputs: 64 fill a tile, and 32 a segment of
- * `i4` or `i8`. Registers 0 to 3 hold the sums, 4 and 5 the upper and lower 16 tokens, and 6 and 7 the panels. */
+ * the others. Registers 0 to 3 hold the sums, 4 and 5 the upper and lower 16 tokens, and 6 and 7 the panels. */
 #include "x86_amx.h"
 
 enum {
@@ -27,7 +27,7 @@ INLINE vi signed_plane(vu line, const int plane, const int format) {
 
 /* Spreads a step of two panels, `apart` bytes apart. */
 INLINE void spread(vi to[2][16], const char *lines, size_t apart, const int format, const int step) {
-    const int quads = 8 / format_bits(format), count = step / 4 / quads;
+    const int quads = 8 / format_bits(format), count = step * format_bits(format) / 32;
     unrolled_for (int p = 0; p < 2; p++) {
         unrolled_for (int i = 0; i < count; i++) {
             const char *from = lines + p * apart + i * LINE;
@@ -35,7 +35,13 @@ INLINE void spread(vi to[2][16], const char *lines, size_t apart, const int form
             prefetch(from, AHEAD / 2);
             prefetch_far(from, 2 * apart); /* the next two panels */
             unrolled_for (int plane = 0; plane < quads; plane++)
-                to[p][i * quads + plane] = signed_plane(line, plane, format);
+                if (!is_split(format)) to[p][i * quads + plane] = signed_plane(line, plane, format);
+        }
+        if (!is_split(format)) continue;
+        /* A step is one bundle. Adding 128 less the offset carries into no other byte. */
+        unrolled_for (int quad = 0; quad < 8; quad++) {
+            const vu codes = (vu)split_codes(lines + p * apart, quad / 4 * 16, quad % 4, format);
+            to[p][quad] = (vi)((codes + (128 - code_offset(format)) * 0x01010101u) ^ 0x80808080u);
         }
     }
 }
@@ -138,6 +144,8 @@ static void dot_by_tiles(const tk_panels *w, const tk_rounded *x, const tk_tile 
         if (!suits) dot(w, x, &part);
         else if (w->format == TK_TRITS) tile_blocks(w, x, &part, tokens, TK_TRITS, 64);
         else if (w->format == TK_I4) tile_blocks(w, x, &part, tokens, TK_I4, 32);
+        else if (w->format == TK_I5) tile_blocks(w, x, &part, tokens, TK_I5, 32);
+        else if (w->format == TK_I6) tile_blocks(w, x, &part, tokens, TK_I6, 32);
         else tile_blocks(w, x, &part, tokens, TK_I8, 32);
         part.first_token = part.end_token;
     }

@@ -24,7 +24,7 @@ layout(binding = 0) restrict readonly buffer Step {
 #define FLAT_GROUP (gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x)
 #define THREAD gl_LocalInvocationIndex
 
-const uint F32 = 0, F16 = 1, BF16 = 2, T1_58 = 3, I4 = 4, I8 = 5;
+const uint F32 = 0, F16 = 1, BF16 = 2, T1_58 = 3, I4 = 4, I8 = 5, I5 = 6, I6 = 7;
 const float LOWEST = -3.0e38;
 const uint SIGN = 0x80000000u, INFINITE = 0x7F800000u, QUIET_NAN = 0x7FC00000u;  // as bits: isnan may always be false
 

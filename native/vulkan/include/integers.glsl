@@ -38,8 +38,10 @@ uint unit_start(uint row, uint unit) { return row * row_words(cols) / 4 + unit *
 uvec4 weight_run(uvec4 stored[4], uint run) {
   uvec4 bytes;
   [[unroll]] for (uint i = 0; i < 4; i++) {
-    uint quad = 4 * run + i, word = quad / QUADS_PER_WORD;
-    bytes[i] = quad_of(stored[word / 4][word % 4], quad % QUADS_PER_WORD);
+    uint quad = 4 * run + i;
+    uvec3 at = quad / BUNDLE_QUADS * BUNDLE_WORDS + min(uvec3(0, 1, 2), BUNDLE_WORDS - 1);
+    uvec3 bundle = uvec3(stored[at.x / 4][at.x % 4], stored[at.y / 4][at.y % 4], stored[at.z / 4][at.z % 4]);
+    bytes[i] = quad_of(bundle, quad % BUNDLE_QUADS);
   }
   return bytes;
 }

@@ -17,8 +17,9 @@ vec2 unpack_floats(uint word) {
 }
 
 vec4 codes_at(uint row, uint k) {
-  uint word = words[row * row_words(cols) + k / 4 / QUADS_PER_WORD] << BITS * (k / 4 % QUADS_PER_WORD);
-  return vec4(ivec4(word) << ivec4(24, 16, 8, 0) >> 32 - BITS);
+  uint at = row * row_bundles(cols) + k / BUNDLE_CODES;
+  uint quad = quad_of(BUNDLE(words, at), k / 4 % BUNDLE_QUADS);
+  return vec4(ivec4(quad) << ivec4(24, 16, 8, 0) >> 32 - BITS);
 }
 
 float weight_at(uint row, uint k) {

@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path
@@ -10,36 +10,25 @@ from pathlib import Path
 import numpy as np
 
 from ternkit._base import TernkitError, about, progress_bar, require
-from ternkit._convert.calibration.layers import damping
-from ternkit._convert.calibration.rounding import compensated
+from ternkit._convert.calibration.rounding import TABLE_DAMPING, compensated, damping, gains_by_care
 from ternkit._convert.calibration.sample import spread
+from ternkit._convert.calibration.sensitivity import Sensitivity
 from ternkit._files.entries import ALIGNMENT
 from ternkit._files.writer import write_file
 from ternkit._measure.stream import Stream
 from ternkit._networks import Parameter, parameters_of
+from ternkit._networks.rotation import RotationSpec
 from ternkit._plugins.exporting import program_of
 from ternkit._program import Backend, ops
-from ternkit._tensors import (
-    CALIBRATED,
-    PACKED,
-    Precision,
-    Tensor,
-    check_result,
-    knapsack,
-    log_softmax,
-    quantize,
-    row_blocks,
-    row_bytes,
-)
+from ternkit._tensors import PACKED, Precision, Tensor, finite_weights, knapsack, quantize, row_blocks, row_bytes
 from ternkit._weights import Source
+from ternkit._weights.rotation import rotated, turned
 
 Sizes = Mapping[str, Mapping[Precision, int]]  # the bytes of each matrix in each precision that it may take
 
-_FORMATS = (Precision.T1_58, Precision.I4, Precision.I8, Precision.BF16)
+_FORMATS = (*PACKED, Precision.BF16)
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
-_MOMENT_WINDOWS = 16  # that trial roundings are fitted on
-_PROBE_WINDOWS = 2  # that they are judged on
-_PROBE_TOKENS = 128  # of each
+_TRIAL_ROWS = 64
 
 
 def parse_size(size: int | str) -> int:
@@ -49,7 +38,9 @@ def parse_size(size: int | str) -> int:
     return int(Decimal(found[1]) * _UNITS[found[2]])
 
 
-def choices(source: Source, embedding: Precision | None, budget: int) -> tuple[Sizes, int]:
+def choices(
+    source: Source, embedding: Precision | None, budget: int, rotation: RotationSpec | None
+) -> tuple[Sizes, int]:
     """Each matrix's size in each precision that it may take, and the bytes that all may take together."""
     sizes = {}
     for parameter in (p for p in parameters_of(source.spec) if p.is_matrix):
@@ -59,7 +50,7 @@ def choices(source: Source, embedding: Precision | None, budget: int) -> tuple[S
         else:
             smaller = {p: size for p in _FORMATS if (size := _bytes_in(parameter, own, p)) < own.nbytes}
             sizes[parameter.name] = smaller | {own.precision: own.nbytes}
-    rest = _other_bytes(source, sizes)
+    rest = _other_bytes(replace(source, spec=rotated(source, rotation).spec) if rotation else source, sizes)
     least = rest + sum(min(options.values()) for options in sizes.values())
     require(least <= budget, f"a budget of {budget:,} bytes is too small; the smallest possible is {least}")
     return sizes, budget - rest
@@ -69,7 +60,7 @@ def _bytes_in(parameter: Parameter, own: Tensor, precision: Precision) -> int:
     rows, cols = parameter.shape
     if precision is own.precision:
         return own.nbytes
-    if precision is Precision.T1_58 and parameter.role == "linear":
+    if gains_by_care(own, precision):
         return rows * (row_bytes(precision, cols) + 2 * -(-cols // PACKED[precision].group))
     scales = quantize(Tensor.from_floats(np.ones((1, cols), np.float32)), precision).scales
     inherited = own.scales.values.nbytes if scales and own.scales else 0  # wider codes keep their scales
@@ -86,62 +77,79 @@ def _other_bytes(source: Source, matrices: Sizes) -> int:
         return path.stat().st_size + ALIGNMENT * (len(weights) + 1)
 
 
-def plan(source: Source, sizes: Sizes, room: int, windows: np.ndarray, backend: Backend) -> dict[str, Precision]:
-    losses = _losses(source, sizes, windows, backend)
-    options = [[(size, losses[name].get(p, 0.0)) for p, size in sizes[name].items()] for name in sizes]
+def plan(
+    source: Source,
+    sizes: Sizes,
+    room: int,
+    windows: np.ndarray,
+    sensitivity: Sensitivity,
+    rotation: RotationSpec | None,
+    backend: Backend,
+) -> dict[str, Precision]:
+    """The precisions that lose least within `room` bytes. `sensitivity` must be that on these `windows`."""
+    losses = {}
+    with progress_bar("Measuring", len(sizes)) as advance:
+        for name, fitted_on, judged_by, shares in _moments(source, sizes, windows, sensitivity, backend):
+            own = rotation if rotation and name.removesuffix(".weight") in rotation.layers else None
+            with about(f"tensor {name}"):
+                losses[name] = _losses(source.weights[name], sizes[name], fitted_on, judged_by, shares, own)
+            advance(1)
+    options = [[(size, losses[name][p]) for p, size in sizes[name].items()] for name in sizes]
     return {name: list(sizes[name])[index] for name, index in zip(sizes, knapsack(options, room), strict=True)}
 
 
-def _losses(source: Source, sizes: Sizes, windows: np.ndarray, backend: Backend) -> dict[str, dict[Precision, float]]:
-    """The KL divergence that each matrix causes in each precision, while all the others stay as they are.
-
-    For a linear layer it is measured in one precision, and scaled to the others by the error at the layer's output.
-    """
+def _moments(
+    source: Source, names: Collection[str], windows: np.ndarray, sensitivity: Sensitivity, backend: Backend
+) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
+    """For each matrix: the second moments to round it by, those that say what an error costs, and its rows' shares."""
+    for name, moments in sensitivity.moments.items():
+        yield name, moments + damping(moments, TABLE_DAMPING), moments, np.ones(1)
     program = program_of(source)
-    weights = dict(source.weights)
-    roles = {parameter.name: parameter.role for parameter in parameters_of(source.spec)}
-    judged = windows[::-1][spread(len(windows), _PROBE_WINDOWS), :_PROBE_TOKENS]
-    fitting = Stream(program, source.spec.network(), windows[spread(len(windows), _MOMENT_WINDOWS)], backend)
-    probe = Stream(program, source.spec.network(), judged, backend)
-    expected = log_softmax(probe.result(program.ops, weights))
-    check_result(expected)
-    likelihoods = np.exp(expected)
-
-    def divergence(start: int, name: str, trial: Tensor) -> float:
-        actual = log_softmax(probe.result(program.ops[start:], weights | {name: trial}))
-        return max(float((likelihoods * (expected - actual)).sum(axis=1).mean()), 1e-12)
-
-    def measure(start: int, op: ops.Op, name: str) -> dict[Precision, float]:
-        own = weights[name]
-        lossy = [p for p in sizes[name] if p is not own.precision and len(sizes[name]) > 1]
-        if roles[name] == "table" or not lossy:
-            return {p: divergence(start, name, quantize(own, p)) for p in lossy}
-        assert isinstance(op, ops.MatMul | ops.ExpertMatMul)
-        values = own.floats()
-        # The experts of a layer share a precision, so for this estimate they share their inputs too.
-        fitted_on, judged_on = (stream.buffers[op.x].reshape(-1, own.shape[1]) for stream in (fitting, probe))
-        moments = fitted_on.T @ fitted_on
-        moments += damping(moments)
-        trials = {p: compensated(values, moments, p) if p in CALIBRATED else quantize(own, p) for p in lossy}
-        errors = {p: _output_error(judged_on, trial, values) for p, trial in trials.items()}
-        measured = Precision.I4 if Precision.I4 in lossy else lossy[0]
-        rate = divergence(start, name, trials[measured]) / max(errors[measured], 1e-30)
-        return {p: rate * error for p, error in errors.items()}
-
-    losses: dict[str, dict[Precision, float]] = {}
-    with progress_bar("Measuring", len(sizes)) as advance:
-        for start, op in enumerate(program.ops):
-            for name in (name for name in op.weights_read if name in sizes and name not in losses):
-                with about(f"tensor {name}"):
-                    losses[name] = measure(start, op, name)
-                advance(1)
-            if len(losses) == len(sizes):
-                break
-            fitting.advance(op, weights)
-            probe.advance(op, weights)
-    return losses
+    stream = Stream(program, source.spec.network(), windows, backend)
+    left = set(names) - set(sensitivity.moments)
+    for op in program.ops:
+        if isinstance(op, ops.MatMul | ops.ExpertMatMul) and op.weight in left:
+            left.remove(op.weight)
+            # The experts of a layer share a precision, so for this estimate they share their inputs too.
+            x = stream.buffers[op.x].reshape(-1, source.weights[op.weight].shape[1])
+            choices = len(x) // windows.size
+            weighted = x * np.sqrt(sensitivity.tokens[op.weight].repeat(choices) / len(x))[:, None]
+            directions = x / (np.linalg.norm(x, axis=1, keepdims=True) + 1e-30)  # or a few huge inputs would rule
+            moments = directions.T @ directions
+            yield op.weight, moments + damping(moments), weighted.T @ weighted, sensitivity.rows[op.weight]
+        if not left:
+            return
+        stream.advance(op, source.weights)
 
 
-def _output_error(x: np.ndarray, trial: Tensor, values: np.ndarray) -> float:
-    """The summed squared difference between the products of `x` with `trial` and with `values`."""
-    return sum(float(np.square(x @ (trial.floats(rows) - values[rows]).T).sum()) for rows in row_blocks(*trial.shape))
+def _losses(
+    weight: Tensor,
+    precisions: Collection[Precision],
+    fitted_on: np.ndarray,
+    judged_by: np.ndarray,
+    shares: np.ndarray,
+    rotation: RotationSpec | None,
+) -> dict[Precision, float]:
+    """The KL divergence that `weight` is expected to cause in each precision, from trials on some of its rows."""
+    if len(precisions) == 1:
+        return dict.fromkeys(precisions, 0.0)
+    sample = finite_weights(weight.floats(spread(weight.shape[0], _TRIAL_ROWS)))
+    careful = sample, fitted_on, judged_by
+    if rotation:
+        moments, costs = (turned(turned(square, rotation).T, rotation) for square in (fitted_on, judged_by))
+        careful = turned(sample, rotation), moments, costs
+
+    def error(precision: Precision) -> float:
+        if gains_by_care(weight, precision):
+            values, moments, costs = careful
+            trial = compensated(values, moments, precision)
+        else:
+            values, costs = sample, judged_by
+            trial = quantize(Tensor.from_floats(values), precision)
+        difference = trial.floats() - values
+        return float(np.vdot(difference @ costs, difference))
+
+    # A row's error grows with its square length, and counts by its share.
+    squares = np.concatenate([np.square(weight.floats(rows)).sum(axis=1) for rows in row_blocks(*weight.shape)])
+    rate = np.average(squares, weights=np.resize(shares, len(squares)) + 1e-30) / max(np.square(sample).sum(), 1e-30)
+    return {p: 0.0 if p is weight.precision else rate * error(p) / 2 for p in precisions}

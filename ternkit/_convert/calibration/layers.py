@@ -1,21 +1,26 @@
 """Rounding a model layer by layer, each to give the source's outputs from the rounded model's inputs."""
 
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from ternkit._base import about, progress_bar, require
-from ternkit._convert.calibration.rounding import compensated
+from ternkit._convert.calibration.rounding import DAMPING, TABLE_DAMPING, compensated, damping, stacked
+from ternkit._convert.calibration.saved import Arrays, Saved
 from ternkit._measure.stream import Stream
 from ternkit._networks.layers import input_block
 from ternkit._plugins.exporting import program_of
-from ternkit._program import Backend, ops
-from ternkit._tensors import Precision, Scales, Tensor
+from ternkit._program import Backend, Program, ops
+from ternkit._tensors import Precision, Tensor, finite_weights
 from ternkit._weights import Source
 
 _Product = ops.MatMul | ops.ExpertMatMul
-_DAMPING = 0.01  # of the inputs' mean square: how much a weight's own change counts
+_SNAPSHOT = "activations"
+_SNAPSHOT_SECONDS = 30
+_TABLE_ROWS = 4096
 _FIRST_TOKEN = 4.0  # every later token attends to it, so its error counts this much more
 _SCARCITY = 2.0  # an expert's damping when it sees as many tokens as it has inputs
 
@@ -33,29 +38,38 @@ class _Routed:
         return np.broadcast_to(self.values.reshape(len(self.values), -1, width), (*self.numbers.shape, width))
 
 
-def damping(moments: np.ndarray, share: float = _DAMPING) -> np.ndarray:
-    """The ridge term that makes the inputs' second moments positive definite."""
-    require(np.isfinite(moments).all(), "its inputs are NaN or infinite")
-    return np.eye(len(moments), dtype=np.float32) * (share * float(np.diag(moments).mean()) or 1.0)
+def rounded_table(table: Tensor, moments: np.ndarray, precision: Precision) -> Tensor:
+    """Rounds a table by the second moments of its sensitivity. Its rows are independent, and go some at a time."""
+    damped = moments + damping(moments, TABLE_DAMPING)
+    parts = (table.floats(slice(row, row + _TABLE_ROWS)) for row in range(0, table.shape[0], _TABLE_ROWS))
+    return stacked([compensated(finite_weights(part), damped, precision) for part in parts])
 
 
-def calibrated(
-    source: Source, plain: Mapping[str, Tensor], chosen: Mapping[str, Precision], windows: np.ndarray, backend: Backend
-) -> dict[str, Tensor]:
-    """Rounds the `chosen` matrices of `source` to their precisions. `plain` has the new model's other tensors."""
+def round_layers(
+    source: Source,
+    result: Mapping[str, Tensor],
+    chosen: Mapping[str, Precision],
+    windows: np.ndarray,
+    backend: Backend,
+    saved: Saved,
+) -> None:
+    """Rounds the `chosen` linear layers of `source`, and keeps each in `saved`, from where `result` then reads it.
+
+    `result` has the new model's tensors. Only those of one op are in memory at a time.
+    """
     program = program_of(source)
-    done = dict[str, Tensor]()
-    exact = Stream(program, source.spec.network(), windows, backend)
-    rounded = Stream(program, source.spec.network(), windows, backend)
+    streams = exact, rounded = [Stream(program, source.spec.network(), windows, backend) for _ in range(2)]
     residuals = {op.y: op.x for op in program.ops if isinstance(op, ops.Add)}  # what each branch is added to
-    with progress_bar("Calibrating", len(chosen)) as advance:
-        for op in program.ops:
-            if len(done) == len(chosen):
-                break
+    todo = [at for at, op in enumerate(program.ops) if isinstance(op, _Product) and op.weight in chosen]
+    start = _restore(streams, program, saved[_SNAPSHOT]) if _SNAPSHOT in saved else 0
+    with progress_bar("Calibrating", len(todo)) as advance:
+        advance(bisect_left(todo, start))
+        for at in range(start, max(todo, default=-1) + 1):
+            op = program.ops[at]
             originals = {name: source.weights[name] for name in op.weights_read}
             exact_routes = exact.buffers[op.routes] if isinstance(op, ops.ExpertMatMul) else None
             exact.advance(op, originals)
-            if isinstance(op, _Product) and op.weight in chosen:
+            if isinstance(op, _Product) and op.weight in chosen and op.weight not in saved:
                 x = rounded.buffers[op.x]
                 y = exact.buffers[op.out]
                 counts = np.ones((len(x), 1), np.float32)  # of each token's error
@@ -68,21 +82,37 @@ def calibrated(
                 with about(f"tensor {op.weight}"):
                     if isinstance(op, ops.MatMul):
                         y = y - originals[op.bias].floats().T if op.bias else y
-                        done[op.weight] = _fitted(weight.floats(), x * counts, y * counts, chosen[op.weight])
+                        fitted = _fitted(weight.floats(), x * counts, y * counts, chosen[op.weight])
                     else:
                         assert exact_routes is not None
                         inputs = _Routed(x * counts, *np.hsplit(rounded.buffers[op.routes], 2))
                         results = _Routed(y * counts, *np.hsplit(exact_routes, 2))
-                        done[op.weight] = _fitted_experts(weight, op.experts, inputs, results, chosen[op.weight])
-                advance(1)
-            current = {name: done[name] if name in done else plain[name] for name in originals}
+                        fitted = _fitted_experts(weight, op.experts, inputs, results, chosen[op.weight])
+                saved.keep_tensor(op.weight, fitted)
+                del x, y
+            current = {name: result[name] for name in originals}
             if isinstance(op, _Product):
+                advance(op.weight in chosen)
                 op = replace(op, block=input_block(current[op.weight].precision))
             rounded.advance(op, current)
-    return done
+            if isinstance(op, ops.Add):  # where few buffers are alive
+                saved.snapshot(_SNAPSHOT, _SNAPSHOT_SECONDS, partial(_state, streams, at + 1))
 
 
-def _fitted(weight: np.ndarray, x: np.ndarray, y: np.ndarray, precision: Precision, share: float = _DAMPING) -> Tensor:
+def _state(streams: list[Stream], done: int) -> Arrays:
+    """The streams' buffers after so many ops."""
+    buffers = {f"{n} {x.name}": values for n, stream in enumerate(streams) for x, values in stream.buffers.items()}
+    return buffers | {"done": np.array(done)}
+
+
+def _restore(streams: list[Stream], program: Program, state: Arrays) -> int:
+    """Gives the streams the buffers of a `_state`, and returns the number of ops that had run."""
+    for n, stream in enumerate(streams):
+        stream.buffers = {op.out: state[key] for op in program.ops if (key := f"{n} {op.out.name}") in state}
+    return int(state["done"])
+
+
+def _fitted(weight: np.ndarray, x: np.ndarray, y: np.ndarray, precision: Precision, share: float = DAMPING) -> Tensor:
     """Rounds the matrix that best takes `x` to `y`, by a regression that is drawn towards `weight`."""
     moments = x.T @ x
     ridge = damping(moments, share)
@@ -102,9 +132,7 @@ def _fitted_experts(weight: Tensor, count: int, x: _Routed, y: _Routed, precisio
         inputs = x.by_choice(cols)[tokens, x_choice] * counts
         results = y.by_choice(height)[tokens, y_choice] * counts
         # An expert may see fewer tokens than it has inputs. The fewer, the more it keeps to its own weights.
-        share = max(_DAMPING, _SCARCITY * cols / max(len(tokens), 1))
+        share = max(DAMPING, _SCARCITY * cols / max(len(tokens), 1))
         own = weight.floats(slice(expert * height, (expert + 1) * height))
         parts.append(_fitted(own, inputs, results, precision, share))
-    grids = [part.scales for part in parts if part.scales]
-    scales = Scales(np.concatenate([grid.values for grid in grids]), grids[0].group)
-    return Tensor(precision, weight.shape, np.concatenate([part.data for part in parts]), scales)
+    return stacked(parts)

@@ -7,15 +7,37 @@ of the weight is contiguous.
 
 import numpy as np
 
-from ternkit._tensors import PACKED, Precision, Scales, Tensor, in_groups, quantize
+from ternkit._base import require
+from ternkit._tensors import CALIBRATED, PACKED, Precision, Scales, Tensor, has_wider_codes, in_groups, quantize
 
 _BLOCK = 64  # columns whose effect on the others is applied in one product
-_SWEEPS = {Precision.T1_58: 3, Precision.I4: 1}
+_TERNARY_SWEEPS = 3  # wider codes gain 2% by one, and little by more
+DAMPING = 0.1  # of the inputs' mean square: how much a weight's own change counts
+TABLE_DAMPING = 0.01  # a head's inputs have a few directions that are far stronger than the rest
 _SCALE_DTYPE = Precision.BF16.dtype
 
 
+def gains_by_care(tensor: Tensor, precision: Precision | None) -> bool:
+    """Whether calibration rounds `tensor` to `precision`. If not, plain rounding loses little or nothing."""
+    return precision is not None and precision in CALIBRATED and not has_wider_codes(precision, tensor.precision)
+
+
+def damping(moments: np.ndarray, share: float = DAMPING) -> np.ndarray:
+    """The ridge term that makes the inputs' second moments positive definite, and keeps a fit from being too close."""
+    require(np.isfinite(moments).all(), "its inputs are NaN or infinite")
+    return np.eye(len(moments), dtype=np.float32) * (share * float(np.diag(moments).mean()) or 1.0)
+
+
+def stacked(parts: list[Tensor]) -> Tensor:
+    """One tensor with the rows of all `parts`, which `compensated` has made."""
+    grids = [part.scales for part in parts if part.scales]
+    data = np.concatenate([part.data for part in parts])
+    scales = Scales(np.concatenate([grid.values for grid in grids]), grids[0].group)
+    return Tensor(parts[0].precision, (len(data), parts[0].shape[1]), data, scales)
+
+
 def compensated(weight: np.ndarray, moments: np.ndarray, precision: Precision) -> Tensor:
-    """Rounds `weight` (outputs, inputs) to i4 or t1_58. `moments` (inputs, inputs) must be positive definite."""
+    """Rounds `weight` (outputs, inputs) to 6 bits or fewer. `moments` (inputs, inputs) must be positive definite."""
     group = min(PACKED[precision].group, weight.shape[1])
     limits = precision.code_range
     target = np.ascontiguousarray(weight.T, np.float32)
@@ -25,7 +47,7 @@ def compensated(weight: np.ndarray, moments: np.ndarray, precision: Precision) -
     codes = np.empty_like(target)
     codes[order] = _in_turn(target[order], moments[np.ix_(order, order)], scales[groups[order]], limits)
     pull = moments @ target
-    for _ in range(_SWEEPS[precision]):
+    for _ in range(_TERNARY_SWEEPS if precision is Precision.T1_58 else 1):
         scales = _fitted_scales(codes, moments, pull, scales, group)
         _sweep(codes, moments, pull, scales[groups], limits)
     if precision is Precision.T1_58:  # training and other formats take a ternary scale for a magnitude
@@ -36,7 +58,7 @@ def compensated(weight: np.ndarray, moments: np.ndarray, precision: Precision) -
 
 
 def _first_scales(weight: np.ndarray, strengths: np.ndarray, precision: Precision, group: int) -> np.ndarray:
-    if precision is Precision.I4:
+    if precision is not Precision.T1_58:
         plain = quantize(Tensor.from_floats(weight), precision, group).scales
         assert plain
         return plain.factors().T

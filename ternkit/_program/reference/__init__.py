@@ -11,7 +11,7 @@ from ternkit._program.ops import Op
 from ternkit._program.program import Program, Step
 from ternkit._program.reference import attention, backward, experts, forward, recurrent, updates, windows
 from ternkit._program.reference.forward import Cache, Context, Rule
-from ternkit._tensors import Tensor
+from ternkit._tensors import Precision, Tensor
 
 _MODULES = (forward, backward, attention, recurrent, experts, windows, updates)
 RULES: dict[type[Op], Rule] = {kind: rule for module in _MODULES for kind, rule in module.RULES.items()}
@@ -21,7 +21,12 @@ class ReferenceBackend(Backend):
     """Runs every op in numpy. A new backend can subclass it, and take over one op at a time in `lower`."""
 
     ops = frozenset(RULES)
+    precisions = frozenset(Precision)
     chunk = 512  # each step decodes every weight again
+
+    def __init_subclass__(cls) -> None:
+        """A subclass has kernels of its own, so it takes only the precisions that it names, or the basic ones."""
+        cls.precisions = vars(cls).get("precisions", Backend.precisions)
 
     def __init__(self, threads: int = 1) -> None:
         self._threads = threads

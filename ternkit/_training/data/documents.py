@@ -137,9 +137,11 @@ def _blocks(file: Input, advance: Advance) -> Text:
 def documents(data: Input, advance: Advance = lambda size: None) -> Iterator[Text]:
     """Each text, and the words of each message."""
     for _, content in contents(data, advance, set()):
-        if not isinstance(content, Conversation):
-            yield content
-            continue
-        for message in content.messages:
-            calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
-            yield ["\n".join(filter(None, [message.get("reasoning_content"), message["content"], *calls]))]
+        yield from ([words] for words in words_of(content)) if isinstance(content, Conversation) else [content]
+
+
+def words_of(conversation: Conversation) -> Iterator[str]:
+    """Each message's reasoning, content and tool calls, as plain text."""
+    for message in conversation.messages:
+        calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())]
+        yield "\n".join(filter(None, [message.get("reasoning_content"), message["content"], *calls]))
