@@ -2,22 +2,30 @@ import codecs
 import json
 import re
 import textwrap
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 import pytest
-import torch
 
 import ternkit
-from support import ROOT
+from calibrating import both_logits, divergence, write_llama
+from support import ROOT, error
 from ternkit._convert.calibration import rounding
 from ternkit._convert.calibration.sample import Sample
+from ternkit._convert.calibration.sensitivity import sensitivity
+from ternkit._files.writer import write_file
+from ternkit._networks import parameters_of
+from ternkit._plugins.backends import open_backend
 from ternkit._plugins.importing import open_source
-from ternkit._tensors.precision import Precision
+from ternkit._tensors.precision import CALIBRATED, PACKED, Precision, Profile
 from ternkit._tensors.quantizers import quantize
 from ternkit._tensors.tensor import Tensor
 from ternkit._text.tokenizer import Tokenizer
+from ternkit._weights import Conversion, random_weights
+from ternkit_cpu._backend import CpuBackend
 
 TEXT = Path(textwrap.__file__)  # any text will do
 QUICK = {"calibrate": TEXT, "calibrate_tokens": 1024, "threads": 1}
@@ -26,31 +34,7 @@ FLAGS = ["--calibrate", TEXT, "--calibrate-tokens", 1024, "--threads", 1]
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """A float model with biases, in which only the first block's feed-forward layer has much effect."""
-    import checkpoints
-
-    def quieten(tensors):
-        for name in ("0.self_attn.o_proj", "1.self_attn.o_proj", "1.mlp.down_proj"):
-            tensors[f"model.layers.{name}.weight"] *= 0.02
-        tensors["model.norm.weight"] *= 4  # as in a trained model, a few tokens are likely
-
-    folder = tmp_path_factory.mktemp("llama")
-    checkpoints.save(folder, "llama", "float", num_hidden_layers=2, mlp_bias=True, max_position_embeddings=64)
-    checkpoints.edit_tensors(folder, quieten)
-    checkpoints.add_tokenizer(folder)
-    return folder
-
-
-def divergence(folder, path, ids=None):
-    """From transformers' output, on a text that calibration never saw."""
-    import checkpoints
-
-    model = ternkit.load(path, threads=1)
-    ids = model.tokenizer.encode((ROOT / "LICENSE").read_text()[200:])[:64] if ids is None else ids
-    expected, actual = (
-        torch.tensor(x).log_softmax(1) for x in (checkpoints.logits(folder, False, ids), model.logits(ids))
-    )
-    return float(torch.nn.functional.kl_div(actual, expected, log_target=True, reduction="batchmean"))
+    return write_llama(tmp_path_factory.mktemp("llama"))
 
 
 def correlated(rows, cols):
@@ -73,11 +57,14 @@ def test_rounding_in_turn_is_optimal_brain_quantisation():
     assert np.array_equal(rounding._in_turn(weight.T, moments, np.full_like(weight.T, 0.3), (-8, 7)).T, expected)
 
 
-@pytest.mark.parametrize("precision", [Precision.I4, Precision.T1_58])
+@pytest.mark.parametrize("precision", CALIBRATED)
 def test_compensation_halves_the_error_of_the_outputs(precision):
     weight, moments = correlated(20, 150)
     weight[3] = 0
-    results = quantize(Tensor.from_floats(weight), precision), rounding.compensated(weight, moments, precision)
+    results = (
+        quantize(Tensor.from_floats(weight), precision, PACKED[precision].group),
+        rounding.compensated(weight, moments, precision),
+    )
     plain, careful = (np.trace((t.floats() - weight) @ moments @ (t.floats() - weight).T) for t in results)
     assert careful < plain / 2 and not results[1].floats()[3].any()
 
@@ -94,8 +81,58 @@ def test_calibration_beats_plain_rounding(folder, tmp_path, precision):
 def test_the_reported_divergence_is_that_of_the_held_out_text(folder, tmp_path):
     (text := tmp_path / "short.txt").write_text(TEXT.read_text()[:2000])
     report = ternkit.convert(folder, path := tmp_path / "m.nnmodel", precision="i4", calibrate=text, threads=1)
-    expected = np.mean([divergence(folder, path, ids) for ids in Sample(text, open_source(folder)).held_out])
+    windows = Sample(text, open_source(folder)).held_out
+    expected = np.mean([divergence(folder, path, ids) for ids in windows])
     assert report.kl_divergence == pytest.approx(expected, 0.01)
+    tops = [[logits.argmax(1).numpy() for logits in both_logits(folder, path, ids)] for ids in windows]
+    same = np.mean([theirs == ours for theirs, ours in tops])
+    assert report.held_out[f"{text}, last tenth"] == pytest.approx((expected, same), 0.01) and 0.3 < same < 1
+    assert {"its own prose", "its own code", "its own chats", "Python's manual"} < set(report.held_out)
+
+
+def test_a_calibrated_table_beats_a_plain_one(folder, tmp_path):
+    options = {"precision": "f32", "embedding": "i4"}
+    ternkit.convert(folder, tmp_path / "plain.nnmodel", **options)
+    ternkit.convert(folder, tmp_path / "careful.nnmodel", **options, **QUICK)
+    assert divergence(folder, tmp_path / "careful.nnmodel") < 0.9 * divergence(folder, tmp_path / "plain.nnmodel")
+
+
+def test_sensitivity_is_that_of_transformers_gradients(folder):
+    import torch
+    import transformers
+
+    source = Conversion(open_source(folder)).before()
+    windows = Sample(TEXT, source).windows(128)
+    found = sensitivity(source, windows, open_backend("cpu", 1))
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    outputs = []
+    for layer in (model.model.embed_tokens, model.model.layers[0].mlp.up_proj):
+        layer.register_forward_hook(lambda layer, x, y: outputs.append(y))
+    ids = torch.tensor(windows).long()
+    loss = model(ids, labels=ids).loss * ids[:, 1:].numel()
+    looked_up, up = (gradient.flatten(0, 1).numpy() for gradient in torch.autograd.grad(loss, outputs))
+    assert error(found.moments["embedding"], looked_up.T @ looked_up / windows.size) < 1e-3
+    assert error(found.tokens["blocks.0.ffn.up.weight"], np.square(up).sum(1)) < 1e-3
+    assert error(found.rows["blocks.0.ffn.up.weight"], np.square(up).sum(0) / np.square(up).sum()) < 1e-3
+
+
+def test_measuring_runs_ops_in_proportion_to_the_layers(tmp_path, monkeypatch):
+    def ops_run(layers):
+        source = open_source("default")
+        spec = msgspec.structs.replace(source.spec, layers=layers, context=16, ffn_width=32)
+        weights = random_weights(np.random.default_rng(0), parameters_of(spec), Precision.F32)
+        write_file(tmp_path / "a.nnmodel", replace(source, spec=spec, weights=weights, profile=Profile()))
+        runs.clear()
+        ternkit.convert(
+            tmp_path / "a.nnmodel", tmp_path / "b.nnmodel", budget="1GB", **QUICK | {"calibrate_tokens": 16}
+        )
+        return sum(runs)
+
+    runs = []
+    compile = CpuBackend.compile
+    monkeypatch.setattr(CpuBackend, "compile", lambda self, p: runs.append(len(p.ops)) or compile(self, p))
+    one, two, three = map(ops_run, (1, 2, 3))
+    assert three - two == two - one > 0
 
 
 def test_distilling_lowers_the_divergence_within_its_tokens(run, folder, tmp_path):
@@ -123,8 +160,9 @@ def test_a_budget_goes_to_the_tensors_that_matter(run, folder, tmp_path):
     stored = {
         tensor["name"]: tensor["precision"] for tensor in json.loads(run("inspect", path, "--json").out)["tensors"]
     }
-    assert (stored["blocks.0.ffn.down.weight"], stored["blocks.1.ffn.down.weight"]) == ("i4", "t1_58")
-    assert re.search(r"blocks\.\*\.ffn\.down\.weight +i4 +0\n", out) and "held-out KL" in out
+    assert (stored["blocks.0.ffn.down.weight"], stored["blocks.1.ffn.down.weight"]) == ("i6", "t1_58")
+    assert re.search(r"blocks\.\*\.ffn\.down\.weight +i6 +0\n", out) and "held-out KL" in out
+    assert re.search(r"its own code +[\d.e-]+ +[\d.]+%\n", out)
 
 
 @pytest.mark.parametrize("ternary", [False, True])
@@ -162,8 +200,9 @@ def test_the_sample_is_small_spread_and_apart_from_what_is_held_out(folder, tmp_
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        (["--budget", "1MB"], "--budget needs --calibrate"),
-        (["--distil-minutes", 1], "--distil-minutes needs --calibrate"),
+        (["--calibrate-tokens", 512], "--calibrate-tokens needs --calibrate or --budget"),
+        (["--precision", "i4", "--no-rotate"], "--rotate needs --calibrate or --budget"),
+        (["--distil-minutes", 1], "nothing to round"),
         (FLAGS, "nothing to round"),
         ([*FLAGS, "--budget", "lots"], "such as 95MB"),
         ([*FLAGS, "--budget", "1MB", "--precision", "i4"], "takes no --precision"),
@@ -175,6 +214,7 @@ def test_the_sample_is_small_spread_and_apart_from_what_is_held_out(folder, tmp_
 )
 def test_bad_calibrations_are_refused(refused, folder, tmp_path, options, cause):
     assert cause in refused("convert", folder, tmp_path / "m.nnmodel", *options)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(("memory", "advice"), [(400_000, "lower --calibrate-tokens"), (1_000_000, "train --teacher")])

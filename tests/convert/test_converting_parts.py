@@ -98,7 +98,7 @@ def test_each_expert_is_fitted_on_its_own_tokens(floats, tmp_path):
 @pytest.mark.parametrize("name", ["hybrid", "experts"])
 def test_a_budget_is_kept_and_the_result_distils(name, floats, tmp_path, run, verify):
     ternkit.convert(floats[name], plain := tmp_path / "plain.nnmodel", precision="i4")
-    budget = plain.stat().st_size * 9 // 10
+    budget = plain.stat().st_size * 3 // 4
     options = QUICK | {"calibrate_tokens": 400, "distil_tokens": 400}
     report = ternkit.convert(floats[name], path := tmp_path / "m.nnmodel", budget=budget, **options)
     assert 0.95 * budget < path.stat().st_size <= budget

@@ -52,7 +52,8 @@ def calibrated(
     # Other programs may not take a rotation, and a command that names only texts has never given one.
     rotates = request.uses_own_text and not exports if request.rotate is None else request.rotate
     rotation = rotation_for(source, source.weights) if rotates else None
-    require(rotation or not request.rotate, "--rotate needs a transformer that is not rotated, nor trained on int8")
+    suitable = "a transformer with widths that 16 divides, which is neither rotated nor trained on int8 inputs"
+    require(rotation or not request.rotate, f"--rotate needs {suitable}")
     choices = None
     if request.budget is not None:
         choices = budget.choices(source, conversion.embedding, budget.parse_size(request.budget), rotation)
