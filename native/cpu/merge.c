@@ -36,9 +36,10 @@ static void read_codes(tk_engine *engine, const tk_op *op, const workspace *w, i
     as_one_row.row_bytes *= rows;
     tk_read_row(engine, &as_one_row, 0, w->stored);
     if (is_split(part.format)) {
+        uint32_t *word = w->words;
         for (int k = 0; k < part.cols; k += 4)
             for (int r = 0; r < PANEL; r++)
-                w->words[k / 4 * PANEL + r] = r < rows ? split_quad_at(w->stored + r * part.row_bytes, 4, k, part.format) : 0;
+                *word++ = r < rows ? split_quad_at(w->stored + r * part.row_bytes, 4, k, part.format) : 0;
         return;
     }
     part.data = w->stored;
@@ -96,8 +97,9 @@ static void merge_panels(const void *context, int first_panel, int end_panel, in
             j->call->engine->tier->merge(op, first, a, w.b, w.gains, w.words);
         }
         uint32_t *words = (uint32_t *)((char *)to->lines + panel * bytes);
+        const size_t count = bytes / sizeof *words;
         if (is_split(m->format)) atomic_fetch_add(j->changed, replace_split(words, w.words, m));
-        else atomic_fetch_add(j->changed, replace_words(words, w.words, bytes / sizeof *words, format_bits(to->format)));
+        else atomic_fetch_add(j->changed, replace_words(words, w.words, count, format_bits(to->format)));
     }
 }
 

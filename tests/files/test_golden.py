@@ -50,9 +50,10 @@ def test_a_transformer_with_every_part_opens_whole(tmp_path):
     assert error(extended.logits(ids)[-1], np.array(expected["last_logits_with_long_factors"])) < 1e-4
 
 
-def test_a_model_with_an_adapter_opens_whole(tmp_path):
-    """The values are PEFT's."""
-    path, expected = unpack("v1-adapted.nnmodel", tmp_path)
+@pytest.mark.parametrize("name", ["v1-adapted", "v1-llama-i5-i6"])
+def test_models_with_an_adapter_or_with_5_and_6_bits_open_whole(name, tmp_path):
+    """The values are PEFT's and transformers'."""
+    path, expected = unpack(f"{name}.nnmodel", tmp_path)
     logits = ternkit.load(path, activations="f32").logits(expected["ids"])
     assert error(logits[-1], np.array(expected["last_logits"])) < 1e-4
 

@@ -35,7 +35,7 @@ from ternkit._weights.latents import trainable
 from ternkit._weights.source import Source
 from ternkit._weights.synthetic import random_weights
 
-INTEGERS = [Precision.T1_58, Precision.T1_58, Precision.I4, Precision.I8]
+INTEGERS = [Precision.T1_58, Precision.T1_58, Precision.I4, Precision.I5, Precision.I6, Precision.I8]
 CACHES = [Precision.F32, Precision.F16, Precision.I8]
 FUNCTIONS = get_args(ops.Function)
 ELEMENTWISE = get_args(ops.ElementwiseFunction)

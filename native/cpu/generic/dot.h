@@ -118,7 +118,8 @@ INLINE void dot_split(vi sums[][WIDEST], const char *lines, size_t apart, const 
         vd parts[DOT_TOKENS][WIDEST];
         unrolled_for (int quad = 0; quad < 4; quad++) {
             unrolled_for (int v = 0; v < across; v++) {
-                const vi codes = split_codes(lines + v / PER_LINE * apart + v % PER_LINE * VECTOR_BYTES, k, quad, format);
+                const char *words = lines + v / PER_LINE * apart + v % PER_LINE * VECTOR_BYTES;
+                const vi codes = split_codes(words, k, quad, format);
                 unrolled_for (int t = 0; t < tokens; t++) {
                     const vi inputs = splat_quad(x + t * depth + k + 4 * quad);
                     if (FUSED_DOT) {
