@@ -64,7 +64,11 @@ def test_a_backend_of_the_second_interface_still_conforms(offer):
     offer(type("Second", (ReferenceBackend,), {"ops": ReferenceBackend.ops - {getattr(ops, n) for n in added.split()}}))
     assert len(conformance.cases(interface=2)) == 121  # as it was released
     for case in set(conformance.cases(interface=3)) - set(conformance.cases(interface=2)):
-        with pytest.raises(ternkit.TernkitError, match="lacks the op"):
+        of_new_precision = "-i5" in case or "-i6" in case
+        if of_new_precision and not case.startswith(("gradients", "updates", "merge")):
+            conformance.check(case, "mine")  # as i8
+            continue
+        with pytest.raises(ternkit.TernkitError, match=r"lacks the op|cannot train i[56]"):
             conformance.check(case, "mine")
 
 

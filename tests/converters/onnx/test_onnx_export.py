@@ -3,6 +3,7 @@
 import lzma
 import sys
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +34,7 @@ def export(source, folder, to="onnx"):
 
 
 REFUSED = {"hybrid": "delta-net layers", "experts": "mixtures of experts", "experts-f32": "mixtures of experts"}
+WIDENED = {Precision.I5: Precision.I8, Precision.I6: Precision.I8}  # which MatMulNBits lacks
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -93,10 +95,12 @@ def test_every_model_matches_ternkit(name, to, activations, tolerance, tmp_path)
         expected = model.logits(ids)
     assert error(actual, expected) < tolerance
     back = open_source(path)
-    assert (back.spec, back.profile) == (source.spec, source.profile)
+    param = WIDENED.get(source.profile.param, source.profile.param)
+    assert (back.spec, back.profile) == (source.spec, replace(source.profile, param=param))
     for name, tensor in source.weights.items():
         found = back.weights[name]
-        assert found.precision is tensor.precision and np.array_equal(found.floats(), tensor.floats())
+        assert found.precision is WIDENED.get(tensor.precision, tensor.precision)
+        assert np.array_equal(found.floats(), tensor.floats())
         assert not tensor.scales or found.scales.values.shape == tensor.scales.values.shape
 
 
