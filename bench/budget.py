@@ -72,7 +72,8 @@ def main(
         folder = Path(name)
         path, f16, peer = (folder / name for name in ("a.nnmodel", "f16.gguf", "q4.gguf"))
         convert = [*TERNKIT, "convert", model, path]
-        source = score("the source", f16, *TERNKIT, "convert", model, f16, "--precision", "f16")
+        source = score("the source", path, *convert, "--precision", "bf16")
+        run(*TERNKIT, "convert", model, f16, "--precision", "f16")
         q4 = score("Q4_K_M", peer, "llama-quantize", f16, peer, "Q4_K_M")
         budget = budget or int(0.9 * q4["bytes"])
         fitted = score("the budget", path, *convert, "--budget", budget)
