@@ -15,6 +15,7 @@ from calibrating import both_logits, divergence, write_llama
 from support import ROOT, error
 from ternkit._convert.calibration import rounding
 from ternkit._convert.calibration.sample import Sample
+from ternkit._convert.calibration.saved import Saved
 from ternkit._convert.calibration.sensitivity import sensitivity
 from ternkit._files.writer import write_file
 from ternkit._networks import parameters_of
@@ -97,13 +98,13 @@ def test_a_calibrated_table_beats_a_plain_one(folder, tmp_path):
     assert divergence(folder, tmp_path / "careful.nnmodel") < 0.9 * divergence(folder, tmp_path / "plain.nnmodel")
 
 
-def test_sensitivity_is_that_of_transformers_gradients(folder):
+def test_sensitivity_is_that_of_transformers_gradients(folder, tmp_path):
     import torch
     import transformers
 
     source = Conversion(open_source(folder)).before()
     windows = Sample(TEXT, source).windows(128)
-    found = sensitivity(source, windows, open_backend("cpu", 1))
+    found = sensitivity(source, windows, open_backend("cpu", 1), Saved(tmp_path))
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     outputs = []
     for layer in (model.model.embed_tokens, model.model.layers[0].mlp.up_proj):

@@ -8,7 +8,7 @@ import pytest
 
 import ternkit
 from calibrating import WHOLE_BLOCKS, write_llama
-from ternkit._convert.calibration import distil, layers, own_text, saved
+from ternkit._convert.calibration import budget, distil, layers, own_text, sample, saved, sensitivity
 
 OPTIONS = {"budget": "120kB", "calibrate_tokens": 512, "distil_tokens": 1024, "threads": 1}
 KILLED = f"""
@@ -51,8 +51,8 @@ def interrupt(folder, path, name, count, **changes):
     names = []
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(saved.Saved, "__setitem__", save)
-        patch.setattr(layers, "_SNAPSHOT_SECONDS", 0)
-        patch.setattr(distil, "_SNAPSHOT_SECONDS", 0)
+        for stage in (budget, layers, distil):
+            patch.setattr(stage, "_SNAPSHOT_SECONDS", 0)
         ternkit.convert(folder, path, **OPTIONS | changes)
     assert not path.exists()
 
@@ -74,12 +74,28 @@ def test_a_killed_conversion_resumes_to_the_same_bytes(folder, whole, tmp_path, 
     assert 1 <= len(fitted) <= 4 and not held_out
 
 
-@pytest.mark.parametrize(("name", "count", "steps"), [("plan", 1, 8), ("activations", 2, 8), ("training", 5, 3)])
-def test_each_stage_resumes(name, count, steps, folder, whole, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("name", "count", "steps"), [("activations", 2, 8), ("training", 5, 3)])
+def test_rounding_and_distilling_resume(name, count, steps, folder, whole, tmp_path, monkeypatch):
     interrupt(folder, path := tmp_path / "m.nnmodel", name, count)
     trained = calls(monkeypatch, distil.Trainer, "step")
     ternkit.convert(folder, path, **OPTIONS)
     assert path.read_bytes() == whole and len(trained) == steps
+
+
+def test_weighing_resumes(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(sample, "_CHUNK_TOKENS", 128)  # so that there are four chunks
+    ternkit.convert(folder, whole := tmp_path / "whole.nnmodel", **OPTIONS)
+    interrupt(folder, path := tmp_path / "m.nnmodel", "sensitivity", 3)
+    weighed = calls(monkeypatch, sensitivity, "_terms")
+    ternkit.convert(folder, path, **OPTIONS)
+    assert path.read_bytes() == whole.read_bytes() and len(weighed) == 1
+
+
+def test_measuring_resumes(folder, whole, tmp_path, monkeypatch):
+    interrupt(folder, path := tmp_path / "m.nnmodel", "losses", 5)
+    measured = calls(monkeypatch, budget, "_losses")
+    report = ternkit.convert(folder, path, **OPTIONS)
+    assert path.read_bytes() == whole and len(measured) == len(report.plan) - 5
 
 
 def test_other_options_start_afresh(folder, whole, tmp_path):
@@ -89,8 +105,8 @@ def test_other_options_start_afresh(folder, whole, tmp_path):
 
 
 def test_damaged_work_is_named(folder, tmp_path):
-    interrupt(folder, path := tmp_path / "m.nnmodel", "plan", 1)
-    (plan,) = tmp_path.glob("*/plan.npz")
-    plan.write_bytes(plan.read_bytes()[:300])
+    interrupt(folder, path := tmp_path / "m.nnmodel", "losses", 1)
+    (losses,) = tmp_path.glob("*/losses.npz")
+    losses.write_bytes(losses.read_bytes()[:100])
     with pytest.raises(ternkit.TernkitError, match="unfinished is damaged; delete it"):
         ternkit.convert(folder, path, **OPTIONS)

@@ -12,6 +12,7 @@ import numpy as np
 from ternkit._base import TernkitError, about, progress_bar, require
 from ternkit._convert.calibration.rounding import TABLE_DAMPING, compensated, damping, gains_by_care
 from ternkit._convert.calibration.sample import spread
+from ternkit._convert.calibration.saved import Saved
 from ternkit._convert.calibration.sensitivity import Sensitivity
 from ternkit._files.entries import ALIGNMENT
 from ternkit._files.writer import write_file
@@ -29,6 +30,8 @@ Sizes = Mapping[str, Mapping[Precision, int]]  # the bytes of each matrix in eac
 _FORMATS = (*PACKED, Precision.BF16)
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
 _TRIAL_ROWS = 64
+_LOSSES = "losses"
+_SNAPSHOT_SECONDS = 10
 
 
 def parse_size(size: int | str) -> int:
@@ -85,16 +88,21 @@ def plan(
     sensitivity: Sensitivity,
     rotation: RotationSpec | None,
     backend: Backend,
+    saved: Saved,
 ) -> dict[str, Precision]:
     """The precisions that lose least within `room` bytes. `sensitivity` must be that on these `windows`."""
-    losses = {}
+    losses = dict(saved[_LOSSES]) if _LOSSES in saved else {}  # of each matrix, in the order of its sizes
+    left = [name for name in sizes if name not in losses]
     with progress_bar("Measuring", len(sizes)) as advance:
-        for name, fitted_on, judged_by, shares in _moments(source, sizes, windows, sensitivity, backend):
+        advance(len(losses))
+        for name, fitted_on, judged_by, shares in _moments(source, left, windows, sensitivity, backend):
             own = rotation if rotation and name.removesuffix(".weight") in rotation.layers else None
             with about(f"tensor {name}"):
                 losses[name] = _losses(source.weights[name], sizes[name], fitted_on, judged_by, shares, own)
+            saved.snapshot(_LOSSES, _SNAPSHOT_SECONDS, lambda: losses)
             advance(1)
-    options = [[(size, losses[name][p]) for p, size in sizes[name].items()] for name in sizes]
+    saved[_LOSSES] = losses
+    options = [list(zip(sizes[name].values(), losses[name].tolist(), strict=True)) for name in sizes]
     return {name: list(sizes[name])[index] for name, index in zip(sizes, knapsack(options, room), strict=True)}
 
 
@@ -103,7 +111,8 @@ def _moments(
 ) -> Iterator[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
     """For each matrix: the second moments to round it by, those that say what an error costs, and its rows' shares."""
     for name, moments in sensitivity.moments.items():
-        yield name, moments + damping(moments, TABLE_DAMPING), moments, np.ones(1)
+        if name in names:
+            yield name, moments + damping(moments, TABLE_DAMPING), moments, np.ones(1)
     program = program_of(source)
     stream = Stream(program, source.spec.network(), windows, backend)
     left = set(names) - set(sensitivity.moments)
@@ -129,10 +138,10 @@ def _losses(
     judged_by: np.ndarray,
     shares: np.ndarray,
     rotation: RotationSpec | None,
-) -> dict[Precision, float]:
+) -> np.ndarray:
     """The KL divergence that `weight` is expected to cause in each precision, from trials on some of its rows."""
     if len(precisions) == 1:
-        return dict.fromkeys(precisions, 0.0)
+        return np.zeros(1)
     sample = finite_weights(weight.floats(spread(weight.shape[0], _TRIAL_ROWS)))
     careful = sample, fitted_on, judged_by
     if rotation:
@@ -152,4 +161,4 @@ def _losses(
     # A row's error grows with its square length, and counts by its share.
     squares = np.concatenate([np.square(weight.floats(rows)).sum(axis=1) for rows in row_blocks(*weight.shape)])
     rate = np.average(squares, weights=np.resize(shares, len(squares)) + 1e-30) / max(np.square(sample).sum(), 1e-30)
-    return {p: 0.0 if p is weight.precision else rate * error(p) / 2 for p in precisions}
+    return np.array([0.0 if p is weight.precision else rate * error(p) / 2 for p in precisions])

@@ -140,14 +140,10 @@ def _rounded(
     """`conversion` with its plan, its rotation, and the tensors that calibration rounds, which lie in `saved`."""
     source = conversion.before()
     weighed = windows[spread(len(windows), _WEIGHED_WINDOWS)]
-    sensitivities = cache(partial(sensitivity, source, weighed, backend))
+    sensitivities = cache(partial(sensitivity, source, weighed, backend, saved))
     if choices:
-
-        def plan() -> dict[str, np.ndarray]:
-            chosen = budget.plan(source, *choices, weighed, sensitivities(), rotation, backend)
-            return {name: np.array(precision) for name, precision in chosen.items()}
-
-        conversion = _planned(conversion, {name: Precision(p.item()) for name, p in saved.once("plan", plan).items()})
+        plan = budget.plan(source, *choices, weighed, sensitivities(), rotation, backend, saved)
+        conversion = _planned(conversion, plan)
     tables = _to_round(conversion, "table")
     layers = _to_round(conversion, "linear")
     for name, precision in tables.items():
