@@ -52,7 +52,7 @@ def against_release(model: str, release: str, folder: Path, targets: Targets) ->
 @click.option("--imatrix", is_flag=True, help="Also score Q4_K_M with an importance matrix.")
 @click.option("--ternary", is_flag=True, help="Also score --precision t1_58 --calibrate self.")
 @click.option("--also", multiple=True, help="The options of another conversion to score.")
-@click.option("--release", help="The `ternkit` command of edc69cc, installed apart.")
+@click.option("--release", help="The `ternkit` command of edc69cc, installed apart, with the same extras.")
 @click.option("--threads", default=2, help="For decoding.")
 def main(
     model: str,

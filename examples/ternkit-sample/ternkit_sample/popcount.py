@@ -11,6 +11,8 @@ _BIT_VALUES = (1, 2, 4, 8, 16, 32, 64, -128)  # in two's complement
 
 
 class PopcountBackend(ReferenceBackend):
+    precisions = frozenset(Precision)  # `lower` leaves all but trits to the reference
+
     def __init__(self, kernel: str | None, threads: int) -> None:
         require(kernel in (None, "bit-planes"), f"it has no kernel {kernel!r}")
         super().__init__(threads)
