@@ -5,6 +5,7 @@ import json
 import threading
 import time
 from contextlib import closing, contextmanager
+from unittest import mock
 
 import openai
 from prometheus_client.parser import text_string_to_metric_families
@@ -74,7 +75,7 @@ def held(model):
     runtime = model._runtime
     permits = threading.Semaphore(0)
     step = runtime.step
-    runtime.step = lambda *arguments, **options: permits.acquire() and step(*arguments, **options)
+    runtime.step = mock.Mock(side_effect=lambda *args, **options: permits.acquire() and step(*args, **options))
     try:
         yield permits
     finally:

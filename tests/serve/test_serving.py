@@ -139,7 +139,7 @@ def test_a_reply_is_the_same_alone_in_a_batch_and_from_the_cache(backend, bitnet
     with serving(model, slots=5) as server, ThreadPoolExecutor(4) as pool:
         with held(model):
             first = server.send("/v1/completions", {"prompt": [300], "max_tokens": 9, "logit_bias": ENDLESS})
-            until(lambda: server.metric("running_sequences"))
+            until(lambda: model._runtime.step.called)
             batch = pool.map(lambda prompt: ask(server, prompt), prompts)
             until(lambda: server.metric("waiting_sequences") == 4)
         together = list(batch)
@@ -265,7 +265,7 @@ def test_a_fault_in_one_reply_spares_those_in_its_step(live, model):
     with ThreadPoolExecutor(2) as pool, mock.patch.object(Sampler, "_pick", faulty):
         with held(model):
             sound = pool.submit(live.complete, max_tokens=20)
-            until(lambda: live.metric("running_sequences"))
+            until(lambda: model._runtime.step.called)
             broken = pool.submit(live.complete, [300])
             until(lambda: live.metric("waiting_sequences"))
         assert sound.result().choices == expected and isinstance(broken.exception(), openai.InternalServerError)
