@@ -17,6 +17,8 @@ KINDS = [
     (Precision.T1_58, 448, 256, 128),
     (Precision.I4, 224, 32, 32),
     (Precision.I4, 224, 128, 128),
+    (Precision.I5, 224, 64, 64),
+    (Precision.I6, 224, 32, 32),
     (Precision.I8, 224, 64, 32),
 ]
 

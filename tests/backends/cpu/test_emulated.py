@@ -68,7 +68,7 @@ def test_the_real_smmla_gives_the_bits_of_sdot(tmp_path):
     compiler = ["aarch64-linux-gnu-gcc", "-march=armv8.2-a+dotprod+i8mm", "-static"]
     flags = ["-O1", "-ffp-contract=off", "-fno-math-errno", "-fwrapv", "-I", ROOT / "native/cpu"]
     subprocess.run([*compiler, *flags, Path(__file__).with_name("smmla.c"), "-o", tmp_path / "smmla"], check=True)
-    assert subprocess.check_output(["qemu-aarch64", "-cpu", "max", tmp_path / "smmla"], text=True) == "same\n" * 3
+    assert subprocess.check_output(["qemu-aarch64", "-cpu", "max", tmp_path / "smmla"], text=True) == "same\n" * 5
 
 
 @pytest.mark.parametrize(("processor", "tier"), OLDER.get(platform.machine(), {}).items())
