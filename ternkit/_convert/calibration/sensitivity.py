@@ -33,7 +33,7 @@ class Sensitivity:
 
 
 def sensitivity(source: Source, windows: np.ndarray, backend: Backend, saved: Saved) -> Sensitivity:
-    """Goes through `windows` a few at a time, and keeps what it has found in `saved`."""
+    """Measures the sensitivity of `source` on `windows`. It saves its sums after every few, and resumes from them."""
     found = dict(saved[_SUMS]) if _SUMS in saved else {"done": np.array(0)}
     chunks = in_chunks(windows, source.spec.network().as_language_model().vocabulary)
     with progress_bar("Weighing", len(chunks)) as advance:
@@ -56,7 +56,10 @@ def sensitivity(source: Source, windows: np.ndarray, backend: Backend, saved: Sa
 
 
 def _terms(source: Source, ids: np.ndarray, tokens: int, backend: Backend) -> Iterator[tuple[str, str, np.ndarray]]:
-    """What some windows add to each field of a `Sensitivity`, for each matrix. All windows have `tokens` together."""
+    """The part of a `Sensitivity` that the windows `ids` give, as (field, matrix, values).
+
+    `tokens` is the size of the whole sample, over which the moments are averaged.
+    """
     tables = {gradient_of(p.name): p.name for p in parameters_of(source.spec) if p.role == "table"}
     head_inputs = np.empty(0)
     for op, stream in _both_passes(source, ids, backend):
